@@ -1,0 +1,1 @@
+"""The recipes. An installed package carries them as `sprout_hf.recipes`."""

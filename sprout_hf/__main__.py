@@ -1,0 +1,3 @@
+from sprout_hf.cli import main
+
+main()

@@ -1,0 +1,12 @@
+"""The embedded model and sample data."""
+
+from pathlib import Path
+
+NANO = "sprout-nano"
+SAMPLE_STORIES = Path(__file__).with_name("sample-stories.txt")
+SAMPLE_PAIRS = Path(__file__).with_name("sample-pairs.jsonl")
+
+
+def nano_path() -> str:
+    """The folder of the embedded `sprout-nano`, for `AutoModelForCausalLM.from_pretrained`."""
+    return str(Path(__file__).with_name(NANO))

@@ -1,0 +1,42 @@
+"""The `sprout` command. This is the only layer that prints or exits."""
+
+from collections.abc import Sequence
+from importlib import import_module
+
+from sprout_hf import __version__
+from sprout_hf.cli.console import command
+from sprout_hf.errors import SproutError
+
+# Each module is imported only when its command runs, since most of them take seconds to load.
+COMMANDS = {
+    "demo": ("cli.demo", "fine-tune and align the embedded model, offline, in a few minutes"),
+    "generate": ("cli.generate", "stream a story from a model or an adapter"),
+    "prepare": ("recipes.prepare", "turn your files into a clean data set"),
+    "check": ("cli.check", "test a run's set-up, and estimate its time and memory"),
+    "pretrain": ("recipes.pretrain", "train a tokenizer and a base model from plain text"),
+    "sft": ("recipes.sft", "fine-tune on prompts and answers"),
+    "pairs": ("cli.pairs", "make preference pairs from a model's own stories"),
+    "dpo": ("recipes.dpo", "train on preference pairs with DPO"),
+    "orpo": ("recipes.orpo", "train on preference pairs with ORPO"),
+    "rounds": ("cli.rounds", "run several rounds of pairs and DPO"),
+    "chain": ("cli.chain", "train sprout-nano's whole chain on a corpus"),
+    "evaluate": ("cli.evaluate", "measure and compare models"),
+    "convert": ("cli.convert", "convert the original Sprout's files"),
+    "export": ("cli.export", "merge an adapter; write Sprout, Llama or GGUF"),
+    "push": ("cli.push", "upload a model, adapter or data set to the Hub"),
+}
+
+
+@command
+def main(argv: Sequence[str]) -> None:
+    name, *rest = argv or ["--help"]
+    if name == "--version":
+        print(f"sprout-hf {__version__}")
+    elif name in ("-h", "--help"):
+        print("usage: sprout COMMAND [options]\n")
+        print("\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items()))
+        print("\n`sprout COMMAND --help` lists a command's options. Start with `sprout demo`.")
+    elif name in COMMANDS:
+        import_module(f"sprout_hf.{COMMANDS[name][0]}").main(rest)
+    else:
+        raise SproutError(f"unknown command {name!r}; choose among {', '.join(COMMANDS)}")

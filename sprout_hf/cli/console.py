@@ -1,0 +1,100 @@
+"""What every command shares: its messages, the libraries' silence, and its exit status."""
+
+import functools
+import logging
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+from sprout_hf.errors import SproutError
+
+_NOISY_LOGGERS = (
+    "transformers",
+    "trl",
+    "peft",
+    "accelerate",
+    "datasets",
+    "bitsandbytes",
+    "huggingface_hub",
+    "evaluate",
+)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        tqdm.write(printable(record.getMessage()), stream)  # above any progress bar
+        stream.flush()
+
+
+def printable(text: str) -> str:
+    """Users' text cannot steer the terminal."""
+    return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)
+
+
+def command(function: Callable[[Sequence[str]], None]) -> Callable[..., None]:
+    """Make `function(argv)` an entry point: what the user can mend ends it with one line and status 2."""
+
+    @functools.wraps(function)
+    def main(argv: Sequence[str] | None = None) -> None:
+        try:
+            with _own_output_only():
+                function(sys.argv[1:] if argv is None else [str(word) for word in argv])
+        except BrokenPipeError:  # as in `sprout generate | head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(141)
+        except (SproutError, OSError) as error:
+            print(f"error: {printable(' '.join(str(error).split()))}", file=sys.stderr)
+            sys.exit(2)
+        except KeyboardInterrupt as interrupt:
+            sys.exit(128 + getattr(interrupt, "signal", signal.SIGINT))
+
+    return main
+
+
+@contextmanager
+def _own_output_only() -> Iterator[None]:
+    """Show the package's messages, and unless SPROUT_VERBOSE is set, not the libraries' warnings and bars."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    if "huggingface_hub.constants" in sys.modules:  # a recipe's imports came first
+        sys.modules["huggingface_hub.constants"].HF_HUB_DISABLE_TELEMETRY = True  # type: ignore[attr-defined]
+    logger, handler = logging.getLogger("sprout_hf"), _Handler()
+    level, handlers = logger.level, logger.handlers
+    logger.handlers = [handler]
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            if not os.environ.get("SPROUT_VERBOSE"):
+                _silence_libraries()
+            yield
+    finally:
+        logger.handlers = handlers
+        logger.setLevel(level)
+
+
+def _silence_libraries() -> None:
+    warnings.simplefilter("ignore")
+    for name in _NOISY_LOGGERS:
+        logging.getLogger(name).setLevel(logging.ERROR)
+    if "transformers" in sys.modules:
+        from huggingface_hub.utils import enable_progress_bars
+        from transformers.utils.logging import disable_progress_bar
+
+        disable_progress_bar()
+        if sys.stdout.isatty():
+            enable_progress_bars()  # downloads and uploads are long work
+    if "datasets" in sys.modules:
+        sys.modules["datasets"].disable_progress_bars()
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column is aligned left and the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
+    return printable("\n".join("  ".join(line) for line in lines))

@@ -1,0 +1,23 @@
+"""The one error type for what a user can mend."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class SproutError(ValueError):
+    """Bad input or settings. The message is one line that names the cause."""
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextmanager
+def blame(context: str) -> Iterator[None]:
+    """Turn whatever a library raises about a user's file into one line that starts with `context`."""
+    try:
+        yield
+    except SproutError:
+        raise
+    except Exception as error:
+        raise SproutError(f"{context}: {first_line(error)}") from error

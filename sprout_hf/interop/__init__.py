@@ -1,0 +1,1 @@
+"""To and from other formats: the original's files, Llama, GGUF and the Hub."""

@@ -1,0 +1,94 @@
+"""The model card of a run, from its record."""
+
+import re
+from typing import Any
+
+from huggingface_hub import ModelCardData
+
+from sprout_hf.markdown import code, table
+
+RUN_FILE = "run.json"
+_METHODS = {"pretrain": "pretraining", "sft": "supervised fine-tuning", "dpo": "DPO", "orpo": "ORPO"}
+
+
+def model_card(record: dict[str, Any], name: str, repo: str | None = None, base: str | None = None) -> str:
+    """`repo` is where the model is loaded from. Without it, the snippet runs inside the model's folder."""
+    base = base or record["base_model"]
+    results, data = record["results"], record["data"]
+    metadata = ModelCardData(
+        library_name="peft" if record["adapter"] else "transformers",
+        pipeline_tag="text-generation",
+        license=record["license"],
+        base_model=base if _is_hub_id(base) else None,
+        datasets=[data["name"]] if _is_hub_id(data["name"]) else None,
+        tags=["sprout-hf", "trl", record["method"]],
+    )
+    figures = [["steps", f"{results['steps']:,}"], ["training loss, last epoch", f"{results['loss']:.4f}"]]
+    for key, last in results.get("last_validation", {}).items():
+        if key.startswith("eval_"):
+            figures.append([f"validation {key[5:]}", f"{results['first_validation'][key]:.4f} → {last:.4f}"])
+    figures.append(["time", f"{results['seconds']:,.0f} s on {record['device']}"])
+    figures.append(["speed", f"{results['tokens_per_second']:,.0f} tokens/s"])
+    counts = [[split, f"{data[split]['source']:,}", f"{data[split]['kept']:,}"] for split in ("train", "validation")]
+    settings = [[key, code(value)] for key, value in record["settings"].items() if value is not None]
+    origin = f"from {code(base)}" if base else "from scratch"
+    kind = "A LoRA adapter" if record["adapter"] else "A causal language model"
+    return "\n\n".join(
+        [
+            f"---\n{metadata.to_yaml()}\n---",
+            f"# {code(repo or name)}",
+            f"{kind} with {record['trainable_parameters']:,} trained parameters, made {origin} by "
+            f"{_METHODS[record['method']]} with sprout-hf {record['versions']['sprout-hf']}.",
+            "## Use",
+            *([] if repo else ["In this folder:"]),
+            f"```python\n{_snippet(record, repo or '.', base)}\n```",
+            "## Results",
+            table([["measured in this run", "value"], *figures]),
+            "## Data",
+            code(data["name"]),
+            table([["split", "records read", "rows kept"], *counts]),
+            "## Settings",
+            table([["setting", "value"], *settings]),
+            "## Limits",
+            "Only the figures above were measured. The model has had no safety evaluation, repeats the habits and "
+            "errors of its data, and makes things up.",
+            "## Licence",
+            f"{code(record['license'])}. The terms of the base model and of the data also apply.",
+        ]
+    ) + "\n"  # fmt: skip
+
+
+def _is_hub_id(name: str | None) -> bool:
+    return bool(name and re.fullmatch(r"[\w.-]+/[\w.-]+", name))
+
+
+def _snippet(record: dict[str, Any], source: str, base: str | None) -> str:
+    sprout = record["model_type"] == "sprout"
+    lines = ["import sprout_hf  # or, without the package, pass trust_remote_code=True below"] if sprout else []
+    if record["adapter"] and base == "sprout-nano":
+        lines = ["import sprout_hf", "from peft import PeftModel"]
+        loading = [
+            "base = AutoModelForCausalLM.from_pretrained(sprout_hf.nano_path())",
+            f"model = PeftModel.from_pretrained(base, {source!r})",
+        ]
+    else:
+        loading = [f"model = AutoModelForCausalLM.from_pretrained({source!r})"]
+    if record["method"] == "pretrain":
+        inputs = ['inputs = tokenizer("<|endoftext|>Once upon a time", return_tensors="pt")']
+    else:
+        request = "Write a short story.\\nWords: cat, river, brave" if sprout else "Say hello."
+        inputs = [
+            f'messages = [{{"role": "user", "content": "{request}"}}]',
+            'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
+        ]
+    return "\n".join(
+        [
+            *lines,
+            "from transformers import AutoModelForCausalLM, AutoTokenizer\n",
+            f"tokenizer = AutoTokenizer.from_pretrained({source!r})",
+            *loading,
+            *inputs,
+            "output = model.generate(**inputs, max_new_tokens=400, do_sample=True, temperature=0.8)",
+            'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
+        ]
+    )

@@ -1,0 +1,63 @@
+"""Merge any adapter into its full-precision base, and write the result as Sprout, stock Llama or GGUF."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import LlamaConfig, LlamaForCausalLM, TokenizersBackend
+
+from sprout_hf.errors import SproutError
+from sprout_hf.inference.loading import load_model
+from sprout_hf.interop.gguf_file import write_gguf
+from sprout_hf.storage import staged_file, staged_folder
+
+FORMATS = ("sprout", "llama", "gguf")
+_SHARED_FIELDS = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads
+    max_position_embeddings rope_parameters rms_norm_eps tie_word_embeddings bos_token_id eos_token_id pad_token_id"""
+
+
+def export(name: str, out: Path, format: str = "sprout", half: bool = False) -> Path:
+    """Return what was written. For GGUF, `out` is a .gguf file or a folder for `model.gguf`."""
+    if format == "gguf" and out.suffix == ".gguf":
+        if out.exists():
+            raise SproutError(f"{out} already exists; choose another name")
+        with staged_file(out) as staging:
+            write_gguf(*_load(name, format, half), staging)
+        return out
+    with staged_folder(out) as staging:
+        model, tokenizer = _load(name, format, half)
+        if format == "gguf":
+            write_gguf(model, tokenizer, staging / "model.gguf")
+            return out / "model.gguf"
+        model.save_pretrained(staging)
+        if half:  # stored in half the space, but still loaded as float32, which a CPU runs far faster
+            model.config.dtype = "float32"
+            model.config.save_pretrained(staging)
+        tokenizer.save_pretrained(staging)
+    return out
+
+
+def _load(name: str, format: str, half: bool) -> tuple[Any, Any]:
+    model, tokenizer = load_model(name, device="cpu")
+    if format == "gguf" and model.config.model_type != "sprout":
+        raise SproutError(f"GGUF export is for Sprout models; for {model.config.model_type}, use llama.cpp's converter")
+    if format != "sprout" and model.config.model_type != "llama":
+        model, tokenizer = _as_llama(name, model), _stock_tokenizer(tokenizer)
+    return model.half() if half else model, tokenizer
+
+
+def _as_llama(name: str, model: Any) -> Any:
+    if model.config.model_type != "sprout":
+        raise SproutError(f"{name} is a {model.config.model_type} model, which has no Llama form here")
+    if model.config.position_embedding_type != "rope":
+        raise SproutError(f"{name} has learned positions, which have no Llama form; export it with --format sprout")
+    llama = LlamaForCausalLM(LlamaConfig(**{field: getattr(model.config, field) for field in _SHARED_FIELDS.split()}))
+    llama.load_state_dict(model.state_dict())
+    llama.generation_config = model.generation_config
+    return llama
+
+
+def _stock_tokenizer(tokenizer: Any) -> Any:
+    settings = ("eos_token", "pad_token", "chat_template", "model_max_length", "padding_side", "model_input_names")
+    return TokenizersBackend(
+        tokenizer_object=tokenizer.backend_tokenizer, **{name: getattr(tokenizer, name) for name in settings}
+    )

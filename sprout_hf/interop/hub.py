@@ -1,0 +1,90 @@
+"""Upload a model, adapter or data set: only the files that belong to it, and no local path."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, get_token
+from huggingface_hub.utils import filter_repo_objects
+
+from sprout_hf.assets import NANO, nano_path
+from sprout_hf.data.sources import STATS_FILE, looks_like_hub_id
+from sprout_hf.errors import SproutError, blame
+from sprout_hf.inference.loading import ADAPTER_CONFIG, BASE_RECORD, locate
+from sprout_hf.interop.cards import RUN_FILE, model_card
+from sprout_hf.interop.export import export
+from sprout_hf.storage import read_json, write_text
+
+_MODEL_FILES = f"""README.md config.json generation_config.json model.safetensors model-*.safetensors
+    model.safetensors.index.json adapter_model.safetensors {ADAPTER_CONFIG} {BASE_RECORD} tokenizer.json
+    tokenizer.model tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json merges.txt
+    chat_template.jinja configuration_sprout.py modeling_sprout.py tokenization_sprout.py model.gguf
+    {RUN_FILE} metrics.jsonl""".split()
+_DATA_FILES = ["README.md", STATS_FILE, "data/*.parquet"]  # not the dropped rows, which name local files
+
+
+def push(
+    path: Path,
+    repo: str,
+    *,
+    base_model: str | None = None,
+    merge: bool = False,
+    private: bool | None = None,
+    token: str | None = None,
+) -> str:
+    """Return the address of the commit. An adapter with a local base needs `base_model` or `merge`."""
+    path = Path(locate(path)) if str(path) == NANO else path
+    if not path.is_dir():
+        raise SproutError(f"{path}: no such folder")
+    is_data = (path / STATS_FILE).is_file()
+    if not is_data and not any((path / name).is_file() for name in ("config.json", ADAPTER_CONFIG, "model.gguf")):
+        raise SproutError(f"{path} holds no finished model, adapter or prepared data set")
+    with tempfile.TemporaryDirectory(prefix="sprout-") as scratch:
+        staging = Path(scratch, "upload")
+        if merge:
+            export(str(path), staging)
+        else:
+            names = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
+            for name in filter_repo_objects(names, allow_patterns=_DATA_FILES if is_data else _MODEL_FILES):
+                (staging / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path / name, staging / name)
+        make_portable(staging, base_model)
+        if (path / RUN_FILE).is_file() and (record := read_json(path / RUN_FILE))["results"]:
+            card = staging / "README.md"
+            # A card that the user has edited is theirs.
+            if merge or not card.exists() or card.read_text("utf-8") == model_card(record, path.resolve().name):
+                record["adapter"] &= not merge
+                write_text(card, model_card(record, path.name, repo, base_model))
+        return upload(staging, repo, "dataset" if is_data else "model", private=private, token=token)
+
+
+def require_public_base(base: str, choice: str) -> None:
+    if base not in (NANO, nano_path()) and (Path(base).exists() or not looks_like_hub_id(base)):
+        raise SproutError(f"the adapter's base exists only here ({base}); push the base and {choice}")
+
+
+def make_portable(folder: Path, base_model: str | None) -> None:
+    """Make an adapter in `folder` name a base that others can load."""
+    if (file := folder / ADAPTER_CONFIG).is_file():
+        config = json.loads(file.read_text("utf-8"))
+        base = config["base_model_name_or_path"] = base_model or config["base_model_name_or_path"]
+        require_public_base(base, "pass --base_model HUB_ID, or pass --merge to upload one merged model")
+        write_text(file, json.dumps(config, indent=2))
+
+
+def upload(
+    folder: Path, repo: str, repo_type: str = "model", path_in_repo: str = "", private: Any = None, token: Any = None
+) -> str:
+    """One commit, which also removes what an earlier upload of ours left and this one does not replace."""
+    if not (token := token or get_token()):
+        raise SproutError("no Hub token: run `hf auth login`, or set HF_TOKEN")
+    stale = ["*"] if path_in_repo else _DATA_FILES[1:] if repo_type == "dataset" else _MODEL_FILES[1:]
+    api = HfApi(token=token)
+    with blame(f"cannot upload to {repo}"):
+        repo = api.create_repo(repo, repo_type=repo_type, private=private, exist_ok=True).repo_id
+        commit = api.upload_folder(
+            repo_id=repo, repo_type=repo_type, folder_path=folder, path_in_repo=path_in_repo, delete_patterns=stale
+        )
+    return commit.commit_url

@@ -1,0 +1,16 @@
+"""Markdown for cards, in which a user's text stays text."""
+
+import re
+from collections.abc import Sequence
+
+
+def code(value: object) -> str:
+    """An inline code span that nothing in `value` can close, and that can stand in a table."""
+    text = " ".join(str(value).split()).replace("|", "\\|")
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    header, *body = rows
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *body])

@@ -1,0 +1,104 @@
+"""Writing that is all or nothing, hashes, and the version of the formats that the package writes."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sprout_hf.errors import SproutError, blame
+
+FORMAT_VERSION = 1
+STAGING_PREFIX = ".tmp-"
+
+
+def staging_path(target: Path) -> Path:
+    """A hidden sibling of `target`: on the same file system, so that renaming it is atomic."""
+    return target.absolute().with_name(f"{STAGING_PREFIX}{uuid.uuid4().hex[:8]}-{target.absolute().name}")
+
+
+def flush_to_disk(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+
+
+def require_free(target: Path, overwrite: bool = False, marker: str | None = None) -> None:
+    """Refuse a folder that holds anything, unless `overwrite` is set and its `marker` file shows that it is ours."""
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    if marker is None or not (target / marker).exists():
+        raise SproutError(f"{target} already exists and is not empty; choose another output folder")
+    if not overwrite:
+        raise SproutError(f"{target} already exists; pass --overwrite to replace it")
+
+
+@contextmanager
+def staged_folder(target: Path, overwrite: bool = False, marker: str | None = None) -> Iterator[Path]:
+    """Yield a folder that becomes `target` when the block ends, and vanishes if it fails."""
+    require_free(target, overwrite, marker)
+    target = target.resolve()
+    staging, old = staging_path(target), staging_path(target)
+    with blame(f"cannot write to {target}"):
+        staging.mkdir(parents=True)
+    try:
+        yield staging
+        flush_to_disk(staging.rglob("*"))
+        if target.exists():
+            target.rename(old)
+        staging.rename(target)
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def staged_file(target: Path) -> Iterator[Path]:
+    staging = staging_path(target)
+    try:
+        with blame(f"cannot write {target}"):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            yield staging
+            flush_to_disk([staging])
+            staging.replace(target)
+    finally:
+        if staging.exists():
+            staging.unlink()
+
+
+def write_text(target: Path, text: str) -> None:
+    with staged_file(target) as staging:
+        staging.write_text(text, encoding="utf-8")
+
+
+def write_json(target: Path, content: dict[str, Any]) -> None:
+    text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, ensure_ascii=False, default=str)
+    write_text(target, text + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read what `write_json` wrote, refusing a format from a later release."""
+    with blame(f"cannot read {path}"):
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+        if content.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+            raise SproutError(f"{path} has format version {content['format_version']}; upgrade sprout-hf to read it")
+    return content
+
+
+def sha256_of(*paths: Path) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+    return digest.hexdigest()
+
+
+def public_name(name: str | Path) -> str:
+    """A Hub id as it is, and a local path without the folders above it."""
+    return Path(name).resolve().name if Path(name).exists() or Path(name).is_absolute() else str(name)

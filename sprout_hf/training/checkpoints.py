@@ -1,0 +1,74 @@
+"""A run's checkpoints: each is whole or absent, and is checked before it is used."""
+
+import logging
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from sprout_hf.errors import SproutError
+from sprout_hf.storage import flush_to_disk, read_json, sha256_of, staging_path, write_json
+
+logger = logging.getLogger(__name__)
+
+MANIFEST = "checkpoint.json"
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted((path for path in folder.glob("*") if re.fullmatch(r"checkpoint-\d+", path.name)), key=step_of)
+
+
+def seal(checkpoint: Path, record: dict[str, Any]) -> None:
+    """Write the manifest: `record`, and the hash of every file."""
+    files = [path for path in sorted(checkpoint.rglob("*")) if path.is_file() and path.name != MANIFEST]
+    flush_to_disk(files)
+    hashes = {path.relative_to(checkpoint).as_posix(): sha256_of(path) for path in files}
+    write_json(checkpoint / MANIFEST, record | {"files": hashes})
+
+
+def find_damage(checkpoint: Path) -> str | None:
+    try:
+        files = read_json(checkpoint / MANIFEST)["files"]
+    except (SproutError, KeyError) as error:
+        if "format version" in str(error):
+            raise  # written by a later release, which is no damage
+        return f"{MANIFEST} is missing or unreadable"
+    for name, expected in files.items():
+        if not (checkpoint / name).is_file():
+            return f"{name} is missing"
+        if sha256_of(checkpoint / name) != expected:
+            return f"{name} has changed"
+    return None
+
+
+def newest_complete(folder: Path) -> Path | None:
+    for checkpoint in reversed(list_checkpoints(folder)):
+        if (damage := find_damage(checkpoint)) is None:
+            return checkpoint
+        logger.warning("%s is damaged (%s), so it is passed over.", checkpoint, damage)
+    return None
+
+
+def best_of(checkpoints: Iterable[Path], history: Iterable[dict[str, float]]) -> Path | None:
+    losses = {line["step"]: line["eval_loss"] for line in history if "eval_loss" in line}
+    validated = [checkpoint for checkpoint in checkpoints if step_of(checkpoint) in losses]
+    return min(validated, key=lambda checkpoint: losses[step_of(checkpoint)], default=None)
+
+
+def discard(checkpoint: Path) -> None:
+    """Renamed first, so that a half-deleted checkpoint is never seen."""
+    shutil.rmtree(checkpoint.rename(staging_path(checkpoint)), ignore_errors=True)
+
+
+def rotate(folder: Path, history: Iterable[dict[str, float]], keep: int) -> None:
+    checkpoints = list_checkpoints(folder)
+    best = best_of(checkpoints, history)
+    for checkpoint in checkpoints[:-keep]:
+        if checkpoint != best:
+            discard(checkpoint)

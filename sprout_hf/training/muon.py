@@ -1,0 +1,66 @@
+"""Muon for the layers' matrices and AdamW for the rest, in one optimizer.
+
+`torch.optim.Muon` always computes in bfloat16, which most CPUs run many times slower than float32.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MOMENTUM = 0.95
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's quintic, as in torch.optim.Muon
+_ITERATIONS = 5
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Push the singular values of each matrix in a batch towards 1."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = (matrices.mT if tall else matrices).to(torch.bfloat16 if matrices.is_cuda else torch.float32)
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+class MuonWithAdamW(torch.optim.AdamW):
+    """Muon's steps are scaled to the size of AdamW's, so both take one learning rate and weight decay."""
+
+    def __init__(self, model: Any, args: Any) -> None:
+        ends = {
+            id(p) for end in (model.get_input_embeddings(), model.get_output_embeddings()) for p in end.parameters()
+        }
+        ends |= {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        groups = [
+            {"params": [p for p in trainable if p.ndim == 2 and id(p) not in ends], "muon": True},
+            {"params": [p for p in trainable if p.ndim > 2 or (p.ndim == 2 and id(p) in ends)]},
+            {"params": [p for p in trainable if p.ndim < 2], "weight_decay": 0.0},
+        ]
+        betas = (args.adam_beta1, args.adam_beta2)
+        # With loss scaling, a fused optimizer is trusted to skip bad steps itself, which the Muon half would not.
+        super().__init__(groups, args.learning_rate, betas, args.adam_epsilon, args.weight_decay, fused=not args.fp16)
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        group = self.param_groups[0]
+        by_shape = defaultdict(list)
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                by_shape[parameter.shape].append(parameter)
+        for shape, parameters in by_shape.items():
+            updates = orthogonalise(torch.stack([self._nesterov(parameter) for parameter in parameters]))
+            for parameter, update in zip(parameters, updates, strict=True):
+                parameter.mul_(1 - group["lr"] * group["weight_decay"])
+                parameter.add_(update, alpha=-group["lr"] * 0.2 * max(shape) ** 0.5)
+                parameter.grad = None  # so that AdamW passes over it
+        super().step()
+
+    def _nesterov(self, parameter: Any) -> Tensor:
+        state = self.state[parameter]
+        if not state:
+            state.update(step=torch.zeros(()), momentum=torch.zeros_like(parameter))  # AdamW's loader wants a step
+        return parameter.grad.lerp(state["momentum"].lerp_(parameter.grad, 1 - _MOMENTUM), _MOMENTUM)
