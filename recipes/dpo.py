@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from sprout_hf.cli.arguments import parse_recipe
 from sprout_hf.cli.console import command
 from sprout_hf.training import (
-    DPOArguments,
     DataArguments,
+    DPOArguments,
     ModelArguments,
     Run,
     SproutDPOTrainer,

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from sprout_hf.cli.arguments import parse_recipe
 from sprout_hf.cli.console import command
 from sprout_hf.training import (
-    ORPOArguments,
     DataArguments,
     ModelArguments,
+    ORPOArguments,
     Run,
     SproutORPOTrainer,
     load_examples,

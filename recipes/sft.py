@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from sprout_hf.cli.arguments import parse_recipe
 from sprout_hf.cli.console import command
 from sprout_hf.training import (
-    SFTArguments,
     DataArguments,
     ModelArguments,
     Run,
+    SFTArguments,
     SproutSFTTrainer,
     load_examples,
     load_policy,

@@ -13,6 +13,7 @@ import yaml
 from transformers import HfArgumentParser
 
 from sprout_hf.errors import SproutError, blame
+from sprout_hf.inference.machine import tune_process
 
 
 class Parser(HfArgumentParser):
@@ -114,7 +115,5 @@ def read_config(name: str) -> dict[str, Any]:
 
 def parse_recipe(name: str, description: str | None, argv: Sequence[str], *classes: type) -> tuple[Any, ...]:
     """A recipe's settings, one for each dataclass. The process is tuned for training on the way."""
-    from sprout_hf.training.machine import tune_process  # only the recipes should pay for importing TRL
-
     tune_process()
     return Parser(name, description, *classes).parse(argv)[:-1]

@@ -15,8 +15,8 @@ from peft import PeftModel
 import sprout_hf
 from sprout_hf.errors import SproutError
 from sprout_hf.inference.loading import weights_hash
+from sprout_hf.inference.machine import describe_device
 from sprout_hf.training.examples import Examples
-from sprout_hf.training.machine import describe_device
 from sprout_hf.training.reporting import summarise
 
 _LIBRARIES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers")

@@ -10,10 +10,10 @@ from typing import Any
 from transformers import TrainerCallback
 
 from sprout_hf.errors import blame
+from sprout_hf.inference.machine import describe_device
 from sprout_hf.progress import progress_bar
 from sprout_hf.storage import write_text
 from sprout_hf.training.examples import Examples
-from sprout_hf.training.machine import describe_device
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from sprout_hf.training.machine import accelerate_launcher
+from sprout_hf.inference.machine import accelerate_launcher
 
 # `accelerate launch` kills its child 5 s after a signal. Waiting longer than this would leave no time to save.
 _LAUNCHER_PATIENCE = 1.5

@@ -1,0 +1,32 @@
+"""Measure how well models follow instructions, and what that cost them, side by side."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from sprout_hf.assets import NANO
+from sprout_hf.cli.arguments import Parser
+from sprout_hf.cli.console import command, format_table
+from sprout_hf.evaluation.report import comparison, write_report
+from sprout_hf.evaluation.suite import EvaluationOptions, Suite
+from sprout_hf.inference.loading import locate
+from sprout_hf.inference.machine import tune_process
+from sprout_hf.inference.sampler import Sampling
+
+
+@command
+def main(argv: Sequence[str]) -> None:
+    parser = Parser("evaluate", __doc__, EvaluationOptions, Sampling)
+    parser.add_argument("models", nargs="*", default=[NANO], metavar="MODEL", help="Models or adapters.")
+    parser.add_argument("--out", type=Path, metavar="FILE.json", help="The report, with an HTML page beside it.")
+    options, sampling, args = parser.parse(argv)
+    if args.out and args.out.suffix != ".json":
+        parser.error("--out must end in .json")
+    for model in args.models:
+        locate(model)  # a mistyped name should not wait for the models before it
+
+    tune_process()
+    suite = Suite(options, sampling)
+    report = suite.report([suite.evaluate(model) for model in args.models])
+    print(f"\n{format_table(comparison(report))}\n\nBrackets are 95% intervals.")
+    if args.out:
+        print(f"Wrote {args.out} and {write_report(report, args.out)}")
