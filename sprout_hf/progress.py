@@ -1,13 +1,13 @@
-"""Progress bars, shown only where the package's logger shows INFO messages."""
+"""Progress bars. Only the commands show them: an application that embeds the package gets logging alone."""
 
-import logging
 import sys
 import time
+from contextvars import ContextVar
 from typing import Any
 
 from tqdm import tqdm
 
-logger = logging.getLogger("sprout_hf")
+SHOW_PROGRESS = ContextVar("SHOW_PROGRESS", default=False)
 
 _SECONDS_BETWEEN_LINES = 20
 
@@ -32,7 +32,7 @@ class _Lines(tqdm):
 
 def progress_bar(description: str | None, total: float | None, unit: str, **options: Any) -> tqdm:
     """Without a description, a bar that shows nothing."""
-    hidden = description is None or not logger.isEnabledFor(logging.INFO)
+    hidden = description is None or not SHOW_PROGRESS.get()
     # On stdout, because `accelerate launch` pipes stderr even in a terminal.
     options |= {"desc": description, "total": total, "unit": unit, "file": sys.stdout, "disable": hidden}
     return tqdm(**options, leave=False, dynamic_ncols=True) if sys.stdout.isatty() else _Lines(**options, leave=False)

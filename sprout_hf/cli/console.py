@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 from sprout_hf.errors import SproutError
+from sprout_hf.progress import SHOW_PROGRESS
 
 _NOISY_LOGGERS = (
     "transformers",
@@ -67,7 +68,9 @@ def _own_output_only() -> Iterator[None]:
     logger, handler = logging.getLogger("sprout_hf"), _Handler()
     level, handlers = logger.level, logger.handlers
     logger.handlers = [handler]
-    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    speaks = os.environ.get("RANK", "0") == "0"
+    logger.setLevel(logging.INFO if speaks else logging.ERROR)
+    shown = SHOW_PROGRESS.set(speaks)
     try:
         with warnings.catch_warnings():
             if not os.environ.get("SPROUT_VERBOSE"):
@@ -76,6 +79,7 @@ def _own_output_only() -> Iterator[None]:
     finally:
         logger.handlers = handlers
         logger.setLevel(level)
+        SHOW_PROGRESS.reset(shown)
 
 
 def _silence_libraries() -> None:

@@ -1,7 +1,8 @@
 """The one loader, for a path, Hub id, adapter or embedded name, and the way back to a folder."""
 
+import copy
 import hashlib
-import logging
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,6 @@ from sprout_hf.data.encoding import Encoder
 from sprout_hf.data.sources import looks_like_hub_id
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.storage import read_json, sha256_of, write_json
-
-logger = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_RECORD = "adapter_base.json"
@@ -169,6 +168,12 @@ def _merge(model: Any) -> Any:
     if merged.config.tie_word_embeddings:
         head.weight = embedding.weight
     return merged
+
+
+def replica(model: Any, data_of: Callable[[torch.nn.Parameter], torch.Tensor] = torch.Tensor.detach) -> Any:
+    """A copy of `model` with parameters and gradients of its own. By default they lie in the original's memory."""
+    parameters = {id(p): torch.nn.Parameter(data_of(p), p.requires_grad) for p in model.parameters()}
+    return copy.deepcopy(model, parameters | {id(item): item for item in (*model.buffers(), model.config)})
 
 
 def name_adapter_base(model: Any, folder: Path) -> None:

@@ -4,7 +4,6 @@ A small model's operations are too short to share well between threads, so two m
 each finish sooner than one after the other on all of them.
 """
 
-import copy
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ import torch
 from torch import nn
 
 from sprout_hf.inference.attention import enable_unpadded
+from sprout_hf.inference.loading import replica
 
 Batch = TypeVar("Batch")
 Result = TypeVar("Result")
@@ -38,10 +38,9 @@ class Lanes:
     """Each lane has a fixed share of the work and its own gradients, so results do not depend on timing."""
 
     def __init__(self, model: Any) -> None:
-        twins = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}  # the same memory
-        shared = {id(item): item for item in (*model.buffers(), model.config)}
-        self._pairs = [(p, twins[id(p)]) for p in model.parameters() if p.requires_grad]
-        self._models = [model, copy.deepcopy(model, twins | shared)]
+        self._models = [model, replica(model)]
+        pairs = zip(model.parameters(), self._models[1].parameters(), strict=True)
+        self._pairs = [(parameter, twin) for parameter, twin in pairs if parameter.requires_grad]
         threads = torch.get_num_threads()
         self._workers = [ThreadPoolExecutor(1, "sprout-lane") for _ in self._models]
         for worker in self._workers:

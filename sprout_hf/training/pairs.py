@@ -71,9 +71,8 @@ def make_pairs(
         encoder = Encoder(tokenizer, context_of(model.config) + 1)
 
         pairs, rewards = [], []
-        for prompt, stories in zip(
-            drawn, write_stories(model, tokenizer, drawn, sampling, seed, options.num_samples), strict=True
-        ):
+        written = write_stories(model, tokenizer, drawn, sampling, seed, options.num_samples)
+        for prompt, stories in zip(drawn, written, strict=True):
             scored = [(reward(prompt, story), story) for story in stories]
             rewards += [value for value, _ in scored]
             if pair := _best_against_worst(prompt, scored, encoder):

@@ -51,7 +51,9 @@ def load_policy(model_args: ModelArguments, args: Any) -> tuple[Any, Any]:
     return model, tokenizer
 
 
-def new_policy(size: ArchitectureArguments, data_args: DataArguments, args: Any) -> tuple[Any, Any]:
+def new_policy(
+    size: ArchitectureArguments, data_args: DataArguments, args: Any, limit: int | None = None
+) -> tuple[Any, Any]:
     """A seeded Sprout model, with a tokenizer that is given or trained on the start of the training split."""
     sizes = asdict(size)
     name = sizes.pop("tokenizer_name")
@@ -66,7 +68,11 @@ def new_policy(size: ArchitectureArguments, data_args: DataArguments, args: Any)
         tokenizer.model_max_length = size.max_position_embeddings
     else:
         corpus = open_corpus(data_args, args, None)
-        splits = {split: [e.row["text"] for e in corpus.examples(split, _TOKENIZER_RECORDS)] for split in SPLITS}
+        splits = {
+            split: [e.row["text"] for e in corpus.examples(split, limit or _TOKENIZER_RECORDS)] for split in SPLITS
+        }
+        if not splits["train"]:
+            raise corpus.nothing_usable("train")
         with blame("cannot train the tokenizer"):
             tokenizer = SproutTokenizer.from_texts(splits["train"], size.vocab_size, size.max_position_embeddings)
         logger.info("Trained a tokenizer of %s tokens on %s texts.", f"{len(tokenizer):,}", f"{len(splits['train']):,}")

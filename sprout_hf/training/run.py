@@ -5,8 +5,7 @@ import logging
 import os
 import shutil
 import sys
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -64,7 +63,7 @@ class Run:
             self._uploader.finish()
         self._cleanup.close()
 
-    def train(self, trainer: Any, examples: Examples, cancel: threading.Event | None = None) -> dict[str, Any] | None:
+    def train(self, trainer: Any, examples: Examples, cancelled: Callable[[], bool] = bool) -> dict[str, Any] | None:
         """Train, and return the final figures, or None if the run paused."""
         self.trainer = trainer
         if self._uploader and isinstance(trainer.model, PeftModel) and not self.args.hub_base_model:
@@ -75,7 +74,7 @@ class Run:
             logger.info("%s is already finished.", self.folder)
             return self.record["results"]
 
-        stopper = Stopper(trainer, cancel)
+        stopper = Stopper(trainer, cancelled)
         with stopper.catching_signals():
             self._run_steps(checkpoint, stopper)
             if trainer.state.global_step >= trainer.total_steps:

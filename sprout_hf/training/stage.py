@@ -12,7 +12,9 @@ from sprout_hf.training.trainers import TRAINERS
 def build_trainer(model_args: Any, data_args: DataArguments, args: Any, **reading: Any) -> tuple[Any, Examples]:
     """`reading` goes to `load_examples`."""
     new = isinstance(model_args, ArchitectureArguments)
-    model, tokenizer = new_policy(model_args, data_args, args) if new else load_policy(model_args, args)
+    model, tokenizer = (
+        new_policy(model_args, data_args, args, reading.get("limit")) if new else load_policy(model_args, args)
+    )
     examples = load_examples(data_args, args, model, tokenizer, **reading)
     datasets = (examples.train, examples.validation, examples.replay)
     return TRAINERS[args.method](model, args, *datasets, processing_class=tokenizer), examples

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,15 +22,18 @@ class StepAbandoned(Exception):
 
 
 class Stopper(TrainerCallback):
-    def __init__(self, trainer: Any, event: threading.Event | None = None) -> None:
-        self.trainer, self.event = trainer, event or threading.Event()
+    def __init__(self, trainer: Any, cancelled: Callable[[], bool]) -> None:
+        self.trainer, self._cancelled = trainer, cancelled
         self.signal: int | None = None
         self._deadline = float("inf")
         self._steps = 0
 
+    def _asked(self) -> bool:
+        return self.signal is not None or self._cancelled()
+
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._steps += 1
-        stop = self.event.is_set() or self._steps == args.stop_after
+        stop = self._asked() or self._steps == args.stop_after
         if args.world_size > 1:  # a signal may have reached only some ranks so far
             stop = bool(self.trainer.accelerator.reduce(torch.tensor(float(stop), device=args.device), "sum"))
         if stop:
@@ -38,7 +41,7 @@ class Stopper(TrainerCallback):
 
     def check(self) -> None:
         """Give up work that cannot be finished in time. A validation is not given up: its step's log needs it."""
-        before_first_step = self.event.is_set() and not self.trainer.is_in_train
+        before_first_step = self._asked() and not self.trainer.is_in_train
         overdue = time.monotonic() > self._deadline and self.trainer.model.training
         if self.trainer.args.world_size == 1 and (before_first_step or overdue):
             raise StepAbandoned
@@ -60,7 +63,6 @@ class Stopper(TrainerCallback):
         if self.signal is None:
             self.signal = number
             self._deadline = time.monotonic() + _LAUNCHER_PATIENCE if launched else self._deadline
-            self.event.set()
             os.write(2, b"\nStopping: finishing the step, then saving.\n")  # logging is not safe in a handler
         elif not launched:  # the launcher repeats a Ctrl-C by itself; from the user, a second one means now
             self._deadline = 0
