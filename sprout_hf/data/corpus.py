@@ -38,6 +38,7 @@ _SHAPE_RECORDS = 200  # looked at to recognise a file
 _HEAD_RECORDS = 20_000  # looked at to size the validation split and to find words that can be swapped
 _PARALLEL_BYTES = 4_000_000
 _CHUNK_RECORDS = 250
+_EXCLUDED = Unusable("it is in the excluded file", "excluded")
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,9 +100,7 @@ class Corpus:
         for outcome in islice(self._outcomes(split), limit):
             tally.source += 1
             results, identity = outcome.results, outcome.identity
-            if identity in self._excluded:
-                results = [Unusable("it is in the excluded file", "excluded")]
-            elif split == "train" and identity in self._seen["validation"] and not self._prepared:
+            if split == "train" and identity in self._seen["validation"] and not self._prepared:
                 results = [Unusable("it is also in the validation split", "duplicate")]
             elif identity in seen and not keep_repeats:
                 results = [Unusable("it repeats an earlier row", "duplicate")]
@@ -154,7 +153,7 @@ class Corpus:
 
     def _read_excluded(self, name: str) -> set[int]:
         other = Corpus([name], "any", DataOptions(validation_fraction=0))
-        excluded = {_identity(row) for row in other._rows(other.sources["validation"] + other.sources["train"])}
+        excluded = {_story_identity(row) for row in other._rows(other.sources["validation"] + other.sources["train"])}
         logger.info("Excluding %s rows of %s", f"{len(excluded):,}", name)
         return excluded
 
@@ -226,6 +225,9 @@ class Corpus:
                 row = self._convert(record)
                 if held_out_below and (_split_position(row) < held_out_below) != (split == "validation"):
                     continue
+                if self._excluded and _story_identity(row) in self._excluded:
+                    outcomes.append(_Outcome(record.file, record.line, None, [_EXCLUDED]))
+                    continue
                 identity = _identity(row)
                 results = [self._example(final) for final in self._final_rows(row, derive)]
             except Unusable as problem:
@@ -270,6 +272,12 @@ def _identity(row: Row) -> int:
     """Equal for the same story, whatever its white space and instruction, or for the same whole row."""
     text = _plain_text(row)
     return _hash(" ".join(text.split()) if text else json.dumps(row))
+
+
+def _story_identity(row: Row) -> int:
+    """Like `_identity`, but a story that already has its instruction counts as the story."""
+    has_instruction = "completion" in row and row["prompt"][-1]["content"].startswith(STORY_TASK)
+    return _identity({"text": row["completion"][0]["content"]} if has_instruction else row)
 
 
 def _split_position(row: Row) -> float:

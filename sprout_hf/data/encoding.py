@@ -188,6 +188,7 @@ class Encoder:
         answer, ends = "".join(pieces), np.cumsum([len(piece) for piece in pieces])
 
         def tokens_of(start: int, end: int) -> slice:
+            start -= answer[start - 1 : start] == " "  # that space may be a token of its own, which begins the word
             return slice(np.searchsorted(ends, start, "right"), np.searchsorted(ends, end, "left") + 1)
 
         for word in split_words(fields.get("words", "")):

@@ -11,7 +11,7 @@ RUN_FILE = "run.json"
 _METHODS = {"pretrain": "pretraining", "sft": "supervised fine-tuning", "dpo": "DPO", "orpo": "ORPO"}
 
 
-def model_card(record: dict[str, Any], name: str, repo: str | None = None, base: str | None = None) -> str:
+def model_card(record: dict[str, Any], repo: str | None = None, base: str | None = None) -> str:
     """`repo` is where the model is loaded from. Without it, the snippet runs inside the model's folder."""
     base = base or record["base_model"]
     results, data = record["results"], record["data"]
@@ -36,7 +36,7 @@ def model_card(record: dict[str, Any], name: str, repo: str | None = None, base:
     return "\n\n".join(
         [
             f"---\n{metadata.to_yaml()}\n---",
-            f"# {code(repo or name)}",
+            f"# {code(repo) if repo else kind}",
             f"{kind} with {record['trainable_parameters']:,} trained parameters, made {origin} by "
             f"{_METHODS[record['method']]} with sprout-hf {record['versions']['sprout-hf']}.",
             "## Use",

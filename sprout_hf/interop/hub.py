@@ -54,9 +54,9 @@ def push(
         if (path / RUN_FILE).is_file() and (record := read_json(path / RUN_FILE))["results"]:
             card = staging / "README.md"
             # A card that the user has edited is theirs.
-            if merge or not card.exists() or card.read_text("utf-8") == model_card(record, path.resolve().name):
+            if merge or not card.exists() or card.read_text("utf-8") == model_card(record):
                 record["adapter"] &= not merge
-                write_text(card, model_card(record, path.name, repo, base_model))
+                write_text(card, model_card(record, repo, base_model))
         return upload(staging, repo, "dataset" if is_data else "model", private=private, token=token)
 
 

@@ -64,6 +64,13 @@ def eager_attention_forward(
     return (weights @ value).transpose(1, 2), weights
 
 
+def residual_projection(width: int, config: SproutConfig) -> nn.Linear:
+    """A layer that writes to the residual stream, marked for `_init_weights`."""
+    projection: Any = nn.Linear(width, config.hidden_size, bias=False)
+    projection.writes_to_residual = True
+    return projection
+
+
 class SproutAttention(nn.Module):
     is_causal = True
 
@@ -75,7 +82,7 @@ class SproutAttention(nn.Module):
         self.q_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
         self.k_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
         self.v_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
-        self.o_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
+        self.o_proj = residual_projection(config.hidden_size, config)
 
     def forward(
         self, hidden_states: Tensor, rotation: Tensor | None, mask: Tensor | None, cache: Cache | None, **kwargs: Any
@@ -98,7 +105,7 @@ class SproutMLP(nn.Module):
         super().__init__()
         self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
-        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+        self.down_proj = residual_projection(config.intermediate_size, config)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         return self.down_proj(nn.functional.silu(self.gate_proj(hidden_states)) * self.up_proj(hidden_states))
@@ -127,16 +134,13 @@ class SproutPreTrainedModel(PreTrainedModel):
     _can_record_outputs = {"hidden_states": SproutDecoderLayer, "attentions": SproutAttention}
 
     @torch.no_grad()
-    def _init_weights(self, module: nn.Module) -> None:
+    def _init_weights(self, module: Any) -> None:
         super()._init_weights(module)
         if isinstance(module, SproutRotaryEmbedding):
             init.copy_(module.table, module.compute_table())  # loading leaves unsaved buffers uninitialised
-        elif isinstance(module, SproutAttention | SproutMLP):
-            # The two projections that write to the residual stream start smaller, by the depth.
-            projection = module.o_proj if isinstance(module, SproutAttention) else module.down_proj
-            if projection.weight.is_floating_point():
-                std = self.config.initializer_range / math.sqrt(2 * self.config.num_hidden_layers)
-                init.normal_(projection.weight, std=std)
+        elif getattr(module, "writes_to_residual", False) and module.weight.is_floating_point():
+            std = self.config.initializer_range / math.sqrt(2 * self.config.num_hidden_layers)
+            init.normal_(module.weight, std=std)  # so that the stream's size does not grow with the depth
 
 
 class SproutModel(SproutPreTrainedModel):

@@ -246,7 +246,7 @@ class Run:
             trainer.write_model(staging)
             if self.writes:
                 self._complete_model(staging)
-                write_text(staging / "README.md", model_card(self.record, self.folder.resolve().name))
+                write_text(staging / "README.md", model_card(self.record))
                 flush_to_disk(staging.iterdir())
                 # The config last: until it is there, no loader takes the folder for a model.
                 for path in sorted(

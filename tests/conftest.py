@@ -1,0 +1,76 @@
+import os
+import tempfile
+from pathlib import Path
+
+# Before any library reads them: no network, no telemetry, and none of the user's caches or tokens.
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", WANDB_MODE="offline")
+os.environ.update(WANDB_ERROR_REPORTING="false", TINKER_TELEMETRY="0")
+if not os.environ.get("SPROUT_TEST_HUB"):
+    _home = tempfile.TemporaryDirectory(prefix="sprout-tests-")
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=_home.name)
+    os.environ.pop("HF_TOKEN", None)
+
+import pytest
+from helpers import STORIES, sprout, tiny_model
+
+from sprout_hf import SproutTokenizer
+from sprout_hf.assets import SAMPLE_STORIES
+
+
+@pytest.fixture(autouse=True)
+def _own_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def outside():
+    """The folder of outside fixtures and real data."""
+    if not (folder := os.environ.get("SPROUT_TEST_DATA")):
+        pytest.skip("set SPROUT_TEST_DATA")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return SproutTokenizer.from_texts([*STORIES, "Write a short story.\nWords:"] * 2, vocab_size=800, context=256)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, tokenizer):
+    """The folder of a small model with random weights."""
+    folder = tmp_path_factory.mktemp("models") / "tiny"
+    tiny_model(len(tokenizer)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tuned(tmp_path_factory, tiny):
+    """The folder of a run that has taught `tiny` to write and stop."""
+    folder = tmp_path_factory.mktemp("models") / "tuned"
+    sprout("sft", model_name_or_path=tiny, dataset_name=SAMPLE_STORIES, output_dir=folder, max_steps=120,
+           learning_rate=1e-2, per_device_train_batch_size=4, draws=10, validation_fraction=0.1)  # fmt: skip
+    return folder
+
+
+@pytest.fixture(scope="session")
+def adapter(tmp_path_factory, tuned):
+    folder = tmp_path_factory.mktemp("models") / "adapter"
+    sprout("sft", model_name_or_path=tuned, output_dir=folder, max_steps=4, learning_rate=1e-2, use_peft=True, lora_r=4)
+    return folder
+
+
+@pytest.fixture
+def refused(capsys):
+    """Run a command that must end with status 2 and one line, and return that line."""
+
+    def run(*words, **flags):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            sprout(*words, **flags)
+        errors = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("Dropped")]
+        assert exit.value.code == 2
+        assert len(errors) == 1 and errors[0].startswith("error: "), errors
+        return errors[0]
+
+    return run

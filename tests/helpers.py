@@ -1,0 +1,117 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from sprout_hf import SproutConfig, SproutForCausalLM
+from sprout_hf.assets import SAMPLE_STORIES
+from sprout_hf.cli import main
+from sprout_hf.training import DataArguments, DPOArguments, ModelArguments, ORPOArguments, SFTArguments
+from sprout_hf.training.stage import build_trainer
+
+ROOT = Path(__file__).parent.parent
+STORIES = [story.strip() for story in SAMPLE_STORIES.read_text().split("<|endoftext|>") if story.strip()]
+WITHOUT_PACKAGE = "import sys; sys.modules['sprout_hf'] = None\n"  # makes every import of it fail
+
+
+def tiny_model(vocab_size=300, seed=0, **config):
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    # Large weights, so that every token's logits depend plainly on its context.
+    sizes |= {"max_position_embeddings": 256, "initializer_range": 0.15}
+    return SproutForCausalLM(SproutConfig(vocab_size=vocab_size, **sizes | config)).eval()
+
+
+def argv(*words, **flags):
+    values = {flag: value if isinstance(value, list) else [value] for flag, value in flags.items()}
+    pairs = [[f"--{flag}", *([] if value[0] is True else value)] for flag, value in values.items()]
+    return [str(word) for word in (*words, *(word for pair in pairs for word in pair))]
+
+
+def sprout(*words, **flags):
+    main(argv(*words, **flags))
+
+
+def python(code, *arguments, **options):
+    done = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content):
+    return {"role": "assistant", "content": content}
+
+
+def uneven_rows(count=8):
+    """Answers from one word to most of a story."""
+    return [
+        {"prompt": f"Tell me story {i}.", "completion": " ".join(STORIES[i % 30].split()[9:][: 1 + (i * 37) % 70])}
+        for i in range(count)
+    ]
+
+
+def uneven_pairs(count=8):
+    rows = uneven_rows(count + 1)
+    return [
+        {"prompt": row["prompt"], "chosen": row["completion"], "rejected": rows[i + 1]["completion"]}
+        for i, row in enumerate(rows[:-1])
+    ]
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return Path(path).resolve()
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines() if line]
+
+
+def trainer_for(method, model, rows, model_settings=None, data_settings=None, **settings):
+    cls = {"sft": SFTArguments, "dpo": DPOArguments, "orpo": ORPOArguments}[method]
+    model_args = ModelArguments(str(model), **model_settings or {})
+    data_args = DataArguments(**{"validation_fraction": 0} | (data_settings or {}))
+    return build_trainer(model_args, data_args, cls(use_cpu=True, **settings), rows=rows)
+
+
+def weights(folder):
+    return load_file(next(Path(folder).glob("*model.safetensors")))
+
+
+def same_weights(one, other):
+    one, other = weights(one), weights(other)
+    return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)
+
+
+def losses(folder):
+    """`metrics.jsonl` without its timings."""
+    return [
+        {k: v for k, v in line.items() if k != "tokens_per_second"}
+        for line in read_jsonl(Path(folder, "metrics.jsonl"))
+    ]
+
+
+def gradients(model):
+    found = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+    model.zero_grad()
+    assert found
+    return found
+
+
+def answer_logprobs(model, tokenizer, prompt, answer):
+    """The plain way, from the format written out: one sequence, every logit, no code of the package's."""
+    start = tokenizer.encode(f"<|user|>\n{prompt}<|end|>\n<|assistant|>\n")
+    ids = torch.tensor(start + tokenizer.encode(f"{answer}<|end|>"))
+    return model(input_ids=ids[None]).logits[0].log_softmax(-1)[:-1].gather(1, ids[1:, None])[len(start) - 1 :, 0]
+
+
+@torch.no_grad()
+def logits_of(model):
+    return model(input_ids=torch.arange(5, 45)[None].to(model.device)).logits.cpu()

@@ -1,0 +1,40 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import sprout, tiny_model, weights
+from safetensors.torch import save_file
+
+
+def test_an_adapter_finds_its_base_from_anywhere_and_notices_a_change(tiny, refused, monkeypatch):
+    shutil.copytree(tiny, "base")
+    sprout("sft", model_name_or_path="base", use_peft=True, max_steps=1, output_dir="adapter")
+    monkeypatch.chdir("adapter")
+    sprout("generate", ".", max_new_tokens=1)
+    tiny_model(800, seed=1).save_pretrained("../base")
+    assert "no longer the model" in refused("generate", ".")
+    shutil.rmtree("../base")
+    assert "base of the adapter . is gone" in refused("generate", ".")
+
+
+@pytest.mark.parametrize("damage", ["cut", "missing tensor", "config"])
+def test_a_damaged_model_is_refused(tiny, refused, damage):
+    shutil.copytree(tiny, "m")
+    if damage == "cut":
+        Path("m/model.safetensors").write_bytes(Path("m/model.safetensors").read_bytes()[:3000])
+    elif damage == "config":
+        Path("m/config.json").write_text("{")
+    else:
+        save_file({k: v for k, v in weights(tiny).items() if "up_proj" not in k}, "m/model.safetensors")
+    assert " m" in refused("sft", model_name_or_path="m", output_dir="out")
+    assert not Path("out").exists()
+
+
+def test_remote_code_is_never_run(tiny, refused):
+    shutil.copytree(tiny, "m")
+    config = json.loads(Path("m/config.json").read_text()) | {"model_type": "other"}
+    Path("m/config.json").write_text(json.dumps(config))
+    Path("m/configuration_sprout.py").write_text("open('ran', 'w')")
+    assert "custom code" in refused("generate", "m")
+    assert not Path("ran").exists()

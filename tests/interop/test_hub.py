@@ -1,0 +1,142 @@
+import json
+import os
+import re
+import shutil
+import uuid
+from pathlib import Path
+
+import datasets
+import huggingface_hub
+import pytest
+from helpers import WITHOUT_PACKAGE, losses, python, same_weights, sprout, uneven_rows, write_jsonl
+from huggingface_hub import ModelCard, constants
+from loopback_hub import TOKEN, Hub
+
+from sprout_hf.data.sources import PINNED
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A server of our own, with the client of this process and of its children pointed at it."""
+    server = Hub()
+    for name, value in {"HF_ENDPOINT": server.url, "HF_HUB_OFFLINE": "0", "HF_TOKEN": TOKEN, "NO_PROXY": "*"}.items():
+        monkeypatch.setenv(name, value)
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    for name, value in {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": template,
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def repo():
+    return f"me/m{uuid.uuid4().hex[:8]}"  # a new name each time, since downloads are cached
+
+
+def snippet(card):
+    return re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
+
+
+def test_a_pushed_run_is_clean_and_loads_without_the_package(hub, repo, tuned):
+    shutil.copytree(tuned, "run")
+    Path("run/notes.txt").write_text("private")
+    sprout("push", "run", repo)
+    files = hub.repos[repo]
+    assert not [name for name in files if "/" in name or name.endswith((".bin", ".pt", ".txt"))]
+    assert not [name for name, content in files.items() if str(tuned.parent.parent).encode() in content]
+    card = ModelCard(files["README.md"].decode())
+    assert (card.data.library_name, card.data.pipeline_tag, card.data.license) == (
+        "transformers",
+        "text-generation",
+        "unknown",
+    )
+    assert f"{losses(tuned)[-1]['eval_loss']:.4f}" in card.text
+
+    code = snippet(card.text).split("\n", 1)[1].replace(f"{repo}')", f"{repo}', trust_remote_code=True)")
+    assert "Beep" in python(WITHOUT_PACKAGE + "import torch; torch.manual_seed(0)\n" + code)
+
+
+def test_the_local_cards_snippet_runs(adapter, monkeypatch, capsys):
+    monkeypatch.chdir(adapter)
+    exec(snippet(Path("README.md").read_text()), {})
+    assert len(capsys.readouterr().out) > 10
+
+
+def test_an_adapter_with_a_local_base_gets_a_choice(hub, repo, tuned, adapter, refused, capsys):
+    message = refused("push", adapter, repo)
+    assert "--base_model" in message and "--merge" in message and not hub.repos
+    sprout("push", tuned, f"{repo}-base")
+    sprout("push", adapter, repo, base_model=f"{repo}-base")
+    sprout("push", adapter, f"{repo}-merged", merge=True)
+    assert json.loads(hub.repos[repo]["adapter_config.json"])["base_model_name_or_path"] == f"{repo}-base"
+    assert ModelCard(hub.repos[repo]["README.md"].decode()).data.base_model == f"{repo}-base"
+    assert not [name for name, content in hub.repos[repo].items() if str(tuned.parent).encode() in content]
+    stories = []
+    for model in (adapter, repo, f"{repo}-merged"):
+        capsys.readouterr()
+        sprout("generate", model, seed=1, max_new_tokens=30)
+        stories.append(capsys.readouterr().out)
+    assert stories[0] == stories[1] == stories[2]
+
+
+def test_a_missing_token_and_a_server_error(hub, repo, tuned, refused, monkeypatch):
+    hub.failing = True
+    assert "500" in refused("push", tuned, repo)
+    monkeypatch.delenv("HF_TOKEN")
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", os.devnull)
+    assert "no Hub token" in refused("push", tuned, repo)
+
+
+def test_failed_uploads_do_not_touch_the_run(hub, repo, tiny, capsys):
+    flags = {"model_name_or_path": tiny, "max_steps": 4, "save_steps": 2}
+    sprout("sft", output_dir="plain", **flags)
+    hub.failing = True
+    sprout("sft", output_dir="pushed", push_to_hub=True, hub_model_id=repo, **flags)
+    assert same_weights("plain", "pushed")
+    assert f"sprout push pushed {repo}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lora", [{}, {"use_peft": True, "hub_base_model": "me/base"}])
+def test_a_run_resumes_from_the_hub_in_another_folder(hub, repo, tiny, lora):
+    flags = {"model_name_or_path": tiny, "max_steps": 5, **lora}
+    sprout("sft", output_dir="plain", **flags)
+    flags |= {"push_to_hub": True, "hub_model_id": repo, "resume": True}
+    sprout("sft", output_dir="here", stop_after=3, **flags)
+    assert all(name.startswith("last-checkpoint/") for name in hub.repos[repo])
+    sprout("sft", output_dir="there", stop_after=2, **flags)
+    assert same_weights("plain", "there") and losses("plain") == losses("there")
+    assert "README.md" in hub.repos[repo]
+    assert not [name for name, content in hub.repos[repo].items() if str(tiny.parent).encode() in content]
+
+
+def test_a_data_set_goes_up_and_comes_back(hub, repo):
+    sprout("prepare", write_jsonl("rows.jsonl", [*uneven_rows(10), {}]), out="data", validation_fraction=0.2)
+    sprout("push", "data", repo)
+    assert "dropped.jsonl" not in hub.repos[f"datasets/{repo}"]
+    sprout("prepare", repo, out="again")
+    first, again = datasets.load_dataset("data"), datasets.load_dataset("again")
+    assert [first[split].to_list() for split in first] == [again[split].to_list() for split in first]
+
+
+def test_convert_by_hub_name(hub, repo, outside):
+    hub.repos[repo] = {path.name: path.read_bytes() for path in (outside / "fixtures/bundle-rope").iterdir()}
+    sprout("convert", repo, "remote")
+    sprout("convert", outside / "fixtures/bundle-rope", "local")
+    assert same_weights("remote", "local")
+
+
+def test_the_pinned_validation_split_is_built_without_the_training_file(hub):
+    name = "roneneldan/TinyStoriesInstruct"
+    hub.repos[f"datasets/{name}"] = {"TinyStories-Instruct-valid.txt": b"Words: a\nStory: One.\n<|endoftext|>\n"}
+    sprout("prepare", name, out="data", split="validation")
+    assert datasets.load_dataset("data")["validation"]["words"] == ["a"]
+    assert set(hub.revisions) == {PINNED[name][0]} == {"ee050ed1f8720795be342921335e821856a2b42e"}
