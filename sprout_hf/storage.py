@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,10 @@ STAGING_PREFIX = ".tmp-"
 def staging_path(target: Path) -> Path:
     """A hidden sibling of `target`: on the same file system, so that renaming it is atomic."""
     return target.absolute().with_name(f"{STAGING_PREFIX}{uuid.uuid4().hex[:8]}-{target.absolute().name}")
+
+
+def new_folder_name(label: str) -> str:
+    return f"{label}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
 
 
 def flush_to_disk(paths: Iterable[Path]) -> None:

@@ -2,8 +2,6 @@
 
 import math
 import re
-import time
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,7 +27,7 @@ from sprout_hf.data.encoding import Document
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.inference.forward import balanced_groups, micro_batch_tokens, score, target_logprobs
 from sprout_hf.inference.loading import ADAPTER_CONFIG, context_of, name_adapter_base, replica
-from sprout_hf.storage import FORMAT_VERSION, staged_folder
+from sprout_hf.storage import FORMAT_VERSION, new_folder_name, staged_folder
 
 CustomLoss = Callable[[list[Datum], list[Tensor]], tuple[Tensor, dict[str, float]]]
 
@@ -41,7 +39,7 @@ class TrainingClient:
 
     def __init__(self, model: Any, tokenizer: Any, root: Path, optimizer_from: Path | None = None) -> None:
         self._model, self._tokenizer, self._queue = model, tokenizer, CallQueue()
-        self._folder = root / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+        self._folder = root / new_folder_name("lora")
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._optimizer = torch.optim.AdamW(self._parameters.values())
         if optimizer_from:
@@ -113,7 +111,7 @@ class TrainingClient:
         return _output(logprobs, {"loss:sum": total})
 
     def _custom_loss(self, data: list[Datum], loss_fn: CustomLoss) -> ForwardBackwardOutput:
-        """The loss may couple all of the data, so its gradient is taken first and then sent through each micro-batch."""
+        """The loss may couple all of the data, so its gradient is taken first, then sent through each micro-batch."""
         documents, _ = self._read(data, [])
         logprobs = [own.clone().requires_grad_() for own in self._score(documents)]
         loss, metrics = loss_fn(data, logprobs)

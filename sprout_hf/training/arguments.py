@@ -2,8 +2,6 @@
 
 import math
 import os
-import time
-import uuid
 import warnings
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -17,6 +15,7 @@ from sprout_hf.assets import NANO
 from sprout_hf.data.options import DataOptions, option
 from sprout_hf.errors import SproutError
 from sprout_hf.inference.loading import best_device
+from sprout_hf.storage import new_folder_name
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # TRL warns that ORPO is experimental; the version range and a test cover that
@@ -102,7 +101,7 @@ class _RunArguments:
             launch = os.environ.get("TORCHELASTIC_RUN_ID")
             if self.resume or launch:
                 raise SproutError("--output_dir is needed " + ("with --resume" if self.resume else "for several ranks"))
-            self.output_dir = f"runs/{self.method}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+            self.output_dir = f"runs/{new_folder_name(self.method)}"
         self.output_dir = str(Path(self.output_dir).expanduser())
         if self.push_to_hub and not self.hub_model_id:
             raise SproutError("--push_to_hub needs --hub_model_id USER/NAME")

@@ -173,8 +173,7 @@ class FastPath(Trainer):
         if self.replay_dataset is not None:
             windows = seeds.integers(len(self.replay_dataset), size=self.args.replay_rows)
             items += read_items(self.replay_dataset, windows.tolist(), replay=True)
-        torch.manual_seed(int(seeds.integers(2**31)) + self.args.process_index)  # so that a step can be run again
-        return [*({} for _ in batches[1:]), {"items": items}], None
+        return [*({} for _ in batches[1:]), {"items": items, "seed": int(seeds.integers(2**31))}], None
 
     def training_step(self, model: Any, inputs: dict, num_items_in_batch: None = None) -> Tensor:
         if inputs:
@@ -182,6 +181,7 @@ class FastPath(Trainer):
                 model.train()
             if callable(getattr(self.optimizer, "train", None)):
                 self.optimizer.train()
+            torch.manual_seed(inputs["seed"] + self.args.process_index)  # so that a step can be run again
             figures = self.accumulate(model, inputs["items"], "train")
             if not self.args.fp16:  # there, an overflow only skips the step and lowers the scale
                 self._require_finite("loss", sum(figures.values()), self.state.global_step + 1)

@@ -195,7 +195,8 @@ class Run:
         try:
             yield
         finally:
-            sys.modules["wandb"].teardown()
+            sys.modules["wandb"].finish()
+            sys.modules["wandb"].teardown()  # or the next run of this process would keep these settings
             for name in added:
                 del os.environ[name]
 

@@ -77,6 +77,9 @@ class SproutDPOTrainer(FastPath, DPOTrainer):
                     table[[item.index for item in batch]] = _sums(scores)
 
             self.model.eval()
+            for module in self.model.modules():
+                if type(module).__name__ == "Linear8bitLt":  # on a CPU it uses another product while training
+                    module.training = split == "train"
             with self.lanes(), self.accelerator.autocast():
                 for first in range(0, len(dataset), _REFERENCE_ROWS):
                     items = read_items(dataset, range(first, min(first + _REFERENCE_ROWS, len(dataset))))

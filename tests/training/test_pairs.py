@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 from datasets import load_dataset
-from helpers import same_weights, sprout
+from helpers import assistant, same_weights, sprout, user
 
 from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.data.stories import parse_instruction
@@ -25,11 +25,11 @@ def test_pairs_carry_their_scores(tuned, flags):
         assert row["score_rejected"] < row["score_chosen"] == pytest.approx(score.reward)
 
 
-def test_a_users_reward_picks_the_best_against_the_worst_and_ties_are_skipped(tuned, flags, refused):
+def test_a_users_reward_picks_the_best_against_the_worst_and_ties_are_skipped(tuned, tokenizer, flags, refused):
     Path("my_rewards.py").write_text(
         "seen = {}\n"
         "def length(prompt, story, ended):\n"
-        "    seen.setdefault(prompt, []).append((len(story), ended))\n"
+        "    seen.setdefault(prompt, []).append((story, ended))\n"
         "    return len(story)\n"
         "def tie(**_): return 1\n"
         "def nan(**_): return float('nan')\n"
@@ -39,7 +39,14 @@ def test_a_users_reward_picks_the_best_against_the_worst_and_ties_are_skipped(tu
     assert "cannot load" in refused("pairs", tuned, reward="my_rewards:absent", **flags)
     sprout("pairs", tuned, reward="my_rewards:length", **flags)
     for row in load_dataset("out")["train"]:
-        seen = __import__("my_rewards").seen[row["prompt"][0]["content"]]
+        prompt = row["prompt"][0]["content"]
+        seen = [
+            (len(story), ended)
+            for story, ended in __import__("my_rewards").seen[prompt]
+            # Only a story that training would accept can be in a pair.
+            if "<|" not in story
+            and len(tokenizer.apply_chat_template([user(prompt), assistant(story)]).input_ids) <= 257
+        ]
         assert (row["score_chosen"], row["score_rejected"]) == (max(n for n, ended in seen if ended), min(seen)[0])
 
 

@@ -1,5 +1,6 @@
 # Teaches copying from the instruction. In a short excerpt many more tokens depend on the prompt than in a story,
 # and a word that was swapped in cannot be guessed from its context.
+derive_instructions: true
 draws: 1
 drills: 5
 swap_rate: 0.4

@@ -1,0 +1,66 @@
+"""Stock TRL on a Llama model, in float32 and without activation checkpointing, whose defaults are far slower."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+METHODS = {"sft": (SFTTrainer, SFTConfig), "dpo": (DPOTrainer, DPOConfig), "orpo": (ORPOTrainer, ORPOConfig)}
+
+
+class LogSteps(TrainerCallback):
+    seen = 0
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if "loss" in logs:
+            tokens = logs.get("num_tokens", 0) - self.seen
+            self.seen += tokens
+            with Path(args.output_dir, "metrics.jsonl").open("a") as log:
+                print(json.dumps({"tokens": tokens}), file=log)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("model", "data", "out"):
+        parser.add_argument(name)
+    parser.add_argument("--method", choices=METHODS, default="sft")
+    parser.add_argument("--batch", type=int, default=16)
+    parser.add_argument("--micro_batch", type=int)
+    parser.add_argument("--packing", action="store_true")
+    parser.add_argument("--lora", action="store_true")
+    args = parser.parse_args()
+    trainer_class, config_class = METHODS[args.method]
+    micro_batch = args.micro_batch or args.batch
+    config = config_class(
+        output_dir=args.out,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=args.batch // micro_batch,
+        num_train_epochs=1,
+        max_length=512 if args.packing else 1024,
+        use_cpu=True,
+        bf16=False,
+        activation_checkpointing=False,
+        logging_steps=1,
+        save_strategy="no",
+        **{"packing": True} if args.packing else {},
+    )
+    trainer = trainer_class(
+        model=AutoModelForCausalLM.from_pretrained(args.model, dtype="float32"),
+        args=config,
+        processing_class=AutoTokenizer.from_pretrained(args.model),
+        train_dataset=Dataset.from_list([json.loads(line) for line in Path(args.data).read_text().splitlines()]),
+        peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if args.lora else None,
+        callbacks=[LogSteps()],
+    )
+    Path(args.out, "run.json").touch()
+    trainer.train()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""The models and rows that every contender gets."""
+
+import json
+from collections.abc import Iterable
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sprout_hf import SproutConfig, SproutForCausalLM, SproutTokenizer
+from sprout_hf.data.corpus import Corpus
+from sprout_hf.data.encoding import Encoder
+from sprout_hf.interop.export import export
+
+SIZES = {
+    "1.6M": {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4},
+    "29M": {"hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8},
+}
+CONTEXT = 512
+
+
+class Workload:
+    def __init__(self, stories: str, folder: Path) -> None:
+        self.stories, self.folder = stories, folder
+        texts = [example.row["text"] for example in Corpus([stories], "text").examples("train", 20_000)]
+        self.tokenizer = SproutTokenizer.from_texts(texts, 4096, CONTEXT)
+        self.encoder = Encoder(self.tokenizer, CONTEXT)
+        self.examples = list(Corpus([stories], "supervised", encoder=self.encoder).examples("train", 2_000))
+        self.parameters = {}
+        for size, settings in SIZES.items():
+            torch.manual_seed(0)
+            model = SproutForCausalLM(SproutConfig(vocab_size=len(self.tokenizer), **settings))
+            model.save_pretrained(self.sprout(size))
+            self.tokenizer.save_pretrained(self.sprout(size))
+            export(str(self.sprout(size)), self.llama(size), "llama")
+            self.parameters[size] = model.num_parameters()
+
+    def sprout(self, size: str) -> Path:
+        return self.folder / f"sprout-{size}"
+
+    def llama(self, size: str) -> Path:
+        return self.folder / f"llama-{size}"
+
+    def conversations(self, count: int) -> Path:
+        rows = ({key: example.row[key] for key in ("prompt", "completion")} for example in self.examples)
+        return self._write("conversations", rows, count)
+
+    def tokens(self, count: int) -> Path:
+        sequences = ((e.tokens[0].ids.tolist(), e.tokens[0].weights) for e in self.examples)
+        rows = (
+            {"ids": ids, "labels": [token if weight else -100 for token, weight in zip(ids, weights, strict=True)]}
+            for ids, weights in sequences
+        )
+        return self._write("tokens", rows, count)
+
+    def pairs(self, count: int) -> Path:
+        """Each story against the next one."""
+        rows = (
+            {"prompt": one.row["prompt"], "chosen": one.row["completion"], "rejected": other.row["completion"]}
+            for one, other in pairwise(self.examples)
+            if len(self.encoder.prompt(one.row["prompt"])) + other.tokens[0].weights.sum() <= CONTEXT
+        )
+        return self._write("pairs", rows, count)
+
+    def flops_per_token(self, size: str, count: int) -> float:
+        """The useful work of a training step on the first `count` rows."""
+        lengths = [len(example.tokens[0].ids) - 1 for example in self.examples[:count]]
+        attention = SIZES[size]["num_hidden_layers"] * SIZES[size]["hidden_size"]
+        return sum(6 * self.parameters[size] * n + 6 * attention * n**2 for n in lengths) / sum(lengths)
+
+    def _write(self, kind: str, rows: Iterable[dict[str, Any]], count: int) -> Path:
+        lines = [json.dumps(row) + "\n" for row in islice(rows, count)]
+        if len(lines) < count:
+            raise SystemExit(f"{self.stories} gives {len(lines)} {kind}, and the benchmark needs {count}")
+        path = self.folder / f"{kind}-{count}.jsonl"
+        path.write_text("".join(lines))
+        return path

@@ -1,0 +1,2 @@
+num_prompts: 128
+num_samples: 4
