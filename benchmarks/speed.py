@@ -12,6 +12,7 @@ from watch import Measurement, watch
 from workload import SIZES, Workload
 
 from sprout_hf.cli.console import command
+from sprout_hf.inference.products import onednn_linear, prefers_onednn
 from sprout_hf.markdown import table
 
 ROOT = Path(__file__).parent.parent
@@ -46,11 +47,11 @@ class Bench:
 
 
 def matrix_product_rate() -> float:
-    """The best FLOP/s over a few seconds of large products."""
+    """The best float32 FLOP/s over a few seconds of large products, from either library where we use oneDNN."""
     matrix, fastest = torch.randn(2048, 2048), float("inf")
-    for _ in range(20):
+    for product in [torch.mm, onednn_linear if prefers_onednn() else torch.mm] * 15:
         started = time.perf_counter()
-        matrix @ matrix
+        product(matrix, matrix)
         fastest = min(fastest, time.perf_counter() - started)
     return 2 * 2048**3 / fastest
 

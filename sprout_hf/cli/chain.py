@@ -36,10 +36,9 @@ def main(argv: Sequence[str]) -> None:
     shared = {stage: {"config": configs[stage], "output_dir": trained[stage], "resume": True} for stage in _STAGES}
     run_step("Pretrain", "pretrain", **shared["pretrain"], dataset_name=data)
     run_step("Drill", "sft", **shared["drill"], model_name_or_path=trained["pretrain"], dataset_name=data)
-    run_step("Fine-tune", "sft", **shared["sft"], model_name_or_path=trained["drill"], dataset_name=data)
-    run_step(
-        "Align", "rounds", **shared["rounds"], model_name_or_path=trained["sft"], prompts=data, replay_dataset=data
-    )
+    replay = {"replay_dataset": data}
+    run_step("Fine-tune", "sft", **shared["sft"], model_name_or_path=trained["drill"], dataset_name=data, **replay)
+    run_step("Align", "rounds", **shared["rounds"], model_name_or_path=trained["sft"], prompts=data, **replay)
     last = trained["rounds"] / f"round-{read_config(configs['rounds']).get('rounds', 3)}" / "model"
     if not (folder / "model").exists():
         run_step("Export", "export", last, folder / "model", half=True)

@@ -128,7 +128,8 @@ class TrainingClient:
     def _backward(self, documents: list[Document], loss: Any, inputs: list[dict[str, Tensor]]) -> list[Tensor]:
         """Add the gradient of `loss`, whole or not at all, and return the log-probabilities."""
         parameters = list(self._parameters.values())
-        sums, results = [torch.zeros_like(parameter) for parameter in parameters], {}
+        sums = [torch.zeros_like(parameter) for parameter in parameters]
+        results: dict[int, Tensor] = {}
         for group in balanced_groups([len(document) for document in documents], micro_batch_tokens(self._model)):
             logprobs = dict(zip(group, target_logprobs(self._model, [documents[i] for i in group]), strict=True))
             total = sum(loss(own.cpu(), **inputs[index]) for index, own in logprobs.items())

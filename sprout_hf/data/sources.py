@@ -77,7 +77,7 @@ def find_sources(name: str, config: str | None = None, splits: Collection[str] =
 def _folder_sources(folder: Path) -> Sources:
     stats = folder / STATS_FILE
     sources = Sources(prepared=stats.is_file() and "format_version" in read_json(stats))
-    tests = []
+    tests: list[Source] = []
     for path in sorted(folder.rglob("*")):
         relative = path.relative_to(folder)
         if not path.is_file() or any(part.startswith(".") for part in relative.parts) or _NOT_DATA.match(path.name):

@@ -41,7 +41,8 @@ def base_loss(model: Any, tokenizer: Any, stories: Sequence[str]) -> dict[str, f
 
 def instruction_loss(model: Any, tokenizer: Any, prompts: Sequence[Prompt]) -> dict[str, float]:
     """The loss on the data's own answers and their stop tokens, for the rows that fit the context."""
-    encoder, rows = _encoder(model, tokenizer), []
+    encoder = _encoder(model, tokenizer)
+    rows: list[Tokens] = []
     for prompt in prompts:
         if prompt.answer:
             with suppress(Unusable):

@@ -80,11 +80,12 @@ class Suite:
         model, tokenizer = load_model(name)
         prompts = fitting(self.prompts, model, tokenizer)
         stories = [own[0] for own in write_stories(model, tokenizer, prompts, self.sampling, self.options.seed)]
-        inputs = {"predictions": [story.text for story in stories], "words": [prompt.words for prompt in prompts]}
+        texts = [story.text for story in stories]
+        inputs = {"predictions": texts, "words": [prompt.words for prompt in prompts]}
         asked = {"sentence": [prompt.sentence for prompt in prompts], "ended": [story.ended for story in stories]}
         scores = InstructionFollowing().compute(**inputs, **asked) | StoryQuality().compute(**inputs)
         if self.judge:
-            scores["judge_loss"] = judge_loss(*self.judge, inputs["predictions"])
+            scores["judge_loss"] = judge_loss(*self.judge, texts)
         scores |= base_loss(model, tokenizer, self.stories) if self.stories else {}
         scores |= instruction_loss(model, tokenizer, self.answered)
         samples = [

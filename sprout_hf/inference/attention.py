@@ -13,6 +13,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from sprout_hf.inference.products import fast_products
+
 # (layer, query, key, value, scale), each (batch, heads, length, head_dim), to (batch, length, heads, head_dim)
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
@@ -48,14 +50,15 @@ def enable_unpadded(model: Any) -> bool:
 def run_with(model: Any, attend: Attend, input_ids: Tensor, position_ids: Tensor, keep: Tensor | int) -> Tensor:
     """The logits at the positions `keep`, with `attend` in place of the model's attention."""
     no_mask = input_ids.new_empty((1, 1, 0, 0), dtype=torch.bool)  # a 4-D mask stops the model from building its own
-    return model(
-        input_ids=input_ids,
-        position_ids=position_ids,
-        attention_mask=no_mask,
-        use_cache=False,
-        logits_to_keep=keep,
-        attend=attend,
-    ).logits
+    with fast_products(model, input_ids.numel()):
+        return model(
+            input_ids=input_ids,
+            position_ids=position_ids,
+            attention_mask=no_mask,
+            use_cache=False,
+            logits_to_keep=keep,
+            attend=attend,
+        ).logits
 
 
 def flatten(sequences: Sequence[Any], device: torch.device) -> tuple[Tensor, Tensor]:
@@ -76,10 +79,10 @@ class WithinDocuments:
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         options: dict[str, Any] = {"scale": scale, "enable_gqa": key.shape[1] != query.shape[1]}
         if self.bounds is not None and value.dtype != torch.float32 and query.shape[-1] % 8 == 0:
-            flat = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
+            q, k, v = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
             longest = max(self.lengths)
-            output = varlen_attn(*flat, self.bounds, self.bounds, longest, longest, window_size=(-1, 0), **options)  # type: ignore[call-arg, arg-type]
-            return output[None]  # type: ignore[call-overload]
+            flat: Any = varlen_attn(q, k, v, self.bounds, self.bounds, longest, longest, window_size=(-1, 0), **options)
+            return flat[None]
         # Split in the projections' own layout, so that the backward pass joins the gradients with one plain copy.
         documents = zip(*(states.transpose(1, 2).split(self.lengths, 1) for states in (query, key, value)), strict=True)
         outputs = [

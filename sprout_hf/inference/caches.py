@@ -38,7 +38,8 @@ class BatchDecoder:
         rows_of: dict[tuple[int, ...], list[int]] = {}
         for row, prompt in enumerate(prompts):
             rows_of.setdefault(tuple(prompt), []).append(row)
-        distinct, logits = list(rows_of), {}
+        distinct = list(rows_of)
+        logits: dict[tuple[int, ...], Tensor] = {}
         for group in balanced_groups([len(prompt) for prompt in distinct], micro_batch_tokens(self.model)):
             batch = [distinct[index] for index in group]
             logits.update(zip(batch, self._prefill(batch, [rows_of[prompt] for prompt in batch]), strict=True))

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,7 @@ def open_corpus(data_args: DataArguments, args: Any, encoder: Encoder | None, ro
     if data is None:
         data = str(SAMPLE_PAIRS if purpose == "preference" else SAMPLE_STORIES)
         if data_args.validation_fraction == DataOptions.validation_fraction:
-            options = DataArguments(**vars(data_args) | {"validation_fraction": _SAMPLE_VALIDATION_FRACTION})
+            options = replace(data_args, validation_fraction=_SAMPLE_VALIDATION_FRACTION)
     return Corpus.of(data, purpose, options=options, encoder=encoder, seed=data_seed(args))
 
 

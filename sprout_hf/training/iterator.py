@@ -96,7 +96,7 @@ def finetune(
         "use_peft": lora,
     }
     values = {key: str(v) if isinstance(v, Path) else v for key, v in (given | settings).items() if v is not None}
-    classes = (ModelArguments, DataArguments, _METHODS[method])
+    classes: tuple[Any, ...] = (ModelArguments, DataArguments, _METHODS[method])
     names = [{f.name for f in fields(cls) if f.name in getattr(cls, "honoured", [f.name])} for cls in classes]
     if unknown := sorted(values.keys() - set().union(*names)):
         raise SproutError(f"{method} has no setting {unknown[0]!r}")

@@ -35,7 +35,7 @@ class MuonWithAdamW(torch.optim.AdamW):
         }
         ends |= {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in trainable if p.ndim == 2 and id(p) not in ends], "muon": True},
             {"params": [p for p in trainable if p.ndim > 2 or (p.ndim == 2 and id(p) in ends)]},
             {"params": [p for p in trainable if p.ndim < 2], "weight_decay": 0.0},

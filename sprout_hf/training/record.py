@@ -78,7 +78,7 @@ def final_results(history: list[dict[str, float]], steps_per_epoch: int) -> dict
     validations = [line for line in history if "eval_loss" in line]
     steps, whole = history[-1]["step"], summarise(history)
     last_epoch = summarise([line for line in history if line["step"] > steps - steps_per_epoch])
-    results = {"steps": steps, **whole, "loss": last_epoch["loss"]}
+    results: dict[str, Any] = {"steps": steps, **whole, "loss": last_epoch["loss"]}
     if validations:
         best = min(validations, key=lambda line: line["eval_loss"])
         results |= {"first_validation": validations[0], "last_validation": validations[-1], "best_step": best["step"]}

@@ -5,6 +5,7 @@ from helpers import gradients, tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sprout_hf.data.encoding import Document
+from sprout_hf.inference import products
 from sprout_hf.inference.attention import LLAMA_STYLE, enable_unpadded
 from sprout_hf.inference.forward import balanced_groups, target_logprobs
 from sprout_hf.inference.sampler import Sampling, sample
@@ -62,6 +63,24 @@ def test_greedy_sampling_equals_generate_and_its_logprobs_the_trainers(kind):
         whole = prompt + completion.tokens
         (trained,) = target_logprobs(model, [Document.from_tokens(whole, np.arange(len(whole)) >= len(prompt))])
         assert completion.logprobs == pytest.approx(trained.tolist(), abs=1e-4)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("variant", ["whole", "frozen", "checkpointed"])
+def test_onednn_products_equal_the_default_ones(monkeypatch, variant):
+    model, documents = build("qwen2").train(), [Document.from_tokens(*row) for row in rows()]  # some layers have a bias
+    model.model.layers[1].requires_grad_(variant != "frozen")
+    if variant == "checkpointed":
+        model.activation_checkpointing_enable()
+    calls, results, linear = [], [], products.onednn_linear
+    monkeypatch.setattr(products, "onednn_linear", lambda *operands: calls.append(1) or linear(*operands))
+    for preferred in (False, True):
+        monkeypatch.setattr(products, "prefers_onednn", lambda preferred=preferred: preferred)
+        logprobs = torch.cat(target_logprobs(model, documents))
+        logprobs.mean().backward()
+        results.append((logprobs, gradients(model)))
+        assert bool(calls) == (preferred and variant != "checkpointed")
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
 
 
 def test_groups_are_even_and_hold_everything_once():

@@ -31,8 +31,17 @@ def test_it_trains_exactly_as_the_recipe_does(tiny, method, lora, caplog):
                 ).numel()
                 > 1
             )
-    sprout(method, model_name_or_path=tiny, dataset_name=write_jsonl("a.jsonl", pairs), output_dir="recipe", use_peft=lora,
-           num_train_epochs=3, per_device_train_batch_size=4, learning_rate=1e-2, validation_fraction=0.2)  # fmt: skip
+    sprout(
+        method,
+        model_name_or_path=tiny,
+        dataset_name=write_jsonl("a.jsonl", pairs),
+        output_dir="recipe",
+        use_peft=lora,
+        num_train_epochs=3,
+        per_device_train_batch_size=4,
+        learning_rate=1e-2,
+        validation_fraction=0.2,
+    )
     assert same_weights(run.result.path, "recipe") and run.result.finished and "epoch 3" in caplog.text
     assert [(step.epoch, step.step, step.total) for step in steps] == [((n + 1) // 2, n, 6) for n in range(1, 7)]
     assert [step.loss for step in steps] == [line["loss"] for line in losses("recipe") if "loss" in line]

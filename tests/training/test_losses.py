@@ -198,7 +198,7 @@ def test_the_whole_update_equals_a_plain_loop(tiny, tokenizer):
 def test_replay_adds_the_loss_on_plain_text(tiny, tokenizer, method):
     Path("plain.txt").write_text(STORIES[0])
     data = {"replay_dataset": "plain.txt"}
-    trainer, examples = trainer_for(method, tiny, uneven_pairs(), data_settings=data, replay_weight=0.5)
+    trainer, _ = trainer_for(method, tiny, uneven_pairs(), data_settings=data, replay_weight=0.5)
     getattr(trainer, "compute_reference", list)()
     alone, without = step(trainer)
     items = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 1, None)[0][0]["items"]

@@ -134,7 +134,11 @@ def test_two_runs_cannot_share_a_folder(flags, refused):
         assert "another run" in refused("sft", output_dir="out", **flags)
 
 
-@pytest.mark.parametrize("spoil", [lambda loss: loss * torch.nan, lambda loss: loss + (loss - loss.detach()).abs().sqrt()], ids=["loss", "gradient"])  # fmt: skip
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda loss: loss * torch.nan, lambda loss: loss + (loss - loss.detach()).abs().sqrt()],
+    ids=["loss", "gradient"],
+)
 def test_a_non_finite_step_spoils_nothing(flags, refused, monkeypatch, spoil):
     real = SproutSFTTrainer.losses
 

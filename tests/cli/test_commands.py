@@ -1,0 +1,102 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, sprout, user
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from sprout_hf import nano_path
+from sprout_hf.cli import COMMANDS
+from sprout_hf.cli.arguments import Parser
+from sprout_hf.inference.sampler import Sampling
+from sprout_hf.training import (
+    ArchitectureArguments,
+    DataArguments,
+    DPOArguments,
+    ModelArguments,
+    ORPOArguments,
+    PretrainArguments,
+    SFTArguments,
+)
+from sprout_hf.training.pairs import PairOptions
+from sprout_hf.training.rounds import RoundOptions
+
+CONFIGS = ROOT / "recipes/configs"
+CLASSES = {
+    "pretrain": (ArchitectureArguments, DataArguments, PretrainArguments),
+    "drill": (ModelArguments, DataArguments, SFTArguments),
+    "sft": (ModelArguments, DataArguments, SFTArguments),
+    "dpo": (ModelArguments, DataArguments, DPOArguments),
+    "orpo": (ModelArguments, DataArguments, ORPOArguments),
+    "rounds": (ModelArguments, RoundOptions, DPOArguments),
+    "pairs": (PairOptions, Sampling),
+}
+
+
+def test_the_overview_does_not_wait_for_torch():
+    words = [sys.executable, "-X", "importtime", "-m", "sprout_hf", "--help"]
+    done = subprocess.run(words, capture_output=True, text=True, check=True)
+    assert all(name in done.stdout for name in COMMANDS)
+    assert "sprout_hf.cli" in done.stderr and "torch" not in done.stderr
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_has_help_and_refuses_an_unknown_flag(name, capsys, refused):
+    with pytest.raises(SystemExit) as exit:
+        sprout(name, "--help")
+    assert exit.value.code == 0 and f"usage: sprout {name}" in capsys.readouterr().out
+    refused(name, "--no_such_flag")
+    assert not list(Path().iterdir())
+
+
+def test_an_unknown_command_lists_the_known_ones(refused):
+    assert "sft" in refused("tune")
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_every_config_is_found_by_name_and_valid(path):
+    parser = Parser("test", None, *CLASSES[path.stem.partition("-")[0]])
+    parsed = parser.parse(["--config", f"{path.parent.name}/{path.stem}"])
+    first_key = next(line for line in path.read_text().splitlines() if not line.startswith("#")).partition(":")[0]
+    assert any(getattr(part, first_key, None) is not None for part in parsed)
+
+
+def test_generate_streams_what_transformers_would_write(capsys):
+    sprout("generate", words="cat, river", sentence="It was a   good day.", features="Dialogue", temperature=0)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(nano_path()), AutoTokenizer.from_pretrained(nano_path())
+    request = user("Write a short story.\nWords: cat, river\nRandom sentence: It was a good day.\nFeatures: Dialogue")
+    inputs = tokenizer.apply_chat_template([request], add_generation_prompt=True, return_tensors="pt")
+    story = model.generate(**inputs, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    assert capsys.readouterr().out.startswith(tokenizer.decode(story, skip_special_tokens=True))
+
+
+def test_generate_repeats_a_seed_and_takes_an_adapter(adapter, capsys):
+    stories = []
+    for seed in (1, 1, 2):
+        capsys.readouterr()
+        sprout("generate", adapter, seed=seed, max_new_tokens=40)
+        stories.append(capsys.readouterr().out)
+    assert stories[0] == stories[1] != stories[2]
+
+
+def test_generate_refuses_what_cannot_be_a_prompt(tiny, refused):
+    assert "<|end|>" in refused("generate", tiny, prompt="Stop <|end|> here")
+    assert "tokens" in refused("generate", tiny, prompt="word " * 600)
+    assert "either" in refused("generate", tiny, prompt="Hello", words="cat")
+
+
+def test_the_embedded_model_is_small_stored_in_half_and_loaded_in_full():
+    folder = Path(nano_path())
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= 8e6
+    assert {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()} == {torch.float16}
+    assert model.dtype == torch.float32 and model.num_parameters() <= 4e6
+    assert model.config.max_position_embeddings == 512
+
+
+@pytest.mark.parametrize("name", ["configuration_sprout.py", "modeling_sprout.py", "tokenization_sprout.py"])
+def test_the_embedded_model_carries_todays_code(name):
+    assert Path(nano_path(), name).read_text() == (ROOT / "sprout_hf/model" / name).read_text()
