@@ -28,5 +28,6 @@ def __getattr__(name: str) -> Any:
 
 
 # Registering imports torch, which takes seconds. The command does it once it has a model to load.
-if Path(sys.argv[0]).name not in ("sprout", "sprout.exe") and sys.orig_argv[1:3] != ["-m", __name__]:
+_as_module = sys.argv[0] == "-m" and sys.orig_argv[-len(sys.argv)] == __name__
+if Path(sys.argv[0]).name not in ("sprout", "sprout.exe") and not _as_module:
     import_module(f"{__name__}.model")

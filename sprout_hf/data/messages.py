@@ -12,6 +12,10 @@ _ROLES = {
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model"], "assistant"),
 }
 _TOOL_ROLES = {"tool", "function", "function_call", "observation", "ipython"}
+# A table's cell may hold messages as JSON. Any other JSON in a prompt or an answer is text.
+_MESSAGES_CELL = re.compile(
+    rf'\s*\[\s*\{{(?=\s*"(role|from|content|value)").*?"(role|from)"\s*:\s*"({"|".join(_ROLES)})"', re.I | re.S
+)
 _TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 TOOL_CALLS = ("it has tool calls or tool definitions, which a text chat template cannot hold", "tool_calls")
@@ -41,8 +45,8 @@ def as_text(value: Any, name: str) -> str:
 
 def as_messages(value: Any, name: str, role: str | None = None) -> list[Message]:
     """A list of messages, one message, or, where `role` is given, plain text from that role."""
-    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|from|content|value)"' if role else r"\s*\[", value):
-        value = parse_json(value)  # a table's cell
+    if isinstance(value, str) and (_MESSAGES_CELL.match(value) if role else value.lstrip().startswith("[")):
+        value = parse_json(value)
     if isinstance(value, dict):
         value = value.get("messages", [value])
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):

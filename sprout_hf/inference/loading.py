@@ -129,6 +129,10 @@ def load_model(
         )
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{len(missing)} of its weights are missing, such as {missing[0]}")
+        for module in model.modules():
+            # On such a CPU, a first validation would repack 4-bit weights for good into a form that cannot be trained.
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
         model.generation_config.eos_token_id = stop_tokens(model, tokenizer)
         if adapter:
             if _changes_one_end(adapter):

@@ -115,5 +115,11 @@ def test_public_files(outside, name):
     assert len(Path("out/dropped.jsonl").read_text().splitlines()) == len(records) - len(usable)
 
 
+@pytest.mark.parametrize("text", ['[{"value": 1}, {"value": 2}', '[{"value": "a"}]', '[{"role": "admin", "id": 7}]'])
+def test_an_answer_that_is_json_stays_text(text):
+    sprout("prepare", write_jsonl("a.jsonl", [{"prompt": text, "completion": text}]), out="out")
+    assert load_dataset("out")["train"][0] == {"prompt": [user(text)], "completion": [assistant(text)]}
+
+
 def test_the_public_tool_call_file_is_refused_with_the_reason(outside, refused):
     assert "tool calls" in refused("prepare", outside / "data/formats/messages_toolcalls.jsonl", out="out")

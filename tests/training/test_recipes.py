@@ -93,7 +93,8 @@ def test_config_and_flags_in_either_spelling(tiny):
 
 
 @pytest.mark.parametrize("flags", [{"load_in_8bit": True}, {"load_in_4bit": True}, {"activation_checkpointing": True}])
-def test_lora_lowers_the_validation_loss(tiny, flags):
+def test_lora_lowers_the_validation_loss(tiny, flags, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # where it would repack 4-bit weights
     sprout("sft", model_name_or_path=tiny, output_dir="out", use_peft=True, learning_rate=5e-3, **flags)
     assert losses("out")[-1]["eval_loss"] < losses("out")[0]["eval_loss"] - 0.1
 

@@ -1,1 +1,2 @@
-x: 1
+rounds: 1
+loss_type: [sigmoid, sft]

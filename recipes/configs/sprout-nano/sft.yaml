@@ -6,7 +6,7 @@ swap_rate: 0.2
 extra_fields_rate: 0.35
 sentence_rate: 0.6
 word_weight: 8
-repeat_weight: 0.5
+repeat_weight: 0.3
 sentence_weight: 8
 replay_rows: 1
 replay_weight: 0.1
