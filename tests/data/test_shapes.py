@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 from datasets import load_dataset
-from helpers import assistant, read_jsonl, sprout, user
+from helpers import assistant, read_jsonl, sprout, user, write_jsonl
 
 from sprout_hf import SproutError
 from sprout_hf.data.corpus import Corpus
