@@ -43,7 +43,7 @@ def main(argv: Sequence[str]) -> None:
     if not (folder / "model").exists():
         run_step("Export", "export", last, folder / "model", half=True)
     models = (trained["pretrain"], trained["drill"], trained["sft"], folder / "model")
-    run_step("Evaluate", "evaluate", *models, prompts=data, half="second", out=folder / "report.json")
+    run_step("Evaluate", "evaluate", *models, prompts=data, half="second", mix_words=True, out=folder / "report.json")
 
 
 def _claim(folder: Path, corpus: str) -> None:

@@ -60,6 +60,7 @@ class Emphasis:
     word: float = 1.0  # a requested word's first occurrence
     repeat: float = 1.0  # its later occurrences
     sentence: float = 1.0  # the first tokens of the requested sentence
+    copy: float = 1.0  # the rest of it
 
 
 class TextCheck:
@@ -199,8 +200,9 @@ class Encoder:
                 else:
                     weights[span] = emphasis.word
         if (sentence := fields.get("sentence")) and (start := answer.find(sentence)) >= 0:
-            opening = weights[tokens_of(start, start + len(sentence))][:_SENTENCE_START_TOKENS]
+            opening, rest = np.split(weights[tokens_of(start, start + len(sentence))], [_SENTENCE_START_TOKENS])
             np.maximum(opening, emphasis.sentence, out=opening)
+            rest *= emphasis.copy
 
 
 @contextmanager

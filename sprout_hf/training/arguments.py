@@ -28,13 +28,14 @@ _SHAPE_THE_RESULT = """
     num_train_epochs max_steps learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps optim optim_args
     weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm bf16 fp16 seed data_seed dataloader_drop_last
     max_length assistant_only_loss beta loss_weights loss_type replay_rows replay_weight
-    word_weight repeat_weight sentence_weight"""
+    word_weight repeat_weight sentence_weight copy_weight"""
 _LEAVE_THE_RESULT = """
     output_dir per_device_train_batch_size gradient_accumulation_steps activation_checkpointing gradient_checkpointing
     tf32 use_cpu logging_steps report_to run_name project eval_strategy eval_steps save_steps
     save_total_limit push_to_hub hub_token hub_private_repo hub_model_id ddp_backend ddp_timeout ddp_bucket_cap_mb
     resume stop_after micro_batch_tokens hub_base_model license"""
 RESULT_SETTINGS = tuple(_SHAPE_THE_RESULT.split())
+TOKEN_WEIGHTS = ("word_weight", "repeat_weight", "sentence_weight", "copy_weight")
 
 
 @dataclass
@@ -125,8 +126,8 @@ class _RunArguments:
 
     def _validate(self: Any) -> None:
         positive = """per_device_train_batch_size gradient_accumulation_steps num_train_epochs stop_after eval_steps
-            micro_batch_tokens save_total_limit replay_rows beta word_weight repeat_weight sentence_weight"""
-        for name in positive.split():
+            micro_batch_tokens save_total_limit replay_rows beta"""
+        for name in (*positive.split(), *TOKEN_WEIGHTS):
             if (value := getattr(self, name, None)) is not None and not 0 < value < math.inf:
                 raise SproutError(f"--{name} must be above 0, not {value}")
         for name in ("learning_rate", "weight_decay", "warmup_steps", "replay_weight"):
@@ -150,23 +151,26 @@ class _RunArguments:
 
 
 @dataclass
-class SFTArguments(_RunArguments, SFTConfig):
+class _TokenWeights:
+    word_weight: float = option(1.0, "The loss weight of a requested word's first occurrence.")
+    repeat_weight: float = option(1.0, "The loss weight of its later occurrences.")
+    sentence_weight: float = option(1.0, "The loss weight of the requested sentence's first tokens.")
+    copy_weight: float = option(1.0, "The loss weight of the rest of that sentence.")
+
+
+@dataclass
+class SFTArguments(_RunArguments, _TokenWeights, SFTConfig):
     method: ClassVar[str] = "sft"
     honoured: ClassVar[frozenset[str]] = _RunArguments.honoured - {"loss_type"}
 
     learning_rate: float = option(2e-4, "The peak learning rate.")
     assistant_only_loss: bool = option(False, "Train on every assistant turn of a conversation, not only the last.")
-    word_weight: float = option(1.0, "The loss weight of a requested word's first occurrence.")
-    repeat_weight: float = option(1.0, "The loss weight of its later occurrences.")
-    sentence_weight: float = option(1.0, "The loss weight of the requested sentence's first tokens.")
 
 
 @dataclass
 class PretrainArguments(SFTArguments):
     method: ClassVar[str] = "pretrain"
-    honoured: ClassVar[frozenset[str]] = SFTArguments.honoured - {
-        *("assistant_only_loss", "word_weight", "repeat_weight", "sentence_weight")
-    }
+    honoured: ClassVar[frozenset[str]] = SFTArguments.honoured - {"assistant_only_loss", *TOKEN_WEIGHTS}
 
     learning_rate: float = option(3e-3, "The peak learning rate.")
     per_device_train_batch_size: int = option(8, "Context-sized windows in each update, for each process.")
@@ -174,7 +178,7 @@ class PretrainArguments(SFTArguments):
 
 
 @dataclass
-class DPOArguments(_RunArguments, DPOConfig):
+class DPOArguments(_RunArguments, _TokenWeights, DPOConfig):
     method: ClassVar[str] = "dpo"
 
     learning_rate: float = option(5e-5, "The peak learning rate.")
@@ -184,6 +188,8 @@ class DPOArguments(_RunArguments, DPOConfig):
         super().__post_init__()
         if unknown := [name for name in self.loss_type if name not in DPO_LOSSES]:
             raise SproutError(f"--loss_type {unknown[0]} is not supported; choose among {', '.join(DPO_LOSSES)}")
+        if "sft" not in self.loss_type and any(getattr(self, name) != 1 for name in TOKEN_WEIGHTS):
+            raise SproutError("the token weights apply to the chosen answer's likelihood; add sft to --loss_type")
         self.precompute_ref_log_probs = True
 
 

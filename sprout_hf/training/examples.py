@@ -23,7 +23,7 @@ from sprout_hf.data.tally import Drop
 from sprout_hf.errors import SproutError
 from sprout_hf.inference.loading import context_of, row_limit
 from sprout_hf.storage import public_name
-from sprout_hf.training.arguments import DataArguments
+from sprout_hf.training.arguments import TOKEN_WEIGHTS, DataArguments
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def load_examples(
     """Read, check and tokenize `data_args.dataset_name`, or `rows` in its place, up to `limit` records a split."""
     max_length = row_limit(context_of(model.config), args.max_length)
     every_turn = getattr(args, "assistant_only_loss", False)
-    emphasis = Emphasis(*(getattr(args, f"{name}_weight", 1.0) for name in ("word", "repeat", "sentence")))
+    emphasis = Emphasis(*(getattr(args, name, 1.0) for name in TOKEN_WEIGHTS))
     encoder = Encoder(tokenizer, max_length, every_turn, emphasis)
     corpus = open_corpus(data_args, args, encoder, rows)
     examples = Examples(_data_name(data_args, rows), corpus)

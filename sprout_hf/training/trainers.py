@@ -31,9 +31,7 @@ class SproutSFTTrainer(FastPath, SFTTrainer):
         args.assistant_only_loss = every_turn
 
     def losses(self, items: Sequence[Item], scores: Scores, totals: Totals, split: str) -> dict[str, Tensor]:
-        logprobs = torch.cat([score[0] for score in scores])
-        weights = torch.from_numpy(np.concatenate([item.documents[0].weights for item in items]))
-        return {"loss": -(logprobs * weights.to(logprobs.device)).sum() / totals.weight}
+        return {"loss": _likelihood_loss(items, scores, totals)}
 
 
 class SproutDPOTrainer(FastPath, DPOTrainer):
@@ -100,7 +98,7 @@ class SproutDPOTrainer(FastPath, DPOTrainer):
                 means = ratios / _lengths(scores)
                 term = (means[:, 0] - means[:, 1] - 1 / (2 * self.beta)).square().sum() / totals.rows
             else:  # sft
-                term = -logprobs[:, 0].sum() / totals.weight
+                term = _likelihood_loss(items, scores, totals)
             loss = loss + weight * term
         # The rewards' accuracy has no meaning at step 0, where all are zero. This one does.
         likelier = (logprobs[:, 0] > logprobs[:, 1]).sum() / totals.rows
@@ -128,6 +126,13 @@ class SproutORPOTrainer(FastPath, ORPOTrainer):
         nll = -means[:, 0].sum() / totals.rows
         loss = nll - odds_terms.sum() / totals.rows
         return {"loss": loss, "nll_loss": nll, **_reward_figures(self.beta * means, totals)}
+
+
+def _likelihood_loss(items: Sequence[Item], scores: Scores, totals: Totals) -> Tensor:
+    """The weighted loss on each item's first answer, which in a pair is the chosen one."""
+    logprobs = torch.cat([score[0] for score in scores])
+    weights = torch.from_numpy(np.concatenate([item.documents[0].weights for item in items]))
+    return -(logprobs * weights.to(logprobs.device)).sum() / totals.weight
 
 
 def _sums(scores: Scores) -> Tensor:

@@ -43,11 +43,12 @@ def test_emphasis_falls_on_the_requested_tokens(tokenizer):
         "prompt": [user(instruction)],
         "completion": [assistant("Café garden zebra garden. I learned that it is good.")],
     }
-    (tokens,) = Encoder(tokenizer, 199, emphasis=Emphasis(8, 0.5, 3)).row(row)
-    assert [trained(tokenizer, tokens, weight) for weight in (8, 0.5, 3)] == [
+    (tokens,) = Encoder(tokenizer, 199, emphasis=Emphasis(8, 0.5, 3, 2)).row(row)
+    assert [trained(tokenizer, tokens, weight) for weight in (8, 0.5, 3, 2)] == [
         " garden zebra",
         " garden",
         " I learned that it",
+        " is good.",
     ]
 
 

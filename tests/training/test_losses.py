@@ -109,6 +109,25 @@ def test_the_other_dpo_losses_equal_stock_trls(tiny, tokenizer):
     assert step(trainer)[0]["loss"] == pytest.approx(expected.item(), rel=1e-4)
 
 
+def test_token_weights_reach_only_dpos_likelihood_term(tiny, tokenizer, refused):
+    pair = {
+        "prompt": "Write a short story.\nWords: garden",
+        "chosen": "The garden is a garden.",
+        "rejected": "A garden.",
+    }
+    trainer, _ = trainer_for("dpo", tiny, [pair], loss_type=["sigmoid", "sft"], word_weight=5, repeat_weight=0.5)
+    trainer.compute_reference()
+    reference = copy.deepcopy(trainer.model).requires_grad_(False)
+    nudge(trainer.model)
+    (chosen, rejected), (ref_chosen, ref_rejected) = (sides(m, tokenizer, pair) for m in (trainer.model, reference))
+    margin, weights = 0.1 * ((chosen - ref_chosen).sum() - (rejected - ref_rejected).sum()), torch.ones(len(chosen))
+    weights[torch.tensor(tokenizer.encode(f"{pair['chosen']}<|end|>")) == tokenizer.encode(" garden")[0]] = (
+        torch.tensor([5, 0.5])
+    )
+    assert_matches(trainer, lambda: -logsigmoid(margin) - (weights * chosen).sum() / weights.sum())
+    assert "add sft to --loss_type" in refused("dpo", word_weight=5)
+
+
 def test_orpo_is_the_papers_formula_on_the_answer_alone(tiny, tokenizer, threads):
     pairs = uneven_pairs()
     trainer, _ = trainer_for("orpo", tiny, pairs, beta=0.3, micro_batch_tokens=200)
