@@ -1,6 +1,6 @@
 # DPO alone cuts repetition by copying less from the prompt, which loses the words and the sentence.
 # The weighted likelihood of the chosen story holds on to them.
-rounds: 6
+rounds: 4
 num_prompts: 256
 num_samples: 4
 mix_words: true
