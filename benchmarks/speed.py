@@ -18,8 +18,8 @@ from sprout_hf.markdown import table
 ROOT = Path(__file__).parent.parent
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, PAIR_BATCH, STORIES = 16, 8, 256
-STEPS = {"1.6M": 12, "29M": 4}
-PRETRAIN_STEPS = 120
+STEPS = {"1.6M": 12, "29M": 3}
+PRETRAIN_STEPS = 80
 RATES = {"adamw_torch_fused": (1e-3, 3e-3, 8e-3), "muon": (3e-3, 8e-3, 2e-2)}
 Table = list[list[str]]
 

@@ -19,6 +19,11 @@ from statistics import median
 from typing import Any
 
 _POLL_SECONDS = 0.005
+# A child's peak memory starts from its parent's size, so a small process in between does the asking.
+_WITH_PEAK = """import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:])
+print("\\n", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(status)"""
 
 
 @dataclass(frozen=True)
@@ -45,9 +50,10 @@ def watch(command: Sequence[object], out: Path) -> Measurement:
     steps: list[tuple[float, int]] = []
     environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
     with tempfile.TemporaryFile("w+") as output:
-        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, env=environment)
+        words = [sys.executable, "-S", "-c", _WITH_PEAK, *map(str, command)]
+        process = subprocess.Popen(words, stdout=output, stderr=output, env=environment)
         while True:
-            ended, status, usage = os.wait4(process.pid, os.WNOHANG)
+            ended = process.poll() is not None
             now = time.perf_counter()
             began = began or now * (out / "run.json").exists()
             if metrics.exists() and metrics.stat().st_size > size:
@@ -59,7 +65,8 @@ def watch(command: Sequence[object], out: Path) -> Measurement:
             if ended:
                 break
             time.sleep(_POLL_SECONDS)
-        if status:
-            output.seek(0)
-            sys.exit(f"{' '.join(map(str, command))} failed:\n{output.read()[-3000:]}")
-    return Measurement(began, steps, log, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9)
+        output.seek(0)
+        said = output.read()
+    if process.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{said[-3000:]}")
+    return Measurement(began, steps, log, int(said.split()[-1]) * (1 if sys.platform == "darwin" else 1024) / 1e9)
