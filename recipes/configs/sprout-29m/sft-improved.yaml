@@ -1,9 +1,9 @@
 # sft.yaml, with what helped sprout-nano. NOT YET RUN: the weights are a starting point, and no result is claimed.
 # Drills and swapped words need derived instructions, so they do not apply to TinyStoriesInstruct's own.
 dataset_name: roneneldan/TinyStoriesInstruct
-word_weight: 6
-repeat_weight: 0.5
-sentence_weight: 4
+word_weight: 8
+repeat_weight: 0.3
+sentence_weight: 8
 replay_dataset: roneneldan/TinyStories
 replay_rows: 8
 
