@@ -7,7 +7,7 @@ demo: .venv/.package
 	$(BIN)/sprout demo
 
 test: .venv/.dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

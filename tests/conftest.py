@@ -5,6 +5,7 @@ from pathlib import Path
 # Before any library reads them: no network, no telemetry, and none of the user's caches or tokens.
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", WANDB_MODE="offline")
 os.environ.update(WANDB_ERROR_REPORTING="false", TINKER_TELEMETRY="0")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle threads would spin on the other test worker's core
 if not os.environ.get("SPROUT_TEST_HUB"):
     _home = tempfile.TemporaryDirectory(prefix="sprout-tests-")
     os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=_home.name)
