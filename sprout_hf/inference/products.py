@@ -1,6 +1,6 @@
 """Float32 linear layers through oneDNN, on the CPUs where PyTorch's default library is slow.
 
-MKL uses AVX-512 only on Intel's processors. On AMD's, oneDNN does, and runs the same products about twice as fast.
+MKL uses AVX-512 only on Intel's processors. On AMD's, oneDNN does, and runs the same products 1.5 to 2 times as fast.
 """
 
 from collections.abc import Callable
