@@ -12,7 +12,7 @@ from watch import Measurement, watch
 from workload import SIZES, Workload
 
 from sprout_hf.cli.console import command
-from sprout_hf.inference.products import onednn_linear, prefers_onednn
+from sprout_hf.engine.matmul import onednn_linear, prefers_onednn
 from sprout_hf.markdown import table
 
 ROOT = Path(__file__).parent.parent

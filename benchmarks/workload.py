@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from sprout_hf import SproutConfig, SproutForCausalLM, SproutTokenizer
-from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.encoding import Encoder
 from sprout_hf.interop.export import export
+from sprout_hf.stories.reading import StoryCorpus
 
 SIZES = {
     "1.6M": {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4},
@@ -23,10 +23,10 @@ CONTEXT = 512
 class Workload:
     def __init__(self, stories: str, folder: Path) -> None:
         self.stories, self.folder = stories, folder
-        texts = [example.row["text"] for example in Corpus([stories], "text").examples("train", 20_000)]
+        texts = [example.row["text"] for example in StoryCorpus([stories], "text").examples("train", 20_000)]
         self.tokenizer = SproutTokenizer.from_texts(texts, 4096, CONTEXT)
         self.encoder = Encoder(self.tokenizer, CONTEXT)
-        self.examples = list(Corpus([stories], "supervised", encoder=self.encoder).examples("train", 2_000))
+        self.examples = list(StoryCorpus([stories], "supervised", encoder=self.encoder).examples("train", 2_000))
         self.parameters = {}
         for size, settings in SIZES.items():
             torch.manual_seed(0)

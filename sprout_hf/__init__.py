@@ -14,9 +14,9 @@ _HOMES = {
     "SproutTokenizer": "model",
     "SproutError": "errors",
     "nano_path": "assets",
-    "story_instruction": "data.stories",
-    "FineTuning": "training.iterator",
-    "finetune": "training.iterator",
+    "story_instruction": "stories.format",
+    "FineTuning": "runs.iterator",
+    "finetune": "runs.iterator",
 }
 __all__ = list(_HOMES)
 

@@ -13,6 +13,8 @@ from typing import Any
 
 from sprout_hf.errors import SproutError, blame
 
+Json = dict[str, Any]  # an object of a file that the package writes
+
 FORMAT_VERSION = 1
 STAGING_PREFIX = ".tmp-"
 
@@ -81,12 +83,12 @@ def write_text(target: Path, text: str) -> None:
         staging.write_text(text, encoding="utf-8")
 
 
-def write_json(target: Path, content: dict[str, Any]) -> None:
+def write_json(target: Path, content: Json) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, ensure_ascii=False, default=str)
     write_text(target, text + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Json:
     """Read what `write_json` wrote, refusing a format from a later release."""
     with blame(f"cannot read {path}"):
         content = json.loads(path.read_text(encoding="utf-8-sig"))

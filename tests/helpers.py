@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from sprout_hf import SproutConfig, SproutForCausalLM
 from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.cli import main
+from sprout_hf.runs.stage import build_trainer
 from sprout_hf.training import DataArguments, DPOArguments, ModelArguments, ORPOArguments, SFTArguments
-from sprout_hf.training.stage import build_trainer
 
 ROOT = Path(__file__).parent.parent
 STORIES = [story.strip() for story in SAMPLE_STORIES.read_text().split("<|endoftext|>") if story.strip()]

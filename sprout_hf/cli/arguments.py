@@ -13,7 +13,7 @@ import yaml
 from transformers import HfArgumentParser
 
 from sprout_hf.errors import SproutError, blame
-from sprout_hf.inference.machine import tune_process
+from sprout_hf.runs.machine import tune_process
 
 
 class Parser(HfArgumentParser):

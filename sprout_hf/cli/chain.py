@@ -7,9 +7,9 @@ from sprout_hf.assets import NANO
 from sprout_hf.cli.arguments import Parser, config_path, read_config
 from sprout_hf.cli.console import command
 from sprout_hf.cli.steps import run_step
-from sprout_hf.data.corpus import Corpus
 from sprout_hf.errors import SproutError
 from sprout_hf.storage import public_name, read_json, require_free, sha256_of, write_json
+from sprout_hf.stories.reading import StoryCorpus
 
 _CHAIN_FILE = "chain.json"
 _STAGES = ("pretrain", "drill", "sft", "rounds")
@@ -48,7 +48,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _claim(folder: Path, corpus: str) -> None:
     """Refuse a folder that holds something else, or a chain on other stories."""
-    sources = [source for split in Corpus([corpus], "text").sources.values() for source in split]
+    sources = [source for split in StoryCorpus([corpus], "text").sources.values() for source in split]
     record = {"corpus": public_name(corpus), "sha256": sha256_of(*(source.path for source in sources if source.path))}
     if not (folder / _CHAIN_FILE).exists():
         require_free(folder)

@@ -11,6 +11,10 @@ import numpy as np
 from sprout_hf.cli.arguments import parse_recipe
 from sprout_hf.cli.console import command, printable
 from sprout_hf.data.encoding import Tokens
+from sprout_hf.runs.examples import read_tokens
+from sprout_hf.runs.preflight import estimate_cost, row_lengths, run_checks
+from sprout_hf.runs.reporting import announce
+from sprout_hf.runs.stage import build_trainer
 from sprout_hf.training import (
     ArchitectureArguments,
     DataArguments,
@@ -20,10 +24,6 @@ from sprout_hf.training import (
     PretrainArguments,
     SFTArguments,
 )
-from sprout_hf.training.examples import read_tokens
-from sprout_hf.training.preflight import estimate_cost, row_lengths, run_checks
-from sprout_hf.training.reporting import announce
-from sprout_hf.training.stage import build_trainer
 
 _RECIPES = {
     "sft": (ModelArguments, DataArguments, SFTArguments),

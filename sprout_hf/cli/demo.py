@@ -8,13 +8,12 @@ from sprout_hf.cli.arguments import Parser
 from sprout_hf.cli.console import command, format_table
 from sprout_hf.cli.steps import heading, run_step
 from sprout_hf.data.builder import prepare
-from sprout_hf.data.corpus import Corpus
-from sprout_hf.data.options import DataOptions
 from sprout_hf.data.sources import SPLITS
-from sprout_hf.evaluation.report import comparison, write_report
-from sprout_hf.evaluation.suite import EvaluationOptions, Suite
-from sprout_hf.inference.sampler import Sampling
+from sprout_hf.engine.sampler import Sampling
 from sprout_hf.storage import new_folder_name, require_free
+from sprout_hf.stories.reading import StoryCorpus, StoryOptions
+from sprout_hf.stories.report import comparison, write_report
+from sprout_hf.stories.suite import EvaluationOptions, Suite
 
 _STORY = {"words": "bird,river,brave", "seed": 0}
 _VOICE = "Beep boop"
@@ -56,7 +55,9 @@ def main(argv: Sequence[str]) -> None:
 
 def _split_sample(folder: Path) -> None:
     """Several instructions for each story, in a folder for each split, with no story in both."""
-    sample = Corpus([str(SAMPLE_STORIES)], "text", DataOptions(validation_fraction=_HELD_OUT))
-    options = DataOptions(derive_instructions=True, draws=_DRAWS, validation_fraction=0)
+    sample = StoryCorpus([str(SAMPLE_STORIES)], "text", StoryOptions(validation_fraction=_HELD_OUT))
+    options = StoryOptions(derive_instructions=True, draws=_DRAWS, validation_fraction=0)
     for split in SPLITS:
-        prepare(Corpus.of([example.row for example in sample.examples(split)], "any", options=options), folder / split)
+        prepare(
+            StoryCorpus.of([example.row for example in sample.examples(split)], "any", options=options), folder / split
+        )

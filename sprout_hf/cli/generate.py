@@ -11,9 +11,9 @@ from sprout_hf.cli.arguments import Parser
 from sprout_hf.cli.console import command, printable
 from sprout_hf.data.encoding import Encoder
 from sprout_hf.data.messages import message
-from sprout_hf.data.stories import FIELDS, story_instruction
-from sprout_hf.inference.loading import context_of, load_model, stop_tokens
-from sprout_hf.inference.sampler import Sampling, sample
+from sprout_hf.engine.sampler import Sampling, sample
+from sprout_hf.loading.models import context_of, load_model, stop_tokens
+from sprout_hf.stories.format import FIELDS, story_instruction
 
 
 @command

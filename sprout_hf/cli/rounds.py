@@ -5,9 +5,9 @@ from pathlib import Path
 
 from sprout_hf.cli.arguments import parse_recipe
 from sprout_hf.cli.console import command, format_table
-from sprout_hf.evaluation.report import comparison
+from sprout_hf.stories.report import comparison
+from sprout_hf.stories.rounds import RoundOptions, run_rounds
 from sprout_hf.training import DPOArguments, ModelArguments
-from sprout_hf.training.rounds import RoundOptions, run_rounds
 
 
 @command

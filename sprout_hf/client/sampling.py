@@ -9,10 +9,10 @@ from sprout_hf.client.futures import APIFuture, CallQueue, returns_result
 from sprout_hf.client.inputs import token_ids
 from sprout_hf.client.types import ModelInput, SampledSequence, SampleResponse, SamplingParams
 from sprout_hf.data.encoding import Document
+from sprout_hf.engine.forward import score
+from sprout_hf.engine.sampler import Sampling, sample
 from sprout_hf.errors import SproutError
-from sprout_hf.inference.forward import score
-from sprout_hf.inference.loading import context_of, stop_tokens
-from sprout_hf.inference.sampler import Sampling, sample
+from sprout_hf.loading.models import context_of, stop_tokens
 
 
 class SamplingClient:

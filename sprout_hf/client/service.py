@@ -10,7 +10,8 @@ from sprout_hf.client.futures import in_thread
 from sprout_hf.client.sampling import SamplingClient
 from sprout_hf.client.training import TrainingClient
 from sprout_hf.errors import SproutError
-from sprout_hf.inference.loading import adapter_config, load_model, untie_head
+from sprout_hf.loading.adapters import adapter_config, untie_head
+from sprout_hf.loading.models import load_model
 
 _LORA_ALPHA = 32  # Tinker has no such field, and its cookbook assumes this value
 

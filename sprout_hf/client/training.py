@@ -24,9 +24,10 @@ from sprout_hf.client.types import (
     TensorData,
 )
 from sprout_hf.data.encoding import Document
+from sprout_hf.engine.forward import balanced_groups, micro_batch_tokens, score, target_logprobs
 from sprout_hf.errors import SproutError, blame
-from sprout_hf.inference.forward import balanced_groups, micro_batch_tokens, score, target_logprobs
-from sprout_hf.inference.loading import ADAPTER_CONFIG, context_of, name_adapter_base, replica
+from sprout_hf.loading.adapters import ADAPTER_CONFIG, name_adapter_base
+from sprout_hf.loading.models import context_of, replica
 from sprout_hf.storage import FORMAT_VERSION, new_folder_name, staged_folder
 
 CustomLoss = Callable[[list[Datum], list[Tensor]], tuple[Tensor, dict[str, float]]]

@@ -10,7 +10,7 @@ import torch
 
 from sprout_hf.data.messages import message
 from sprout_hf.errors import SproutError
-from sprout_hf.inference.loading import load_encoder
+from sprout_hf.loading.models import load_encoder
 
 _encoder_of = lru_cache(maxsize=4)(load_encoder)
 

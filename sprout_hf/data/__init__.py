@@ -1,1 +1,1 @@
-"""From users' files to rows and tokens: sources, containers, shapes, corpus, encoding, builder."""
+"""From users' files to TRL rows and their tokens."""

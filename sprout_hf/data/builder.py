@@ -5,19 +5,19 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import datasets
 import pyarrow as pa
 import yaml
 
-from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.records import Row
 from sprout_hf.data.sources import DROPPED_FILE, SPLITS, STATS_FILE
-from sprout_hf.data.stories import FIELDS
+from sprout_hf.data.splits import Corpus
 from sprout_hf.errors import SproutError
 from sprout_hf.markdown import code, table
 from sprout_hf.storage import public_name, sha256_of, staged_folder, write_json
+
+Features = Mapping[str, datasets.Value | datasets.List]
 
 _MESSAGES = datasets.List({"role": datasets.Value("string"), "content": datasets.Value("string")})
 _TEXT = datasets.Value("string")
@@ -31,26 +31,26 @@ FEATURES = {
 class SproutDatasetBuilder(datasets.ArrowBasedBuilder):
     """Builds each split from a stream of rows, in the given order, and leaves out a split that has none."""
 
-    def __init__(self, rows: Mapping[str, Iterable[Row]], columns: Mapping[str, Any], **kwargs: Any) -> None:
+    def __init__(self, rows: Mapping[str, Iterable[Row]], columns: Features, **kwargs: str) -> None:
         self._rows, self._features = rows, datasets.Features(columns)
         super().__init__(**kwargs)
 
     def _info(self) -> datasets.DatasetInfo:
         return datasets.DatasetInfo(features=self._features)
 
-    def _split_generators(self, dl_manager: Any) -> Iterator[datasets.SplitGenerator]:
+    def _split_generators(self, dl_manager: datasets.DownloadManager) -> Iterator[datasets.SplitGenerator]:
         # A generator, so that one split is read to its end before the next is opened.
         for split, rows in self._rows.items():
             rest = iter(rows)
             if first := list(islice(rest, 1)):
                 yield datasets.SplitGenerator(split, gen_kwargs={"rows": chain(first, rest)})
 
-    def _generate_tables(self, rows: Iterator[Row]) -> Iterator[tuple[Any, pa.Table]]:
+    def _generate_tables(self, rows: Iterator[Row]) -> Iterator[tuple[datasets.builder.Key, pa.Table]]:
         for index, batch in enumerate(iter(lambda: list(islice(rows, 1000)), [])):
             yield datasets.builder.Key(0, index), pa.Table.from_pylist(batch, self._features.arrow_schema)
 
 
-def write_splits(folder: Path, rows: Mapping[str, Iterable[Row]], columns: Mapping[str, Any]) -> dict[str, list[str]]:
+def write_splits(folder: Path, rows: Mapping[str, Iterable[Row]], columns: Features) -> dict[str, list[str]]:
     """Write Parquet files under `folder/data`, and return each split's."""
     (folder / "data").mkdir()
     files: dict[str, list[str]] = {}
@@ -80,19 +80,21 @@ def write_card(folder: Path, files: Mapping[str, list[str]], tags: list[str], bo
     (folder / "README.md").write_text(f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n\n{body}\n", "utf-8")
 
 
-def prepare(corpus: Corpus, out: Path, splits: Sequence[str] = SPLITS, overwrite: bool = False) -> dict[str, Any]:
+def prepare(
+    corpus: Corpus, out: Path, splits: Sequence[str] = SPLITS, overwrite: bool = False
+) -> dict[str, dict[str, int | None]]:
     """Write `corpus` to `out`, and return the counts of each split."""
     paths = [source.path for sources in corpus.sources.values() for source in sources if source.path]
     if inside := [path for path in paths if path.resolve().is_relative_to(out.resolve())]:
         raise SproutError(f"{inside[0]} lies in the output folder; choose another --out")
-    has_stories = any(shape.kind in ("story", "text") for shape in corpus.shapes.values())
-    story_fields = dict.fromkeys(FIELDS, _TEXT) if has_stories and corpus.kind == "supervised" else {}
+    from_text = corpus.kind == "supervised" and any(shape.kind == "text" for shape in corpus.shapes.values())
+    task_columns = dict.fromkeys(corpus.task.prompt_columns if from_text else (), _TEXT)
 
     with staged_folder(out, overwrite, marker=STATS_FILE) as staging:
         with (staging / DROPPED_FILE).open("w", encoding="utf-8") as dropped:
             corpus.on_drop = lambda drop: print(json.dumps(drop.as_dict()), file=dropped)
             rows = {split: (example.row for example in corpus.examples(split)) for split in splits}
-            files = write_splits(staging, rows, FEATURES[corpus.kind] | story_fields)
+            files = write_splits(staging, rows, FEATURES[corpus.kind] | task_columns)
         for split in splits:
             if split not in files and (corpus.sources[split] or not files):
                 raise corpus.nothing_usable(split if corpus.tallies[split].source else splits[-1])
@@ -117,8 +119,8 @@ def _describe(corpus: Corpus, stats: Mapping[str, Mapping[str, int | None]]) -> 
     return "\n\n".join(
         [
             f"# {corpus.kind.capitalize()} data",
-            "Rows in TRL's format, written by `sprout prepare`. They keep the licence and credit of their sources. "
-            "Where a source is plain stories, a program derived the instructions from them.",
+            "Rows in TRL's format, written by `sprout prepare`. They keep the licence and credit of their sources."
+            + corpus.task.card_note,
             table([["source", "shape"], *sources]),
             table(stats_table(stats)),
             table([["setting", "value"], *([key, code(value)] for key, value in settings.items() if value)]),

@@ -1,27 +1,29 @@
 """Rows to tokens. Training and inference both render prompts here, so one is always a prefix of the other."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.data.records import Message, Row, Unusable
-from sprout_hf.data.stories import parse_instruction, split_words, word_pattern
 from sprout_hf.errors import SproutError
 from sprout_hf.model import SproutTokenizer
 from sprout_hf.model.tokenization_sprout import CONTROL_TOKENS
 
 IGNORE = -100
 
+# From the user's last message and the text of each token of the answer, to those tokens' weights in the loss.
+TokenWeigher = Callable[[str, list[str]], np.ndarray]
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WORD_START = re.compile(r"(?<=[!-~])(?= )")  # no token of Sprout's pattern crosses such a place
 _CACHED_WORDS = 300_000
-_SENTENCE_START_TOKENS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,20 +55,10 @@ class Tokens:
         return Document.from_tokens(self.ids, self.weights)
 
 
-@dataclass(frozen=True)
-class Emphasis:
-    """Loss weights for the tokens that follow an instruction; all others weigh 1."""
-
-    word: float = 1.0  # a requested word's first occurrence
-    repeat: float = 1.0  # its later occurrences
-    sentence: float = 1.0  # the first tokens of the requested sentence
-    copy: float = 1.0  # the rest of it
-
-
 class TextCheck:
     """Refuses text that would not stay text."""
 
-    def __init__(self, tokenizer: Any = None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
         added = tokenizer.added_tokens_decoder.values() if tokenizer is not None else []
         tokens = {*CONTROL_TOKENS, *(token.content for token in added if token.special)}
         self._control = re.compile("|".join(map(re.escape, sorted(tokens))))
@@ -79,7 +71,7 @@ class TextCheck:
 
 
 class _WordCache(dict[str, list[int]]):
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, backend: Tokenizer) -> None:
         self._backend = backend
 
     def __missing__(self, word: str) -> list[int]:
@@ -93,11 +85,14 @@ class Encoder:
     """A tokenizer with its chat template and limit. `max_length` counts a row's tokens: at most context + 1."""
 
     def __init__(
-        self, tokenizer: Any, max_length: int, every_turn: bool = False, emphasis: Emphasis | None = None
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        max_length: int,
+        every_turn: bool = False,
+        weigher: TokenWeigher | None = None,
     ) -> None:
         self.tokenizer, self.max_length = tokenizer, max_length
-        self.every_turn = every_turn
-        self.emphasis = emphasis if emphasis != Emphasis() else None
+        self.every_turn, self.weigher = every_turn, weigher
         self.check = TextCheck(tokenizer)
         self._special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._special |= set(tokenizer.all_special_ids)
@@ -166,8 +161,9 @@ class Encoder:
                 if ids[: len(turn_ids)] != turn_ids:
                     raise Unusable("the chat template rewrites earlier turns, so only the last can be trained")
                 weights[turn_start : len(turn_ids)] = 1
-        if self.emphasis:
-            self._emphasise(self.emphasis, messages[-2]["content"], ids[start:], weights[start:])
+        if self.weigher:
+            pieces = self.tokenizer.backend_tokenizer.decode_batch([[token] for token in ids[start:]])
+            weights[start:] = self.weigher(messages[-2]["content"], pieces)
         return Tokens(np.array(ids, np.int32), weights)
 
     def _turn(self, messages: list[Message]) -> tuple[int, list[int]]:
@@ -182,27 +178,6 @@ class Encoder:
         if ids[-1] not in self._special:
             ids.append(self.tokenizer.eos_token_id)
         return len(prompt_ids), ids
-
-    def _emphasise(self, emphasis: Emphasis, instruction: str, ids: list[int], weights: np.ndarray) -> None:
-        fields = parse_instruction(instruction)
-        pieces = self.tokenizer.backend_tokenizer.decode_batch([[token] for token in ids])
-        answer, ends = "".join(pieces), np.cumsum([len(piece) for piece in pieces])
-
-        def tokens_of(start: int, end: int) -> slice:
-            start -= answer[start - 1 : start] == " "  # that space may be a token of its own, which begins the word
-            return slice(np.searchsorted(ends, start, "right"), np.searchsorted(ends, end, "left") + 1)
-
-        for word in split_words(fields.get("words", "")):
-            for count, found in enumerate(word_pattern(word).finditer(answer)):
-                span = tokens_of(*found.span())
-                if count:
-                    weights[span.start] = emphasis.repeat  # once begun, the word should still be spelt right
-                else:
-                    weights[span] = emphasis.word
-        if (sentence := fields.get("sentence")) and (start := answer.find(sentence)) >= 0:
-            opening, rest = np.split(weights[tokens_of(start, start + len(sentence))], [_SENTENCE_START_TOKENS])
-            np.maximum(opening, emphasis.sentence, out=opening)
-            rest *= emphasis.copy
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from sprout_hf.data.json_files import parse_json
+from sprout_hf.data.readers.json_files import parse_json
 from sprout_hf.data.records import Message, Unusable
 
 _ROLES = {

@@ -1,7 +1,7 @@
 """Recognise a file's shape from its keys, and turn its records into TRL's conversational rows."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,21 +15,19 @@ from sprout_hf.data.messages import (
     transcript_messages,
 )
 from sprout_hf.data.records import Message, Row, Unusable, normal_key
-from sprout_hf.data.stories import FIELDS, format_instruction
 from sprout_hf.errors import SproutError
 
-# What a shape gives. A "story" still needs its instruction, and a "prompt" has no answer.
-Kind = Literal["preference", "supervised", "story", "text", "prompt"]
+Kind = Literal["preference", "supervised", "text", "prompt"]  # what a shape gives; a "prompt" has no answer
+Purpose = Literal["any", "supervised", "preference", "text", "prompts"]  # what the rows are read for
 
 _ALIASES = {
-    "random_sentence": "sentence",
     "chosen_messages": "chosen",
     "rejected_messages": "rejected",
     "preferred_output": "chosen",
     "non_preferred_output": "rejected",
 }
 _PROMPT_KEYS = ("prompt", "instruction", "messages", "conversations", "question", "input")
-_COLUMNS = (*_PROMPT_KEYS, "system", "history", "completion", "output", "chosen", "rejected", "story", "text", *FIELDS)
+_COLUMNS = (*_PROMPT_KEYS, "system", "history", "completion", "output", "chosen", "rejected", "text")
 
 
 @dataclass(frozen=True)
@@ -55,32 +53,33 @@ class Shape:
 class Columns:
     """The user's `--columns ours=theirs,...`. With any given, only those columns are read."""
 
-    def __init__(self, option: str | None = None) -> None:
+    def __init__(self, option: str | None, more_names: Sequence[str], more_aliases: Mapping[str, str]) -> None:
         self.mapping: dict[str, str] = {}
+        self._aliases, names = {**_ALIASES, **more_aliases}, (*_COLUMNS, *more_names)
         for pair in option.split(",") if option else []:
             ours, _, theirs = map(normal_key, pair.partition("="))
-            if not theirs or ours not in _COLUMNS:
-                raise SproutError(f"--columns takes NAME=COLUMN with a name among {', '.join(_COLUMNS)}; got {pair!r}")
+            if not theirs or ours not in names:
+                raise SproutError(f"--columns takes NAME=COLUMN with a name among {', '.join(names)}; got {pair!r}")
             self.mapping[ours] = theirs
-        self.known = set(self.mapping.values()) or {*_COLUMNS, *_ALIASES}
+        self.known = set(self.mapping.values()) or {*names, *self._aliases}
 
     def rename(self, row: Row) -> Row:
         if not self.mapping:
-            return {_ALIASES.get(key, key): value for key, value in row.items()}
+            return {self._aliases.get(key, key): value for key, value in row.items()}
         refused = {key: row[key] for key in ("tools", "functions", "image", "images") if key in row}
         return refused | {ours: row[theirs] for ours, theirs in self.mapping.items() if theirs in row}
 
 
-def recognise(name: str, rows: Iterable[Row], columns: Columns, wanted: Iterable[Kind]) -> Shape:
+def recognise(name: str, rows: Iterable[Row], columns: Columns, wanted: Iterable[Kind], more: Iterable[Shape]) -> Shape:
     """The shape of the file `name`, from its first `rows`, among those of the `wanted` kinds."""
-    rows = list(rows)
+    rows, shapes = list(rows), sorted([*_SHAPES, *more], key=lambda shape: shape.rank)
     found = list(dict.fromkeys(key for row in rows for key in row))
     keys = ", ".join(found[:20]) or "none"
     if absent := [column for column in columns.mapping.values() if column not in found]:
         raise SproutError(f"{name} has no column {absent[0]!r}; its keys are: {keys}")
     present = [{key for key, value in columns.rename(row).items() if value is not None} for row in rows]
-    counts = Counter(shape for row in present for shape in _SHAPES if shape.kind in wanted and shape.keys <= row)
-    fitting = [shape for shape in _SHAPES if 2 * counts[shape] > max(counts.values(), default=0)]
+    counts = Counter(shape for row in present for shape in shapes if shape.kind in wanted and shape.keys <= row)
+    fitting = [shape for shape in shapes if 2 * counts[shape] > max(counts.values(), default=0)]
     if not fitting:
         example = "prompt=A,chosen=B,rejected=C" if set(wanted) == {"preference"} else "prompt=A,completion=B"
         raise SproutError(f"{name}: no usable shape has the keys {keys}; name the columns with --columns {example}")
@@ -96,7 +95,7 @@ def recognise(name: str, rows: Iterable[Row], columns: Columns, wanted: Iterable
     return best
 
 
-def _prompt(row: Row) -> list[Message]:
+def read_prompt(row: Row) -> list[Message]:
     key = next((key for key in _PROMPT_KEYS if row.get(key) is not None), None)
     if key is None:
         return []
@@ -128,7 +127,7 @@ def _supervised(prompt: list[Message], completion: list[Message]) -> Row:
 def _answered(prompt_key: str, answer_key: str) -> Callable[[Row], Row]:
     def read(row: Row) -> Row:
         own = {key: row.get(key) for key in (prompt_key, "input", "system", "history")}
-        return _supervised(_prompt(own), as_messages(row[answer_key], answer_key, "assistant"))
+        return _supervised(read_prompt(own), as_messages(row[answer_key], answer_key, "assistant"))
 
     return read
 
@@ -146,7 +145,7 @@ def _preference(row: Row) -> Row:
             raise Unusable("chosen and rejected differ before their last turn")
         prompt, chosen, rejected = _with_context(row, chosen[:-1]), chosen[-1:], rejected[-1:]
     else:
-        prompt = _prompt(row)
+        prompt = read_prompt(row)
     return {"prompt": check_exchange(prompt, chosen, rejected), "chosen": chosen, "rejected": rejected}
 
 
@@ -162,21 +161,6 @@ def _chosen(row: Row) -> Row:
     return {"prompt": pair["prompt"], "completion": pair["chosen"]}
 
 
-def _fields(row: Row) -> dict[str, str]:
-    def text(key: str) -> str:
-        value = row.get(key)
-        listed = isinstance(value, list) and all(isinstance(item, str) for item in value)
-        return (", ".join(value) if listed else as_text(value, key)).strip()  # type: ignore[arg-type]
-
-    return {key: text(key) for key in FIELDS}
-
-
-def _story(row: Row) -> Row:
-    if not (story := as_text(row["story"], "story").strip()):
-        raise Unusable("the story is empty")
-    return {"story": story, **_fields(row)}
-
-
 def _text(row: Row) -> Row:
     if not (text := as_text(row["text"], "text").strip()):
         raise Unusable("the text is empty")
@@ -184,7 +168,7 @@ def _text(row: Row) -> Row:
 
 
 def _prompt_alone(row: Row) -> Row:
-    return {"prompt": check_exchange(_prompt(row) or [message("user", format_instruction(_fields(row)))])}
+    return {"prompt": check_exchange(read_prompt(row))}
 
 
 def _shape(name: str, kind: Kind, rank: int, keys: str, read: Callable[[Row], Row]) -> Shape:
@@ -197,11 +181,9 @@ _SHAPES = (
     _shape("Alpaca", "supervised", 1, "instruction output", _answered("instruction", "output")),
     _shape("prompt/completion", "supervised", 1, "prompt completion", _answered("prompt", "completion")),
     _shape("ShareGPT", "supervised", 1, "conversations", _conversation("conversations")),
-    _shape("stories", "story", 1, "story", _story),
     _shape("prompt/output", "supervised", 2, "prompt output", _answered("prompt", "output")),
     _shape("the chosen side of preference pairs", "supervised", 3, "chosen", _chosen),
     _shape("text", "text", 4, "text", _text),
     _shape("prompts", "prompt", 5, "prompt", _prompt_alone),
     _shape("instructions", "prompt", 6, "instruction", _prompt_alone),
-    *(_shape("story fields", "prompt", 7 + rank, key, _prompt_alone) for rank, key in enumerate(FIELDS)),
 )

@@ -6,17 +6,17 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import datasets
 import pyarrow.parquet as pq
 from huggingface_hub import hf_hub_download
 
-from sprout_hf.data.json_files import read_json_records
+from sprout_hf.data.readers.documents import SEPARATOR
+from sprout_hf.data.readers.json_files import read_json_records
+from sprout_hf.data.readers.tables import read_table
+from sprout_hf.data.readers.textfile import TextFile, open_bytes, open_text
 from sprout_hf.data.records import Record, Row, Unusable, normal_row
-from sprout_hf.data.story_files import SEPARATOR, read_stories
-from sprout_hf.data.tables import read_table
-from sprout_hf.data.textfile import TextFile, open_bytes, open_text
+from sprout_hf.data.task import Task
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.storage import read_json
 
@@ -24,14 +24,6 @@ logger = logging.getLogger(__name__)
 
 STATS_FILE, DROPPED_FILE = "stats.json", "dropped.jsonl"
 SPLITS = ("validation", "train")  # in the order of reading: a row in both stays in validation
-
-PINNED = {
-    "roneneldan/TinyStoriesInstruct": (
-        "ee050ed1f8720795be342921335e821856a2b42e",
-        {"train": "TinyStories-Instruct-train.txt", "validation": "TinyStories-Instruct-valid.txt"},
-    ),
-    "roneneldan/TinyStories": ("f54c09fd23315a6f9c86f9dc80f725de7d8f9c64", {"train": "TinyStoriesV2-GPT4-train.txt"}),
-}
 
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt"}
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|notice)(\.|$)|(stats|expected|dataset_infos?|dropped)\.jsonl?$", re.I)
@@ -61,20 +53,20 @@ def looks_like_hub_id(name: str) -> bool:
     return not Path(name).parent.exists() and Path(name).suffix not in _DATA_SUFFIXES | {".gz", ".pt", ".model"}
 
 
-def find_sources(name: str, config: str | None = None, splits: Collection[str] = SPLITS) -> Sources:
+def find_sources(name: str, task: Task, config: str | None = None, splits: Collection[str] = SPLITS) -> Sources:
     """`splits` spares the download of a split that is not wanted."""
     path = Path(name).expanduser()
     if path.is_dir():
-        return _folder_sources(path)
+        return _folder_sources(path, task)
     if path.is_file():
-        return Sources(train=[_file_source(path)])
+        return Sources(train=[_file_source(path, task)])
     if not looks_like_hub_id(name):
         raise SproutError(f"{name}: no such file or folder")
     with blame(f"{name} is no local path, and the Hub did not give it"):
-        return _hub_sources(name, config, splits)
+        return _hub_sources(name, task, config, splits)
 
 
-def _folder_sources(folder: Path) -> Sources:
+def _folder_sources(folder: Path, task: Task) -> Sources:
     stats = folder / STATS_FILE
     sources = Sources(prepared=stats.is_file() and "format_version" in read_json(stats))
     tests: list[Source] = []
@@ -85,9 +77,9 @@ def _folder_sources(folder: Path) -> Sources:
         if _suffix(path) not in _DATA_SUFFIXES:
             logger.warning("Not read, since it is no data file: %s", path)
         elif _TRAIN.search(str(relative)) or not (_VALIDATION.search(str(relative)) or _TEST.search(str(relative))):
-            sources.train.append(_file_source(path))
+            sources.train.append(_file_source(path, task))
         else:
-            (sources.validation if _VALIDATION.search(str(relative)) else tests).append(_file_source(path))
+            (sources.validation if _VALIDATION.search(str(relative)) else tests).append(_file_source(path, task))
     if tests and sources.validation:
         logger.warning("Not read, since it is a test split: %s", ", ".join(source.name for source in tests))
     sources.validation = sources.validation or tests
@@ -96,12 +88,11 @@ def _folder_sources(folder: Path) -> Sources:
     return sources
 
 
-def _hub_sources(name: str, config: str | None, splits: Collection[str]) -> Sources:
-    if name in PINNED:
-        revision, files = PINNED[name]
-        download = partial(hf_hub_download, name, repo_type="dataset", revision=revision)
-        wanted = {split: file for split, file in files.items() if split in splits} or files
-        return Sources(**{split: [_file_source(Path(download(file)))] for split, file in wanted.items()})  # type: ignore[arg-type]
+def _hub_sources(name: str, task: Task, config: str | None, splits: Collection[str]) -> Sources:
+    if pinned := task.hub_files.get(name):
+        download = partial(hf_hub_download, name, repo_type="dataset", revision=pinned.revision)
+        wanted = {split: file for split, file in pinned.files.items() if split in splits} or pinned.files
+        return Sources(**{split: [_file_source(Path(download(file)), task)] for split, file in wanted.items()})  # type: ignore[arg-type]
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     found = datasets.load_dataset(name, config)
     sources = Sources()
@@ -121,21 +112,21 @@ def memory_source(rows: Collection[Row], name: str = "the given rows") -> Source
     return Source(name, partial(_read_dataset, name, rows))
 
 
-def _read_dataset(name: str, rows: Collection[Any], known_columns: Collection[str]) -> Iterator[Record]:
+def _read_dataset(name: str, rows: Collection[object], known_columns: Collection[str]) -> Iterator[Record]:
     for number, row in enumerate(rows, 1):
         value = normal_row(row) if isinstance(row, dict) else Unusable("the record is not a dict")
         yield Record(name, number, value, number / len(rows))
 
 
-def _file_source(path: Path) -> Source:
-    return Source(str(path), partial(_read_file, path), max(path.stat().st_size, 1), path)
+def _file_source(path: Path, task: Task) -> Source:
+    return Source(str(path), partial(_read_file, path, task), max(path.stat().st_size, 1), path)
 
 
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _read_file(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
+def _read_file(path: Path, task: Task, known_columns: Collection[str]) -> Iterator[Record]:
     name = str(path)
     with blame(f"cannot read {path}"):
         with open_bytes(path) as (_, content):
@@ -146,11 +137,11 @@ def _read_file(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
                     yield Record(name, number, normal_row(row), number / table.metadata.num_rows)
                 return
         with open_text(path) as file:
-            for line, value in _read_text(file, known_columns):
+            for line, value in _read_text(file, task, known_columns):
                 yield Record(name, line, value, file.progress)
 
 
-def _read_text(file: TextFile, known_columns: Collection[str]) -> Iterator[tuple[int, Row | Unusable]]:
+def _read_text(file: TextFile, task: Task, known_columns: Collection[str]) -> Iterator[tuple[int, Row | Unusable]]:
     suffix, start = _suffix(file.path), file.peek()
     if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\[?\s*\{\s*"', start):
         return read_json_records(file)
@@ -158,4 +149,4 @@ def _read_text(file: TextFile, known_columns: Collection[str]) -> Iterator[tuple
     header = set(start.partition("\n")[0].lower().replace('"', "").split("\t"))
     if suffix in (".csv", ".tsv") or (SEPARATOR not in start and len(header & set(known_columns)) > 1):
         return read_table(file, known_columns)
-    return read_stories(file)
+    return task.read_text(file)

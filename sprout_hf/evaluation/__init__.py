@@ -1,5 +1,11 @@
-"""Measuring models. The scores are `evaluate.Metric` modules that need no network."""
+"""Measuring any model: losses, sampled answers, intervals and preference pairs."""
 
-from sprout_hf.evaluation.metrics import InstructionFollowing, StoryQuality
+from importlib import import_module
 
-__all__ = ["InstructionFollowing", "StoryQuality"]
+__all__ = ["InstructionFollowing", "StoryQuality"]  # released under this path
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("sprout_hf.stories.metrics"), name)

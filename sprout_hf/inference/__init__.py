@@ -1,1 +1,1 @@
-"""Running a model: the loader, the unpadded forward pass and the sampler."""
+"""Released import paths."""

@@ -6,8 +6,8 @@ from typing import Any
 from transformers import LlamaConfig, LlamaForCausalLM, TokenizersBackend
 
 from sprout_hf.errors import SproutError
-from sprout_hf.inference.loading import load_model
 from sprout_hf.interop.gguf_file import write_gguf
+from sprout_hf.loading.models import load_model
 from sprout_hf.storage import staged_file, staged_folder
 
 FORMATS = ("sprout", "llama", "gguf")

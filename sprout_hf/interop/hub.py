@@ -12,9 +12,10 @@ from huggingface_hub.utils import filter_repo_objects
 from sprout_hf.assets import NANO, nano_path
 from sprout_hf.data.sources import STATS_FILE, looks_like_hub_id
 from sprout_hf.errors import SproutError, blame
-from sprout_hf.inference.loading import ADAPTER_CONFIG, BASE_RECORD, locate
 from sprout_hf.interop.cards import RUN_FILE, model_card
 from sprout_hf.interop.export import export
+from sprout_hf.loading.adapters import ADAPTER_CONFIG, BASE_RECORD
+from sprout_hf.loading.names import locate
 from sprout_hf.storage import read_json, write_text
 
 _MODEL_FILES = f"""README.md config.json generation_config.json model.safetensors model-*.safetensors

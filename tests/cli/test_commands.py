@@ -11,7 +11,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from sprout_hf import nano_path
 from sprout_hf.cli import COMMANDS
 from sprout_hf.cli.arguments import Parser
-from sprout_hf.inference.sampler import Sampling
+from sprout_hf.engine.sampler import Sampling
+from sprout_hf.stories.pairs import PairOptions
+from sprout_hf.stories.rounds import RoundOptions
 from sprout_hf.training import (
     ArchitectureArguments,
     DataArguments,
@@ -21,8 +23,6 @@ from sprout_hf.training import (
     PretrainArguments,
     SFTArguments,
 )
-from sprout_hf.training.pairs import PairOptions
-from sprout_hf.training.rounds import RoundOptions
 
 CONFIGS = ROOT / "recipes/configs"
 CLASSES = {

@@ -11,9 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sprout_hf import SproutError
-from sprout_hf.data.corpus import Corpus
-from sprout_hf.data.options import DataOptions
 from sprout_hf.data.records import MAX_RECORD_CHARS
+from sprout_hf.stories.reading import StoryCorpus, StoryOptions
 
 ROWS = [("007", "NA"), ("Café, “quoted”; 1,5", 'Say "hi"\nthen go'), ("null", "1.50")]
 
@@ -22,7 +21,7 @@ def read(name, content=None, purpose="any", **options):
     """The rows of a file, and what was dropped."""
     if content is not None:
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    corpus, drops = Corpus([name], purpose, DataOptions(validation_fraction=0, **options)), []
+    corpus, drops = StoryCorpus([name], purpose, StoryOptions(validation_fraction=0, **options)), []
     corpus.on_drop = drops.append
     return [example.row for example in corpus.examples("train")], drops
 

@@ -4,7 +4,8 @@ import pytest
 from helpers import assistant, user
 
 from sprout_hf import SproutError, story_instruction
-from sprout_hf.data.encoding import Emphasis, Encoder
+from sprout_hf.data.encoding import Encoder
+from sprout_hf.stories.weights import Emphasis
 
 
 def trained(tokenizer, tokens, weight=None):
@@ -43,7 +44,7 @@ def test_emphasis_falls_on_the_requested_tokens(tokenizer):
         "prompt": [user(instruction)],
         "completion": [assistant("Café garden zebra garden. I learned that it is good.")],
     }
-    (tokens,) = Encoder(tokenizer, 199, emphasis=Emphasis(8, 0.5, 3, 2)).row(row)
+    (tokens,) = Encoder(tokenizer, 199, weigher=Emphasis(8, 0.5, 3, 2)).row(row)
     assert [trained(tokenizer, tokens, weight) for weight in (8, 0.5, 3, 2)] == [
         " garden zebra",
         " garden",

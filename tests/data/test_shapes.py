@@ -6,8 +6,7 @@ from datasets import load_dataset
 from helpers import assistant, read_jsonl, sprout, user, write_jsonl
 
 from sprout_hf import SproutError
-from sprout_hf.data.corpus import Corpus
-from sprout_hf.data.options import DataOptions
+from sprout_hf.stories.reading import StoryCorpus, StoryOptions
 
 SYSTEM = {"role": "system", "content": "s"}
 ANSWERED = {"prompt": [user("q")], "completion": [assistant("a")]}
@@ -16,7 +15,7 @@ HUMAN, GPT = {"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}
 
 
 def convert(record, purpose="any", **options):
-    corpus = Corpus.of([record], purpose, options=DataOptions(**options))
+    corpus = StoryCorpus.of([record], purpose, options=StoryOptions(**options))
     rows = [example.row for example in corpus.examples("train")]
     return rows[0] if rows else next(iter(corpus.tallies["train"].reasons))
 

@@ -12,8 +12,6 @@ from helpers import WITHOUT_PACKAGE, losses, python, same_weights, sprout, uneve
 from huggingface_hub import ModelCard, constants
 from loopback_hub import TOKEN, Hub
 
-from sprout_hf.data.sources import PINNED
-
 
 @pytest.fixture
 def hub(monkeypatch):
@@ -139,4 +137,4 @@ def test_the_pinned_validation_split_is_built_without_the_training_file(hub):
     hub.repos[f"datasets/{name}"] = {"TinyStories-Instruct-valid.txt": b"Words: a\nStory: One.\n<|endoftext|>\n"}
     sprout("prepare", name, out="data", split="validation")
     assert datasets.load_dataset("data")["validation"]["words"] == ["a"]
-    assert set(hub.revisions) == {PINNED[name][0]} == {"ee050ed1f8720795be342921335e821856a2b42e"}
+    assert set(hub.revisions) == {"ee050ed1f8720795be342921335e821856a2b42e"}

@@ -1,0 +1,1 @@
+"""The fast forward pass, and the sampler."""

@@ -1,0 +1,110 @@
+"""What the sampler decodes with: each takes the prompts, then one token for each row that is still running."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from sprout_hf.engine.attention import WithinDocuments, flatten, run_with
+from sprout_hf.engine.forward import balanced_groups, micro_batch_tokens
+
+
+def cache_shape(config: Any) -> tuple[int, int, int]:
+    """Layers, key/value heads and head size."""
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return config.num_hidden_layers, heads, head_dim
+
+
+class BatchDecoder:
+    """One preallocated cache for all rows. Each row starts at position 0, and the running rows are the first ones."""
+
+    def __init__(self, model: Any, rows: int, length: int) -> None:
+        self.model, self.device = model, model.device
+        layers, heads, head_dim = cache_shape(model.config)
+        self.keys, self.values = torch.empty(
+            (2, layers, rows, heads, length, head_dim), dtype=model.dtype, device=self.device
+        )
+        self.lengths: list[int] = []
+
+    def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+        self.lengths = [len(prompt) for prompt in prompts]
+        # Masked places still enter the products, so they must hold numbers. They are cleared as they come into reach.
+        self.keys[..., : max(self.lengths), :] = 0
+        self.values[..., : max(self.lengths), :] = 0
+        rows_of: dict[tuple[int, ...], list[int]] = {}
+        for row, prompt in enumerate(prompts):
+            rows_of.setdefault(tuple(prompt), []).append(row)
+        distinct = list(rows_of)
+        logits: dict[tuple[int, ...], Tensor] = {}
+        for group in balanced_groups([len(prompt) for prompt in distinct], micro_batch_tokens(self.model)):
+            batch = [distinct[index] for index in group]
+            logits.update(zip(batch, self._prefill(batch, [rows_of[prompt] for prompt in batch]), strict=True))
+        return torch.stack([logits[tuple(prompt)] for prompt in prompts])
+
+    def _prefill(self, prompts: list[tuple[int, ...]], rows: list[list[int]]) -> Tensor:
+        lengths = [len(prompt) for prompt in prompts]
+        within = WithinDocuments(lengths, self.device)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            for cache, states in ((self.keys[layer], key), (self.values[layer], value)):
+                for sharing, own in zip(rows, states.to(cache.dtype).split(lengths, 2), strict=True):
+                    cache[sharing, :, : own.shape[2]] = own
+            return within(layer, query, key, value, scale)
+
+        last = torch.tensor(list(accumulate(lengths)), device=self.device) - 1
+        return run_with(self.model, attend, *flatten(prompts, self.device), last)[0]
+
+    def step(self, tokens: list[int]) -> Tensor:
+        count, reach = len(tokens), max(self.lengths) + 1
+        rows = torch.arange(count, device=self.device)
+        positions = torch.tensor(self.lengths, device=self.device)
+        self.keys[:, :count, :, reach - 1] = 0
+        self.values[:, :count, :, reach - 1] = 0
+        mask = None
+        if min(self.lengths) + 1 < reach:
+            hidden = torch.arange(reach, device=self.device) > positions[:, None, None, None]
+            mask = self.keys.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            keys, values = self.keys[layer, :count, :, :reach], self.values[layer, :count, :, :reach]
+            keys[rows, :, positions] = key[:, :, 0].to(keys.dtype)
+            values[rows, :, positions] = value[:, :, 0].to(keys.dtype)
+            # Query heads that share a key head become the rows of one product.
+            grouped = query.reshape(count, keys.shape[1], -1, query.shape[-1]).to(keys.dtype)
+            output = scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale)
+            return output.reshape(count, 1, -1, query.shape[-1])
+
+        self.lengths = [length + 1 for length in self.lengths]
+        ids = torch.tensor(tokens, device=self.device)[:, None]
+        return run_with(self.model, attend, ids, positions[:, None], 1)[:, 0]
+
+    def remove(self, row: int) -> None:
+        """The last row takes this one's place."""
+        last, reach = len(self.lengths) - 1, max(self.lengths)
+        if row != last:
+            self.keys[:, row, :, :reach] = self.keys[:, last, :, :reach]
+            self.values[:, row, :, :reach] = self.values[:, last, :, :reach]
+        self.lengths[row] = self.lengths[last]
+        self.lengths.pop()
+
+
+class SingleDecoder:
+    """One row through the model's own cache, for a model that is not Llama-style."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.cache = model, None
+
+    def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+        output = self.model(torch.tensor(prompts, device=self.model.device), cache=self.cache, use_cache=True)
+        self.cache = output.cache
+        return output.logits[:, -1]
+
+    def step(self, tokens: list[int]) -> Tensor:
+        return self.start([tokens])
+
+    def remove(self, row: int) -> None:
+        self.cache = None

@@ -1,0 +1,121 @@
+"""The one sampler, under generation, evaluation, pairs and the client."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sprout_hf.engine.attention import enable_unpadded
+from sprout_hf.engine.caches import BatchDecoder, SingleDecoder, cache_shape
+from sprout_hf.errors import SproutError
+from sprout_hf.loading.models import context_of
+from sprout_hf.options import option
+from sprout_hf.progress import progress_bar
+
+_CACHE_BYTES = 2 << 30
+_MAX_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The defaults are the original's."""
+
+    temperature: float = option(0.8, "0 is greedy.")
+    top_k: int = option(50, "Sample among this many likeliest tokens; 0 keeps them all.")
+    top_p: float = option(1.0, "Sample among the likeliest tokens that add up to this probability.")
+    max_new_tokens: int | None = option(None, "By default up to the end of the context.")
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.temperature < float("inf") and self.top_k >= 0 and 0 < self.top_p <= 1):
+            raise SproutError("temperature and top_k cannot be negative, and top_p must be above 0 and at most 1")
+        if self.max_new_tokens is not None and self.max_new_tokens < 1:
+            raise SproutError("the number of new tokens must be at least 1")
+
+
+@dataclass
+class Completion:
+    tokens: list[int] = field(default_factory=list)  # with the stop token, if there was one
+    logprobs: list[float] = field(default_factory=list)  # the model's own, before temperature and top-k
+    stopped: bool = False
+
+
+@torch.inference_mode()
+def sample(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    seeds: Sequence[int | Sequence[int]],
+    sampling: Sampling,
+    stop_tokens: Collection[int],
+    on_token: Callable[[int, list[int]], bool | None] | None = None,
+) -> list[Completion]:
+    """Complete each prompt from its own random stream, so that the rest of the batch has no say in it.
+
+    `on_token` gets a row's index and its tokens so far, and can stop that row by returning True.
+    """
+    context = context_of(model.config)
+    for prompt in prompts:
+        if not 0 < len(prompt) < context:
+            raise SproutError(f"a prompt has {len(prompt)} tokens; this model can continue 1 to {context - 1}")
+    room = [min(context - len(prompt), sampling.max_new_tokens or context) for prompt in prompts]
+    length = max((len(prompt) + new for prompt, new in zip(prompts, room, strict=True)), default=1)
+    batched = enable_unpadded(model)
+    size = _batch_size(model, length) if batched else 1
+    completions = [Completion() for _ in prompts]
+    if any(np.min(seed) < 0 for seed in seeds):
+        raise SproutError("a seed cannot be negative")
+    streams = [np.random.default_rng(seed) for seed in seeds]
+    by_length = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
+
+    # A single prompt may be streaming to the terminal.
+    with progress_bar("Sampling" if len(prompts) > 1 else None, len(prompts), "story") as bar:
+        decoder = BatchDecoder(model, min(size, len(prompts)), length) if batched else SingleDecoder(model)
+        for first in range(0, len(prompts), size):
+            running = by_length[first : first + size]
+            logits = decoder.start([prompts[row] for row in running])
+            while running:
+                tokens, logprobs = _choose(logits, sampling, [streams[row].random() for row in running])
+                for slot in reversed(range(len(running))):
+                    row = running[slot]
+                    completion = completions[row]
+                    completion.tokens.append(tokens[slot])
+                    completion.logprobs.append(logprobs[slot])
+                    asked_to_stop = on_token and on_token(row, completion.tokens)
+                    completion.stopped = bool(asked_to_stop) or tokens[slot] in stop_tokens
+                    if completion.stopped or len(completion.tokens) == room[row]:
+                        decoder.remove(slot)
+                        running[slot] = running[-1]
+                        running.pop()
+                        bar.update()
+                if running:
+                    logits = decoder.step([completions[row].tokens[-1] for row in running])
+    return completions
+
+
+def _batch_size(model: Any, length: int) -> int:
+    row_bytes = 2 * int(np.prod(cache_shape(model.config))) * length * model.dtype.itemsize
+    return int(np.clip(_CACHE_BYTES // row_bytes, 1, _MAX_ROWS))
+
+
+def _choose(logits: Tensor, sampling: Sampling, uniforms: list[float]) -> tuple[list[int], list[float]]:
+    """One token for each row, by where its uniform number falls in the cumulative distribution."""
+    logprobs = torch.log_softmax(logits, -1, dtype=torch.float32)
+    if logprobs[:, 0].isnan().any():
+        raise SproutError("the model gave non-finite logits; its weights are damaged")
+    if sampling.temperature == 0:
+        tokens = logits.argmax(-1, keepdim=True)
+    else:
+        ranked, order = logprobs, None
+        if sampling.top_k or sampling.top_p < 1:
+            ranked, order = logprobs.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]))
+        probabilities = torch.softmax((ranked - ranked.amax(-1, keepdim=True)) / sampling.temperature, -1)
+        if sampling.top_p < 1:
+            probabilities.masked_fill_(probabilities.cumsum(-1) - probabilities >= sampling.top_p, 0)
+        cumulative = probabilities.cumsum(-1)
+        # In (0, 1], so that the first place to reach the threshold has a probability above zero.
+        thresholds = torch.tensor([1 - uniform for uniform in uniforms], device=logits.device)[:, None]
+        tokens = torch.searchsorted(cumulative, thresholds * cumulative[:, -1:])
+        tokens = tokens if order is None else order.gather(1, tokens)
+    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()

@@ -1,0 +1,76 @@
+"""Adapters: their base, merging, and the record that ties one to its base."""
+
+from pathlib import Path
+
+import torch
+from peft import PeftConfig, PeftModel
+from transformers import PreTrainedModel
+
+from sprout_hf.assets import NANO, nano_path
+from sprout_hf.errors import SproutError, blame
+from sprout_hf.loading.names import has_file, locate
+from sprout_hf.storage import read_json, sha256_of, write_json
+
+ADAPTER_CONFIG = "adapter_config.json"
+BASE_RECORD = "adapter_base.json"
+
+
+def adapter_config(name: str | Path, revision: str | None = None) -> PeftConfig | None:
+    """The PEFT config if `name` is an adapter, else None."""
+    location = locate(name)
+    if not has_file(location, ADAPTER_CONFIG, revision):
+        return None
+    with blame(f"cannot read the adapter {name}"):
+        return PeftConfig.from_pretrained(location, revision=revision)
+
+
+def base_of(name: str | Path, adapter: PeftConfig) -> str:
+    """Where an adapter's base is, provided that it is still the model that the adapter was trained on."""
+    try:
+        base = locate(adapter.base_model_name_or_path or "")
+    except SproutError as error:
+        raise SproutError(f"the base of the adapter {name} is gone ({error}); set it in {ADAPTER_CONFIG}") from error
+    record = Path(name, BASE_RECORD)
+    if record.is_file() and Path(base).is_dir() and read_json(record)["sha256"] != _weight_files_hash(base):
+        raise SproutError(f"{base} is no longer the model that the adapter {name} was trained on")
+    return base
+
+
+def changes_one_end(adapter: PeftConfig) -> bool:
+    names = [*(getattr(adapter, "modules_to_save", None) or []), str(getattr(adapter, "target_modules", ""))]
+    touches = any(end in name for name in names for end in ("lm_head", "embed_tokens"))
+    return touches and not getattr(adapter, "ensure_weight_tying", False)
+
+
+def untie_head(model: PreTrainedModel) -> None:
+    """Give the head its own weights, so that an adapter on it, once merged, leaves the embedding alone."""
+    head = model.get_output_embeddings()
+    if head.weight is model.get_input_embeddings().weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = False
+        model.all_tied_weights_keys = {}
+
+
+def merge(model: PeftModel) -> PreTrainedModel:
+    merged = model.merge_and_unload().requires_grad_(True)
+    head, embedding = merged.get_output_embeddings(), merged.get_input_embeddings()
+    merged.config.tie_word_embeddings = torch.equal(head.weight, embedding.weight)
+    if merged.config.tie_word_embeddings:
+        head.weight = embedding.weight
+    return merged
+
+
+def name_adapter_base(model: torch.nn.Module, folder: Path) -> None:
+    """Complete an adapter saved in `folder`: name its base so that it is found from anywhere, and record its hash."""
+    if not isinstance(model, PeftModel):
+        return
+    config, base = PeftConfig.from_pretrained(str(folder)), model.get_base_model().name_or_path
+    config.base_model_name_or_path = NANO if base == nano_path() else base
+    config.save_pretrained(str(folder))
+    (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank card, which names the base's local path
+    if base and Path(base).is_dir():
+        write_json(folder / BASE_RECORD, {"sha256": _weight_files_hash(base)})
+
+
+def _weight_files_hash(folder: str) -> str:
+    return sha256_of(*sorted(Path(folder).glob("*.safetensors")))

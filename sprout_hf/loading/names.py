@@ -1,0 +1,28 @@
+"""Where a model's name points: a folder, the Hub, or the embedded model."""
+
+from pathlib import Path
+
+from transformers.utils import cached_file
+
+from sprout_hf.assets import NANO, nano_path
+from sprout_hf.data.sources import looks_like_hub_id
+from sprout_hf.errors import SproutError, blame
+
+
+def locate(name: str | Path) -> str:
+    """An absolute folder, or a Hub id."""
+    path = Path(name).expanduser()
+    if str(name) == NANO:
+        return nano_path()
+    if path.is_dir():
+        return str(path.resolve())
+    if path.exists():
+        raise SproutError(f"{name} is a file, not a model's folder; `sprout convert` takes the original's files")
+    if not looks_like_hub_id(str(name)):
+        raise SproutError(f"{name}: no such model folder")
+    return str(name)
+
+
+def has_file(location: str, file: str, revision: str | None = None) -> bool:
+    with blame(f"{location} is no local folder, and the Hub did not give it"):
+        return bool(cached_file(location, file, revision=revision, _raise_exceptions_for_missing_entries=False))

@@ -1,0 +1,224 @@
+"""Training as an iterator, for applications. It drives the recipes' own trainers from a thread."""
+
+import asyncio
+import queue
+import threading
+import time
+from collections.abc import Callable, Collection, Generator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from sprout_hf.data.records import Row
+from sprout_hf.errors import SproutError, blame
+from sprout_hf.loading.models import best_device
+from sprout_hf.runs.checkpoints import list_checkpoints
+from sprout_hf.runs.reporting import summarise
+from sprout_hf.runs.run import Run
+from sprout_hf.runs.stage import build_trainer
+from sprout_hf.trainers.configs import DataArguments, DPOArguments, ModelArguments, ORPOArguments, SFTArguments
+
+_METHODS: dict[str, Any] = {"sft": SFTArguments, "dpo": DPOArguments, "orpo": ORPOArguments}
+
+
+@dataclass(frozen=True)
+class Progress:
+    epoch: int  # from 1
+    step: int
+    total: int
+    loss: float
+    validation_loss: float | None  # the latest
+    learning_rate: float
+    tokens_per_second: float
+    elapsed: float  # seconds
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """`model` is the one being trained, in evaluation mode. Training waits until the next epoch is asked for."""
+
+    epoch: int
+    step: int
+    loss: float
+    validation_loss: float | None
+    tokens_per_second: float
+    model: Any
+    tokenizer: Any
+
+
+@dataclass(frozen=True)
+class Result:
+    """`path` is the final model, or after an early stop the newest checkpoint, or None if no step was taken."""
+
+    path: Path | None
+    finished: bool
+    steps: int
+    loss: float | None
+    validation_loss: float | None
+
+
+def finetune(
+    model: str | Path,
+    data: str | Path | Collection[Row],
+    *,
+    method: str = "sft",
+    epochs: float | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    device: str | None = None,
+    lora: bool = False,
+    cancel: threading.Event | asyncio.Event | None = None,
+    on_progress: Callable[[Progress], object] | None = None,
+    **settings: Any,
+) -> "FineTuning":
+    """Train by iterating over the result, with `for` or `async for`.
+
+    `data` is what `--dataset_name` takes, or rows in memory. `settings` are the recipe's other flags, such as
+    `output_dir`, `resume` or `lora_r`. `on_progress` is called after each step, from the training thread.
+    """
+    if method not in _METHODS:
+        raise SproutError(f"method must be one of {', '.join(_METHODS)}, not {method!r}")
+    if device not in (None, "cpu", best_device()):
+        raise SproutError(f"device must be 'cpu' or this machine's {best_device()!r}, not {device!r}")
+    if not isinstance(model, str | Path):
+        raise SproutError("model must be a folder, a Hub id or 'sprout-nano'; save a model in memory first")
+    rows = None if isinstance(data, str | Path) else data
+    given = {
+        "model_name_or_path": model,
+        "dataset_name": data if rows is None else None,
+        "num_train_epochs": epochs,
+        "per_device_train_batch_size": batch_size,
+        "learning_rate": learning_rate,
+        "use_cpu": device == "cpu",
+        "use_peft": lora,
+    }
+    values = {key: str(v) if isinstance(v, Path) else v for key, v in (given | settings).items() if v is not None}
+    classes: tuple[Any, ...] = (ModelArguments, DataArguments, _METHODS[method])
+    names = [{f.name for f in fields(cls) if f.name in getattr(cls, "honoured", [f.name])} for cls in classes]
+    if unknown := sorted(values.keys() - set().union(*names)):
+        raise SproutError(f"{method} has no setting {unknown[0]!r}")
+    with blame("bad settings"):
+        arguments = [
+            cls(**{key: values[key] for key in own & values.keys()}) for cls, own in zip(classes, names, strict=True)
+        ]
+    return FineTuning(arguments, rows, cancel, on_progress)
+
+
+class FineTuning:
+    """Yields an `Epoch` after each epoch, once. When the loop is left, in any way, `result` is set."""
+
+    def __init__(self, arguments: list[Any], rows: Any, cancel: Any, on_progress: Any) -> None:
+        self.result: Result | None = None
+        self._arguments, self._rows = arguments, rows
+        self._relay = _Relay(cancel, on_progress)
+        self._started = False
+
+    def __iter__(self) -> Generator[Epoch, None, None]:
+        if self._started:
+            raise SproutError("a fine-tuning runs once; call finetune again, with resume=True to continue it")
+        self._started, relay = True, self._relay
+        thread = threading.Thread(target=self._train, name="sprout-training", daemon=True)
+        thread.start()
+        try:
+            while isinstance(item := relay.outbox.get(), Epoch):
+                yield item
+                relay.proceed.release()
+        finally:
+            relay.left.set()
+            relay.proceed.release()
+            thread.join()
+        if item is not None:
+            raise item
+
+    def __aiter__(self) -> "_AsyncEpochs":
+        return _AsyncEpochs(iter(self), self._relay.left)
+
+    def _train(self) -> None:
+        model_args, data_args, args = self._arguments
+        try:
+            with Run(args, model_args) as run:
+                trainer, examples = build_trainer(model_args, data_args, args, rows=self._rows)
+                self._relay.trainer = trainer
+                trainer.add_callback(self._relay)
+                self.result = _result(run, run.train(trainer, examples, self._relay.should_stop))
+            self._relay.outbox.put(None)
+        except BaseException as error:
+            self._relay.outbox.put(error)
+
+
+def _result(run: Run, final: dict[str, Any] | None) -> Result:
+    if final:
+        return Result(
+            run.folder, True, final["steps"], final["loss"], final.get("last_validation", {}).get("eval_loss")
+        )
+    state, path = run.trainer.state, next(reversed(list_checkpoints(run.folder)), None)
+    return Result(path, False, state.global_step, _latest(state, "loss"), _latest(state, "eval_loss"))
+
+
+def _latest(state: Any, name: str) -> float | None:
+    return next((line[name] for line in reversed(state.log_history) if name in line), None)
+
+
+class _Relay(TrainerCallback):
+    """Passes progress and epochs from the training thread to the caller."""
+
+    def __init__(self, cancel: Any, on_progress: Any) -> None:
+        self.cancel, self.on_progress = cancel, on_progress
+        self.outbox: queue.SimpleQueue[Epoch | BaseException | None] = queue.SimpleQueue()
+        self.proceed, self.left = threading.Semaphore(0), threading.Event()
+        self.trainer: Any = None
+
+    def should_stop(self) -> bool:
+        return self.left.is_set() or bool(self.cancel and self.cancel.is_set())
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._began = time.monotonic()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if self.on_progress and "loss" in logs:
+            position = (self._epoch(state), state.global_step, state.max_steps)
+            losses = (logs["loss"], _latest(state, "eval_loss"))
+            speed = (logs["learning_rate"], logs["tokens_per_second"], time.monotonic() - self._began)
+            self.on_progress(Progress(*position, *losses, *speed))
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        step, length = state.global_step, self.trainer.steps_per_epoch
+        if (step % length == 0 or step == state.max_steps) and not self.left.is_set():
+            figures = summarise(
+                [line for line in state.log_history if line["step"] > (self._epoch(state) - 1) * length]
+            )
+            numbers = (figures["loss"], _latest(state, "eval_loss"), figures["tokens_per_second"])
+            model, tokenizer = self.trainer.model.eval(), self.trainer.processing_class
+            self.outbox.put(Epoch(self._epoch(state), step, *numbers, model, tokenizer))
+            self.proceed.acquire()
+            control.should_training_stop |= self.should_stop()
+
+    def _epoch(self, state: Any) -> int:
+        return -(-state.global_step // self.trainer.steps_per_epoch)
+
+
+class _AsyncEpochs:
+    """Not an async generator: that would be closed only later, where dropping this closes the loop at once."""
+
+    def __init__(self, epochs: Generator[Epoch, None, None], left: threading.Event) -> None:
+        self._epochs, self._left = epochs, left
+
+    def __aiter__(self) -> "_AsyncEpochs":
+        return self
+
+    async def __anext__(self) -> Epoch:
+        with ThreadPoolExecutor(1) as waiter:
+            pending = asyncio.wrap_future(waiter.submit(next, self._epochs, None))
+            try:
+                epoch = await asyncio.shield(pending)
+            except asyncio.CancelledError:
+                self._left.set()
+                await pending
+                self._epochs.close()
+                raise
+        if epoch is None:
+            raise StopAsyncIteration
+        return epoch

@@ -1,0 +1,68 @@
+"""Stop at a step's end: on a signal, on request, or after a number of steps."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from sprout_hf.runs.machine import accelerate_launcher
+
+# `accelerate launch` kills its child 5 s after a signal. Waiting longer than this would leave no time to save.
+_LAUNCHER_PATIENCE = 1.5
+
+
+class StepAbandoned(Exception):
+    """Raised between micro-batches, while the weights are still those of the last whole step."""
+
+
+class Stopper(TrainerCallback):
+    def __init__(self, trainer: Any, cancelled: Callable[[], bool]) -> None:
+        self.trainer, self._cancelled = trainer, cancelled
+        self.signal: int | None = None
+        self._deadline = float("inf")
+        self._steps = 0
+
+    def _asked(self) -> bool:
+        return self.signal is not None or self._cancelled()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._steps += 1
+        stop = self._asked() or self._steps == args.stop_after
+        if args.world_size > 1:  # a signal may have reached only some ranks so far
+            stop = bool(self.trainer.accelerator.reduce(torch.tensor(float(stop), device=args.device), "sum"))
+        if stop:
+            control.should_save = control.should_training_stop = True
+
+    def check(self) -> None:
+        """Give up work that cannot be finished in time. A validation is not given up: its step's log needs it."""
+        before_first_step = self._asked() and not self.trainer.is_in_train
+        overdue = time.monotonic() > self._deadline and self.trainer.model.training
+        if self.trainer.args.world_size == 1 and (before_first_step or overdue):
+            raise StepAbandoned
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        previous = {number: signal.signal(number, self._on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _on_signal(self, number: int, frame: Any) -> None:
+        launched = accelerate_launcher() is not None
+        if self.signal is None:
+            self.signal = number
+            self._deadline = time.monotonic() + _LAUNCHER_PATIENCE if launched else self._deadline
+            os.write(2, b"\nStopping: finishing the step, then saving.\n")  # logging is not safe in a handler
+        elif not launched:  # the launcher repeats a Ctrl-C by itself; from the user, a second one means now
+            self._deadline = 0

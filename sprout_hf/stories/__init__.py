@@ -1,0 +1,1 @@
+"""The story task: its format, derived instructions, token weights, scores, and training on its own stories."""

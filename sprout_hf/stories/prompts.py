@@ -1,0 +1,44 @@
+"""Prompts for stories, and what each asks for."""
+
+import random
+import re
+from collections.abc import Sequence
+
+from sprout_hf.data.messages import message
+from sprout_hf.data.shapes import Purpose
+from sprout_hf.data.splits import Corpus
+from sprout_hf.evaluation.prompts import Prompt
+from sprout_hf.stories.format import parse_instruction, split_words
+from sprout_hf.stories.reading import StoryOptions
+
+
+def words_of(prompt: Prompt) -> list[str]:
+    return split_words(parse_instruction(prompt.instruction).get("words", ""))
+
+
+def sentence_of(prompt: Prompt) -> str:
+    return parse_instruction(prompt.instruction).get("sentence", "")
+
+
+def open_whole(
+    name: str, purpose: Purpose, split: str, seed: int = 0, sentence_rate: float = 0.5, extra_fields_rate: float = 0.0
+) -> Corpus:
+    """A corpus that keeps the splits that it has, and makes no new one."""
+    options = StoryOptions(validation_fraction=0, sentence_rate=sentence_rate, extra_fields_rate=extra_fields_rate)
+    return Corpus([name], purpose, options, seed=seed, splits=[split])
+
+
+def mix_words(prompts: Sequence[Prompt], seed: int) -> list[Prompt]:
+    """Give each prompt its words from different stories, as unrelated as real requests are."""
+    rng, pool = random.Random(seed), [words_of(prompt) for prompt in prompts if words_of(prompt)]
+    mixed = []
+    for prompt in prompts:
+        words: list[str] = []
+        for donor in rng.sample(pool, min(len(pool), 2 * len(words_of(prompt)))):
+            if len(words) < len(words_of(prompt)) and (fresh := [word for word in donor if word not in words]):
+                words.append(rng.choice(fresh))
+        line = re.search(r"(?m)^Words: (.*)$", prompt.instruction)
+        text = prompt.instruction
+        text = text[: line.start(1)] + ", ".join(words) + text[line.end(1) :] if line and words else text
+        mixed.append(Prompt([*prompt.messages[:-1], message("user", text)]))
+    return mixed

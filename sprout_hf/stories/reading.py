@@ -1,0 +1,135 @@
+"""The story task for the reader: its files, its columns, and instructions for plain stories."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from sprout_hf.assets import SAMPLE_PAIRS, SAMPLE_STORIES
+from sprout_hf.data.messages import as_text, check_exchange, message
+from sprout_hf.data.readers.textfile import TextFile
+from sprout_hf.data.records import Row, Unusable
+from sprout_hf.data.settings import ReadOptions
+from sprout_hf.data.shapes import Purpose, Shape, read_prompt
+from sprout_hf.data.splits import Corpus
+from sprout_hf.data.task import HubFiles, Task
+from sprout_hf.errors import SproutError
+from sprout_hf.options import option
+from sprout_hf.stories.derive import Deriver, WordSlots
+from sprout_hf.stories.files import read_stories
+from sprout_hf.stories.format import FIELDS, STORY_TASK, format_instruction
+
+
+@dataclass
+class StoryOptions(ReadOptions):
+    derive_instructions: bool | None = option(
+        None, "Make instructions for plain text. By default for stories, and not for a text column."
+    )
+    sentence_rate: float = option(0.5, "The share of derived instructions that ask for a sentence.")
+    draws: int = option(1, "Derived instructions for each training story.")
+    drills: int = option(0, "Short excerpts of each training story, with derived instructions of their own.")
+    swap_rate: float = option(0.0, "The share of requested words that a training story trades for an unrelated one.")
+    extra_fields_rate: float = option(0.0, "The share of derived instructions with a rough Summary and more Features.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("sentence_rate", "swap_rate", "extra_fields_rate"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise SproutError(f"--{name} must be between 0 and 1, not {getattr(self, name)}")
+        if self.draws < 0 or self.drills < 0 or not self.draws + self.drills:
+            raise SproutError("--draws and --drills cannot be negative, and one of them must be at least 1")
+
+    @property
+    def task(self) -> Task:
+        return StoryTask(self)
+
+
+class StoryCorpus(Corpus):
+    default_options = StoryOptions
+
+
+def _fields(row: Row) -> dict[str, str]:
+    def text(key: str) -> str:
+        value = row.get(key)
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            return ", ".join(value).strip()
+        return as_text(value, key).strip()
+
+    return {key: text(key) for key in FIELDS}
+
+
+def _story(row: Row) -> Row:
+    if not (story := as_text(row["story"], "story").strip()):
+        raise Unusable("the story is empty")
+    return {"text": story, **_fields(row)}
+
+
+def _request(row: Row) -> Row:
+    return {"prompt": check_exchange(read_prompt(row) or [message("user", format_instruction(_fields(row)))])}
+
+
+def _instructed(task: str, fields: Row, story: str) -> Row:
+    fields = {key: fields.get(key, "") for key in FIELDS}
+    prompt = [message("user", format_instruction(fields, task))]
+    return {"prompt": prompt, "completion": [message("assistant", story)], **fields}
+
+
+_STORIES = Shape("stories", "text", 1, frozenset(["story"]), _story)
+
+
+class StoryTask(Task):
+    shapes = (
+        _STORIES,
+        *(Shape("story fields", "prompt", rank, frozenset([key]), _request) for rank, key in enumerate(FIELDS, 7)),
+    )
+    columns = ("story", *FIELDS)
+    aliases = {"random_sentence": "sentence"}
+    prompt_columns = tuple(FIELDS)
+    hub_files = {
+        "roneneldan/TinyStoriesInstruct": HubFiles(
+            "ee050ed1f8720795be342921335e821856a2b42e",
+            {"train": "TinyStories-Instruct-train.txt", "validation": "TinyStories-Instruct-valid.txt"},
+        ),
+        "roneneldan/TinyStories": HubFiles(
+            "f54c09fd23315a6f9c86f9dc80f725de7d8f9c64", {"train": "TinyStoriesV2-GPT4-train.txt"}
+        ),
+    }
+    samples = {"text": SAMPLE_STORIES, "supervised": SAMPLE_STORIES, "preference": SAMPLE_PAIRS}
+    card_note = " Where a source is plain stories, a program derived the instructions from them."
+
+    def __init__(self, options: StoryOptions) -> None:
+        self.options = options
+
+    @property
+    def rows_per_text(self) -> int:
+        return self.options.draws + self.options.drills
+
+    def read_text(self, file: TextFile) -> Iterator[tuple[int, Row | Unusable]]:
+        return read_stories(file)
+
+    def makes_prompts(self, shape: Shape) -> bool:
+        return self._derives(by_default=shape is _STORIES)
+
+    def expander(self, purpose: Purpose, split: str, seed: int, texts: Iterable[str]) -> Callable[[Row], list[Row]]:
+        options = self.options
+        derive = Deriver(seed, options.sentence_rate, extra_fields_rate=options.extra_fields_rate)
+        if split == "train":
+            slots = WordSlots(texts) if options.swap_rate else None
+            derive = replace(
+                derive, draws=options.draws, drills=options.drills, swap_rate=options.swap_rate, slots=slots
+            )
+        return partial(self._expand, purpose, derive)
+
+    def origin(self, row: Row) -> Row:
+        instructed = "completion" in row and row["prompt"][-1]["content"].startswith(STORY_TASK)
+        return {"text": row["completion"][0]["content"]} if instructed else row
+
+    def _derives(self, by_default: bool) -> bool:
+        return by_default if self.options.derive_instructions is None else self.options.derive_instructions
+
+    def _expand(self, purpose: Purpose, derive: Deriver, row: Row) -> list[Row]:
+        if any(row.get(key) for key in FIELDS):
+            return [_instructed(STORY_TASK, row, row["text"])]
+        is_story = FIELDS.keys() <= row.keys()  # it has the fields, though empty; a text column does not
+        if self._derives(by_default=is_story or purpose == "prompts"):
+            return [_instructed(derived.task, derived.fields, derived.story) for derived in derive(row["text"])]
+        return [{"text": row["text"]}]

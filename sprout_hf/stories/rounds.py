@@ -1,0 +1,96 @@
+"""Rounds of pairs and DPO. Each round samples from, and trains against, the model of the round before."""
+
+import copy
+import json
+import logging
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from sprout_hf.engine.sampler import Sampling
+from sprout_hf.errors import SproutError
+from sprout_hf.interop.cards import RUN_FILE
+from sprout_hf.loading.models import load_model, weights_hash
+from sprout_hf.options import option
+from sprout_hf.runs.stage import train_stage
+from sprout_hf.storage import public_name, read_json, require_free, write_json
+from sprout_hf.stories.pairs import PairOptions, make_pairs
+from sprout_hf.stories.report import write_report
+from sprout_hf.stories.suite import EvaluationOptions, Suite
+from sprout_hf.trainers.configs import DataArguments, ModelArguments
+
+logger = logging.getLogger(__name__)
+
+ROUNDS_FILE = "rounds.json"
+
+
+@dataclass
+class RoundOptions(PairOptions):
+    prompts: str | None = option(None, "Prompts, or stories: pairs come from the training split. Required.")
+    eval_prompts: str | None = option(None, "Held-out prompts. By default the validation split of --prompts.")
+    num_eval_prompts: int = option(200, "How many of them to evaluate on, between rounds.")
+    rounds: int = option(3, "How many rounds. A resume may raise it.")
+    replay_dataset: str | None = option(None, "Plain text to mix into every step, which holds the base loss.")
+
+
+def run_rounds(model_args: ModelArguments, options: RoundOptions, args: Any) -> dict[str, Any] | None:
+    """The evaluation of every round, or None if one paused."""
+    if options.prompts is None or options.rounds < 1:
+        raise SproutError("rounds need --prompts, and --rounds of at least 1")
+    if args.world_size > 1 or args.push_to_hub:
+        raise SproutError("rounds run in one process and upload nothing; `sprout push` the round that you keep")
+    folder = Path(args.output_dir)
+    if not (folder / ROUNDS_FILE).exists():
+        require_free(folder)
+    elif not args.resume:
+        raise SproutError(f"{folder} holds rounds; pass --resume to continue them, or choose another folder")
+    evaluation = EvaluationOptions(options.eval_prompts or options.prompts, num_prompts=options.num_eval_prompts)
+    suite = Suite(replace(evaluation, mix_words=options.mix_words), Sampling())
+    if not options.eval_prompts and not suite.held_out:
+        raise SproutError(f"{options.prompts} has no validation split to evaluate on; pass --eval_prompts")
+    _record_settings(folder / ROUNDS_FILE, model_args, options, args, suite)
+    try:
+        with FileLock(folder / ".lock", timeout=0):
+            return _run(folder, model_args, options, args, suite)
+    except Timeout as error:
+        raise SproutError(f"another run is writing to {folder}") from error
+
+
+def _record_settings(path: Path, model_args: ModelArguments, options: RoundOptions, args: Any, suite: Suite) -> None:
+    settings = args.result_settings() | asdict(model_args) | asdict(options) | suite.report([])["data_sha256"]
+    settings["model_name_or_path"] = weights_hash(load_model(model_args.model_name_or_path)[0])
+    settings |= {key: public_name(settings[key]) for key in ("eval_prompts", "replay_dataset") if settings[key]}
+    del settings["rounds"]
+    settings = json.loads(json.dumps(settings))
+    if not path.exists():
+        write_json(path, {"settings": settings})
+    elif changed := [key for key, value in read_json(path)["settings"].items() if settings.get(key) != value]:
+        raise SproutError(f"cannot resume {path.parent}: {', '.join(changed)} changed")
+
+
+def _run(folder: Path, model_args: ModelArguments, options: RoundOptions, args: Any, suite: Suite) -> Any:
+    model, results = model_args.model_name_or_path, []
+    for number in range(options.rounds + 1):
+        home = folder / f"round-{number}"
+        trained = home / "model"
+        if number and not ((trained / RUN_FILE).exists() and read_json(trained / RUN_FILE)["results"]):
+            logger.info("\nRound %d of %d", number, options.rounds)
+            if not (home / "pairs").exists():
+                pair_options = PairOptions(options.num_prompts, options.num_samples, options.mix_words, options.reward)
+                make_pairs(model, str(options.prompts), home / "pairs", pair_options, Sampling(), args.seed + number)
+            own = copy.copy(args)
+            own.output_dir, own.resume = str(trained), True
+            data_args = DataArguments(dataset_name=str(home / "pairs"), replay_dataset=options.replay_dataset)
+            own.seed = args.seed + number  # other replay windows in each round
+            if train_stage(replace(model_args, model_name_or_path=model), data_args, own) is None:
+                return None
+        model = str(trained) if number else model
+        if not (home / "scores.json").exists():
+            write_json(home / "scores.json", suite.evaluate(model, f"round {number}" if number else "start"))
+        results.append(read_json(home / "scores.json"))
+        logger.info("%s: reward %.2f", results[-1]["name"], results[-1]["scores"]["reward"]["value"])
+        report = suite.report(results)
+        write_report(report, folder / "report.json")
+    return report

@@ -1,0 +1,1 @@
+"""TRL's trainers with the engine attached. They work without a `Run`."""

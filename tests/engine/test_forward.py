@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+import torch
+from helpers import gradients, tiny_model
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from sprout_hf.data.encoding import Document
+from sprout_hf.engine import matmul
+from sprout_hf.engine.attention import LLAMA_STYLE, enable_unpadded
+from sprout_hf.engine.forward import balanced_groups, target_logprobs
+from sprout_hf.engine.sampler import Sampling, sample
+
+OTHERS = {"gpt2": {}, "gemma2": {"sliding_window": 8, "head_dim": 8}, "windowed mistral": {"sliding_window": 8}}
+
+
+def build(kind):
+    if kind in ("sprout", "learned"):
+        return tiny_model(position_embedding_type="rope" if kind == "sprout" else kind)
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.15, "pad_token_id": 0}
+    sizes |= OTHERS.get(kind, {"sliding_window": None}) | {"bos_token_id": 0, "eos_token_id": 0}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind.split()[-1], **sizes)).eval()
+
+
+every_kind = pytest.mark.parametrize("kind", [*LLAMA_STYLE, "learned", *OTHERS])
+
+
+def rows():
+    rng = np.random.default_rng(0)
+    return [(rng.integers(1, 300, length), np.arange(length) >= start) for length, start in ((40, 9), (2, 1), (23, 20))]
+
+
+@every_kind
+def test_unpadded_equals_the_models_own_padded_loss_and_gradient(kind):
+    model, ids, labels = build(kind), torch.zeros(3, 40, dtype=torch.long), torch.full((3, 40), -100)
+    for index, (tokens, scored) in enumerate(rows()):
+        ids[index, : len(tokens)] = torch.tensor(tokens)
+        labels[index, : len(tokens)] = torch.tensor(np.where(scored, tokens, -100))
+    padded = model(ids, attention_mask=ids != 0, labels=labels).loss
+    padded.backward()
+    expected = gradients(model)
+
+    loss = -torch.cat(target_logprobs(model, [Document.from_tokens(*row) for row in rows()])).mean()
+    loss.backward()
+    assert enable_unpadded(model) == (kind not in OTHERS)
+    torch.testing.assert_close(loss, padded)
+    torch.testing.assert_close(gradients(model), expected, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(model(ids, attention_mask=ids != 0, labels=labels).loss, padded)
+
+
+@every_kind
+def test_greedy_sampling_equals_generate_and_its_logprobs_the_trainers(kind):
+    model, prompts = build(kind), [tokens.tolist() for tokens, _ in rows()] * 2
+    expected = [
+        model.generate(torch.tensor([p]), max_new_tokens=14, eos_token_id=None)[0, len(p) :].tolist() for p in prompts
+    ]
+    stop = expected[1][5]  # so that rows leave the batch at different times
+    completions = sample(model, prompts, range(6), Sampling(temperature=0, max_new_tokens=14), {stop})
+    for prompt, tokens, completion in zip(prompts, expected, completions, strict=True):
+        assert completion.stopped == (stop in tokens)
+        assert completion.tokens == (tokens[: tokens.index(stop) + 1] if stop in tokens else tokens)
+        whole = prompt + completion.tokens
+        (trained,) = target_logprobs(model, [Document.from_tokens(whole, np.arange(len(whole)) >= len(prompt))])
+        assert completion.logprobs == pytest.approx(trained.tolist(), abs=1e-4)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("variant", ["whole", "frozen", "checkpointed"])
+def test_onednn_matmul_equal_the_default_ones(monkeypatch, variant):
+    model, documents = build("qwen2").train(), [Document.from_tokens(*row) for row in rows()]  # some layers have a bias
+    model.model.layers[1].requires_grad_(variant != "frozen")
+    if variant == "checkpointed":
+        model.activation_checkpointing_enable()
+    calls, results, linear = [], [], matmul.onednn_linear
+    monkeypatch.setattr(matmul, "onednn_linear", lambda *operands: calls.append(1) or linear(*operands))
+    for preferred in (False, True):
+        monkeypatch.setattr(matmul, "prefers_onednn", lambda preferred=preferred: preferred)
+        logprobs = torch.cat(target_logprobs(model, documents))
+        logprobs.mean().backward()
+        results.append((logprobs, gradients(model)))
+        assert bool(calls) == (preferred and variant != "checkpointed")
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
+def test_groups_are_even_and_hold_everything_once():
+    sizes = np.random.default_rng(0).integers(100, 400, 16).tolist()
+    groups = balanced_groups(sizes, 1000, multiple=2)
+    loads = [sum(sizes[index] for index in group) for group in groups]
+    assert sorted(index for group in groups for index in group) == list(range(16))
+    assert len(groups) % 2 == 0 and max(loads) - min(loads) <= min(sizes) * 1.5 and max(loads) < 1200
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("kind", ["sprout", "llama"])
+def test_variable_length_attention_on_a_gpu(kind):
+    model, documents = build(kind), [Document.from_tokens(*row) for row in rows()]
+    expected = torch.cat(target_logprobs(model, documents))
+    with torch.autocast("cuda", torch.bfloat16):
+        found = torch.cat(target_logprobs(model.cuda(), documents))
+    found.sum().backward()
+    torch.testing.assert_close(found.cpu(), expected, atol=0.15, rtol=0)

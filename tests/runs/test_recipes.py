@@ -1,0 +1,142 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, STORIES, losses, read_jsonl, sprout, trainer_for, uneven_rows, user, write_jsonl
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from sprout_hf.assets import SAMPLE_STORIES
+from sprout_hf.trainers import configs as arguments
+from sprout_hf.training import SFTArguments
+
+
+def test_a_model_overfitted_to_eight_rows_answers_and_stops(tiny, tokenizer):
+    rows = [
+        {"prompt": f"Story {i}?", "completion": story.split("\n")[1][6:30].strip()}
+        for i, story in enumerate(STORIES[:8])
+    ]
+    sprout("sft", model_name_or_path=tiny, dataset_name=write_jsonl("a.jsonl", rows), output_dir="out", max_steps=150,
+           learning_rate=1e-2, per_device_train_batch_size=8, keep_duplicates=True)  # fmt: skip
+    model = AutoModelForCausalLM.from_pretrained("out")
+    for row in rows:
+        inputs = tokenizer.apply_chat_template([user(row["prompt"])], add_generation_prompt=True, return_tensors="pt")
+        assert (
+            tokenizer.decode(model.generate(**inputs)[0, inputs.input_ids.shape[1] :]) == f"{row['completion']}<|end|>"
+        )
+
+
+@pytest.mark.parametrize("positions", ["rope", "learned"])
+def test_pretraining_makes_a_tokenizer_and_a_base_model(positions, capsys):
+    sizes = {"vocab_size": 400, "hidden_size": 32, "num_hidden_layers": 1, "max_position_embeddings": 32}
+    sprout(
+        "pretrain",
+        dataset_name=SAMPLE_STORIES,
+        output_dir="out",
+        num_train_epochs=2,
+        position_embedding_type=positions,
+        **sizes,
+    )
+    validations = [line["eval_loss"] for line in losses("out") if "eval_loss" in line]
+    assert len(validations) == 3 and validations == sorted(validations, reverse=True)
+    assert (
+        len(AutoTokenizer.from_pretrained("out"))
+        == AutoModelForCausalLM.from_pretrained("out").config.vocab_size
+        == 400
+    )
+    capsys.readouterr()
+    sprout("generate", "out", plain=True, prompt="Beep", max_new_tokens=3)
+    assert capsys.readouterr().out.startswith("Beep")
+
+
+def test_long_rows_are_dropped_and_counted_and_the_longest_valid_one_trains(tiny, tokenizer, capsys, refused):
+    fixed = len(tokenizer.encode("<|user|>\nq<|end|>\n<|assistant|>\n<|end|>"))
+    rows = [{"prompt": "q", "completion": "\x01" * (length - fixed)} for length in (257, 258)]
+    sprout("sft", model_name_or_path=tiny, dataset_name=write_jsonl("a.jsonl", rows), output_dir="out", max_steps=1)
+    assert losses("out")[0]["tokens"] == 256 and "1 over_context" in capsys.readouterr().err
+    assert [drop["line"] for drop in read_jsonl("out/dropped.jsonl")] == [2]
+    assert "2 over_context" in refused("sft", model_name_or_path=tiny, dataset_name="a.jsonl", max_length=50)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"model_name_or_path": "nowhere"}, "nowhere: no such model"),
+        ({"dataset_name": "nothing.jsonl"}, "nothing.jsonl: no such file"),
+        ({"dataset_name": "empty.jsonl"}, "empty.jsonl is empty"),
+        ({"load_in_8bit": True}, "--load_in_8bit needs --use_peft"),
+        ({"max_length": 999}, "context + 1"),
+        ({"learning_rate": -1}, "--learning_rate"),
+        ({"use_peft": True, "lora_target_modules": "nope"}, "cannot add LoRA"),
+        ({"learning_rat": 1}, "did you mean learning_rate"),
+        ({"packing": True}, "does not use"),
+        ({"config": "bad.yaml"}, "bad.yaml: unknown key 'epochs'"),
+    ],
+)
+def test_bad_input_leaves_nothing_behind(tiny, refused, flags, cause):
+    Path("empty.jsonl").touch()
+    Path("bad.yaml").write_text("epochs: 3")
+    assert cause in refused("sft", **{"model_name_or_path": tiny, "output_dir": "runs/out"} | flags)
+    assert not Path("runs").exists()
+
+
+def test_config_and_flags_in_either_spelling(tiny):
+    Path("a.yaml").write_text(
+        "learning-rate: 1e-3\nmax_steps: 9\nuse_peft: true\nlora_target_modules: [q_proj, v_proj]"
+    )
+    sprout("sft", "--config", "a.yaml", "--max-steps=2", "--model-name-or-path", tiny, "--output_dir", "out")
+    record = json.loads(Path("out/run.json").read_text())
+    assert (record["settings"]["learning_rate"], record["results"]["steps"]) == (1e-3, 2)
+    assert record["trainable_parameters"] == 2 * 2 * 16 * 64 and record["versions"]["torch"] == torch.__version__
+
+
+@pytest.mark.parametrize("flags", [{"load_in_8bit": True}, {"load_in_4bit": True}, {"activation_checkpointing": True}])
+def test_lora_lowers_the_validation_loss(tiny, flags, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # where it would repack 4-bit weights
+    sprout("sft", model_name_or_path=tiny, output_dir="out", use_peft=True, learning_rate=5e-3, **flags)
+    assert losses("out")[-1]["eval_loss"] < losses("out")[0]["eval_loss"] - 0.1
+
+
+def test_a_trained_model_is_left_unpatched(tiny):
+    trainer, _ = trainer_for("sft", tiny, uneven_rows())
+    assert not [module for module in trainer.model.modules() if "forward" in vars(module)]
+
+
+@pytest.mark.parametrize(
+    ("device", "has_bf16", "expected"), [("cuda", True, "bf16"), ("cuda", False, "fp16"), ("mps", True, None)]
+)
+def test_precision_fits_the_device(monkeypatch, device, has_bf16, expected):
+    monkeypatch.setattr(arguments, "best_device", lambda: device)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
+    monkeypatch.setattr(arguments.SFTConfig, "__post_init__", lambda self: None)  # it would look for the real device
+    args = SFTArguments()
+    assert (args.bf16, args.fp16, args.use_cpu) == (expected == "bf16", expected == "fp16", False)
+
+
+@pytest.mark.parametrize("recipe", ["dpo", "orpo"])
+def test_the_preference_recipes_run_with_no_arguments(recipe, capsys):
+    sprout(recipe)
+    (run,) = Path("runs").iterdir()
+    assert (run / "model.safetensors").exists() and "margin" in capsys.readouterr().out
+
+
+def test_accelerate_launch_with_no_arguments_is_quiet_and_uses_every_core():
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    command = [Path(sys.executable).with_name("accelerate"), "launch", ROOT / "recipes/sft.py"]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=True)
+    assert "embedded sample" in done.stdout and "Warning" not in done.stdout + done.stderr
+    assert torch.cuda.is_available() or f"CPU, {torch.get_num_threads()} thread" in done.stdout
+    sprout("sft", max_steps=1)
+    assert len(list(Path("runs").glob("*/model.safetensors"))) == 2
+
+
+@pytest.mark.skipif(not os.environ.get("SPROUT_TEST_HUB"), reason="set SPROUT_TEST_HUB to download SmolLM2")
+def test_smollm2_with_lora():
+    data = write_jsonl("a.jsonl", uneven_rows(4))
+    flags = {"model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct", "dataset_name": data, "use_peft": True}
+    sprout("check", **flags)
+    sprout("sft", output_dir="out", learning_rate=1e-3, **flags)
+    assert losses("out")[-1]["loss"] < losses("out")[0]["loss"]
