@@ -45,20 +45,25 @@ def finish(arguments: list[str], folder: Path) -> tuple[str, list[dict[str, floa
     return sha256_of(*folder.glob("*model.safetensors")), [line | {"tokens_per_second": 0} for line in lines]
 
 
+def is_saving(folder: Path) -> bool:
+    unsealed = (not (checkpoint / "checkpoint.json").exists() for checkpoint in folder.glob("checkpoint-*"))
+    return any(unsealed) or (folder / ".tmp-save").exists()
+
+
 def kill_once(arguments: list[str], folder: Path, rng: random.Random, in_a_save: bool) -> tuple[bool, bool]:
     """Whether the process was still running, and whether it was saving, when it was killed."""
-    staging, metrics = folder / ".tmp-save", folder / "metrics.jsonl"
+    metrics = folder / "metrics.jsonl"
     before = metrics.stat().st_mtime_ns if metrics.exists() else 0
     process = attempt([*arguments, "--output_dir", str(folder)])
     while process.is_alive() and not (metrics.exists() and metrics.stat().st_mtime_ns > before):
         time.sleep(0.001)
     time.sleep(rng.uniform(0, 0.4))
-    while in_a_save and process.is_alive() and not staging.exists():
+    while in_a_save and process.is_alive() and not is_saving(folder):
         time.sleep(0.001)
     time.sleep(rng.uniform(0, 0.02))
     process.kill()
     process.join()
-    return process.exitcode == -9, staging.exists()
+    return process.exitcode == -9, is_saving(folder)
 
 
 def main() -> None:

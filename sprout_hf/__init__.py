@@ -1,22 +1,27 @@
 """Sprout for Transformers. Importing this package registers the model with the Auto classes."""
 
-import sys
 from importlib import import_module
-from pathlib import Path
 from typing import Any
+
+from sprout_hf.import_hooks import after_import
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "SproutConfig": "model",
     "SproutForCausalLM": "model",
+    "SproutForSequenceClassification": "model",
     "SproutModel": "model",
     "SproutTokenizer": "model",
+    "SproutSFTTrainer": "training",
+    "SproutDPOTrainer": "training",
+    "SproutORPOTrainer": "training",
+    "speed_up": "training",
     "SproutError": "errors",
     "nano_path": "assets",
     "story_instruction": "stories.format",
-    "FineTuning": "runs.iterator",
-    "finetune": "runs.iterator",
+    "FineTuning": "finetuning",
+    "finetune": "finetuning",
 }
 __all__ = list(_HOMES)
 
@@ -27,7 +32,6 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
-# Registering imports torch, which takes seconds. The command does it once it has a model to load.
-_as_module = sys.argv[0] == "-m" and sys.orig_argv[-len(sys.argv)] == __name__
-if Path(sys.argv[0]).name not in ("sprout", "sprout.exe") and not _as_module:
-    import_module(f"{__name__}.model")
+# Registering imports torch, which takes seconds, so it waits until the program wants those libraries.
+after_import("transformers", f"{__name__}.loading.for_transformers")
+after_import("peft", f"{__name__}.loading.for_peft")

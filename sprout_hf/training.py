@@ -1,18 +1,14 @@
 """What a recipe is made of: arguments, a model, data, a trainer and a run."""
 
+from sprout_hf.arguments import DataArguments, DPOArguments, ORPOArguments, PretrainArguments, SFTArguments
 from sprout_hf.runs.examples import load_examples
 from sprout_hf.runs.policy import load_policy, new_policy
 from sprout_hf.runs.run import Run
-from sprout_hf.trainers.configs import (
-    ArchitectureArguments,
-    DataArguments,
-    DPOArguments,
-    ModelArguments,
-    ORPOArguments,
-    PretrainArguments,
-    SFTArguments,
-)
-from sprout_hf.trainers.trainers import SproutDPOTrainer, SproutORPOTrainer, SproutSFTTrainer
+from sprout_hf.runs.settings import ArchitectureArguments, ModelArguments
+from sprout_hf.trainers.dpo import SproutDPOTrainer
+from sprout_hf.trainers.orpo import SproutORPOTrainer
+from sprout_hf.trainers.sft import SproutSFTTrainer
+from sprout_hf.trainers.speed import speed_up
 
 __all__ = [
     "ArchitectureArguments",
@@ -29,4 +25,5 @@ __all__ = [
     "load_examples",
     "load_policy",
     "new_policy",
+    "speed_up",
 ]

@@ -12,6 +12,7 @@ if not os.environ.get("SPROUT_TEST_HUB"):
     os.environ.pop("HF_TOKEN", None)
 
 import pytest
+import torch
 from helpers import STORIES, sprout, tiny_model
 
 from sprout_hf import SproutTokenizer
@@ -59,6 +60,14 @@ def adapter(tmp_path_factory, tuned):
     folder = tmp_path_factory.mktemp("models") / "adapter"
     sprout("sft", model_name_or_path=tuned, output_dir=folder, max_steps=4, learning_rate=1e-2, use_peft=True, lora_r=4)
     return folder
+
+
+@pytest.fixture(params=[1, 2], ids=["one thread", "two lanes"])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield request.param
+    torch.set_num_threads(before)
 
 
 @pytest.fixture

@@ -1,10 +1,15 @@
 import json
+import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
+from datasets import Dataset
 from safetensors.torch import load_file
+from transformers import TrainerCallback
 
 from sprout_hf import SproutConfig, SproutForCausalLM
 from sprout_hf.assets import SAMPLE_STORIES
@@ -13,6 +18,7 @@ from sprout_hf.runs.stage import build_trainer
 from sprout_hf.training import DataArguments, DPOArguments, ModelArguments, ORPOArguments, SFTArguments
 
 ROOT = Path(__file__).parent.parent
+ACCELERATE = str(Path(sys.executable).with_name("accelerate"))
 STORIES = [story.strip() for story in SAMPLE_STORIES.read_text().split("<|endoftext|>") if story.strip()]
 WITHOUT_PACKAGE = "import sys; sys.modules['sprout_hf'] = None\n"  # makes every import of it fail
 
@@ -79,6 +85,51 @@ def trainer_for(method, model, rows, model_settings=None, data_settings=None, **
     model_args = ModelArguments(str(model), **model_settings or {})
     data_args = DataArguments(**{"validation_fraction": 0} | (data_settings or {}))
     return build_trainer(model_args, data_args, cls(use_cpu=True, **settings), rows=rows)
+
+
+def chat_rows(rows):
+    """Rows of strings, in TRL's conversational form."""
+    return Dataset.from_list([{k: [(user if k == "prompt" else assistant)(v)] for k, v in row.items()} for row in rows])
+
+
+class Gradients(TrainerCallback):
+    """Each update's gradients."""
+
+    def __init__(self):
+        self.steps = []
+
+    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        self.steps.append({name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None})
+
+
+def trained(trainer):
+    """The log, without its timings, and the gradients of `trainer.train()`."""
+    trainer.add_callback(gradients := Gradients())
+    trainer.train()
+    timings = ("runtime", "per_second", "preparation_time")
+    log = [{k: v for k, v in line.items() if not k.endswith(timings)} for line in trainer.state.log_history]
+    assert gradients.steps and all(any(own.any() for own in step.values()) for step in gradients.steps)
+    return log, gradients.steps
+
+
+def assert_same_training(ours, stock, but=()):
+    logs = ([{k: v for k, v in line.items() if not k.endswith(but)} for line in run[0]] for run in (ours, stock))
+    for line, expected in zip(*logs, strict=True):
+        assert line == pytest.approx(expected, rel=3e-4, abs=3e-4)
+    for found, expected in zip(ours[1], stock[1], strict=True):
+        largest = max(float(own.abs().max()) for own in expected.values())
+        torch.testing.assert_close(found, expected, atol=2e-4 * largest, rtol=1e-3)
+
+
+def on_two_ranks(script, *words):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    launch = [ACCELERATE, "launch", "--config_file", ROOT / "recipes/accelerate/cpu_ranks.yaml"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [*launch, "--main_process_port", port, script, *map(str, words)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
 
 
 def weights(folder):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 NANO = "sprout-nano"
+EXAMPLE_REQUEST = "Write a short story.\nWords: cat, river, brave"  # of the kind that it was trained on
 SAMPLE_STORIES = Path(__file__).with_name("sample-stories.txt")
 SAMPLE_PAIRS = Path(__file__).with_name("sample-pairs.jsonl")
 

@@ -3,40 +3,68 @@
 import argparse
 import dataclasses
 import difflib
-import json
+import os
+import textwrap
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args, get_type_hints
 
 import yaml
 from transformers import HfArgumentParser
 
+from sprout_hf.cli.process import tune_process
 from sprout_hf.errors import SproutError, blame
-from sprout_hf.runs.machine import tune_process
+from sprout_hf.storage import Json
+
+# The settings of TRL and Transformers that `--help` explains. It only lists the others.
+_EXPLAINED = {
+    *("num_train_epochs", "max_steps", "lr_scheduler_kwargs", "optim_args", "weight_decay", "adam_beta1"),
+    *("adam_epsilon", "max_grad_norm", "fp16", "seed", "data_seed", "dataloader_drop_last", "beta", "loss_weights"),
+    *("loss_type", "gradient_accumulation_steps", "activation_checkpointing", "use_cpu", "report_to", "run_name"),
+    *("save_steps", "push_to_hub", "hub_private_repo", "hub_model_id", "packing", "trust_remote_code", "use_peft"),
+    *("lora_r", "lora_alpha", "lora_target_modules", "load_in_8bit", "load_in_4bit", "dtype", "model_revision"),
+}
 
 
 class Parser(HfArgumentParser):
-    """A dataclass with an `honoured` set offers only those of its fields."""
+    """A dataclass's `inapplicable` fields are refused."""
 
     def __init__(self, name: str, description: str | None, *classes: type) -> None:
-        self.refused = {
-            field.name
-            for cls in classes
-            for field in dataclasses.fields(cls)
-            if field.name not in getattr(cls, "honoured", [field.name])
-        }
+        self.refused = {name for cls in classes for name in getattr(cls, "inapplicable", ())}
+        hints = {name: hint for cls in classes for name, hint in get_type_hints(cls).items()}
+        self._optional = {name for name, hint in hints.items() if type(None) in get_args(hint)}
+        self._switches = {name for name, hint in hints.items() if hint in (bool, bool | None)}
+        owners = [
+            base for cls in classes for base in cls.__mro__ if not base.__module__.startswith(("trl.", "transformers."))
+        ]
+        self._only_listed = (
+            hints.keys() - _EXPLAINED - {n for base in owners for n in vars(base).get("__annotations__", ())}
+        )
+        self._listed: list[str] = []
         options = {"allow_abbrev": False, "formatter_class": _Help, "usage": argparse.SUPPRESS}
         super().__init__(list(classes), prog=f"sprout {name}", description=description, **options)
         self.usage = None if not classes else f"sprout {name} [options]"
         self.add_argument("--config", metavar="FILE", help="A YAML file of settings, which flags override.")
 
-    def add_argument(self, *names: str, **options: Any) -> Any:
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action | None:  # type: ignore[override]
         flags = [name[2:] for name in names if name.startswith("--")]
-        if flags and options.get("dest", flags[0].replace("-", "_")) in self.refused:
+        dest = options.get("dest", flags[0].replace("-", "_")) if flags else None
+        if dest in self.refused:
             return None
+        if dest in self._switches and "action" not in options:  # Transformers wants a value where the default is None
+            options |= {"nargs": "?", "const": True}
+        if dest in self._only_listed:
+            options["help"] = argparse.SUPPRESS
+            self._listed.append(names[0])
         spellings = [f"--{flag.replace(old, new)}" for flag in flags for old, new in ("-_", "_-")]
         return super().add_argument(*dict.fromkeys([*names, *spellings]), **options)
+
+    def format_help(self) -> str:
+        listed = textwrap.fill(
+            " ".join(self._listed), 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
+        )
+        return super().format_help() + (f"\nalso, as in TRL and Transformers:\n{listed}\n" if self._listed else "")
 
     def error(self, message: str) -> NoReturn:
         raise SproutError(f"{message} (see `{self.prog} --help`)")
@@ -45,13 +73,23 @@ class Parser(HfArgumentParser):
         """An instance of each dataclass, then a namespace with the other arguments."""
         finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         finder.add_argument("--config", nargs="?")
-        if config := finder.parse_known_args(argv)[0].config:
-            # Through the same conversions as flags, so that YAML's `1e-3`, which is a string, becomes a number.
-            argv = [*self._config_flags(config), "--config", config, *argv]
+        problems = []
+        if name := finder.parse_known_args(argv)[0].config:
+            config = read_config(name)
+            _set_environment(name, config.pop("env", None) or {})
+            strange = [str(key) for key in config if f"--{key}" not in self._option_string_actions or key == "config"]
+            problems += [f"{name}: {self._unknown(strange, 'key')}"] if strange else []
+            known = (
+                word for key, value in config.items() if str(key) not in strange for word in self._apply(key, value)
+            )
+            argv = [*known, "--config", name, *argv]
         namespace, unknown = self.parse_known_intermixed_args(argv)
-        if unknown:
-            flag = next((word for word in unknown if word.startswith("-")), None)
-            self.error(self._unknown(flag.lstrip("-").split("=")[0], "flag") if flag else f"unexpected {unknown[0]!r}")
+        if flags := [
+            word.lstrip("-").split("=")[0] for word in unknown if word.startswith("-") and not word[1:2].isdigit()
+        ]:
+            problems.append(self._unknown(flags, "flag"))
+        if problems or unknown:
+            self.error("; ".join(problems) or f"unexpected {unknown[0]!r}")
         instances = []
         for cls in self.dataclass_types:
             names = [field.name for field in dataclasses.fields(cls) if field.init and hasattr(namespace, field.name)]
@@ -59,24 +97,41 @@ class Parser(HfArgumentParser):
                 instances.append(cls(**{name: vars(namespace).pop(name) for name in names}))
         return (*instances, namespace)
 
-    def _config_flags(self, name: str) -> list[str]:
-        flags = []
-        for key, value in read_config(name).items():
-            if f"--{key}" not in self._option_string_actions or key == "config":
-                raise SproutError(f"{name}: {self._unknown(str(key), 'key')}")
-            if self._option_string_actions[f"--{key}"].nargs == 0:
-                flags += [f"--{key}"] if value else []
-            elif isinstance(value, list):
-                flags += [f"--{key}", *map(str, value)]
-            elif value is not None:
-                flags.append(f"--{key}={json.dumps(value) if isinstance(value, dict) else value}")
-        return flags
+    def _apply(self, key: str, value: object) -> list[str]:
+        """A config's setting becomes flags, so that YAML's `1e-3`, which is a string, is converted as they are.
 
-    def _unknown(self, name: str, kind: str) -> str:
-        if name.replace("-", "_") in self.refused:
-            return f"{name} is a setting of TRL or Transformers that `{self.prog}` does not use"
-        close = difflib.get_close_matches(name, [action.dest for action in self._actions], 1)
-        return f"unknown {kind} {name!r}" + (f"; did you mean {close[0]}?" if close else "")
+        What a flag cannot say becomes the default instead.
+        """
+        action = self._option_string_actions[f"--{key}"]
+        if action.nargs == 0:
+            return [f"--{key}"] if value else []
+        if value is False and action.dest.endswith("_strategy"):  # YAML reads `no` so
+            value = "no"
+        if isinstance(value, list) and value and action.nargs in ("+", "*") and not isinstance(value[0], dict):
+            return [f"--{key}", *map(str, value)]
+        if value is None and action.dest not in self._optional:
+            return []
+        takes_anything = action.type not in (int, float) and action.dest not in self._switches
+        if value is None or (takes_anything and isinstance(value, list | dict | bool)):
+            self.set_defaults(**{action.dest: value})
+            return []
+        return [f"--{key}={value}"]
+
+    def _unknown(self, names: list[str], kind: str) -> str:
+        def describe(name: str) -> str:
+            if name.replace("-", "_") in self.refused:
+                return f"{name!r} (`{self.prog}` has no use for it)"
+            close = difflib.get_close_matches(name, [action.dest for action in self._actions], 1, 0.75)
+            return f"{name!r} (did you mean {close[0]}?)" if close else repr(name)
+
+        return f"unknown {kind}{'s' * (len(names) > 1)} {', '.join(map(describe, names))}"
+
+
+def _set_environment(config: str, variables: object) -> None:
+    """TRL's `env` key."""
+    if not isinstance(variables, dict):
+        raise SproutError(f"{config}: env must hold `NAME: value` lines")
+    os.environ.update({str(name): str(value) for name, value in variables.items()})
 
 
 class _Help(argparse.HelpFormatter):
@@ -102,7 +157,7 @@ def config_path(name: str) -> Path:
     raise SproutError(f"{name}: no such config")
 
 
-def read_config(name: str) -> dict[str, Any]:
+def read_config(name: str) -> Json:
     with blame(f"cannot read {name}"):
         try:
             config = yaml.safe_load(config_path(name).read_bytes())

@@ -4,62 +4,46 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
+from sprout_hf.arguments import RECIPES
 from sprout_hf.cli.arguments import parse_recipe
 from sprout_hf.cli.console import command, printable
 from sprout_hf.data.encoding import Tokens
-from sprout_hf.runs.examples import read_tokens
-from sprout_hf.runs.preflight import estimate_cost, row_lengths, run_checks
+from sprout_hf.runs.preflight import estimate_cost, run_checks, sequence_lengths, sequences_of
 from sprout_hf.runs.reporting import announce
 from sprout_hf.runs.stage import build_trainer
-from sprout_hf.training import (
-    ArchitectureArguments,
-    DataArguments,
-    DPOArguments,
-    ModelArguments,
-    ORPOArguments,
-    PretrainArguments,
-    SFTArguments,
-)
 
-_RECIPES = {
-    "sft": (ModelArguments, DataArguments, SFTArguments),
-    "dpo": (ModelArguments, DataArguments, DPOArguments),
-    "orpo": (ModelArguments, DataArguments, ORPOArguments),
-    "pretrain": (ArchitectureArguments, DataArguments, PretrainArguments),
-}
 _RECORDS = 12_000  # read from each split
 
 
 @command
 def main(argv: Sequence[str]) -> None:
-    recipe, argv = (argv[0], argv[1:]) if argv and argv[0] in _RECIPES else ("sft", argv)
-    model_args, data_args, args = parse_recipe(f"check {recipe}", __doc__, argv, *_RECIPES[recipe])
-    output_dir, args.report_to = args.output_dir, []
+    recipe, argv = (argv[0], argv[1:]) if argv and argv[0] in RECIPES else ("sft", argv)
+    model_args, data_args, args = parse_recipe(f"check {recipe}", __doc__, argv, *RECIPES[recipe])
+    output_dir, args.report_to, args.push_to_hub = args.output_dir, [], False
     with tempfile.TemporaryDirectory(prefix="sprout-") as args.output_dir:  # the trainer creates its folder
         trainer, examples = build_trainer(model_args, data_args, args, limit=_RECORDS)
     args.output_dir = f"{output_dir} (not written by this check)"
     announce(trainer, getattr(model_args, "model_name_or_path", "a new Sprout model"), examples)
-    share = examples.corpus.share_read if examples.corpus.tallies["train"].source >= _RECORDS else 1.0
-    if share < 1:
+    if (share := examples.share_read) < 1:
         print(f"Only the first {_RECORDS:,} records, about {share:.1%} of the data, were read.")
-    if not any(tally.reasons for tally in examples.corpus.tallies.values()):
+    if examples.tallies and not any(tally.reasons for tally in examples.tallies.values()):
         print("Nothing would be dropped.")
 
     print(f"\nAn example, with its trained tokens {_mark('marked')}:\n")
-    for sequence in read_tokens(examples.train, [0])[0]:
+    for sequence in sequences_of(trainer, trainer.train_dataset[0]):
         print(_highlight(trainer.processing_class, sequence), end="\n\n")
-    print(f"Tokens in a row:\n{_histogram(row_lengths(examples.train))}\n")
+    print(f"Tokens in a row:\n{_histogram(sequence_lengths(trainer, trainer.train_dataset).flatten())}\n")
     checks = run_checks(trainer, examples)
     for check in checks:
         print(f"FAILED  {check.name}: {check.problem}" if check.problem else f"ok      {check.name}")
     if any(check.problem for check in checks):
         sys.exit(1)
 
-    cost = estimate_cost(trainer, examples, share)
+    cost = estimate_cost(trainer, share)
     minutes = cost.seconds / 60
     duration = (
         f"{minutes / 60:,.1f} h" if minutes > 120 else f"{minutes:.0f} min" if minutes > 2 else f"{cost.seconds:.0f} s"
@@ -74,7 +58,7 @@ def _mark(text: str) -> str:
     return f"\033[32m{text}\033[0m" if sys.stdout.isatty() else f"[[{text}]]"
 
 
-def _highlight(tokenizer: Any, sequence: Tokens) -> str:
+def _highlight(tokenizer: PreTrainedTokenizerBase, sequence: Tokens) -> str:
     runs = groupby(zip(sequence.ids.tolist(), sequence.weights != 0, strict=True), key=lambda pair: pair[1])
     pieces = [(trained, printable(tokenizer.decode([token for token, _ in run]))) for trained, run in runs]
     return "".join(_mark(text) if trained else text for trained, text in pieces)

@@ -6,9 +6,9 @@ from pathlib import Path
 from sprout_hf.assets import NANO
 from sprout_hf.cli.arguments import Parser
 from sprout_hf.cli.console import command, format_table
+from sprout_hf.cli.process import tune_process
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.loading.names import locate
-from sprout_hf.runs.machine import tune_process
 from sprout_hf.stories.report import comparison, write_report
 from sprout_hf.stories.suite import EvaluationOptions, Suite
 

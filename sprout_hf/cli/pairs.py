@@ -6,8 +6,8 @@ from pathlib import Path
 from sprout_hf.assets import NANO
 from sprout_hf.cli.arguments import Parser
 from sprout_hf.cli.console import command
+from sprout_hf.cli.process import tune_process
 from sprout_hf.engine.sampler import Sampling
-from sprout_hf.runs.machine import tune_process
 from sprout_hf.stories.pairs import PairOptions, make_pairs
 
 

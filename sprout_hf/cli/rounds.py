@@ -7,13 +7,13 @@ from sprout_hf.cli.arguments import parse_recipe
 from sprout_hf.cli.console import command, format_table
 from sprout_hf.stories.report import comparison
 from sprout_hf.stories.rounds import RoundOptions, run_rounds
-from sprout_hf.training import DPOArguments, ModelArguments
+from sprout_hf.training import DataArguments, DPOArguments, ModelArguments
 
 
 @command
 def main(argv: Sequence[str]) -> None:
     model_args, options, args = parse_recipe("rounds", __doc__, argv, ModelArguments, RoundOptions, DPOArguments)
-    if report := run_rounds(model_args, options, args):
+    if report := run_rounds(model_args, options, DataArguments(), args):
         print(f"\n{format_table(comparison(report))}\n")
         print(f"The last model is {Path(args.output_dir, f'round-{options.rounds}', 'model')}")
         print(f"The report is {Path(args.output_dir, 'report.html')}")

@@ -1,5 +1,6 @@
 """Gradients, optimizer steps and saved states of one LoRA adapter."""
 
+import copy
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -27,7 +29,7 @@ from sprout_hf.data.encoding import Document
 from sprout_hf.engine.forward import balanced_groups, micro_batch_tokens, score, target_logprobs
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.loading.adapters import ADAPTER_CONFIG, name_adapter_base
-from sprout_hf.loading.models import context_of, replica
+from sprout_hf.loading.models import context_of
 from sprout_hf.storage import FORMAT_VERSION, new_folder_name, staged_folder
 
 CustomLoss = Callable[[list[Datum], list[Tensor]], tuple[Tensor, dict[str, float]]]
@@ -88,8 +90,7 @@ class TrainingClient:
         def snapshot() -> SamplingClient:
             if name is not None:
                 self._save("sampler_weights", name, False, with_optimizer=False)
-            copied = replica(self._model, lambda p: p.detach().clone() if p.requires_grad else p.detach())
-            return SamplingClient(copied, self._tokenizer)
+            return SamplingClient(_snapshot(self._model), self._tokenizer)
 
         return self._queue.submit(snapshot).result()
 
@@ -186,3 +187,10 @@ class TrainingClient:
 
 def _output(logprobs: Sequence[Tensor], metrics: dict[str, float]) -> ForwardBackwardOutput:
     return ForwardBackwardOutput([{"logprobs": TensorData.from_torch(own)} for own in logprobs], metrics)
+
+
+def _snapshot(model: PeftModel) -> PeftModel:
+    """A copy of the trained weights, on the original's frozen ones."""
+    frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
+    trained = {id(p): torch.nn.Parameter(p.detach().clone()) for p in model.parameters() if p.requires_grad}
+    return copy.deepcopy(model, trained | {id(item): item for item in (*frozen, *model.buffers(), model.config)})

@@ -19,11 +19,11 @@ from sprout_hf.storage import public_name, sha256_of, staged_folder, write_json
 
 Features = Mapping[str, datasets.Value | datasets.List]
 
-_MESSAGES = datasets.List({"role": datasets.Value("string"), "content": datasets.Value("string")})
+MESSAGES = datasets.List({"role": datasets.Value("string"), "content": datasets.Value("string")})
 _TEXT = datasets.Value("string")
 FEATURES = {
-    "supervised": {"prompt": _MESSAGES, "completion": _MESSAGES},
-    "preference": {"prompt": _MESSAGES, "chosen": _MESSAGES, "rejected": _MESSAGES},
+    "supervised": {"prompt": MESSAGES, "completion": MESSAGES},
+    "preference": {"prompt": MESSAGES, "chosen": MESSAGES, "rejected": MESSAGES},
     "text": {"text": _TEXT},
 }
 

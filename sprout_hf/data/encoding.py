@@ -33,6 +33,7 @@ class Document:
     inputs: np.ndarray
     targets: np.ndarray  # IGNORE where nothing is scored
     weights: np.ndarray  # one for each scored target
+    positions: np.ndarray | None = None  # by default they count from 0
 
     @classmethod
     def from_tokens(cls, ids: Sequence[int] | np.ndarray, weights: Sequence[float] | np.ndarray) -> "Document":
@@ -90,9 +91,12 @@ class Encoder:
         max_length: int,
         every_turn: bool = False,
         weigher: TokenWeigher | None = None,
+        truncation: str | None = None,
+        whole_rows: bool = False,
     ) -> None:
+        """Without a `truncation`, TRL's `truncation_mode`, a long row is unusable. `whole_rows` scores prompts too."""
         self.tokenizer, self.max_length = tokenizer, max_length
-        self.every_turn, self.weigher = every_turn, weigher
+        self.every_turn, self.weigher, self.truncation, self.whole_rows = every_turn, weigher, truncation, whole_rows
         self.check = TextCheck(tokenizer)
         self._special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._special |= set(tokenizer.all_special_ids)
@@ -126,18 +130,24 @@ class Encoder:
         else:
             keys = ["completion"] if "completion" in row else ["chosen", "rejected"]
             sequences = [self._conversation(row["prompt"] + row[key]) for key in keys]
-        if (length := max(len(sequence.ids) for sequence in sequences)) > self.max_length:
-            raise Unusable(f"{length} tokens, over the limit of {self.max_length}", "over_context")
+        if (excess := max(len(sequence.ids) for sequence in sequences) - self.max_length) <= 0:
+            return tuple(sequences)
+        # The sides of a pair lose the same start, so that they still share their prompt.
+        kept = slice(excess, None) if self.truncation == "keep_end" else slice(self.max_length)
+        sequences = [Tokens(own.ids[kept], np.r_[np.float32(0), own.weights[kept][1:]]) for own in sequences]
+        if not self.truncation or not all(own.weights.any() for own in sequences):
+            raise Unusable(f"{self.max_length + excess} tokens, over the limit of {self.max_length}", "over_context")
         return tuple(sequences)
 
-    def windows(self, texts: Iterable[str]) -> Iterator[Tokens]:
+    def windows(self, texts: Iterable[str], length: int | None = None) -> Iterator[Tokens]:
         """Texts, each followed by the separator, in consecutive windows. Every token but the first is a target once."""
         stream: list[int] = []
+        length = length or self.max_length
         for text in texts:
             stream += [*self.text(text), self.separator]
-            starts = range(0, len(stream) - self.max_length + 1, self.max_length - 1)
-            yield from (_window(stream[start : start + self.max_length]) for start in starts)
-            del stream[: len(starts) * (self.max_length - 1)]
+            starts = range(0, len(stream) - length + 1, length - 1)
+            yield from (_window(stream[start : start + length]) for start in starts)
+            del stream[: len(starts) * (length - 1)]
         if len(stream) > 1:
             yield _window(stream)
 
@@ -154,7 +164,7 @@ class Encoder:
     def _conversation(self, messages: list[Message]) -> Tokens:
         start, ids = self._turn(messages)
         weights = np.zeros(len(ids), np.float32)
-        weights[start:] = 1
+        weights[1 if self.whole_rows else start :] = 1
         for end in range(2, len(messages)) if self.every_turn else ():
             if messages[end - 1]["role"] == "assistant":
                 turn_start, turn_ids = self._turn(messages[:end])

@@ -1,6 +1,6 @@
 """How data is read: the options that `sprout prepare` and the recipes share."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from sprout_hf.data.task import Task
 from sprout_hf.errors import SproutError
@@ -16,10 +16,18 @@ class ReadOptions:
     columns: str | None = option(None, "Which columns to read, as in prompt=question,completion=answer.")
     strict: bool = option(False, "Make the first dropped row an error.")
     keep_duplicates: bool = option(False, "Keep rows that repeat within a split.")
+    _: KW_ONLY
+    dataset_train_split: str | None = option(None, "The split to train on. By default found by its name.")
+    dataset_test_split: str | None = option(None, "The split to validate on. By default validation, or else test.")
 
     def __post_init__(self) -> None:
         if not 0 <= self.validation_fraction < 1:
             raise SproutError(f"--validation_fraction must be at least 0 and below 1, not {self.validation_fraction}")
+
+    @property
+    def named_splits(self) -> dict[str, str]:
+        names = {"train": self.dataset_train_split, "validation": self.dataset_test_split}
+        return {split: name for split, name in names.items() if name}
 
     @property
     def task(self) -> Task:

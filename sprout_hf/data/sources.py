@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,8 @@ _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".tx
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|notice)(\.|$)|(stats|expected|dataset_infos?|dropped)\.jsonl?$", re.I)
 _VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval)(?![a-z])", re.I)
 _TEST = re.compile(r"(?<![a-z])test(?![a-z])", re.I)
+_SHARD = re.compile(r"-\d+(-of-\d+.*)?$")
+_TRLS_NAMES = {"train": "train", "validation": "test"}
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.I)
 
 
@@ -53,59 +56,89 @@ def looks_like_hub_id(name: str) -> bool:
     return not Path(name).parent.exists() and Path(name).suffix not in _DATA_SUFFIXES | {".gz", ".pt", ".model"}
 
 
-def find_sources(name: str, task: Task, config: str | None = None, splits: Collection[str] = SPLITS) -> Sources:
-    """`splits` spares the download of a split that is not wanted."""
-    path = Path(name).expanduser()
+def find_sources(
+    name: str,
+    task: Task,
+    config: str | None = None,
+    splits: Collection[str] = SPLITS,
+    named: Mapping[str, str] | None = None,
+) -> Sources:
+    """`splits` spares the download of a split that is not wanted. `named` has the data's own names for them."""
+    path, named = Path(name).expanduser(), named or {}
     if path.is_dir():
-        return _folder_sources(path, task)
+        return _folder_sources(path, task, named)
     if path.is_file():
+        _named_sources(name, {}, named)
         return Sources(train=[_file_source(path, task)])
     if not looks_like_hub_id(name):
         raise SproutError(f"{name}: no such file or folder")
     with blame(f"{name} is no local path, and the Hub did not give it"):
-        return _hub_sources(name, task, config, splits)
+        return _hub_sources(name, task, config, splits, named)
 
 
-def _folder_sources(folder: Path, task: Task) -> Sources:
-    stats = folder / STATS_FILE
-    sources = Sources(prepared=stats.is_file() and "format_version" in read_json(stats))
-    tests: list[Source] = []
+def _named_sources(data: str, found: Mapping[str, list[Source]], named: Mapping[str, str]) -> dict[str, list[Source]]:
+    """The splits that the user named. TRL's defaults stand in many configs, so those may be absent."""
+    for split, name in named.items():
+        if name not in found and name != _TRLS_NAMES[split]:
+            raise SproutError(f"{data} has no split {name!r}" + (f", only: {', '.join(found)}" if found else ""))
+    return {split: found[name] for split, name in named.items() if name in found}
+
+
+def _folder_sources(folder: Path, task: Task, named: Mapping[str, str]) -> Sources:
+    files, by_name = {}, defaultdict(list)
     for path in sorted(folder.rglob("*")):
         relative = path.relative_to(folder)
         if not path.is_file() or any(part.startswith(".") for part in relative.parts) or _NOT_DATA.match(path.name):
             continue
         if _suffix(path) not in _DATA_SUFFIXES:
             logger.warning("Not read, since it is no data file: %s", path)
-        elif _TRAIN.search(str(relative)) or not (_VALIDATION.search(str(relative)) or _TEST.search(str(relative))):
-            sources.train.append(_file_source(path, task))
-        else:
-            (sources.validation if _VALIDATION.search(str(relative)) else tests).append(_file_source(path, task))
-    if tests and sources.validation:
-        logger.warning("Not read, since it is a test split: %s", ", ".join(source.name for source in tests))
-    sources.validation = sources.validation or tests
-    if not sources.train and not sources.validation:
+            continue
+        files[str(relative)] = source = _file_source(path, task)
+        for name in {*relative.parts[:-1], _SHARD.sub("", path.name.partition(".")[0])}:
+            by_name[name].append(source)
+    if not files:
         raise SproutError(f"{folder} holds no data file ({', '.join(sorted(_DATA_SUFFIXES))})")
-    return sources
+
+    chosen = _named_sources(str(folder), by_name, named)
+    guessed: dict[str, list[Source]] = {"train": [], "validation": [], "test": []}
+    for name, source in files.items():
+        if not any(source in own for own in chosen.values()):
+            held_out = "validation" if _VALIDATION.search(name) else "test" if _TEST.search(name) else "train"
+            guessed["train" if _TRAIN.search(name) else held_out].append(source)
+    train = chosen.get("train") or guessed["train"]
+    validation = chosen.get("validation") or guessed["validation"] or guessed["test"]
+    if unread := [source.name for source in files.values() if source not in (*train, *validation)]:
+        logger.warning("Not read, since it is %s: %s", "another split" if chosen else "a test split", ", ".join(unread))
+    stats = folder / STATS_FILE
+    return Sources(train, validation, prepared=stats.is_file() and "format_version" in read_json(stats))
 
 
-def _hub_sources(name: str, task: Task, config: str | None, splits: Collection[str]) -> Sources:
-    if pinned := task.hub_files.get(name):
+def _hub_sources(
+    name: str, task: Task, config: str | None, splits: Collection[str], named: Mapping[str, str]
+) -> Sources:
+    if (pinned := task.hub_files.get(name)) and all(own in (split, _TRLS_NAMES[split]) for split, own in named.items()):
         download = partial(hf_hub_download, name, repo_type="dataset", revision=pinned.revision)
         wanted = {split: file for split, file in pinned.files.items() if split in splits} or pinned.files
         return Sources(**{split: [_file_source(Path(download(file)), task)] for split, file in wanted.items()})  # type: ignore[arg-type]
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    found = datasets.load_dataset(name, config)
-    sources = Sources()
-    for chosen, patterns in ((sources.train, [_TRAIN]), (sources.validation, [_VALIDATION, _TEST])):
-        matches = [[split for split in found if pattern.search(split)] for pattern in patterns]
-        if best := next(filter(None, matches), []):
+    found = {
+        split: [dataset_source(rows, f"{name}[{split}]")] for split, rows in datasets.load_dataset(name, config).items()
+    }
+    chosen = _named_sources(name, found, named)
+    for split, patterns in (("train", [_TRAIN]), ("validation", [_VALIDATION, _TEST])):
+        matches = [[own for own in found if pattern.search(own) and own not in named.values()] for pattern in patterns]
+        if split not in chosen and (best := next(filter(None, matches), [])):
             if len(best) > 1:
-                raise SproutError(f"{name} has several such splits ({', '.join(best)}); download the one you want")
-            label = f"{name}[{best[0]}]"
-            chosen.append(Source(label, partial(_read_dataset, label, found[best[0]]), found[best[0]].data.nbytes))
-    if not sources.train and not sources.validation:
+                flag = f"--dataset_{_TRLS_NAMES[split]}_split"
+                raise SproutError(f"{name} has several such splits ({', '.join(best)}); choose one with {flag}")
+            chosen[split] = found[best[0]]
+    if not chosen:
         raise SproutError(f"{name} has no train or validation split, only: {', '.join(found)}")
-    return sources
+    return Sources(chosen.get("train", []), chosen.get("validation", []))
+
+
+def dataset_source(rows: datasets.Dataset, name: str) -> Source:
+    return Source(name, partial(_read_dataset, name, rows), rows.data.nbytes)
 
 
 def memory_source(rows: Collection[Row], name: str = "the given rows") -> Source:

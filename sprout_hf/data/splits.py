@@ -17,7 +17,7 @@ from sprout_hf.data.settings import ReadOptions
 from sprout_hf.data.shapes import Columns, Kind, Purpose, Shape, recognise
 from sprout_hf.data.sources import SPLITS, Source, Sources, find_sources, memory_source
 from sprout_hf.data.tally import Drop, Tally
-from sprout_hf.data.workers import parallel_map
+from sprout_hf.data.workers import parallel_map, usable_cores
 from sprout_hf.errors import SproutError
 from sprout_hf.progress import progress_bar
 
@@ -60,28 +60,24 @@ class Corpus:
 
     def __init__(
         self,
-        data: Sequence[str | Source],
+        data: Sequence[str | Source | Sources],
         purpose: Purpose = "any",
         options: ReadOptions | None = None,
         encoder: Encoder | None = None,
         seed: int = 0,
         splits: Sequence[str] = SPLITS,
+        workers: int | None = None,
     ) -> None:
         self.purpose, self.options, self.encoder, self.seed = purpose, options or self.default_options(), encoder, seed
         self.task = task = self.options.task
         self.tallies = {split: Tally() for split in SPLITS}
         self.on_drop: Callable[[Drop], object] = lambda drop: None
-        self.share_read = 0.0
+        self.share_read, self._workers = 0.0, workers
         self._columns = Columns(self.options.columns, task.columns, task.aliases)
         self._check = encoder.check if encoder else TextCheck()
         self._seen: dict[str, set[int]] = {split: set() for split in SPLITS}
 
-        found = [
-            Sources([item])
-            if isinstance(item, Source)
-            else find_sources(item, task, self.options.dataset_config, splits)
-            for item in data
-        ]
+        found = [self._find(item, splits) for item in data]
         self._prepared = bool(found) and all(sources.prepared for sources in found)
         self.sources = {split: [source for sources in found for source in getattr(sources, split)] for split in SPLITS}
         if self.options.validation:
@@ -123,6 +119,11 @@ class Corpus:
         names = ", ".join(source.name for source in self.sources[split] or chain(*self.sources.values()))
         drops = "; ".join(self.tallies[split].describe_drops())
         return SproutError(f"{names}: no usable {split} row" + (f". Dropped: {drops}" if drops else ""))
+
+    def _find(self, item: str | Source | Sources, splits: Sequence[str]) -> Sources:
+        if isinstance(item, str):
+            return find_sources(item, self.task, self.options.dataset_config, splits, self.options.named_splits)
+        return Sources([item]) if isinstance(item, Source) else item
 
     def _drop(self, drop: Drop) -> None:
         if self.options.strict:
@@ -197,8 +198,8 @@ class Corpus:
             self._process, split, held_out_below, self.task.expander(self.purpose, split, self.seed, texts)
         )
         rows_each = self.task.rows_per_text if split == "train" else 1
-        mapper = parallel_map if size * rows_each > _PARALLEL_BYTES else map
-        return chain.from_iterable(mapper(process, self._chunks(sources, size, f"Reading {split}")))  # type: ignore[operator]
+        workers = self._workers or (usable_cores() if size * rows_each > _PARALLEL_BYTES else 1)
+        return chain.from_iterable(parallel_map(process, self._chunks(sources, size, f"Reading {split}"), workers))
 
     def _chunks(self, sources: list[Source], size: int, description: str) -> Iterator[list[Record]]:
         done = 0

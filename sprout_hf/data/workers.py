@@ -1,4 +1,4 @@
-"""Map a function over a stream on every core, in order, with few items in memory."""
+"""Map a function over a stream in several processes, in order, with few items in memory."""
 
 import ctypes
 import multiprocessing
@@ -8,32 +8,34 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from typing import Any
+from typing import TypeVar
 
-_function: Callable[[Any], Any]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_function: Callable
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def parallel_map(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
     """Workers are forked, so they share the tokenizer and cost no imports. That is safe on Linux only."""
-    cores = usable_cores()
-    if cores == 1 or sys.platform != "linux":
+    if workers == 1 or sys.platform != "linux":
         yield from map(function, items)
         return
-    with ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _start, (function,)) as pool:
-        pending: deque[Future[Any]] = deque()
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start, (function,)) as pool:
+        pending: deque[Future] = deque()
         for item in items:
             pending.append(pool.submit(_call, item))
-            if len(pending) > 2 * cores:
+            if len(pending) > 2 * workers:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
 
 
-def _start(function: Callable[[Any], Any]) -> None:
+def _start(function: Callable) -> None:
     global _function
     _function = function
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -42,5 +44,5 @@ def _start(function: Callable[[Any], Any]) -> None:
     ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: do not outlive a parent that is killed
 
 
-def _call(item: Any) -> Any:
+def _call(item: object) -> object:
     return _function(item)

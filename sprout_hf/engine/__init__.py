@@ -1,1 +1,1 @@
-"""The fast forward pass, and the sampler."""
+"""The fast forward and backward pass, and the sampler."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from sprout_hf.engine.matmul import fast_products
+from sprout_hf.engine.matmul import fast_matmul
+from sprout_hf.loading.models import CausalLM, without_peft
 
 # (layer, query, key, value, scale), each (batch, heads, length, head_dim), to (batch, length, heads, head_dim)
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
@@ -24,7 +25,13 @@ LLAMA_STYLE = ("sprout", "llama", "mistral", "qwen2", "qwen3", "olmo2", "granite
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, attend: Attend | None = None, **kwargs: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    attend: Attend | None = None,
+    **kwargs: Any,
 ) -> tuple[Tensor, None]:
     if attend is None:  # an ordinary call, such as `generate`
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
@@ -35,37 +42,42 @@ AttentionInterface.register(_NAME, _attention)
 AttentionMaskInterface.register(_NAME, sdpa_mask)
 
 
-def enable_unpadded(model: Any) -> bool:
-    """Switch `model` to this attention if it can take it, and say whether it has it. Ordinary calls are unchanged."""
+def unsupported(model: CausalLM) -> str | None:
+    """Why `model` cannot take this attention, if it cannot."""
     config = model.config
-    if config._attn_implementation == _NAME:
-        return True
-    plain = not getattr(config, "sliding_window", None) and not getattr(config, "attention_dropout", 0)
-    if config.model_type not in LLAMA_STYLE or not plain or config._attn_implementation != "sdpa":
-        return False
-    model.set_attn_implementation(_NAME)
-    return True
+    if config.model_type not in LLAMA_STYLE:
+        return f"the architecture {config.model_type}"
+    if config._attn_implementation not in (_NAME, "sdpa"):
+        return f"the attention implementation {config._attn_implementation}"
+    if getattr(config, "sliding_window", None):
+        return "sliding-window attention"
+    if getattr(config, "attention_dropout", 0):
+        return "attention dropout"
+    if (rope := (getattr(config, "rope_parameters", None) or {}).get("rope_type")) in ("dynamic", "longrope"):
+        return f"{rope} RoPE, which depends on the longest row of a batch"
+    return None
 
 
-def run_with(model: Any, attend: Attend, input_ids: Tensor, position_ids: Tensor, keep: Tensor | int) -> Tensor:
-    """The logits at the positions `keep`, with `attend` in place of the model's attention."""
+def enable_unpadded(model: CausalLM) -> bool:
+    """Switch `model` to this attention if it can take it, and say whether it has it. Ordinary calls are unchanged."""
+    if model.config._attn_implementation != _NAME and not unsupported(model):
+        model.set_attn_implementation(_NAME)
+    return model.config._attn_implementation == _NAME
+
+
+def hidden_states(model: CausalLM, attend: Attend, input_ids: Tensor, position_ids: Tensor) -> Tensor:
+    """What the head reads, with `attend` in place of the model's attention."""
+    model = without_peft(model)
     no_mask = input_ids.new_empty((1, 1, 0, 0), dtype=torch.bool)  # a 4-D mask stops the model from building its own
-    with fast_products(model, input_ids.numel()):
-        return model(
-            input_ids=input_ids,
-            position_ids=position_ids,
-            attention_mask=no_mask,
-            use_cache=False,
-            logits_to_keep=keep,
-            attend=attend,
-        ).logits
+    with fast_matmul(model, input_ids.numel()):
+        return model.base_model(
+            input_ids=input_ids, position_ids=position_ids, attention_mask=no_mask, use_cache=False, attend=attend
+        ).last_hidden_state
 
 
-def flatten(sequences: Sequence[Any], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The ids of `sequences` end to end, and positions that start again with each."""
-    ids = np.concatenate(sequences)
-    positions = np.concatenate([np.arange(len(sequence)) for sequence in sequences])
-    return torch.from_numpy(ids).to(device)[None], torch.from_numpy(positions).to(device)[None]
+def flatten(sequences: Sequence[Sequence[int] | np.ndarray], device: torch.device) -> Tensor:
+    """`sequences` end to end, as a batch of one."""
+    return torch.from_numpy(np.concatenate(sequences)).to(device)[None]
 
 
 class WithinDocuments:
@@ -77,12 +89,12 @@ class WithinDocuments:
         self.bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device) if has_flash else None
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        options: dict[str, Any] = {"scale": scale, "enable_gqa": key.shape[1] != query.shape[1]}
+        options: dict = {"scale": scale, "enable_gqa": key.shape[1] != query.shape[1]}
         if self.bounds is not None and value.dtype != torch.float32 and query.shape[-1] % 8 == 0:
             q, k, v = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
             longest = max(self.lengths)
-            flat: Any = varlen_attn(q, k, v, self.bounds, self.bounds, longest, longest, window_size=(-1, 0), **options)
-            return flat[None]
+            flat = varlen_attn(q, k, v, self.bounds, self.bounds, longest, longest, window_size=(-1, 0), **options)
+            return cast(Tensor, flat)[None]
         # Split in the projections' own layout, so that the backward pass joins the gradients with one plain copy.
         documents = zip(*(states.transpose(1, 2).split(self.lengths, 1) for states in (query, key, value)), strict=True)
         outputs = [

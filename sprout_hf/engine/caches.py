@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from transformers import PreTrainedConfig
 
-from sprout_hf.engine.attention import WithinDocuments, flatten, run_with
+from sprout_hf.engine.attention import WithinDocuments, flatten, hidden_states
 from sprout_hf.engine.forward import balanced_groups, micro_batch_tokens
+from sprout_hf.engine.head import logits_of
+from sprout_hf.loading.models import CausalLM
 
 
-def cache_shape(config: Any) -> tuple[int, int, int]:
+def cache_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
     """Layers, key/value heads and head size."""
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -22,7 +24,7 @@ def cache_shape(config: Any) -> tuple[int, int, int]:
 class BatchDecoder:
     """One preallocated cache for all rows. Each row starts at position 0, and the running rows are the first ones."""
 
-    def __init__(self, model: Any, rows: int, length: int) -> None:
+    def __init__(self, model: CausalLM, rows: int, length: int) -> None:
         self.model, self.device = model, model.device
         layers, heads, head_dim = cache_shape(model.config)
         self.keys, self.values = torch.empty(
@@ -32,7 +34,7 @@ class BatchDecoder:
 
     def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         self.lengths = [len(prompt) for prompt in prompts]
-        # Masked places still enter the products, so they must hold numbers. They are cleared as they come into reach.
+        # Masked places still enter the matmuls, so they must hold numbers. They are cleared as they come into reach.
         self.keys[..., : max(self.lengths), :] = 0
         self.values[..., : max(self.lengths), :] = 0
         rows_of: dict[tuple[int, ...], list[int]] = {}
@@ -56,7 +58,8 @@ class BatchDecoder:
             return within(layer, query, key, value, scale)
 
         last = torch.tensor(list(accumulate(lengths)), device=self.device) - 1
-        return run_with(self.model, attend, *flatten(prompts, self.device), last)[0]
+        ids, positions = flatten(prompts, self.device), flatten([range(n) for n in lengths], self.device)
+        return logits_of(self.model, hidden_states(self.model, attend, ids, positions)[0, last])
 
     def step(self, tokens: list[int]) -> Tensor:
         count, reach = len(tokens), max(self.lengths) + 1
@@ -73,14 +76,14 @@ class BatchDecoder:
             keys, values = self.keys[layer, :count, :, :reach], self.values[layer, :count, :, :reach]
             keys[rows, :, positions] = key[:, :, 0].to(keys.dtype)
             values[rows, :, positions] = value[:, :, 0].to(keys.dtype)
-            # Query heads that share a key head become the rows of one product.
+            # Query heads that share a key head become the rows of one matmul.
             grouped = query.reshape(count, keys.shape[1], -1, query.shape[-1]).to(keys.dtype)
             output = scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale)
             return output.reshape(count, 1, -1, query.shape[-1])
 
         self.lengths = [length + 1 for length in self.lengths]
         ids = torch.tensor(tokens, device=self.device)[:, None]
-        return run_with(self.model, attend, ids, positions[:, None], 1)[:, 0]
+        return logits_of(self.model, hidden_states(self.model, attend, ids, positions[:, None])[:, 0])
 
     def remove(self, row: int) -> None:
         """The last row takes this one's place."""
@@ -95,7 +98,7 @@ class BatchDecoder:
 class SingleDecoder:
     """One row through the model's own cache, for a model that is not Llama-style."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: CausalLM) -> None:
         self.model, self.cache = model, None
 
     def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:

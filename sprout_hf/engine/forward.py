@@ -1,7 +1,6 @@
-"""The one forward pass under training, evaluation and the client: no padding, and the head on scored positions only."""
+"""The forward pass under training, evaluation and the client: no padding, and the head on scored positions only."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,45 +8,44 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from sprout_hf.data.encoding import IGNORE, Document
-from sprout_hf.engine.attention import WithinDocuments, enable_unpadded, flatten, run_with
+from sprout_hf.engine.attention import WithinDocuments, enable_unpadded, flatten, hidden_states
+from sprout_hf.engine.head import Head, Scores, score_logits
+from sprout_hf.loading.models import CausalLM
 from sprout_hf.progress import progress_bar
 
 
-class _TargetLogprobs(torch.autograd.Function):
-    """`log_softmax` and `gather`, with a backward pass that reuses the one vocabulary-wide tensor."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        logprobs = torch.log_softmax(logits, -1, dtype=torch.float32)
-        ctx.save_for_backward(logprobs, targets)
-        return logprobs.gather(1, targets[:, None])[:, 0]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        logprobs, targets = ctx.saved_tensors
-        return logprobs.exp_().mul_(-gradient[:, None]).scatter_add_(1, targets[:, None], gradient[:, None]), None
+def unpadded_scores(model: CausalLM, documents: Sequence[Document], head: Head, keep_probs: bool = True) -> Scores:
+    """The scores of one micro-batch. The model must have passed `enable_unpadded`."""
+    device = model.device
+    ids = flatten([document.inputs for document in documents], device)
+    positions = flatten([np.arange(len(own)) if own.positions is None else own.positions for own in documents], device)
+    hidden = hidden_states(model, WithinDocuments([len(document) for document in documents], device), ids, positions)
+    places, targets = _scored(documents, device)
+    return head(model, hidden[0, places], targets, keep_probs)
 
 
-def target_logprobs(model: Any, documents: Sequence[Document]) -> tuple[Tensor, ...]:
-    """For each document, the log-probabilities of its scored targets. `model` may be wrapped by PEFT or DDP."""
-    inner = getattr(model, "module", model)
-    device = inner.device
-    targets = np.concatenate([document.targets for document in documents])
-    scored = np.flatnonzero(targets != IGNORE)
-    keep = torch.from_numpy(scored).to(device)
-    if enable_unpadded(inner):
-        attend = WithinDocuments([len(document) for document in documents], device)
-        logits = run_with(model, attend, *flatten([document.inputs for document in documents], device), keep)[0]
+def target_logprobs(model: CausalLM, documents: Sequence[Document]) -> tuple[Tensor, ...]:
+    """For each document, the log-probabilities of its scored targets, from any causal model."""
+    if enable_unpadded(model):
+        scores = unpadded_scores(model, documents, Head(micro_batch_tokens(model)))
     else:
-        # Any other causal model. Padding on the right needs no mask, since no real token comes after it.
+        # Padding on the right needs no mask, since no real token comes after it.
         ids = pad_sequence([torch.from_numpy(document.inputs) for document in documents], batch_first=True)
-        padded = model(input_ids=ids.to(device), use_cache=False).logits
-        logits = torch.cat([row[: len(document)] for row, document in zip(padded, documents, strict=True)])[keep]
-    logprobs = _TargetLogprobs.apply(logits, torch.from_numpy(targets[scored]).to(device))
-    return logprobs.split([len(document.weights) for document in documents])
+        padded = model(input_ids=ids.to(model.device), use_cache=False).logits
+        logits = torch.cat([row[: len(document)] for row, document in zip(padded, documents, strict=True)])
+        places, targets = _scored(documents, model.device)
+        scores = score_logits(logits[places].float(), targets)
+    return scores["log_probs"].split([len(document.weights) for document in documents])
 
 
-def micro_batch_tokens(model: Any) -> int:
+def _scored(documents: Sequence[Document], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Which of the documents' positions are scored, and on which tokens."""
+    targets = np.concatenate([document.targets for document in documents])
+    places = np.flatnonzero(targets != IGNORE)
+    return torch.from_numpy(places).to(device), torch.from_numpy(targets[places]).to(device)
+
+
+def micro_batch_tokens(model: CausalLM) -> int:
     """How many tokens to run at once: few enough for a CPU's cache, and for a GPU's memory."""
     config = model.config.get_text_config()
     if model.device.type == "cpu":
@@ -73,7 +71,7 @@ def balanced_groups(sizes: Sequence[int], budget: int, multiple: int = 1) -> lis
 
 
 @torch.no_grad()
-def score(model: Any, documents: Sequence[Document], description: str = "Scoring") -> list[Tensor]:
+def score(model: CausalLM, documents: Sequence[Document], description: str = "Scoring") -> list[Tensor]:
     """`target_logprobs` for any number of documents, without gradients."""
     results: dict[int, Tensor] = {}
     with progress_bar(description, len(documents), "row") as bar:

@@ -1,6 +1,6 @@
 """Float32 linear layers through oneDNN, on the CPUs where PyTorch's default library is slow.
 
-MKL uses AVX-512 only on Intel's processors. On AMD's, oneDNN does, and runs the same products 1.5 to 2 times as fast.
+MKL uses AVX-512 only on Intel's processors. On AMD's, oneDNN does, and runs the same matmuls 1.5 to 2 times as fast.
 """
 
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 _MIN_ROWS = 16  # with fewer, reading the weights takes the time
 
@@ -46,7 +47,7 @@ class _Linear(torch.autograd.Function):
 
 
 class _OneDNN(TorchFunctionMode):
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
         if func is torch.nn.functional.linear and not kwargs:
             inputs, weight, *bias = args
             if not any(map(torch.is_tensor, bias)) and inputs.dtype == weight.dtype == torch.float32 and inputs.numel():
@@ -54,9 +55,8 @@ class _OneDNN(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def fast_products(model: Any, rows: int) -> AbstractContextManager:
+def fast_matmul(model: PreTrainedModel, rows: int) -> AbstractContextManager:
     """For one forward pass over `rows` tokens. Its backward pass may come after the block."""
-    inner = getattr(model, "module", model)
-    suits = rows >= _MIN_ROWS and inner.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+    suits = rows >= _MIN_ROWS and model.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
     # A checkpointed layer runs again outside the block, and must then save the same tensors.
-    return _OneDNN() if suits and prefers_onednn() and not inner.is_activation_checkpointing else nullcontext()
+    return _OneDNN() if suits and prefers_onednn() and not model.is_activation_checkpointing else nullcontext()

@@ -1,8 +1,7 @@
-"""The one sampler, under generation, evaluation, pairs and the client."""
+"""The sampler under generation, evaluation, pairs and the client."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from sprout_hf.engine.attention import enable_unpadded
 from sprout_hf.engine.caches import BatchDecoder, SingleDecoder, cache_shape
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.models import context_of
+from sprout_hf.loading.models import CausalLM, context_of
 from sprout_hf.options import option
 from sprout_hf.progress import progress_bar
 
@@ -44,7 +43,7 @@ class Completion:
 
 @torch.inference_mode()
 def sample(
-    model: Any,
+    model: CausalLM,
     prompts: Sequence[Sequence[int]],
     seeds: Sequence[int | Sequence[int]],
     sampling: Sampling,
@@ -70,7 +69,7 @@ def sample(
     by_length = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
 
     # A single prompt may be streaming to the terminal.
-    with progress_bar("Sampling" if len(prompts) > 1 else None, len(prompts), "story") as bar:
+    with progress_bar("Sampling" if len(prompts) > 1 else None, len(prompts), "answer") as bar:
         decoder = BatchDecoder(model, min(size, len(prompts)), length) if batched else SingleDecoder(model)
         for first in range(0, len(prompts), size):
             running = by_length[first : first + size]
@@ -94,7 +93,7 @@ def sample(
     return completions
 
 
-def _batch_size(model: Any, length: int) -> int:
+def _batch_size(model: CausalLM, length: int) -> int:
     row_bytes = 2 * int(np.prod(cache_shape(model.config))) * length * model.dtype.itemsize
     return int(np.clip(_CACHE_BYTES // row_bytes, 1, _MAX_ROWS))
 

@@ -1,17 +1,18 @@
 """The model card of a run, from its record."""
 
 import re
-from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from sprout_hf.assets import EXAMPLE_REQUEST
 from sprout_hf.markdown import code, table
+from sprout_hf.storage import Json
 
 RUN_FILE = "run.json"
 _METHODS = {"pretrain": "pretraining", "sft": "supervised fine-tuning", "dpo": "DPO", "orpo": "ORPO"}
 
 
-def model_card(record: dict[str, Any], repo: str | None = None, base: str | None = None) -> str:
+def model_card(record: Json, repo: str | None = None, base: str | None = None) -> str:
     """`repo` is where the model is loaded from. Without it, the snippet runs inside the model's folder."""
     base = base or record["base_model"]
     results, data = record["results"], record["data"]
@@ -23,13 +24,17 @@ def model_card(record: dict[str, Any], repo: str | None = None, base: str | None
         datasets=[data["name"]] if _is_hub_id(data["name"]) else None,
         tags=["sprout-hf", "trl", record["method"]],
     )
-    figures = [["steps", f"{results['steps']:,}"], ["training loss, last epoch", f"{results['loss']:.4f}"]]
+    measured = [["steps", f"{results['steps']:,}"], ["training loss, last epoch", f"{results['loss']:.4f}"]]
     for key, last in results.get("last_validation", {}).items():
-        if key.startswith("eval_"):
-            figures.append([f"validation {key[5:]}", f"{results['first_validation'][key]:.4f} → {last:.4f}"])
-    figures.append(["time", f"{results['seconds']:,.0f} s on {record['device']}"])
-    figures.append(["speed", f"{results['tokens_per_second']:,.0f} tokens/s"])
-    counts = [[split, f"{data[split]['source']:,}", f"{data[split]['kept']:,}"] for split in ("train", "validation")]
+        if key.startswith("eval_") and isinstance(last, float | int) and key in results["first_validation"]:
+            measured.append([f"validation {key[5:]}", f"{results['first_validation'][key]:.4f} → {last:.4f}"])
+    measured.append(["time", f"{results['seconds']:,.0f} s on {record['device']}"])
+    measured.append(["speed", f"{results['tokens_per_second']:,.0f} tokens/s"])
+    counts = [
+        [split, f"{data[split]['source']:,}", f"{data[split]['kept']:,}"]
+        for split in ("train", "validation")
+        if split in data
+    ]
     settings = [[key, code(value)] for key, value in record["settings"].items() if value is not None]
     origin = f"from {code(base)}" if base else "from scratch"
     kind = "A LoRA adapter" if record["adapter"] else "A causal language model"
@@ -43,10 +48,10 @@ def model_card(record: dict[str, Any], repo: str | None = None, base: str | None
             *([] if repo else ["In this folder:"]),
             f"```python\n{_snippet(record, repo or '.', base)}\n```",
             "## Results",
-            table([["measured in this run", "value"], *figures]),
+            table([["measured in this run", "value"], *measured]),
             "## Data",
             code(data["name"]),
-            table([["split", "records read", "rows kept"], *counts]),
+            *([table([["split", "records read", "rows kept"], *counts])] if counts else []),
             "## Settings",
             table([["setting", "value"], *settings]),
             "## Limits",
@@ -62,7 +67,7 @@ def _is_hub_id(name: str | None) -> bool:
     return bool(name and re.fullmatch(r"[\w.-]+/[\w.-]+", name))
 
 
-def _snippet(record: dict[str, Any], source: str, base: str | None) -> str:
+def _snippet(record: Json, source: str, base: str | None) -> str:
     sprout = record["model_type"] == "sprout"
     lines = ["import sprout_hf  # or, without the package, pass trust_remote_code=True below"] if sprout else []
     if record["adapter"] and base == "sprout-nano":
@@ -76,7 +81,7 @@ def _snippet(record: dict[str, Any], source: str, base: str | None) -> str:
     if record["method"] == "pretrain":
         inputs = ['inputs = tokenizer("<|endoftext|>Once upon a time", return_tensors="pt")']
     else:
-        request = "Write a short story.\\nWords: cat, river, brave" if sprout else "Say hello."
+        request = EXAMPLE_REQUEST.replace("\n", "\\n") if sprout else "Say hello."
         inputs = [
             f'messages = [{{"role": "user", "content": "{request}"}}]',
             'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',

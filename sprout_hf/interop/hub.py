@@ -4,7 +4,6 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.utils import filter_repo_objects
@@ -34,6 +33,7 @@ def push(
     merge: bool = False,
     private: bool | None = None,
     token: str | None = None,
+    revision: str | None = None,
 ) -> str:
     """Return the address of the commit. An adapter with a local base needs `base_model` or `merge`."""
     path = Path(locate(path)) if str(path) == NANO else path
@@ -58,7 +58,7 @@ def push(
             if merge or not card.exists() or card.read_text("utf-8") == model_card(record):
                 record["adapter"] &= not merge
                 write_text(card, model_card(record, repo, base_model))
-        return upload(staging, repo, "dataset" if is_data else "model", private=private, token=token)
+        return upload(staging, repo, "dataset" if is_data else "model", private=private, token=token, revision=revision)
 
 
 def require_public_base(base: str, choice: str) -> None:
@@ -76,7 +76,13 @@ def make_portable(folder: Path, base_model: str | None) -> None:
 
 
 def upload(
-    folder: Path, repo: str, repo_type: str = "model", path_in_repo: str = "", private: Any = None, token: Any = None
+    folder: Path,
+    repo: str,
+    repo_type: str = "model",
+    path_in_repo: str = "",
+    private: bool | None = None,
+    token: str | None = None,
+    revision: str | None = None,
 ) -> str:
     """One commit, which also removes what an earlier upload of ours left and this one does not replace."""
     if not (token := token or get_token()):
@@ -85,7 +91,14 @@ def upload(
     api = HfApi(token=token)
     with blame(f"cannot upload to {repo}"):
         repo = api.create_repo(repo, repo_type=repo_type, private=private, exist_ok=True).repo_id
+        if revision:
+            api.create_branch(repo, repo_type=repo_type, branch=revision, exist_ok=True)
         commit = api.upload_folder(
-            repo_id=repo, repo_type=repo_type, folder_path=folder, path_in_repo=path_in_repo, delete_patterns=stale
+            repo_id=repo,
+            revision=revision,
+            repo_type=repo_type,
+            folder_path=folder,
+            path_in_repo=path_in_repo,
+            delete_patterns=stale,
         )
     return commit.commit_url

@@ -1,11 +1,8 @@
 """Load a model and its tokenizer from a path, a Hub id, an adapter or the embedded name."""
 
-import copy
 import hashlib
-from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import PeftModel
@@ -27,33 +24,48 @@ from sprout_hf.loading.names import has_file, locate
 
 DEFAULT_CONTEXT = 512
 
+CausalLM = PreTrainedModel | PeftModel
+
+
+def without_peft(model: CausalLM) -> PreTrainedModel:
+    """The Transformers model inside. It still runs any LoRA layers, which PEFT puts in its modules."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
 
 def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 
 
-def load_tokenizer(name: str | Path, revision: str | None = None) -> PreTrainedTokenizerBase:
+def load_tokenizer(
+    name: str | Path, revision: str | None = None, trust_remote_code: bool = False
+) -> PreTrainedTokenizerBase:
     location, adapter = locate(name), adapter_config(name, revision)
     if not has_file(location, "tokenizer_config.json", revision):
         if adapter:
-            return load_tokenizer(base_of(name, adapter))
+            return load_tokenizer(base_of(name, adapter), adapter.revision, trust_remote_code)
         hint = "; `sprout convert` makes one from it" if Path(location, "tokenizer.model").exists() else ""
         if not has_file(location, "tokenizer.json", revision):
             raise SproutError(f"{name} holds no Transformers tokenizer{hint}")
     with blame(f"cannot load the tokenizer of {name}"):
-        return AutoTokenizer.from_pretrained(location, revision=revision, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(location, revision=revision, trust_remote_code=trust_remote_code)
+
+
+def load_config(name: str | Path, trust_remote_code: bool = False) -> PreTrainedConfig:
+    """For an adapter, its base's."""
+    with blame(f"cannot read the config of {name}"):
+        return AutoConfig.from_pretrained(_weights_location(name), trust_remote_code=trust_remote_code)
 
 
 def load_encoder(name: str | Path, max_length: int | None = None) -> Encoder:
     """A model's tokenizer and limit, without its weights. A bare tokenizer has the original's context."""
-    tokenizer, adapter = load_tokenizer(name), adapter_config(name)
-    location = base_of(name, adapter) if adapter else locate(name)
-    context = DEFAULT_CONTEXT
-    if has_file(location, "config.json"):
-        with blame(f"cannot read the config of {name}"):
-            context = context_of(AutoConfig.from_pretrained(location, trust_remote_code=False))
-        return Encoder(tokenizer, row_limit(context, max_length))
-    return Encoder(tokenizer, max_length or context + 1)
+    tokenizer = load_tokenizer(name)
+    if has_file(_weights_location(name), "config.json"):
+        return Encoder(tokenizer, row_limit(context_of(load_config(name)), max_length))
+    return Encoder(tokenizer, max_length or DEFAULT_CONTEXT + 1)
+
+
+def _weights_location(name: str | Path) -> str:
+    return base_of(name, adapter) if (adapter := adapter_config(name)) else locate(name)
 
 
 def context_of(config: PreTrainedConfig) -> int:
@@ -73,23 +85,24 @@ def load_model(
     quantization: BitsAndBytesConfig | None = None,
     keep_adapter: bool = False,
     revision: str | None = None,
+    trust_remote_code: bool = False,
     **options: object,
-) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+) -> tuple[CausalLM, PreTrainedTokenizerBase]:
     """The model, in float32 unless `dtype` says otherwise, and its tokenizer.
 
     An adapter is merged into its base, unless `keep_adapter` asks for a trainable `PeftModel` or the base is quantized.
     """
     if quantization is not None and find_spec("bitsandbytes") is None:
         raise SproutError("8-bit and 4-bit loading need bitsandbytes: pip install bitsandbytes")
-    tokenizer, adapter = load_tokenizer(name, revision), adapter_config(name, revision)
+    tokenizer, adapter = load_tokenizer(name, revision, trust_remote_code), adapter_config(name, revision)
     with blame(f"cannot load the model {name}"):
         model, report = AutoModelForCausalLM.from_pretrained(
             base_of(name, adapter) if adapter else locate(name),
             revision=adapter.revision if adapter else revision,
             quantization_config=quantization,
-            device_map={"": device or best_device()},
             output_loading_info=True,
-            **{"dtype": torch.float32, "trust_remote_code": False, **options},
+            trust_remote_code=trust_remote_code,
+            **{"dtype": torch.float32, "device_map": {"": device or best_device()}, **options},
         )
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{len(missing)} of its weights are missing, such as {missing[0]}")
@@ -101,23 +114,19 @@ def load_model(
         if adapter:
             if changes_one_end(adapter):
                 untie_head(model)
+            if len(tokenizer) > model.get_input_embeddings().num_embeddings:  # the adapter has rows for the new tokens
+                model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
             model = PeftModel.from_pretrained(model, locate(name), revision=revision, is_trainable=keep_adapter)
             if not keep_adapter and quantization is None:
                 model = merge(model)
     return model.eval(), tokenizer
 
 
-def stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def stop_tokens(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Every token that ends generation, the tokenizer's own end token first."""
     listed = model.generation_config.eos_token_id
     ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
     return [token for token in dict.fromkeys(ids) if token is not None]
-
-
-def replica(model: Any, data_of: Callable[[torch.nn.Parameter], torch.Tensor] = torch.Tensor.detach) -> Any:
-    """A copy of `model` with parameters and gradients of its own. By default they lie in the original's memory."""
-    parameters = {id(p): torch.nn.Parameter(data_of(p), p.requires_grad) for p in model.parameters()}
-    return copy.deepcopy(model, parameters | {id(item): item for item in (*model.buffers(), model.config)})
 
 
 def weights_hash(model: torch.nn.Module) -> str:

@@ -14,7 +14,7 @@ class SproutConfig(PreTrainedConfig):
     Args:
         intermediate_size: By default 8/3 of `hidden_size`, rounded up to a multiple of 256.
         position_embedding_type: `"rope"` rotates queries and keys; `"learned"` adds a table to the embeddings.
-        eos_token_id: By default `<|end|>` and `<|endoftext|>`, which close an answer and a plain story.
+        eos_token_id: By default `<|end|>` and `<|endoftext|>`, which close an answer and a plain document.
         pad_token_id: By default `<|endoftext|>`.
     """
 
@@ -50,6 +50,7 @@ class SproutConfig(PreTrainedConfig):
             "AutoConfig": "configuration_sprout.SproutConfig",
             "AutoModel": "modeling_sprout.SproutModel",
             "AutoModelForCausalLM": "modeling_sprout.SproutForCausalLM",
+            "AutoModelForSequenceClassification": "modeling_sprout.SproutForSequenceClassification",
         }
 
     @property

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers import initialization as init
 from transformers.masking_utils import create_causal_mask
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_layers import GenericForSequenceClassification, GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, slice_logits_to_keep
 from transformers.utils import can_return_tuple
@@ -149,7 +149,7 @@ class SproutModel(SproutPreTrainedModel):
     def __init__(self, config: SproutConfig) -> None:
         super().__init__(config)
         learned = config.position_embedding_type == "learned"
-        # No padding_idx: the pad token also separates stories, so its embedding has to be learned.
+        # No padding_idx: the pad token also separates documents, so its embedding has to be learned.
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.embed_positions = nn.Embedding(config.max_position_embeddings, config.hidden_size) if learned else None
         self.rotary_emb = None if learned else SproutRotaryEmbedding(config)
@@ -265,3 +265,7 @@ class SproutForCausalLM(SproutPreTrainedModel, GenerationMixin):
         )
         generation_config.max_length = min(generation_config.max_length, context)
         return generation_config
+
+
+class SproutForSequenceClassification(GenericForSequenceClassification, SproutPreTrainedModel):
+    """The decoder with a linear head on the last token that is not padding, as for a reward model."""

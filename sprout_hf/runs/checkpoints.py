@@ -1,14 +1,15 @@
-"""A run's checkpoints: each is whole or absent, and is checked before it is used."""
+"""A run's checkpoints: one counts once it is sealed, and is checked before it is used."""
 
 import logging
 import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+
+from transformers import TrainerState
 
 from sprout_hf.errors import SproutError
-from sprout_hf.storage import flush_to_disk, read_json, sha256_of, staging_path, write_json
+from sprout_hf.storage import Json, flush_to_disk, read_json, sha256_of, staging_path, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ def list_checkpoints(folder: Path) -> list[Path]:
     return sorted((path for path in folder.glob("*") if re.fullmatch(r"checkpoint-\d+", path.name)), key=step_of)
 
 
-def seal(checkpoint: Path, record: dict[str, Any]) -> None:
+def seal(checkpoint: Path, record: Json) -> None:
     """Write the manifest: `record`, and the hash of every file."""
     files = [path for path in sorted(checkpoint.rglob("*")) if path.is_file() and path.name != MANIFEST]
     flush_to_disk(files)
@@ -55,8 +56,10 @@ def newest_complete(folder: Path) -> Path | None:
     return None
 
 
-def best_of(checkpoints: Iterable[Path], history: Iterable[dict[str, float]]) -> Path | None:
-    losses = {line["step"]: line["eval_loss"] for line in history if "eval_loss" in line}
+def best_of(checkpoints: Iterable[Path], state: TrainerState) -> Path | None:
+    if state.best_model_checkpoint:
+        return next((own for own in checkpoints if own.name == Path(state.best_model_checkpoint).name), None)
+    losses = {line["step"]: line["eval_loss"] for line in state.log_history if "eval_loss" in line}
     validated = [checkpoint for checkpoint in checkpoints if step_of(checkpoint) in losses]
     return min(validated, key=lambda checkpoint: losses[step_of(checkpoint)], default=None)
 
@@ -66,9 +69,10 @@ def discard(checkpoint: Path) -> None:
     shutil.rmtree(checkpoint.rename(staging_path(checkpoint)), ignore_errors=True)
 
 
-def rotate(folder: Path, history: Iterable[dict[str, float]], keep: int) -> None:
+def rotate(folder: Path, state: TrainerState, keep: int) -> None:
+    """The best one stays too: by `metric_for_best_model` where that is set, and else by the validation loss."""
     checkpoints = list_checkpoints(folder)
-    best = best_of(checkpoints, history)
+    best = best_of(checkpoints, state)
     for checkpoint in checkpoints[:-keep]:
         if checkpoint != best:
             discard(checkpoint)

@@ -1,90 +1,90 @@
-"""A recipe's data as tokens: memory-mapped `Dataset`s, with an account of what was dropped."""
+"""A recipe's data: ordinary datasets of TRL's rows, with an account of what was dropped."""
 
 import hashlib
 import logging
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from pathlib import Path
-from typing import Any
 
-import numpy as np
-import pyarrow as pa
-from datasets import Dataset
+import torch
+from datasets import Dataset, Features, IterableDataset, Value
+from transformers import PreTrainedTokenizerBase
 
-from sprout_hf.assets import SAMPLE_PAIRS, SAMPLE_STORIES
-from sprout_hf.data.encoding import Encoder, Tokens
+from sprout_hf.data.builder import FEATURES
+from sprout_hf.data.encoding import Encoder
+from sprout_hf.data.mapped import MappedRows
 from sprout_hf.data.records import Row
-from sprout_hf.data.shapes import Purpose
-from sprout_hf.data.sources import SPLITS
-from sprout_hf.data.splits import Corpus
-from sprout_hf.data.tally import Drop
+from sprout_hf.data.settings import ReadOptions
+from sprout_hf.data.sources import SPLITS, Source, Sources, dataset_source, memory_source
+from sprout_hf.data.splits import Corpus, Example
+from sprout_hf.data.tally import Drop, Tally
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.models import context_of, row_limit
+from sprout_hf.loading.models import CausalLM, context_of
+from sprout_hf.runs.settings import DatasetOptions
+from sprout_hf.runs.stock_data import load_mixture, load_unchecked
 from sprout_hf.storage import public_name
-from sprout_hf.stories.reading import StoryOptions
-from sprout_hf.stories.weights import Emphasis
-from sprout_hf.trainers.configs import TOKEN_WEIGHTS, DataArguments
+from sprout_hf.trainers.base import data_seed
+from sprout_hf.trainers.configs import RecipeConfig
+from sprout_hf.trainers.tokens import Sequences, Tokenizing, text_column, workers
 
 logger = logging.getLogger(__name__)
 
-PURPOSES: dict[str, Purpose] = {"pretrain": "text", "sft": "supervised", "dpo": "preference", "orpo": "preference"}
 _SAMPLE_VALIDATION_FRACTION = 0.15
 _LISTED_DROPS = 1_000_000
-_SCHEMA = pa.schema({"input_ids": pa.list_(pa.list_(pa.int32())), "weights": pa.list_(pa.list_(pa.float32()))})
+_TRLS_MAX_LENGTH = 1024
 
 
 @dataclass
 class Examples:
-    """Each row has one sequence, or for a pair, the chosen and the rejected one."""
+    """A dataset may be edited, or replaced by another, before it goes to the trainer."""
 
     name: str
-    corpus: Corpus
-    train: Any = None
-    validation: Any = None
-    replay: Any = None
+    read_as: str = "TRL reads it"
+    train: Dataset | IterableDataset | None = None
+    validation: Dataset | IterableDataset | None = None
+    replay: Dataset | None = None
+    tallies: dict[str, Tally] = field(default_factory=dict)
     hashes: dict[str, str] = field(default_factory=dict)
     drops: list[Drop] = field(default_factory=list)
-    first_rows: list[Row] = field(default_factory=list)
+    share_read: float = 1.0
 
-
-def open_corpus(data_args: DataArguments, args: Any, encoder: Encoder | None, rows: Any = None) -> Corpus:
-    purpose, options = PURPOSES[args.method], data_args
-    data = rows if rows is not None else data_args.dataset_name
-    if data is None:
-        data = str(SAMPLE_PAIRS if purpose == "preference" else SAMPLE_STORIES)
-        if data_args.validation_fraction == StoryOptions.validation_fraction:
-            options = replace(data_args, validation_fraction=_SAMPLE_VALIDATION_FRACTION)
-    return Corpus.of(data, purpose, options=options, encoder=encoder, seed=data_seed(args))
-
-
-def data_seed(args: Any) -> int:
-    return args.seed if args.data_seed is None else args.data_seed
+    def note(self, drop: Drop) -> None:
+        if len(self.drops) < _LISTED_DROPS:
+            self.drops.append(drop)
 
 
 def load_examples(
-    data_args: DataArguments, args: Any, model: Any, tokenizer: Any, *, rows: Any = None, limit: int | None = None
+    data_args: DatasetOptions,
+    args: RecipeConfig,
+    model: CausalLM,
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    rows: Collection[Row] | None = None,
+    limit: int | None = None,
 ) -> Examples:
-    """Read, check and tokenize `data_args.dataset_name`, or `rows` in its place, up to `limit` records a split."""
-    max_length = row_limit(context_of(model.config), args.max_length)
-    every_turn = getattr(args, "assistant_only_loss", False)
-    emphasis = Emphasis(*(getattr(args, name, 1.0) for name in TOKEN_WEIGHTS))
-    encoder = Encoder(tokenizer, max_length, every_turn, emphasis if emphasis != Emphasis() else None)
-    corpus = open_corpus(data_args, args, encoder, rows)
-    examples = Examples(_data_name(data_args, rows), corpus)
-    corpus.on_drop = lambda drop: len(examples.drops) < _LISTED_DROPS and examples.drops.append(drop)  # type: ignore[func-returns-value]
+    """Read, check and split `data_args.dataset_name`, or `rows` in its place, up to `limit` records a split."""
+    examples, tokenizing = Examples(_data_name(data_args, rows)), Tokenizing(args, tokenizer, context_of(model.config))
+    if data_args.dataset_streaming or data_args.streaming:
+        args.dataset_preparation = "trl"
+        if args.max_steps < 0 or args.token_weigher:
+            raise SproutError("a streamed dataset needs --max_steps, and takes no token weights")
+    if data_args.ignore_bias_buffers:
+        ignored = [name for name, buffer in model.named_buffers() if buffer.dtype == torch.bool]
+        model._ddp_params_and_buffers_to_ignore = ignored
 
-    for split in SPLITS:
-        dataset, examples.hashes[split] = _store(_sequences(examples, split, encoder, limit))
-        setattr(examples, split, dataset)
-        if dataset is None and (split == "train" or corpus.sources[split]):
-            raise corpus.nothing_usable(split)
+    if args.dataset_preparation == "trl":
+        args.max_length = args.max_length or min(tokenizing.limit, _TRLS_MAX_LENGTH)
+        found = load_unchecked(data_args, data_seed(args)) if rows is None else {"train": Dataset.from_list(list(rows))}
+        for split, dataset in found.items():
+            setattr(examples, split, Dataset.from_list(list(islice(dataset, limit))) if limit else dataset)
+        if limit and isinstance(found["train"], Dataset):
+            examples.share_read = min(1.0, limit / len(found["train"]))
+    else:
+        _read_splits(examples, open_corpus(data_args, args, tokenizing.encoder, rows), tokenizing, limit)
     if data_args.replay_dataset:
         # The same share is held out as in pretraining, so that replay does not train on the base's validation set.
-        replay = Corpus([data_args.replay_dataset], "text", StoryOptions(exclude=data_args.exclude))
-        texts = (example.row["text"] for example in replay.examples("train", limit))
-        examples.replay, examples.hashes["replay"] = _store((window,) for window in encoder.windows(texts))
+        replay = Corpus([data_args.replay_dataset], "text", type(data_args)(exclude=data_args.exclude))
+        examples.replay, examples.hashes["replay"] = _read(replay, "train", tokenizing, limit, plain_text=True)
         if examples.replay is None:
             raise replay.nothing_usable("train")
         for line in replay.tallies["train"].describe_drops():
@@ -92,46 +92,70 @@ def load_examples(
     return examples
 
 
-def _data_name(data_args: DataArguments, rows: Any) -> str:
+def open_corpus(
+    data_args: DatasetOptions, args: RecipeConfig, encoder: Encoder | None, rows: Collection[Row] | None = None
+) -> Corpus:
+    options = replace(data_args, columns=data_args.columns or text_column(args))
+    data: str | Source | Sources
+    if rows is not None:
+        data = memory_source(rows)
+    elif options.datasets:
+        mixture = {
+            split: [dataset_source(own, f"datasets[{split}]")]
+            for split, own in load_mixture(options, data_seed(args)).items()
+        }
+        data = Sources(mixture["train"], mixture.get("validation", []))
+    elif options.dataset_name is not None:
+        data = options.dataset_name
+    else:
+        data = str(options.task.samples[args.purpose])
+        if options.validation_fraction == ReadOptions.validation_fraction:
+            options.validation_fraction = _SAMPLE_VALIDATION_FRACTION
+    return Corpus([data], args.purpose, options, encoder, data_seed(args), workers=workers(args))
+
+
+def _data_name(data_args: DatasetOptions, rows: Collection[Row] | None) -> str:
     if rows is not None:
         return "rows in memory"
+    if data_args.datasets:
+        return " + ".join(public_name(str(own.get("path"))) for own in data_args.datasets)
     return public_name(data_args.dataset_name) if data_args.dataset_name else "the embedded sample (model-written)"
 
 
-def _sequences(examples: Examples, split: str, encoder: Encoder, limit: int | None) -> Iterator[tuple[Tokens, ...]]:
-    stream = examples.corpus.examples(split, limit)
-    if examples.corpus.purpose == "text":
-        yield from ((window,) for window in encoder.windows(example.row["text"] for example in stream))
-        return
-    for example in stream:
-        if split == "train" and len(examples.first_rows) < 100:
-            examples.first_rows.append(example.row)
-        # Validation is not weighted, so that its loss can be compared between runs.
-        yield tuple(t if split == "train" else Tokens(t.ids, np.sign(t.weights)) for t in example.tokens)
+def _read_splits(examples: Examples, corpus: Corpus, tokenizing: Tokenizing, limit: int | None) -> None:
+    corpus.on_drop, examples.tallies = examples.note, corpus.tallies
+    examples.read_as = ", ".join(dict.fromkeys(shape.name for shape in corpus.shapes.values()))
+    for split in SPLITS:
+        dataset, examples.hashes[split] = _read(corpus, split, tokenizing, limit)
+        setattr(examples, split, dataset)
+        if dataset is None and (split == "train" or corpus.sources[split]):
+            raise corpus.nothing_usable(split)
+    if limit and corpus.tallies["train"].source >= limit:
+        examples.share_read = corpus.share_read
 
 
-def _store(rows: Iterable[tuple[Tokens, ...]]) -> tuple[Dataset | None, str]:
-    """Rows in a mapped file that is deleted at once, so that no cache can go stale or be left behind."""
-    rows, digest, count = iter(rows), hashlib.sha256(), 0
-    with tempfile.TemporaryDirectory(prefix="sprout-", ignore_cleanup_errors=True) as folder:
-        path = str(Path(folder, "rows.arrow"))
-        try:
-            with pa.OSFile(path, "wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
-                while batch := list(islice(rows, 1000)):
-                    ids, weights = ([[getattr(t, name) for t in row] for row in batch] for name in ("ids", "weights"))
-                    writer.write_table(pa.table([ids, weights], schema=_SCHEMA))
-                    for sequence in (sequence for row in batch for sequence in row):
-                        digest.update(sequence.ids.tobytes() + sequence.weights.tobytes())
-                    count += len(batch)
-        except OSError as error:
-            raise SproutError(f"cannot keep the tokens in {Path(folder).parent} ({error}); set TMPDIR") from error
-        return Dataset.from_file(path) if count else None, digest.hexdigest()
+def _read(
+    corpus: Corpus, split: str, tokenizing: Tokenizing, limit: int | None, plain_text: bool = False
+) -> tuple[Dataset | None, str]:
+    """A split's rows, and the hash of their tokens."""
+    columns = {name: kind for features in FEATURES.values() for name, kind in features.items()}
+    rows = MappedRows(Features(columns | dict.fromkeys(corpus.task.prompt_columns, Value("string"))))
+    digest, training = hashlib.sha256(), split == "train"
 
+    def kept() -> Iterator[Example]:
+        for example in corpus.examples(split, limit):
+            rows.add(example.row)
+            yield example
 
-def read_tokens(dataset: Dataset, indices: Sequence[int]) -> list[tuple[Tokens, ...]]:
-    rows = []
-    for index in indices:
-        table = dataset.data.fast_slice(int(index), 1)
-        sequences = zip(table["input_ids"][0].values, table["weights"][0].values, strict=True)
-        rows.append(tuple(Tokens(ids.values.to_numpy(), weights.values.to_numpy()) for ids, weights in sequences))
-    return rows
+    def hashed() -> Iterator[Sequences]:
+        for sequences in tokenizing.sequences(kept(), training, plain_text):
+            for sequence in sequences:
+                digest.update(sequence.ids.tobytes() + sequence.weights.tobytes())
+            yield sequences
+
+    with rows:
+        tokens = tokenizing.store(hashed(), training, plain_text)
+    if tokens is None:
+        return None, digest.hexdigest()
+    tokenizing.remember(rows.dataset, tokens, training, plain_text)
+    return rows.dataset, digest.hexdigest()

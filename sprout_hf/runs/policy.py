@@ -2,58 +2,93 @@
 
 import logging
 from dataclasses import asdict
-from typing import Any
+from pathlib import Path
 
 import torch
 from peft import PeftModel, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
-from transformers import set_seed
-from trl import get_peft_config, get_quantization_config
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
+from trl import clone_chat_template, get_peft_config, get_quantization_config
 
 from sprout_hf.data.sources import SPLITS
 from sprout_hf.errors import SproutError, blame
-from sprout_hf.loading.models import load_model, load_tokenizer
+from sprout_hf.loading.models import CausalLM, load_model, load_tokenizer, stop_tokens
+from sprout_hf.loading.names import locate
 from sprout_hf.model import SproutConfig, SproutForCausalLM, SproutTokenizer
 from sprout_hf.runs.examples import open_corpus
-from sprout_hf.trainers.configs import ArchitectureArguments, DataArguments, ModelArguments
+from sprout_hf.runs.settings import ArchitectureArguments, DatasetOptions, ModelArguments
+from sprout_hf.trainers.configs import RecipeConfig
 
 logger = logging.getLogger(__name__)
 
 _TOKENIZER_RECORDS = 200_000
 
 
-def load_policy(model_args: ModelArguments, args: Any) -> tuple[Any, Any]:
+def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalLM, PreTrainedTokenizerBase]:
     """The model and its tokenizer.
 
     From an adapter, `use_peft` goes on training that adapter; otherwise it is merged, and every weight is trained.
+    `args.model_init_kwargs` and `args.chat_template_path` are applied here and cleared, as the rows depend on them.
     """
+    options = {
+        "revision": model_args.model_revision,
+        "dtype": model_args.dtype,
+        "attn_implementation": model_args.attn_implementation,
+        "trust_remote_code": args.trust_remote_code,
+    } | (args.model_init_kwargs or {})
+    args.model_init_kwargs = None
     model, tokenizer = load_model(
         model_args.model_name_or_path,
-        revision=model_args.model_revision,
         device=args.device,
-        quantization=get_quantization_config(model_args),
+        quantization=options.pop("quantization_config", None) or get_quantization_config(model_args),
         keep_adapter=model_args.use_peft,
-        dtype=model_args.dtype,
-        attn_implementation=model_args.attn_implementation,
+        **options,
     )
+    set_seed(args.seed)
+    added_tokens = _set_chat_format(model, tokenizer, args)
     if isinstance(model, PeftModel):
+        if added_tokens:
+            raise SproutError("--chat_template_path adds tokens, which this adapter cannot train; merge it first")
         logger.info("Training the adapter further, with its own rank and targets.")
     elif model_args.use_peft:
-        set_seed(args.seed)
-        config = get_peft_config(model_args)
-        if model.config.tie_word_embeddings and {"embed_tokens", "lm_head"} & set(config.modules_to_save or []):
-            config.ensure_weight_tying = True
-        config.revision = model_args.model_revision
-        with blame("cannot add LoRA"):
-            model = get_peft_model(model, config)
+        model = _add_lora(model, model_args, options["revision"], added_tokens)
     if isinstance(model.get_output_embeddings(), BaseTunerLayer):
         raise SproutError("TRL cannot train LoRA on the head; merge such an adapter first with `sprout export`")
     return model, tokenizer
 
 
+def _set_chat_format(model: CausalLM, tokenizer: PreTrainedTokenizerBase, args: RecipeConfig) -> list[int]:
+    """TRL's `eos_token` and `chat_template_path`. The result is the ids of any tokens that were added."""
+    stops, added = stop_tokens(model, tokenizer), []
+    if token := getattr(args, "eos_token", None):
+        if token not in tokenizer.get_vocab():
+            raise SproutError(f"--eos_token {token} is not in the tokenizer's vocabulary")
+        tokenizer.eos_token = token
+    if source := getattr(args, "chat_template_path", None):
+        with blame(f"cannot take the chat template of {source}"):
+            if source.endswith((".jinja", ".j2")):
+                tokenizer.chat_template = Path(source).read_text("utf-8-sig")
+            else:
+                added = clone_chat_template(model, tokenizer, locate(source))[2]
+        args.chat_template_path = None
+    model.generation_config.eos_token_id = list(dict.fromkeys([*stop_tokens(model, tokenizer), *stops]))
+    return added
+
+
+def _add_lora(model: PreTrainedModel, model_args: ModelArguments, revision: str | None, added: list[int]) -> PeftModel:
+    config = get_peft_config(model_args)
+    config.revision = revision
+    if added:  # as in TRL, both ends learn the new tokens
+        config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or []), "embed_tokens", "lm_head"]))
+    if model.config.tie_word_embeddings and {"embed_tokens", "lm_head"} & set(config.modules_to_save or []):
+        config.ensure_weight_tying = True
+    with blame("cannot add LoRA"):
+        return get_peft_model(model, config)
+
+
 def new_policy(
-    size: ArchitectureArguments, data_args: DataArguments, args: Any, limit: int | None = None
-) -> tuple[Any, Any]:
+    size: ArchitectureArguments, data_args: DatasetOptions, args: RecipeConfig, limit: int | None = None
+) -> tuple[SproutForCausalLM, SproutTokenizer]:
     """A seeded Sprout model, with a tokenizer that is given or trained on the start of the training split."""
     sizes = asdict(size)
     name = sizes.pop("tokenizer_name")

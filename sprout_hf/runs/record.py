@@ -5,11 +5,13 @@ import json
 import platform
 import subprocess
 import uuid
+from collections.abc import Collection
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
+import pyarrow.compute as pc
+from datasets import Dataset
 from peft import PeftModel
 
 import sprout_hf
@@ -18,11 +20,15 @@ from sprout_hf.loading.models import weights_hash
 from sprout_hf.runs.examples import Examples
 from sprout_hf.runs.machine import describe_device
 from sprout_hf.runs.reporting import summarise
+from sprout_hf.runs.settings import ModelSettings
+from sprout_hf.storage import Json
+from sprout_hf.trainers.base import SproutTrainer
 
+_TRAINED_ROWS = "trained rows"  # as the trainer has them, after any edits
 _LIBRARIES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers")
 
 
-def describe_run(trainer: Any, base: str | None, model_args: Any, examples: Examples) -> dict[str, Any]:
+def describe_run(trainer: SproutTrainer, base: str | None, model_args: ModelSettings, examples: Examples) -> Json:
     args, model, tokenizer = trainer.args, trainer.model, trainer.processing_class
     model_settings = asdict(model_args)
     for path in ("model_name_or_path", "tokenizer_name"):  # their content is compared, not where they lie
@@ -39,10 +45,11 @@ def describe_run(trainer: Any, base: str | None, model_args: Any, examples: Exam
         "parameters": model.num_parameters(),
         "trainable_parameters": model.num_parameters(only_trainable=True),
         "license": args.license,
-        "data": {"name": examples.name, **{split: t.stats() for split, t in examples.corpus.tallies.items()}},
+        "data": {"name": examples.name, **{split: t.stats() for split, t in examples.tallies.items()}},
         "settings": args.result_settings() | model_settings,
         "hashes": {
             **{f"{split} data": digest for split, digest in examples.hashes.items()},
+            _TRAINED_ROWS: _hash_tokens(trainer.train_dataset),
             "tokenizer": hashlib.sha256(f"{rules}{tokenizer.chat_template}".encode()).hexdigest(),
             "base weights": weights_hash(model) if base else None,
         },
@@ -58,27 +65,42 @@ def describe_run(trainer: Any, base: str | None, model_args: Any, examples: Exam
     return json.loads(json.dumps(record))  # as it will be read back
 
 
-def require_same_run(saved: dict[str, Any], current: dict[str, Any], folder: Path) -> None:
+def require_same_run(saved: Json, current: Json, rare_settings: Collection[str], folder: Path) -> None:
     differences = [f"the method was {saved['method']}"] if saved["method"] != current["method"] else []
-    hashes = sorted(saved["hashes"].keys() | current["hashes"].keys())
+    hashes = sorted(saved["hashes"].keys() | (current["hashes"].keys() - {_TRAINED_ROWS}))
     differences += [
         f"the {name} changed" for name in hashes if saved["hashes"].get(name) != current["hashes"].get(name)
     ]
-    # Only the saved keys, so that a setting from a later release does not lock out an earlier run.
+    # Not every current key, so that a setting from a later release does not lock out an earlier run.
+    settings = {"train_sampling_strategy": "random"} | dict.fromkeys(rare_settings, "not set") | saved["settings"]
     differences += [
-        f"{name} was {value} and is now {current['settings'].get(name)}"
-        for name, value in saved["settings"].items()
+        f"{name} was {value} and is now {current['settings'].get(name, 'not set')}"
+        for name, value in settings.items()
         if value != current["settings"].get(name)
     ]
     if differences:
         raise SproutError(f"cannot resume {folder}: {'; '.join(differences[:5])}")
 
 
-def final_results(history: list[dict[str, float]], steps_per_epoch: int) -> dict[str, Any]:
+def _hash_tokens(dataset: object) -> str | None:
+    """None for a stream."""
+    if not isinstance(dataset, Dataset):
+        return None
+    digest = hashlib.sha256()
+    columns = sorted(name for name in dataset.column_names if name.endswith(("_ids", "labels", "_weights")))
+    for table in dataset.select_columns(columns).with_format("arrow").iter(1000):
+        for column in table.columns:
+            digest.update(
+                pc.list_value_length(column).to_numpy().tobytes() + pc.list_flatten(column).to_numpy().tobytes()
+            )
+    return digest.hexdigest()
+
+
+def final_results(history: list[dict[str, float]], steps_per_epoch: int) -> Json:
     validations = [line for line in history if "eval_loss" in line]
     steps, whole = history[-1]["step"], summarise(history)
     last_epoch = summarise([line for line in history if line["step"] > steps - steps_per_epoch])
-    results: dict[str, Any] = {"steps": steps, **whole, "loss": last_epoch["loss"]}
+    results: Json = {"steps": steps, **whole, "loss": last_epoch["loss"]}
     if validations:
         best = min(validations, key=lambda line: line["eval_loss"])
         results |= {"first_validation": validations[0], "last_validation": validations[-1], "best_step": best["step"]}

@@ -3,17 +3,22 @@
 import json
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
-from transformers import TrainerCallback
+from tqdm import tqdm
+from transformers import TrainerCallback, TrainerControl, TrainerState
+from transformers.trainer_utils import has_length
 
 from sprout_hf.errors import blame
 from sprout_hf.progress import progress_bar
 from sprout_hf.runs.examples import Examples
 from sprout_hf.runs.machine import describe_device
 from sprout_hf.storage import write_text
+from sprout_hf.trainers.base import SproutTrainer
+from sprout_hf.trainers.configs import RecipeConfig
+from sprout_hf.trainers.schedule import Metrics
 
 logger = logging.getLogger(__name__)
 
@@ -29,13 +34,13 @@ _SHOWN = {
 }
 
 
-def describe_figures(figures: dict[str, float], prefix: str = "") -> str:
-    return ", ".join(form.format(figures[prefix + name]) for name, form in _SHOWN.items() if prefix + name in figures)
+def describe_metrics(metrics: Metrics, prefix: str = "") -> str:
+    return ", ".join(form.format(metrics[prefix + name]) for name, form in _SHOWN.items() if prefix + name in metrics)
 
 
-def summarise(lines: Sequence[dict[str, float]]) -> dict[str, float]:
-    """The figures of several logged steps as one, weighted by their tokens."""
-    steps = [line for line in lines if "loss" in line]
+def summarise(lines: Sequence[Metrics]) -> Metrics:
+    """The metrics of several logged steps as one, weighted by their tokens."""
+    steps = [line for line in lines if "tokens" in line]
     if not steps:
         return {}
     tokens, seconds = sum(s["tokens"] for s in steps), sum(s["tokens"] / s["tokens_per_second"] for s in steps)
@@ -44,71 +49,89 @@ def summarise(lines: Sequence[dict[str, float]]) -> dict[str, float]:
     return means | {"tokens": int(tokens), "seconds": seconds, "tokens_per_second": tokens / seconds}
 
 
-def announce(trainer: Any, base: str, examples: Examples) -> None:
-    args, model, corpus = trainer.args, trainer.model, examples.corpus
+def summarise_epoch(state: TrainerState) -> Metrics:
+    """Of the epoch that the latest step belongs to."""
+    return summarise([line for line in state.log_history if math.ceil(line.get("epoch", 0)) == math.ceil(state.epoch)])
+
+
+def announce(trainer: SproutTrainer, base: str, examples: Examples) -> None:
+    args, model = trainer.args, trainer.model
     trainable, total = model.num_parameters(only_trainable=True), model.num_parameters()
-    shapes = ", ".join(dict.fromkeys(shape.name for shape in corpus.shapes.values()))
-    unit = "windows" if corpus.purpose == "text" else "rows"
-    validation = f"{len(examples.validation):,}" if examples.validation else "none"
-    optimizer = getattr(args.optim, "value", args.optim)
+    unit = "windows" if args.purpose == "text" else "packed rows" if getattr(args, "packing", False) else "rows"
+    train, validation = (_count(dataset) for dataset in (trainer.train_dataset, trainer.eval_dataset))
     lines = {
         "device": describe_device(args),
         "model": f"{base}: {trainable:,} of {total:,} parameters trainable",
-        "data": f"{examples.name}, read as {shapes}: {len(examples.train):,} {unit} to train, {validation} to validate",
-        "settings": f"{trainer.total_steps:,} steps of {args.rows_per_update} {unit}, {optimizer}, "
-        f"peak learning rate {args.learning_rate:g}, seed {args.seed}",
+        "data": f"{examples.name}, read as {examples.read_as}: {train} {unit} to train, {validation} to validate",
+        "settings": f"{trainer.planned_steps()[1]:,} steps of {args.rows_per_update} {unit}, "
+        f"{getattr(args.optim, 'value', args.optim)}, peak learning rate {args.learning_rate:g}, seed {args.seed}",
         "output": args.output_dir,
     }
     for label, text in lines.items():
         logger.info("%-9s %s", label, text)
-    for split, tally in corpus.tallies.items():
+    for split, tally in examples.tallies.items():
         for line in tally.describe_drops():
             logger.warning("Dropped from %s: %s", split, line)
-    several_turns = any(turn["role"] == "assistant" for row in examples.first_rows for turn in row.get("prompt", []))
-    if several_turns and args.method == "sft" and not args.assistant_only_loss:
+    last_answer_only = args.method == "sft" and not args.assistant_only_loss and args.completion_only_loss is not False
+    prompts = (row.get("prompt") or [] for row in islice(examples.train or [], 100 * bool(examples.tallies)))
+    if last_answer_only and any(isinstance(turn, dict) and turn["role"] == "assistant" for turn in chain(*prompts)):
         logger.warning("Only each conversation's last answer is trained; --assistant_only_loss trains them all.")
+
+
+def _count(dataset: Sized | None) -> str:
+    if isinstance(dataset, dict):
+        return " and ".join(map(_count, dataset.values()))
+    return "none" if dataset is None else f"{len(dataset):,}" if has_length(dataset) else "streamed"
 
 
 class MetricsFile(TrainerCallback):
     def __init__(self, folder: Path) -> None:
         self.path = folder / METRICS_FILE
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        # On a resume this drops the steps after the checkpoint, which are about to be run again.
+    def rewrite(self, state: TrainerState) -> None:
+        """On a resume this drops the steps after the checkpoint, which are about to be run again."""
         write_text(self.path, "".join(map(_as_line, state.log_history)))
 
-    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        self.rewrite(state)
+
+    def on_log(self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
         with blame(f"cannot write {self.path}"), self.path.open("a", encoding="utf-8") as file:
             file.write(_as_line(state.log_history[-1]))
 
 
-def _as_line(entry: dict[str, float]) -> str:
-    finite = {name: value if math.isfinite(value) else None for name, value in entry.items()}
-    return json.dumps({"step": entry["step"], **finite}) + "\n"
+def _as_line(entry: Metrics) -> str:
+    finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in entry.items()}
+    return json.dumps({"step": entry["step"], **finite}, default=str) + "\n"
 
 
 class Console(TrainerCallback):
     """A progress bar, each validation, and a line for each epoch."""
 
-    def __init__(self, steps_per_epoch: int) -> None:
-        self.steps_per_epoch = steps_per_epoch
-        self.bar: Any = None
+    def __init__(self) -> None:
+        self.bar: tqdm | None = None
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.bar is None:
+    def on_step_begin(self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if self.bar is None and not args.disable_tqdm:
             layout = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{remaining} left{postfix}]"
             self.bar = progress_bar("Training", state.max_steps, "step", initial=state.global_step, bar_format=layout)
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if "loss" in logs:
-            self.bar.set_postfix_str(describe_figures(logs), refresh=False)
+    def on_step_end(self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if self.bar is not None and not control.should_log:
             self.bar.update(state.global_step - self.bar.n)
-            if state.global_step % self.steps_per_epoch == 0:
-                start = state.global_step - self.steps_per_epoch
-                figures = summarise([line for line in state.log_history if line["step"] > start])
-                logger.info("epoch %-3d %s", state.global_step // self.steps_per_epoch, describe_figures(figures))
-        else:
-            logger.info("step %-4d validation %s", state.global_step, describe_figures(logs, "eval_"))
+
+    def on_log(
+        self, args: RecipeConfig, state: TrainerState, control: TrainerControl, logs: Metrics, **_: object
+    ) -> None:
+        if "loss" in logs:
+            if self.bar is not None:
+                self.bar.set_postfix_str(describe_metrics(logs), refresh=False)
+                self.bar.update(state.global_step - self.bar.n)
+            if float(state.epoch).is_integer():
+                logger.info("epoch %-3d %s", state.epoch, describe_metrics(summarise_epoch(state)))
+        elif losses := [name for name in logs if name.endswith("_loss")]:  # `eval_loss`, or that of a named dataset
+            prefix = min(losses, key=len).removesuffix("loss")
+            logger.info("step %-4d validation %s", state.global_step, describe_metrics(logs, prefix))
 
     def close(self) -> None:
         if self.bar is not None:

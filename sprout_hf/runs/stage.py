@@ -1,26 +1,40 @@
 """What the recipes do, as one call, for the commands that chain them."""
 
-from typing import Any
+from collections.abc import Collection
 
+from sprout_hf.data.records import Row
 from sprout_hf.runs.examples import Examples, load_examples
 from sprout_hf.runs.policy import load_policy, new_policy
 from sprout_hf.runs.run import Run
-from sprout_hf.trainers.configs import ArchitectureArguments, DataArguments
-from sprout_hf.trainers.trainers import TRAINERS
+from sprout_hf.runs.settings import ArchitectureArguments, DatasetOptions, ModelSettings
+from sprout_hf.storage import Json
+from sprout_hf.trainers.base import SproutTrainer
+from sprout_hf.trainers.configs import RecipeConfig
+from sprout_hf.trainers.dpo import SproutDPOTrainer
+from sprout_hf.trainers.orpo import SproutORPOTrainer
+from sprout_hf.trainers.sft import SproutSFTTrainer
+
+_TRAINERS = {"pretrain": SproutSFTTrainer, "sft": SproutSFTTrainer, "dpo": SproutDPOTrainer, "orpo": SproutORPOTrainer}
 
 
-def build_trainer(model_args: Any, data_args: DataArguments, args: Any, **reading: Any) -> tuple[Any, Examples]:
-    """`reading` goes to `load_examples`."""
-    new = isinstance(model_args, ArchitectureArguments)
+def build_trainer(
+    model_args: ModelSettings,
+    data_args: DatasetOptions,
+    args: RecipeConfig,
+    rows: Collection[Row] | None = None,
+    limit: int | None = None,
+) -> tuple[SproutTrainer, Examples]:
     model, tokenizer = (
-        new_policy(model_args, data_args, args, reading.get("limit")) if new else load_policy(model_args, args)
+        new_policy(model_args, data_args, args, limit)
+        if isinstance(model_args, ArchitectureArguments)
+        else load_policy(model_args, args)
     )
-    examples = load_examples(data_args, args, model, tokenizer, **reading)
+    examples = load_examples(data_args, args, model, tokenizer, rows=rows, limit=limit)
     datasets = (examples.train, examples.validation, examples.replay)
-    return TRAINERS[args.method](model, args, *datasets, processing_class=tokenizer), examples
+    return _TRAINERS[args.method](model, args, *datasets, processing_class=tokenizer), examples
 
 
-def train_stage(model_args: Any, data_args: DataArguments, args: Any) -> dict[str, Any] | None:
-    """The final figures, or None if the run paused."""
+def train_stage(model_args: ModelSettings, data_args: DatasetOptions, args: RecipeConfig) -> Json | None:
+    """The final metrics, or None if the run paused."""
     with Run(args, model_args) as run:
         return run.train(*build_trainer(model_args, data_args, args))

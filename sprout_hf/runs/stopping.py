@@ -6,12 +6,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import FrameType
 
 import torch
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from sprout_hf.runs.machine import accelerate_launcher
+from sprout_hf.runs.saving import Saver
+from sprout_hf.trainers.configs import RecipeConfig
 
 # `accelerate launch` kills its child 5 s after a signal. Waiting longer than this would leave no time to save.
 _LAUNCHER_PATIENCE = 1.5
@@ -22,28 +24,39 @@ class StepAbandoned(Exception):
 
 
 class Stopper(TrainerCallback):
-    def __init__(self, trainer: Any, cancelled: Callable[[], bool]) -> None:
-        self.trainer, self._cancelled = trainer, cancelled
+    def __init__(self, saver: Saver, cancelled: Callable[[], bool] | None) -> None:
+        self.trainer, self._saver, self._cancelled = saver.trainer, saver, cancelled
         self.signal: int | None = None
+        self.paused = False
         self._deadline = float("inf")
         self._steps = 0
 
     def _asked(self) -> bool:
-        return self.signal is not None or self._cancelled()
+        return self.signal is not None or bool(self._cancelled and self._cancelled())
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._steps += 1
+        self._decide(args, control)
+
+    def on_epoch_end(self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        """`Trainer` also comes here after a stop inside an epoch."""
+        self._decide(args, control)
+        control.should_save |= self.paused and state.global_step > self._saver.saved_step
+
+    def _decide(self, args: RecipeConfig, control: TrainerControl) -> None:
+        if control.should_training_stop:  # the run is over, by its schedule or a callback of the user's
+            return
         stop = self._asked() or self._steps == args.stop_after
         if args.world_size > 1:  # a signal may have reached only some ranks so far
             stop = bool(self.trainer.accelerator.reduce(torch.tensor(float(stop), device=args.device), "sum"))
-        if stop:
-            control.should_save = control.should_training_stop = True
+        self.paused = control.should_training_stop = stop
 
     def check(self) -> None:
         """Give up work that cannot be finished in time. A validation is not given up: its step's log needs it."""
         before_first_step = self._asked() and not self.trainer.is_in_train
         overdue = time.monotonic() > self._deadline and self.trainer.model.training
         if self.trainer.args.world_size == 1 and (before_first_step or overdue):
+            self.paused = True
             raise StepAbandoned
 
     @contextmanager
@@ -58,7 +71,7 @@ class Stopper(TrainerCallback):
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    def _on_signal(self, number: int, frame: Any) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         launched = accelerate_launcher() is not None
         if self.signal is None:
             self.signal = number

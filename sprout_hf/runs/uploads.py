@@ -6,7 +6,6 @@ import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
@@ -15,6 +14,7 @@ from sprout_hf.errors import SproutError, blame, first_line
 from sprout_hf.interop.hub import make_portable, push, upload
 from sprout_hf.runs.checkpoints import MANIFEST, find_damage, seal
 from sprout_hf.storage import read_json, staging_path, write_json
+from sprout_hf.trainers.configs import RecipeConfig
 
 logger = logging.getLogger(__name__)
 
@@ -22,23 +22,28 @@ HUB_CHECKPOINT = "last-checkpoint"
 
 
 class Uploader:
-    def __init__(self, args: Any) -> None:
+    def __init__(self, args: RecipeConfig) -> None:
         self.args, self.repo = args, args.hub_model_id
-        self._options = {"private": args.hub_private_repo, "token": args.hub_token}
+        self._options = {"private": args.hub_private_repo, "token": args.hub_token, "revision": args.hub_revision}
         self._thread = threading.Thread()
 
     def send_checkpoint(self, checkpoint: Path, wait: bool) -> None:
         """In the background. Unless told to `wait`, one that comes during another upload is left to the next."""
-        if wait:
+        strategy, base = self.args.hub_strategy, self.args.hub_base_model
+        if wait or self.args.hub_always_push or strategy == "all_checkpoints":
             self.finish()
-        if self._thread.is_alive():
+        if self._thread.is_alive() or strategy == "end":
             return
         copy = staging_path(checkpoint)  # the original may be rotated away meanwhile
 
         def send() -> None:
-            make_portable(copy, self.args.hub_base_model)
+            if strategy == "every_save":
+                push(copy, self.repo, base_model=base, **self._options)
+                return
+            make_portable(copy, base)
             seal(copy, read_json(copy / MANIFEST))
-            upload(copy, self.repo, path_in_repo=HUB_CHECKPOINT, **self._options)
+            place = checkpoint.name if strategy == "all_checkpoints" else HUB_CHECKPOINT
+            upload(copy, self.repo, path_in_repo=place, **self._options)
 
         def attempt() -> None:
             self._attempt(checkpoint.name, send)
@@ -66,7 +71,7 @@ class Uploader:
         with tempfile.TemporaryDirectory(dir=folder, prefix=".tmp-") as download, blame(f"cannot ask {self.repo}"):
             try:
                 options = {"allow_patterns": f"{HUB_CHECKPOINT}/*", "token": self.args.hub_token}
-                snapshot_download(self.repo, local_dir=download, **options)
+                snapshot_download(self.repo, local_dir=download, revision=self.args.hub_revision, **options)
             except (RepositoryNotFoundError, RevisionNotFoundError):
                 return
             checkpoint = Path(download, HUB_CHECKPOINT)

@@ -5,7 +5,6 @@ import json
 import logging
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -14,12 +13,13 @@ from sprout_hf.errors import SproutError
 from sprout_hf.interop.cards import RUN_FILE
 from sprout_hf.loading.models import load_model, weights_hash
 from sprout_hf.options import option
+from sprout_hf.runs.settings import DatasetOptions, ModelArguments
 from sprout_hf.runs.stage import train_stage
-from sprout_hf.storage import public_name, read_json, require_free, write_json
+from sprout_hf.storage import Json, public_name, read_json, require_free, write_json
 from sprout_hf.stories.pairs import PairOptions, make_pairs
 from sprout_hf.stories.report import write_report
 from sprout_hf.stories.suite import EvaluationOptions, Suite
-from sprout_hf.trainers.configs import DataArguments, ModelArguments
+from sprout_hf.trainers.configs import RecipeConfig
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,9 @@ class RoundOptions(PairOptions):
     replay_dataset: str | None = option(None, "Plain text to mix into every step, which holds the base loss.")
 
 
-def run_rounds(model_args: ModelArguments, options: RoundOptions, args: Any) -> dict[str, Any] | None:
+def run_rounds(
+    model_args: ModelArguments, options: RoundOptions, data_args: DatasetOptions, args: RecipeConfig
+) -> Json | None:
     """The evaluation of every round, or None if one paused."""
     if options.prompts is None or options.rounds < 1:
         raise SproutError("rounds need --prompts, and --rounds of at least 1")
@@ -53,12 +55,14 @@ def run_rounds(model_args: ModelArguments, options: RoundOptions, args: Any) -> 
     _record_settings(folder / ROUNDS_FILE, model_args, options, args, suite)
     try:
         with FileLock(folder / ".lock", timeout=0):
-            return _run(folder, model_args, options, args, suite)
+            return _run(folder, model_args, options, data_args, args, suite)
     except Timeout as error:
         raise SproutError(f"another run is writing to {folder}") from error
 
 
-def _record_settings(path: Path, model_args: ModelArguments, options: RoundOptions, args: Any, suite: Suite) -> None:
+def _record_settings(
+    path: Path, model_args: ModelArguments, options: RoundOptions, args: RecipeConfig, suite: Suite
+) -> None:
     settings = args.result_settings() | asdict(model_args) | asdict(options) | suite.report([])["data_sha256"]
     settings["model_name_or_path"] = weights_hash(load_model(model_args.model_name_or_path)[0])
     settings |= {key: public_name(settings[key]) for key in ("eval_prompts", "replay_dataset") if settings[key]}
@@ -70,7 +74,14 @@ def _record_settings(path: Path, model_args: ModelArguments, options: RoundOptio
         raise SproutError(f"cannot resume {path.parent}: {', '.join(changed)} changed")
 
 
-def _run(folder: Path, model_args: ModelArguments, options: RoundOptions, args: Any, suite: Suite) -> Any:
+def _run(
+    folder: Path,
+    model_args: ModelArguments,
+    options: RoundOptions,
+    data_args: DatasetOptions,
+    args: RecipeConfig,
+    suite: Suite,
+) -> Json | None:
     model, results = model_args.model_name_or_path, []
     for number in range(options.rounds + 1):
         home = folder / f"round-{number}"
@@ -82,9 +93,9 @@ def _run(folder: Path, model_args: ModelArguments, options: RoundOptions, args: 
                 make_pairs(model, str(options.prompts), home / "pairs", pair_options, Sampling(), args.seed + number)
             own = copy.copy(args)
             own.output_dir, own.resume = str(trained), True
-            data_args = DataArguments(dataset_name=str(home / "pairs"), replay_dataset=options.replay_dataset)
+            pairs = replace(data_args, dataset_name=str(home / "pairs"), replay_dataset=options.replay_dataset)
             own.seed = args.seed + number  # other replay windows in each round
-            if train_stage(replace(model_args, model_name_or_path=model), data_args, own) is None:
+            if train_stage(replace(model_args, model_name_or_path=model), pairs, own) is None:
                 return None
         model = str(trained) if number else model
         if not (home / "scores.json").exists():

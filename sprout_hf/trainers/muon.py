@@ -4,10 +4,12 @@
 """
 
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import TrainingArguments
+
+from sprout_hf.loading.models import CausalLM
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's quintic, as in torch.optim.Muon
@@ -29,13 +31,13 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 class MuonWithAdamW(torch.optim.AdamW):
     """Muon's steps are scaled to the size of AdamW's, so both take one learning rate and weight decay."""
 
-    def __init__(self, model: Any, args: Any) -> None:
+    def __init__(self, model: CausalLM, args: TrainingArguments) -> None:
         ends = {
             id(p) for end in (model.get_input_embeddings(), model.get_output_embeddings()) for p in end.parameters()
         }
         ends |= {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        groups: list[dict[str, Any]] = [
+        groups: list[dict] = [
             {"params": [p for p in trainable if p.ndim == 2 and id(p) not in ends], "muon": True},
             {"params": [p for p in trainable if p.ndim > 2 or (p.ndim == 2 and id(p) in ends)]},
             {"params": [p for p in trainable if p.ndim < 2], "weight_decay": 0.0},
@@ -52,15 +54,17 @@ class MuonWithAdamW(torch.optim.AdamW):
             if parameter.grad is not None:
                 by_shape[parameter.shape].append(parameter)
         for shape, parameters in by_shape.items():
-            updates = orthogonalise(torch.stack([self._nesterov(parameter) for parameter in parameters]))
+            updates = orthogonalise(
+                torch.stack([self._nesterov(parameter, parameter.grad) for parameter in parameters])
+            )
             for parameter, update in zip(parameters, updates, strict=True):
                 parameter.mul_(1 - group["lr"] * group["weight_decay"])
                 parameter.add_(update, alpha=-group["lr"] * 0.2 * max(shape) ** 0.5)
                 parameter.grad = None  # so that AdamW passes over it
         super().step()
 
-    def _nesterov(self, parameter: Any) -> Tensor:
+    def _nesterov(self, parameter: Tensor, gradient: Tensor) -> Tensor:
         state = self.state[parameter]
         if not state:
             state.update(step=torch.zeros(()), momentum=torch.zeros_like(parameter))  # AdamW's loader wants a step
-        return parameter.grad.lerp(state["momentum"].lerp_(parameter.grad, 1 - _MOMENTUM), _MOMENTUM)
+        return gradient.lerp(state["momentum"].lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from helpers import ROOT, sprout, user
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -57,11 +58,12 @@ def test_an_unknown_command_lists_the_known_ones(refused):
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_every_config_is_found_by_name_and_valid(path):
+def test_every_config_is_found_by_name_and_takes_effect(path):
     parser = Parser("test", None, *CLASSES[path.stem.partition("-")[0]])
     parsed = parser.parse(["--config", f"{path.parent.name}/{path.stem}"])
-    first_key = next(line for line in path.read_text().splitlines() if not line.startswith("#")).partition(":")[0]
-    assert any(getattr(part, first_key, None) is not None for part in parsed)
+    settings = {name: value for part in parsed for name, value in vars(part).items()}
+    for key, written in yaml.safe_load(path.read_text()).items():
+        assert settings[key] == (float(written) if isinstance(settings[key], float) else written), key
 
 
 def test_generate_streams_what_transformers_would_write(capsys):

@@ -163,7 +163,8 @@ def test_stops_and_seeds(tuned, tokenizer):
     assert write() == [first, second] and first != second
     assert (first.stop_reason, first.tokens[-1]) == ("stop", tokenizer.eos_token_id)
     assert write(stop=[])[0].stop_reason == "length" and len(write(stop=[])[0].tokens) == 256 - prompt.length
-    assert tokenizer.decode(write(stop="am Pip")[0].tokens).endswith("am Pip")
+    text, phrase = tokenizer.decode(first.tokens), tokenizer.decode(first.tokens[5:8])[1:]
+    assert tokenizer.decode(write(stop=phrase)[0].tokens) == text[: text.index(phrase) + len(phrase)]
     assert write(stop=[first.tokens[0]])[0].tokens == first.tokens[:1]
 
 

@@ -1,7 +1,11 @@
+from itertools import compress, product
+
 import numpy as np
 import pytest
 import torch
 from helpers import gradients, tiny_model
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sprout_hf.data.encoding import Document
@@ -19,6 +23,7 @@ def build(kind):
     torch.manual_seed(0)
     sizes = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.15, "pad_token_id": 0}
+    sizes |= {"logits_scaling": 3.0} if kind == "granite" else {}
     sizes |= OTHERS.get(kind, {"sliding_window": None}) | {"bos_token_id": 0, "eos_token_id": 0}
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind.split()[-1], **sizes)).eval()
 
@@ -67,7 +72,7 @@ def test_greedy_sampling_equals_generate_and_its_logprobs_the_trainers(kind):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("variant", ["whole", "frozen", "checkpointed"])
-def test_onednn_matmul_equal_the_default_ones(monkeypatch, variant):
+def test_onednns_matmul_equals_the_default_one(monkeypatch, variant):
     model, documents = build("qwen2").train(), [Document.from_tokens(*row) for row in rows()]  # some layers have a bias
     model.model.layers[1].requires_grad_(variant != "frozen")
     if variant == "checkpointed":
@@ -83,12 +88,13 @@ def test_onednn_matmul_equal_the_default_ones(monkeypatch, variant):
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
 
 
-def test_groups_are_even_and_hold_everything_once():
-    sizes = np.random.default_rng(0).integers(100, 400, 16).tolist()
-    groups = balanced_groups(sizes, 1000, multiple=2)
-    loads = [sum(sizes[index] for index in group) for group in groups]
-    assert sorted(index for group in groups for index in group) == list(range(16))
-    assert len(groups) % 2 == 0 and max(loads) - min(loads) <= min(sizes) * 1.5 and max(loads) < 1200
+@given(st.lists(st.integers(1, 500), min_size=2, max_size=9))
+def test_two_lanes_get_nearly_the_best_split_that_there_is(sizes):
+    groups = balanced_groups(sizes, sum(sizes), multiple=2)
+    shares = (sum(compress(sizes, picks)) for picks in product((0, 1), repeat=len(sizes)))
+    best = min(max(share, sum(sizes) - share) for share in shares)
+    assert sorted(index for group in groups for index in group) == list(range(len(sizes)))
+    assert max(sum(sizes[index] for index in group) for group in groups) <= best * 7 / 6  # Graham's bound
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -61,8 +62,12 @@ def test_gguf_holds_every_weight(tuned):
     sprout("export", tuned, "m.gguf")
     tensors = {tensor.name: torch.tensor(tensor.data) for tensor in gguf.GGUFReader("m.gguf").tensors}
     saved = weights(tuned)
-    assert len(tensors) == len(saved)
-    assert torch.equal(tensors["blk.1.ffn_gate.weight"], saved["model.layers.1.mlp.gate_proj.weight"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
+    expected = {names.get_name(name, try_suffixes=[".weight"]): weight for name, weight in saved.items()}
+    # llama.cpp rotates neighbouring channels, where Sprout pairs each with the one half a head away.
+    neighbours = [16 * head + 8 * half + channel for head in range(2) for channel in range(8) for half in range(2)]
+    expected |= {name: weight[neighbours] for name, weight in expected.items() if re.search(r"attn_[qk]\.", name)}
+    torch.testing.assert_close(tensors, expected, atol=0, rtol=0)
 
 
 @pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp on PATH")

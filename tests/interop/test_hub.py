@@ -8,9 +8,12 @@ from pathlib import Path
 import datasets
 import huggingface_hub
 import pytest
-from helpers import WITHOUT_PACKAGE, losses, python, same_weights, sprout, uneven_rows, write_jsonl
+import torch
+from helpers import WITHOUT_PACKAGE, logits_of, losses, python, same_weights, sprout, uneven_rows, write_jsonl
 from huggingface_hub import ModelCard, constants
 from loopback_hub import TOKEN, Hub
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
 
 @pytest.fixture
@@ -63,10 +66,12 @@ def test_a_pushed_run_is_clean_and_loads_without_the_package(hub, repo, tuned):
     assert "Beep" in python(WITHOUT_PACKAGE + "import torch; torch.manual_seed(0)\n" + code)
 
 
-def test_the_local_cards_snippet_runs(adapter, monkeypatch, capsys):
+def test_the_local_cards_snippet_loads_what_was_trained(adapter, tuned, monkeypatch):
     monkeypatch.chdir(adapter)
-    exec(snippet(Path("README.md").read_text()), {})
-    assert len(capsys.readouterr().out) > 10
+    exec(snippet(Path("README.md").read_text()), names := {})
+    base = AutoModelForCausalLM.from_pretrained(tuned)
+    assert not torch.allclose(logits_of(names["model"]), logits_of(base), atol=1e-2)
+    torch.testing.assert_close(logits_of(names["model"]), logits_of(PeftModel.from_pretrained(base, adapter)))
 
 
 def test_an_adapter_with_a_local_base_gets_a_choice(hub, repo, tuned, adapter, refused, capsys):
@@ -116,7 +121,18 @@ def test_a_run_resumes_from_the_hub_in_another_folder(hub, repo, tiny, lora):
     assert not [name for name, content in hub.repos[repo].items() if str(tiny.parent).encode() in content]
 
 
-def test_a_data_set_goes_up_and_comes_back(hub, repo):
+@pytest.mark.parametrize(
+    ("strategy", "places"),
+    [("end", [""]), ("every_save", ["", "", ""]), ("all_checkpoints", ["checkpoint-1", "checkpoint-2", ""])],
+)
+def test_hub_strategy(hub, repo, tiny, strategy, places):
+    flags = {"push_to_hub": True, "hub_model_id": repo, "hub_strategy": strategy, "hub_always_push": True}
+    sprout("sft", model_name_or_path=tiny, output_dir="out", max_steps=2, save_steps=1, **flags)
+    assert [os.path.commonpath(paths) for _, paths in hub.commits] == places
+    assert hub.repos[repo]["model.safetensors"] == Path("out/model.safetensors").read_bytes()
+
+
+def test_a_dataset_goes_up_and_comes_back(hub, repo):
     sprout("prepare", write_jsonl("rows.jsonl", [*uneven_rows(10), {}]), out="data", validation_fraction=0.2)
     sprout("push", "data", repo)
     assert "dropped.jsonl" not in hub.repos[f"datasets/{repo}"]

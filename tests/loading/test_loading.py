@@ -18,8 +18,11 @@ def test_an_adapter_finds_its_base_from_anywhere_and_notices_a_change(tiny, refu
     assert "base of the adapter . is gone" in refused("generate", ".")
 
 
-@pytest.mark.parametrize("damage", ["cut", "missing tensor", "config"])
-def test_a_damaged_model_is_refused(tiny, refused, damage):
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [("cut", "deserializing"), ("missing tensor", "2 of its weights are missing"), ("config", "JSON")],
+)
+def test_a_damaged_model_is_refused_with_the_cause(tiny, refused, damage, cause):
     shutil.copytree(tiny, "m")
     if damage == "cut":
         Path("m/model.safetensors").write_bytes(Path("m/model.safetensors").read_bytes()[:3000])
@@ -27,7 +30,7 @@ def test_a_damaged_model_is_refused(tiny, refused, damage):
         Path("m/config.json").write_text("{")
     else:
         save_file({k: v for k, v in weights(tiny).items() if "up_proj" not in k}, "m/model.safetensors")
-    assert " m" in refused("sft", model_name_or_path="m", output_dir="out")
+    assert cause in refused("sft", model_name_or_path="m", output_dir="out")
     assert not Path("out").exists()
 
 

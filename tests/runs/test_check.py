@@ -6,19 +6,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import sprout, uneven_pairs, write_jsonl
+from helpers import chat_rows, sprout, uneven_pairs, uneven_rows, write_jsonl
+from transformers import GenerationConfig
 
 from sprout_hf.data.encoding import Encoder
 from sprout_hf.engine import forward
-from sprout_hf.trainers.batches import Totals
 from sprout_hf.training import SproutSFTTrainer
 
 
 @pytest.fixture
 def failures(tiny, capsys):
-    def run(model=tiny):
+    def run(model=tiny, recipe="sft"):
         with pytest.raises(SystemExit) as exit:
-            sprout("check", model_name_or_path=model, dataset_name=write_jsonl("a.jsonl", uneven_pairs()))
+            sprout("check", recipe, model_name_or_path=model, dataset_name=write_jsonl("a.jsonl", uneven_pairs()))
         assert exit.value.code == 1
         return "\n".join(line for line in capsys.readouterr().out.splitlines() if line.startswith("FAILED"))
 
@@ -36,16 +36,33 @@ def test_a_sound_set_up_passes_and_writes_nothing(tiny, capsys, words):
     assert "1 over_context" in output.err and list(Path().iterdir()) == [Path("a.jsonl")]
 
 
+@pytest.mark.parametrize(
+    ("words", "checks"),
+    [
+        ("--packing", 5),
+        ("--dataset_preparation trl", 2),
+        ("--completion_only_loss false", 4),
+        ("--use_peft --lora_dropout 0.5", 5),
+    ],
+)
+def test_trls_options_can_be_checked(tiny, capsys, words, checks):
+    chat_rows(uneven_rows()).to_json("a.jsonl")
+    sprout("check", *words.split(), model_name_or_path=tiny, dataset_name="a.jsonl")
+    assert capsys.readouterr().out.count("\nok ") == checks
+
+
 def test_pretraining(capsys):
     sprout("check", "pretrain", hidden_size=16, max_position_embeddings=32)
     assert capsys.readouterr().out.count("\nok ") == 2
 
 
-def test_a_template_that_ends_answers_with_a_token_that_does_not_stop(tiny, failures):
+def test_a_template_that_ends_answers_with_a_token_that_does_not_stop(tiny, tokenizer, failures):
     shutil.copytree(tiny, "m")
     template = Path("m/chat_template.jinja")
     template.write_text(template.read_text().replace("{{ content + '<|end|>' }}", "{{ content + '<|user|>' }}"))
-    assert "answers end in '<|user|>'" in failures("m")
+    assert "answers end in '<|user|>'" in failures("m", "dpo")
+    sprout("sft", model_name_or_path="m", dataset_name="a.jsonl", output_dir="out", max_steps=1)  # TRL's SFT adds it
+    assert tokenizer.convert_tokens_to_ids("<|user|>") in GenerationConfig.from_pretrained("out").eos_token_id
 
 
 @pytest.mark.parametrize(
@@ -70,8 +87,5 @@ def test_examples_that_see_each_other(failures, monkeypatch):
 
 
 def test_a_loss_that_is_averaged_in_each_micro_batch(failures, monkeypatch):
-    real = SproutSFTTrainer.losses
-    monkeypatch.setattr(
-        SproutSFTTrainer, "losses", lambda t, items, scores, _, split: real(t, items, scores, Totals.of(items), split)
-    )
+    monkeypatch.setattr(SproutSFTTrainer, "loss_terms", lambda trainer, loss, output, part: {"rows": loss})
     assert failures().startswith("FAILED  accumulated gradients")

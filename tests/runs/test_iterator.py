@@ -93,8 +93,8 @@ def test_async_iteration_break_and_task_cancellation(tiny):
 
 
 def test_errors_reach_the_caller(tiny):
-    with pytest.raises(SproutError, match="no setting 'packing'"):
-        finetune(tiny, [], packing=True)
+    with pytest.raises(SproutError, match="no setting 'packed', 'rank'"):
+        finetune(tiny, [], packed=True, rank=2)
     with pytest.raises(SproutError, match="is empty"):
         list(finetune(tiny, []))
     with pytest.raises(ZeroDivisionError):

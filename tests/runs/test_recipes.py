@@ -6,10 +6,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, STORIES, losses, read_jsonl, sprout, trainer_for, uneven_rows, user, write_jsonl
+from helpers import (
+    ROOT,
+    STORIES,
+    answer_logprobs,
+    losses,
+    read_jsonl,
+    sprout,
+    uneven_rows,
+    user,
+    write_jsonl,
+)
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from sprout_hf.assets import SAMPLE_STORIES
+from sprout_hf.assets import SAMPLE_PAIRS, SAMPLE_STORIES, nano_path
 from sprout_hf.trainers import configs as arguments
 from sprout_hf.training import SFTArguments
 
@@ -72,7 +82,12 @@ def test_long_rows_are_dropped_and_counted_and_the_longest_valid_one_trains(tiny
         ({"learning_rate": -1}, "--learning_rate"),
         ({"use_peft": True, "lora_target_modules": "nope"}, "cannot add LoRA"),
         ({"learning_rat": 1}, "did you mean learning_rate"),
-        ({"packing": True}, "does not use"),
+        ({"loss_type": "nope"}, "loss_type"),
+        ({"eos_token": "<nope>"}, "--eos_token <nope> is not in"),
+        ({"dataset_train_split": "nope"}, "has no split 'nope'"),
+        ({"dataset_streaming": True}, "needs --max_steps"),
+        ({"dataset_preparation": "trl", "draws": 2}, "--draws is for the package's own reader"),
+        ({"packing": True, "word_weight": 2}, "token weights cannot"),
         ({"config": "bad.yaml"}, "bad.yaml: unknown key 'epochs'"),
     ],
 )
@@ -100,9 +115,17 @@ def test_lora_lowers_the_validation_loss(tiny, flags, monkeypatch):
     assert losses("out")[-1]["eval_loss"] < losses("out")[0]["eval_loss"] - 0.1
 
 
-def test_a_trained_model_is_left_unpatched(tiny):
-    trainer, _ = trainer_for("sft", tiny, uneven_rows())
-    assert not [module for module in trainer.model.modules() if "forward" in vars(module)]
+@pytest.mark.parametrize(("flags", "dtype"), [([], torch.float32), (["--bf16"], torch.bfloat16)])
+def test_a_cpu_computes_in_float32_unless_asked(tiny, flags, dtype):
+    seen = set()
+
+    def note(module, inputs, output):
+        if isinstance(module, torch.nn.Linear):
+            seen.add(output.dtype)
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        sprout("sft", *flags, model_name_or_path=tiny, max_steps=1, use_cpu=True)
+    assert seen == {dtype}
 
 
 @pytest.mark.parametrize(
@@ -117,10 +140,20 @@ def test_precision_fits_the_device(monkeypatch, device, has_bf16, expected):
 
 
 @pytest.mark.parametrize("recipe", ["dpo", "orpo"])
-def test_the_preference_recipes_run_with_no_arguments(recipe, capsys):
+def test_the_preference_recipes_learn_with_no_arguments(recipe):
     sprout(recipe)
     (run,) = Path("runs").iterdir()
-    assert (run / "model.safetensors").exists() and "margin" in capsys.readouterr().out
+    pairs, tokenizer = read_jsonl(SAMPLE_PAIRS), AutoTokenizer.from_pretrained(run)
+
+    def margin(folder):
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        sides = [
+            [answer_logprobs(model, tokenizer, p["prompt"], p[side]).sum().item() for p in pairs]
+            for side in ("chosen", "rejected")
+        ]
+        return sum(sides[0]) - sum(sides[1])
+
+    assert margin(run) > margin(nano_path())
 
 
 def test_accelerate_launch_with_no_arguments_is_quiet_and_uses_every_core():

@@ -3,21 +3,30 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, argv, losses, python, same_weights, sprout, tiny_model, uneven_pairs, weights, write_jsonl
+from helpers import (
+    ACCELERATE,
+    ROOT,
+    argv,
+    losses,
+    on_two_ranks,
+    python,
+    same_weights,
+    sprout,
+    tiny_model,
+    uneven_pairs,
+    weights,
+    write_jsonl,
+)
 
 from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.runs import stopping
 from sprout_hf.training import ModelArguments, Run, SFTArguments, SproutSFTTrainer
-
-ACCELERATE = str(Path(sys.executable).with_name("accelerate"))
 
 
 @pytest.fixture
@@ -43,6 +52,10 @@ def assert_same_run(one, other):
         ("sft", {"use_peft": True, "lora_dropout": 0.2, "gradient_accumulation_steps": 3, "max_steps": 9}),
         ("dpo", {}),
         ("dpo", {"use_peft": True}),
+        ("sft", {"packing": True, "max_length": 128, "per_device_train_batch_size": 2, "neftune_noise_alpha": 5}),
+        ("sft", {"train_sampling_strategy": "group_by_length", "eval_strategy": "epoch", "save_strategy": "no"}),
+        ("sft", {"logging_strategy": "epoch", "save_strategy": "epoch", "dataloader_num_workers": 1}),
+        ("dpo", {"use_peft": True, "precompute_ref_log_probs": "false", "loss_type": "aot"}),
         ("orpo", {}),
         ("pretrain", {"optim": "muon", "hidden_size": 16, "max_position_embeddings": 64, "vocab_size": 300}),
     ],
@@ -80,14 +93,14 @@ def test_a_damaged_checkpoint_is_passed_over(flags, file, capsys):
     assert_same_run("whole", "out")
 
 
-@pytest.mark.parametrize(("method", "fails_at", "last"), [("_save_rng_state", 8, 5), ("write_model", 12, 12)])
+@pytest.mark.parametrize(("method", "fails_at", "last"), [("_save_rng_state", 8, 5), ("save_model", 12, 12)])
 def test_a_full_disk(flags, refused, monkeypatch, method, fails_at, last):
     sprout("sft", output_dir="whole", **flags)
     real = getattr(SproutSFTTrainer, method)
 
-    def failing(trainer, folder):
-        real(trainer, folder)
-        if trainer.state.global_step == fails_at:
+    def failing(trainer, folder, **options):
+        real(trainer, folder, **options)
+        if trainer.state.global_step == fails_at and not options:  # a checkpoint's `save_model` has some
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
@@ -111,6 +124,7 @@ def test_a_resume_names_what_differs(flags, refused, tiny):
         "train data changed": {"dataset_name": write_jsonl("other.jsonl", uneven_pairs(17))},
         "base weights changed": {"model_name_or_path": "weights"},
         "tokenizer changed": {"model_name_or_path": "template"},
+        "neftune_noise_alpha was not set and is now 5.0": {"neftune_noise_alpha": 5},
         "pass --resume": {"resume": False},
     }
     for cause, change in changes.items():
@@ -141,13 +155,10 @@ def test_two_runs_cannot_share_a_folder(flags, refused):
     ids=["loss", "gradient"],
 )
 def test_a_non_finite_step_spoils_nothing(flags, refused, monkeypatch, spoil):
-    real = SproutSFTTrainer.losses
+    def spoilt(trainer, loss, output, part):
+        return {"weight": spoil(loss) if trainer.state.global_step == 6 else loss}
 
-    def spoilt(trainer, *inputs):
-        loss = real(trainer, *inputs)["loss"]
-        return {"loss": spoil(loss) if trainer.state.global_step == 6 else loss}
-
-    monkeypatch.setattr(SproutSFTTrainer, "losses", spoilt)
+    monkeypatch.setattr(SproutSFTTrainer, "loss_terms", spoilt)
     assert "not finite at step 7" in refused("sft", output_dir="out", **flags)
     assert checkpoints("out") == [4, 5] and all(w.isfinite().all() for w in weights("out/checkpoint-5").values())
 
@@ -202,26 +213,66 @@ def test_a_resume_continues_the_same_wandb_run(flags):
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
 def test_two_gloo_ranks_match_one_process_and_resume(flags, recipe):
     def two_ranks(**more):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = str(probe.getsockname()[1])
-        launch = [
-            ACCELERATE,
-            "launch",
-            "--config_file",
-            ROOT / "recipes/accelerate/cpu_ranks.yaml",
-            "--main_process_port",
-            port,
-        ]
         words = argv(output_dir="two", use_cpu=True, **flags | {"per_device_train_batch_size": 2} | more)
-        done = subprocess.run([*launch, ROOT / f"recipes/{recipe}.py", *words], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr[-3000:]
-        return done.stdout
+        return on_two_ranks(ROOT / f"recipes/{recipe}.py", *words)
 
     # 13 rows: the last batch has one, so a rank has none. SGD, since Adam would magnify rounding.
-    flags |= {"optim": "sgd", "learning_rate": 0.05, "validation_fraction": 0.28}
+    flags |= {"optim": "sgd", "learning_rate": 0.05, "validation_fraction": 0.28, "per_device_eval_batch_size": 2}
+    flags |= {"replay_dataset": SAMPLE_STORIES, "micro_batch_tokens": 100}
     sprout(recipe, output_dir="one", use_cpu=True, **flags)
     two_ranks(stop_after=6)
     output = two_ranks()
     assert output.count("2 processes") == output.count("Resuming from") == 1
     torch.testing.assert_close(weights("two"), weights("one"), atol=1e-4, rtol=0)
     assert losses("two") == [pytest.approx(line, abs=2e-3) for line in losses("one")]
+
+
+def test_an_unsealed_checkpoint_is_never_resumed_from(flags, capsys):
+    sprout("sft", output_dir="whole", **flags)
+    sprout("sft", output_dir="out", stop_after=7, **flags)
+    Path("out/checkpoint-7/checkpoint.json").unlink()  # as a kill would leave it, after Trainer's last write
+    sprout("sft", output_dir="out", **flags)
+    assert "Resuming from out/checkpoint-5" in capsys.readouterr().out
+    assert_same_run("whole", "out")
+
+
+def test_trls_resume_from_checkpoint(flags, refused):
+    del flags["resume"]
+    sprout("sft", output_dir="whole", **flags)
+    sprout("sft", output_dir="out", stop_after=7, **flags)
+    sprout("sft", output_dir="branch", resume_from_checkpoint="out/checkpoint-5", **flags)
+    assert "choose a new --output_dir" in refused(
+        "sft", output_dir="out", resume_from_checkpoint="out/checkpoint-5", **flags
+    )
+    assert "is no checkpoint" in refused("sft", output_dir="other", resume_from_checkpoint="nowhere", **flags)
+    sprout("sft", output_dir="out", resume_from_checkpoint="out/checkpoint-7", **flags)
+    assert_same_run("whole", "out")
+    assert_same_run("whole", "branch")
+
+
+def test_a_checkpoint_without_its_optimizer_is_not_resumed_from(flags, refused):
+    sprout("sft", output_dir="out", stop_after=2, save_only_model=True, **flags)
+    assert "lack the optimizer" in refused("sft", output_dir="out", save_only_model=True, **flags)
+
+
+@pytest.mark.parametrize(
+    ("more", "saved"),
+    [
+        ({"save_strategy": "no"}, []),
+        ({"save_strategy": "epoch"}, [4, 8, 12]),
+        ({"save_strategy": "steps", "save_steps": 7}, [7, 12]),
+        ({"save_steps": 7}, [4, 5, 7, 8, 10, 12]),
+    ],
+)
+def test_save_strategy(flags, more, saved):
+    sprout("sft", output_dir="out", save_total_limit=9, **flags | more)
+    assert checkpoints("out") == saved and Path("out/model.safetensors").exists()
+
+
+def test_load_best_model_at_end(flags):
+    sprout(
+        "sft", output_dir="out", load_best_model_at_end=True, **flags | {"learning_rate": 0.1, "num_train_epochs": 8}
+    )
+    validations = {line["step"]: line["eval_loss"] for line in losses("out")[1:] if "eval_loss" in line}
+    best = min(validations, key=validations.get)
+    assert best < 30 and same_weights("out", f"out/checkpoint-{best}")

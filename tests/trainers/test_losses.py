@@ -7,11 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 import trl
-from datasets import Dataset
 from helpers import (
     STORIES,
     answer_logprobs,
-    assistant,
     gradients,
     logits_of,
     losses,
@@ -20,41 +18,29 @@ from helpers import (
     trainer_for,
     uneven_pairs,
     uneven_rows,
-    user,
     write_jsonl,
 )
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForCausalLM
+from trl.trainer.utils import FusedCausalLMOutput
 
 from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.loading.models import load_model
-from sprout_hf.trainers.batches import Totals, read_items
 from sprout_hf.trainers.muon import MuonWithAdamW
 from sprout_hf.training import ModelArguments, Run
 
 
-@pytest.fixture(params=[1, 2], ids=["one thread", "two lanes"])
-def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield request.param
-    torch.set_num_threads(before)
-
-
-def step(trainer):
-    with trainer.lanes():
-        assert (trainer._lanes is not None) == (torch.get_num_threads() % 2 == 0)
-        items = read_items(trainer.train_dataset, range(len(trainer.train_dataset)))
-        return trainer.accumulate(trainer.model, items, "train"), gradients(trainer.model)
+def step(trainer, replay=()):
+    return trainer.accumulate(trainer.model, [list(trainer.train_dataset)], replay), gradients(trainer.model)
 
 
 def assert_matches(trainer, formula):
-    figures, found = step(trainer)
+    metrics, found = step(trainer)
     expected = formula()
     expected.backward()
-    assert figures["loss"] == pytest.approx(expected.item(), rel=1e-4)
+    assert metrics["loss"] == pytest.approx(expected.item(), rel=1e-4)
     torch.testing.assert_close(found, gradients(trainer.model), atol=2e-5, rtol=1e-3)
-    return figures
+    return metrics
 
 
 def nudge(model):
@@ -88,25 +74,31 @@ def test_dpo_is_the_papers_formula(tiny, tokenizer, threads):
         (chosen, rejected), (ref_chosen, ref_rejected) = (sides(m, tokenizer, pair) for m in (trainer.model, reference))
         margins.append(0.3 * ((chosen - ref_chosen).sum() - (rejected - ref_rejected).sum()))
     margins = torch.stack(margins)
-    figures = assert_matches(trainer, lambda: -logsigmoid(margins).mean())
-    assert figures["rewards/margins"] == pytest.approx(margins.mean().item(), abs=1e-4)
-    assert figures["rewards/accuracies"] == (margins > 0).float().mean()
+    metrics = assert_matches(trainer, lambda: -logsigmoid(margins).mean())
+    assert metrics["rewards/margins"] == pytest.approx(margins.mean().item(), abs=1e-4)
+    assert metrics["rewards/accuracies"] == (margins > 0).float().mean()
 
 
-def test_the_other_dpo_losses_equal_stock_trls(tiny, tokenizer):
-    settings = {"loss_type": ["hinge", "ipo", "sft"], "loss_weights": [1.0, 0.1, 0.5], "use_cpu": True}
-    trainer, _ = trainer_for("dpo", tiny, uneven_pairs(), **{k: v for k, v in settings.items() if k != "use_cpu"})
-    trainer.compute_reference()
-    nudge(trainer.model)
+@pytest.mark.parametrize("loss_type", ["nll", "dft"])
+@pytest.mark.parametrize("flags", [{}, {"padding_free": True}])
+@pytest.mark.parametrize("covered", [True, False])
+def test_sft_weighs_the_requested_words(tiny, tokenizer, loss_type, flags, covered):
     rows = [
-        {"prompt": [user(p["prompt"])], **{k: [assistant(p[k])] for k in ("chosen", "rejected")}}
-        for p in uneven_pairs()
+        {"prompt": "Write a short story.\nWords: garden", "completion": f"The garden is{' a garden' * n}."}
+        for n in (3, 1)
     ]
-    args = trl.DPOConfig("stock", bf16=False, activation_checkpointing=False, **settings)
-    models = copy.deepcopy(trainer.model), AutoModelForCausalLM.from_pretrained(tiny)
-    stock = trl.DPOTrainer(*models, args, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
-    expected = stock.compute_loss(stock.model, stock.data_collator(list(stock.train_dataset)))
-    assert step(trainer)[0]["loss"] == pytest.approx(expected.item(), rel=1e-4)
+    trainer, _ = trainer_for(
+        "sft", tiny, rows, loss_type=loss_type, word_weight=5, repeat_weight=0.5, micro_batch_tokens=1, **flags
+    )
+    if not covered:
+        trainer.seam.step_aside("this test")
+    logprobs, weights = torch.cat([answer_logprobs(trainer.model, tokenizer, *row.values()) for row in rows]), []
+    for row in rows:
+        is_word = torch.tensor(tokenizer.encode(f"{row['completion']}<|end|>")) == tokenizer.encode(" garden")[0]
+        weights.append(torch.where(is_word, torch.where(is_word.cumsum(0) == 1, 5, 0.5), 1))
+    terms = -logprobs * (logprobs.exp().detach() if loss_type == "dft" else 1)
+    assert_matches(trainer, lambda: (torch.cat(weights) * terms).sum() / torch.cat(weights).sum())
+    assert (trainer.seam.uncovered is None) == covered
 
 
 def test_token_weights_reach_only_dpos_likelihood_term(tiny, tokenizer, refused):
@@ -143,27 +135,42 @@ def test_orpo_is_the_papers_formula_on_the_answer_alone(tiny, tokenizer, threads
 def test_long_empty_and_memorised_answers_give_no_nan(tiny, method):
     pairs = [{"prompt": "p", "chosen": "a", "rejected": r} for r in ("\x01" * 240, "", "\x01" * 999, "b")]
     trainer, examples = trainer_for(method, tiny, pairs)
-    assert examples.corpus.tallies["train"].reasons == {"malformed": 1, "over_context": 1}
+    assert examples.tallies["train"].reasons == {"malformed": 1, "over_context": 1}
     getattr(trainer, "compute_reference", list)()
     trainer.model.model.norm.weight.data *= 1e4  # every token is now certain or impossible
-    figures, found = step(trainer)
-    assert all(map(math.isfinite, figures.values())) and all(value.isfinite().all() for value in found.values())
+    metrics, found = step(trainer)
+    assert all(map(math.isfinite, metrics.values())) and all(value.isfinite().all() for value in found.values())
 
-    items = read_items(trainer.train_dataset, [0])
-    certain = torch.zeros(3, requires_grad=True)
-    loss = trainer.losses(items, [(certain, certain)], Totals.of(items), "train")["loss"]
+
+def test_orpo_survives_a_memorised_answer(tiny):
+    trainer, _ = trainer_for("orpo", tiny, [{"prompt": "p", "chosen": "a", "rejected": "b"}])
+    batch = trainer.data_collator(list(trainer.train_dataset))
+    mask = trainer.model_inputs(batch)["labels"][:, 1:] != -100
+    certain = torch.zeros(mask.shape, requires_grad=True)
+    output = FusedCausalLMOutput(log_probs=certain, mean_logits=certain.detach(), label_mask=mask)
+    loss = trainer.compute_loss(lambda **inputs: output, batch)
     assert loss.isfinite() and torch.autograd.grad(loss, certain)[0].isfinite().all()
 
 
 @pytest.mark.parametrize("start", ["tuned", "adapter"])
 @pytest.mark.parametrize(
-    "flags", [{}, {"use_peft": True}, {"use_peft": True, "load_in_8bit": True}], ids=["full", "lora", "int8"]
+    ("flags", "precompute"),
+    [
+        ({}, None),
+        ({}, False),
+        ({"use_peft": True}, None),
+        ({"use_peft": True}, False),
+        ({"use_peft": True, "load_in_8bit": True}, None),
+    ],
+    ids=["full", "full with a reference model", "lora", "lora with a reference adapter", "int8"],
 )
-def test_dpo_starts_at_ln_2_and_saves_what_it_trained(request, start, flags):
+def test_dpo_starts_at_ln_2_and_saves_what_it_trained(request, start, flags, precompute):
     start = request.getfixturevalue(start)
     settings = {"output_dir": "out", "max_steps": 3, "learning_rate": 3e-3, "warmup_steps": 0}
-    trainer, examples = trainer_for("dpo", start, uneven_pairs(), flags, **settings)
-    assert trainer.ref_model is None
+    trainer, examples = trainer_for(
+        "dpo", start, uneven_pairs(), flags, precompute_ref_log_probs=precompute, **settings
+    )
+    assert trainer.ref_model is None or precompute is False
     with Run(trainer.args, ModelArguments(str(start), **flags)) as run:
         run.train(trainer, examples)
     assert losses("out")[0]["loss"] == pytest.approx(math.log(2), abs=1e-4) and losses("out")[-1]["loss"] < 0.69
@@ -213,19 +220,18 @@ def test_the_whole_update_equals_a_plain_loop(tiny, tokenizer):
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("out").state_dict(), model.state_dict())
 
 
-@pytest.mark.parametrize("method", ["sft", "dpo"])
+@pytest.mark.parametrize("method", ["sft", "dpo", "orpo"])
 def test_replay_adds_the_loss_on_plain_text(tiny, tokenizer, method):
     Path("plain.txt").write_text(STORIES[0])
     data = {"replay_dataset": "plain.txt"}
     trainer, _ = trainer_for(method, tiny, uneven_pairs(), data_settings=data, replay_weight=0.5)
     getattr(trainer, "compute_reference", list)()
     alone, without = step(trainer)
-    items = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 1, None)[0][0]["items"]
-    figures, found = trainer.accumulate(trainer.model, items, "train"), gradients(trainer.model)
+    metrics, found = step(trainer, replay=[0])
     ids = torch.tensor([tokenizer.encode(f"{STORIES[0]}<|endoftext|>")])
     replay = trainer.model(ids, labels=ids).loss
     replay.backward()
-    assert (figures["loss"], figures["replay_loss"]) == pytest.approx((alone["loss"], replay.item()), rel=1e-5)
+    assert (metrics["loss"], metrics["replay_loss"]) == pytest.approx((alone["loss"], replay.item()), rel=1e-5)
     expected = {name: without[name] + 0.5 * value for name, value in gradients(trainer.model).items()}
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-3)
 

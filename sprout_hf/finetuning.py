@@ -1,6 +1,7 @@
 """Training as an iterator, for applications. It drives the recipes' own trainers from a thread."""
 
 import asyncio
+import math
 import queue
 import threading
 import time
@@ -8,20 +9,24 @@ from collections.abc import Callable, Collection, Generator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
 
-from transformers import TrainerCallback
+from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState
 
+from sprout_hf.arguments import RECIPES
 from sprout_hf.data.records import Row
 from sprout_hf.errors import SproutError, blame
-from sprout_hf.loading.models import best_device
+from sprout_hf.loading.models import CausalLM, best_device
 from sprout_hf.runs.checkpoints import list_checkpoints
-from sprout_hf.runs.reporting import summarise
+from sprout_hf.runs.reporting import summarise_epoch
 from sprout_hf.runs.run import Run
 from sprout_hf.runs.stage import build_trainer
-from sprout_hf.trainers.configs import DataArguments, DPOArguments, ModelArguments, ORPOArguments, SFTArguments
+from sprout_hf.storage import Json
+from sprout_hf.trainers.configs import RecipeConfig
+from sprout_hf.trainers.schedule import Metrics, ends_epoch
 
-_METHODS: dict[str, Any] = {"sft": SFTArguments, "dpo": DPOArguments, "orpo": ORPOArguments}
+Cancel = threading.Event | asyncio.Event | None
+
+_METHODS = ("sft", "dpo", "orpo")
 
 
 @dataclass(frozen=True)
@@ -45,8 +50,8 @@ class Epoch:
     loss: float
     validation_loss: float | None
     tokens_per_second: float
-    model: Any
-    tokenizer: Any
+    model: CausalLM
+    tokenizer: PreTrainedTokenizerBase
 
 
 @dataclass(frozen=True)
@@ -70,9 +75,9 @@ def finetune(
     learning_rate: float | None = None,
     device: str | None = None,
     lora: bool = False,
-    cancel: threading.Event | asyncio.Event | None = None,
+    cancel: Cancel = None,
     on_progress: Callable[[Progress], object] | None = None,
-    **settings: Any,
+    **settings: object,
 ) -> "FineTuning":
     """Train by iterating over the result, with `for` or `async for`.
 
@@ -96,10 +101,10 @@ def finetune(
         "use_peft": lora,
     }
     values = {key: str(v) if isinstance(v, Path) else v for key, v in (given | settings).items() if v is not None}
-    classes: tuple[Any, ...] = (ModelArguments, DataArguments, _METHODS[method])
-    names = [{f.name for f in fields(cls) if f.name in getattr(cls, "honoured", [f.name])} for cls in classes]
+    classes = RECIPES[method]
+    names = [{field.name for field in fields(cls) if field.init} for cls in classes]
     if unknown := sorted(values.keys() - set().union(*names)):
-        raise SproutError(f"{method} has no setting {unknown[0]!r}")
+        raise SproutError(f"{method} has no setting {', '.join(map(repr, unknown))}")
     with blame("bad settings"):
         arguments = [
             cls(**{key: values[key] for key in own & values.keys()}) for cls, own in zip(classes, names, strict=True)
@@ -110,7 +115,13 @@ def finetune(
 class FineTuning:
     """Yields an `Epoch` after each epoch, once. When the loop is left, in any way, `result` is set."""
 
-    def __init__(self, arguments: list[Any], rows: Any, cancel: Any, on_progress: Any) -> None:
+    def __init__(
+        self,
+        arguments: list,
+        rows: Collection[Row] | None,
+        cancel: Cancel,
+        on_progress: Callable[[Progress], object] | None,
+    ) -> None:
         self.result: Result | None = None
         self._arguments, self._rows = arguments, rows
         self._relay = _Relay(cancel, on_progress)
@@ -141,7 +152,6 @@ class FineTuning:
         try:
             with Run(args, model_args) as run:
                 trainer, examples = build_trainer(model_args, data_args, args, rows=self._rows)
-                self._relay.trainer = trainer
                 trainer.add_callback(self._relay)
                 self.result = _result(run, run.train(trainer, examples, self._relay.should_stop))
             self._relay.outbox.put(None)
@@ -149,7 +159,7 @@ class FineTuning:
             self._relay.outbox.put(error)
 
 
-def _result(run: Run, final: dict[str, Any] | None) -> Result:
+def _result(run: Run, final: Json | None) -> Result:
     if final:
         return Result(
             run.folder, True, final["steps"], final["loss"], final.get("last_validation", {}).get("eval_loss")
@@ -158,46 +168,47 @@ def _result(run: Run, final: dict[str, Any] | None) -> Result:
     return Result(path, False, state.global_step, _latest(state, "loss"), _latest(state, "eval_loss"))
 
 
-def _latest(state: Any, name: str) -> float | None:
+def _latest(state: TrainerState, name: str) -> float | None:
     return next((line[name] for line in reversed(state.log_history) if name in line), None)
 
 
 class _Relay(TrainerCallback):
     """Passes progress and epochs from the training thread to the caller."""
 
-    def __init__(self, cancel: Any, on_progress: Any) -> None:
+    def __init__(self, cancel: Cancel, on_progress: Callable[[Progress], object] | None) -> None:
         self.cancel, self.on_progress = cancel, on_progress
         self.outbox: queue.SimpleQueue[Epoch | BaseException | None] = queue.SimpleQueue()
         self.proceed, self.left = threading.Semaphore(0), threading.Event()
-        self.trainer: Any = None
 
     def should_stop(self) -> bool:
         return self.left.is_set() or bool(self.cancel and self.cancel.is_set())
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._began = time.monotonic()
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+    def on_log(
+        self, args: RecipeConfig, state: TrainerState, control: TrainerControl, logs: Metrics, **_: object
+    ) -> None:
         if self.on_progress and "loss" in logs:
-            position = (self._epoch(state), state.global_step, state.max_steps)
+            position = (math.ceil(state.epoch), state.global_step, state.max_steps)
             losses = (logs["loss"], _latest(state, "eval_loss"))
             speed = (logs["learning_rate"], logs["tokens_per_second"], time.monotonic() - self._began)
             self.on_progress(Progress(*position, *losses, *speed))
 
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        step, length = state.global_step, self.trainer.steps_per_epoch
-        if (step % length == 0 or step == state.max_steps) and not self.left.is_set():
-            figures = summarise(
-                [line for line in state.log_history if line["step"] > (self._epoch(state) - 1) * length]
-            )
-            numbers = (figures["loss"], _latest(state, "eval_loss"), figures["tokens_per_second"])
-            model, tokenizer = self.trainer.model.eval(), self.trainer.processing_class
-            self.outbox.put(Epoch(self._epoch(state), step, *numbers, model, tokenizer))
+    def on_epoch_end(
+        self,
+        args: RecipeConfig,
+        state: TrainerState,
+        control: TrainerControl,
+        model: CausalLM,
+        processing_class: PreTrainedTokenizerBase,
+        **_: object,
+    ) -> None:
+        if ends_epoch(state) and not self.left.is_set():
+            metrics = {"loss": math.nan, "tokens_per_second": math.nan} | summarise_epoch(state)  # with logging off
+            numbers = (metrics["loss"], _latest(state, "eval_loss"), metrics["tokens_per_second"])
+            self.outbox.put(Epoch(math.ceil(state.epoch), state.global_step, *numbers, model.eval(), processing_class))
             self.proceed.acquire()
-            control.should_training_stop |= self.should_stop()
-
-    def _epoch(self, state: Any) -> int:
-        return -(-state.global_step // self.trainer.steps_per_epoch)
 
 
 class _AsyncEpochs:

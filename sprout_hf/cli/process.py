@@ -1,0 +1,37 @@
+"""Fit a command's own process to its machine: its threads and its memory allocator."""
+
+import ctypes
+import os
+import platform
+
+import psutil
+import torch
+
+from sprout_hf.data.workers import usable_cores
+from sprout_hf.runs.machine import accelerate_launcher
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+
+
+def tune_process() -> None:
+    """For a process of our own. An application that embeds the package keeps its settings."""
+    if _launcher_chose_one_thread():
+        cores = min(psutil.cpu_count(logical=False) or 1, usable_cores())
+        torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    # oneDNN keeps a kernel for each shape, and no two micro-batches have the same. By default they take 400 MB.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
+    if platform.libc_ver()[0] == "glibc":
+        # Keep freed activations for the next step. Handed back to the system, every page would fault in again.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        mallopt(_M_TOP_PAD, 64 << 20)
+
+
+def _launcher_chose_one_thread() -> bool:
+    """`accelerate launch` sets OMP_NUM_THREADS=1 where the user set nothing."""
+    if os.environ.get("OMP_NUM_THREADS") != "1" or (launcher := accelerate_launcher()) is None:
+        return False
+    command = " ".join(launcher.cmdline()).replace("-", "_")
+    return "OMP_NUM_THREADS" not in launcher.environ() and "num_cpu_threads_per_process" not in command

@@ -1,0 +1,54 @@
+"""Rows as a `Dataset` on a mapped file that is deleted at once, so that no cache can go stale or be left behind."""
+
+import tempfile
+import uuid
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import pyarrow as pa
+from datasets import Dataset, Features
+from datasets.table import InMemoryTable
+
+from sprout_hf.data.records import Row
+from sprout_hf.errors import blame
+
+_BATCH_ROWS = 1000
+
+
+class MappedRows:
+    """Add rows inside a `with` block. After it, `dataset` has them, or is None if there were none."""
+
+    def __init__(self, features: Features) -> None:
+        self.dataset: Dataset | None = None
+        self._schema = features.arrow_schema
+        self._pending: list[Row] = []
+
+    def __enter__(self) -> Self:
+        self._folder = tempfile.TemporaryDirectory(prefix="sprout-", ignore_cleanup_errors=True)
+        self._path = str(Path(self._folder.name, "rows.arrow"))
+        self._file = pa.OSFile(self._path, "wb")
+        self._writer = pa.ipc.new_stream(self._file, self._schema)
+        return self
+
+    def add(self, row: Row) -> None:
+        self._pending.append(row)
+        if len(self._pending) == _BATCH_ROWS:
+            self._flush()
+
+    def __exit__(self, error: type | None, value: BaseException | None, traceback: TracebackType | None) -> None:
+        with self._folder, self._file:
+            if error:
+                return
+            self._flush()
+            self._writer.close()
+            table = pa.ipc.open_stream(pa.memory_map(self._path)).read_all()
+            # A table that names no file: what `map` makes of it is not written beside one that is gone.
+            used = table.select([name for name in table.schema.names if table[name].null_count < len(table)])
+            self.dataset = Dataset(InMemoryTable(used), fingerprint=uuid.uuid4().hex) if len(table) else None
+
+    def _flush(self) -> None:
+        table = pa.Table.from_pylist(self._pending, self._schema)
+        with blame(f"cannot keep the rows in {tempfile.gettempdir()}; set TMPDIR"):
+            self._writer.write_table(table)
+        self._pending.clear()

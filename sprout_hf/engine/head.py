@@ -1,0 +1,85 @@
+"""From hidden states to the log-probabilities of their targets, a chunk of tokens at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from sprout_hf.engine.matmul import fast_matmul
+from sprout_hf.loading.models import CausalLM, without_peft
+
+Scores = dict[str, Tensor]  # `log_probs` and any metrics, under TRL's names, with a value for each scored token
+
+_MIN_CHUNK_TOKENS = 128  # with fewer, reading the head's weights takes the time
+
+
+@dataclass(frozen=True)
+class Head:
+    chunk_tokens: int
+    temperature: float = 1.0
+    metrics: tuple[str, ...] = ()  # among entropy, is_top1, mean_logits and log_sum_sq_probs
+
+    def __call__(self, model: CausalLM, hidden: Tensor, targets: Tensor, keep_probs: bool = True) -> Scores:
+        """The backward pass needs a vocabulary-wide tensor. It is kept for at most one chunk, and else recomputed."""
+        count = max(1, round(len(hidden) / max(self.chunk_tokens, _MIN_CHUNK_TOKENS)))
+        score = partial(self._chunk, model)
+        if torch.is_grad_enabled() and (count > 1 or not keep_probs):
+            score = partial(checkpoint, score, use_reentrant=False, preserve_rng_state=False)
+        return join(list(map(score, hidden.tensor_split(count), targets.tensor_split(count))))
+
+    def _chunk(self, model: CausalLM, hidden: Tensor, targets: Tensor) -> Scores:
+        logits = logits_of(model, hidden).float()
+        return score_logits(logits if self.temperature == 1 else logits / self.temperature, targets, self.metrics)
+
+
+def logits_of(model: CausalLM, hidden: Tensor) -> Tensor:
+    model = without_peft(model)
+    with fast_matmul(model, len(hidden)):
+        logits = model.get_output_embeddings()(hidden)
+    return logits / model.config.logits_scaling if model.config.model_type == "granite" else logits
+
+
+def score_logits(logits: Tensor, targets: Tensor, metrics: tuple[str, ...] = ()) -> Scores:
+    """It overwrites `logits`, which are float32."""
+    found: Scores = {}
+    return {"log_probs": _TargetLogprobs.apply(logits, targets, metrics, found), **found}
+
+
+def join(pieces: Sequence[Scores]) -> Scores:
+    return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
+
+
+class _TargetLogprobs(torch.autograd.Function):
+    """`log_softmax` and `gather`, in two vocabulary-wide tensors. The metrics go into `found`, without a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, metrics: tuple[str, ...], found: Scores) -> Tensor:
+        logits = logits.detach()
+        if "is_top1" in metrics:
+            found["is_top1"] = _argmax(logits) == targets
+        if "mean_logits" in metrics:
+            found["mean_logits"] = logits.mean(1)
+        logprobs = torch.log_softmax(logits, 1)
+        picked = logprobs.gather(1, targets[:, None])[:, 0]
+        if metrics or ctx.needs_input_grad[0]:
+            probs = torch.exp(logprobs, out=logits)
+            ctx.save_for_backward(probs, targets)
+            if "entropy" in metrics:
+                found["entropy"] = -logprobs.mul_(probs).sum(1)
+            if "log_sum_sq_probs" in metrics:
+                found["log_sum_sq_probs"] = 2 * torch.linalg.vector_norm(probs, dim=1).log()
+        return picked
+
+    @staticmethod
+    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
+        probs, targets = ctx.saved_tensors
+        return probs.mul_(-slopes[:, None]).scatter_add_(1, targets[:, None], slopes[:, None]), None, None, None
+
+
+def _argmax(logits: Tensor) -> Tensor:
+    """NumPy's is vectorised on a CPU, and PyTorch's is not."""
+    return torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)

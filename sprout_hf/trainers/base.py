@@ -1,0 +1,107 @@
+"""What the three trainers share: their parent's arguments, the engine, and a recipe's set-up."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset, IterableDataset
+from transformers import DefaultFlowCallback, IntervalStrategy, PreTrainedTokenizerBase, TrainingArguments
+
+from sprout_hf.assets import NANO, nano_path
+from sprout_hf.errors import SproutError
+from sprout_hf.loading.models import context_of, load_config
+from sprout_hf.overriding import overriding
+from sprout_hf.trainers.configs import RecipeConfig
+from sprout_hf.trainers.muon import MuonWithAdamW
+from sprout_hf.trainers.schedule import Schedule
+from sprout_hf.trainers.speed import attach_seam
+from sprout_hf.trainers.tokens import Tokenizing
+from sprout_hf.trainers.updates import WholeUpdates
+
+Given = dict[str, Any]  # the arguments of the parent's constructor, by name
+
+_SHORT_ORDER = ("model", "args", "train_dataset", "eval_dataset", "replay_dataset")
+
+
+class SproutTrainer(WholeUpdates):
+    """With TRL's config, TRL's trainer with `speed_up`. With a recipe's config, that recipe's trainer."""
+
+    def __init__(self, *positional: object, **keywords: object) -> None:
+        given = self._name_arguments(positional, keywords)
+        args, replay = given.get("args"), given.pop("replay_dataset", None)
+        if isinstance(given.get("model"), Path) or given.get("model") == NANO:
+            given["model"] = nano_path() if given["model"] == NANO else str(given["model"])
+        self.as_recipe, self.replay_dataset = isinstance(args, RecipeConfig), None
+        if not isinstance(args, RecipeConfig):
+            if replay is not None:
+                raise SproutError("replay_dataset needs a recipe's config, such as SFTArguments, in place of TRL's")
+            super().__init__(**given)
+            attach_seam(self, None)
+            return
+
+        model = given["model"]
+        self._context = context_of(
+            load_config(model, args.trust_remote_code) if isinstance(model, str) else model.config
+        )
+        if given.get("eval_dataset") is None:
+            if args.load_best_model_at_end or args.save_strategy == "best":
+                raise SproutError("the best model is chosen by validation, and this data has no rows for that")
+            args.eval_strategy = IntervalStrategy.NO
+        args.eval_on_start &= args.eval_strategy != "no"
+        # Without its own seed, the order of the rows would follow the last call of `torch.manual_seed`.
+        with overriding(args, data_seed=data_seed(args)), self.setting_up(args, given):
+            super().__init__(**given)
+        attach_seam(self, args.micro_batch_tokens, even_if_uncovered=True)
+        self.schedule = Schedule()
+        callbacks = self.callback_handler.callbacks
+        callbacks[:] = [self.schedule if type(own) is DefaultFlowCallback else own for own in callbacks]
+        if replay is not None:
+            self.replay_dataset = self.tokenizing(args, self.processing_class)(replay, True, plain_text=True)
+        rows = args.per_device_train_batch_size * args.world_size
+        if args.dataloader_drop_last and isinstance(self.train_dataset, Dataset) and len(self.train_dataset) < rows:
+            raise SproutError("--dataloader_drop_last leaves no batch: the data has fewer rows than one")
+
+    def _name_arguments(self, positional: tuple, keywords: Given) -> Given:
+        """The parent's order, or `(model, args, train_dataset, ...)`, which could not be meant in that order."""
+        short = len(positional) > 1 and isinstance(positional[1], TrainingArguments)
+        short = short and (len(positional) == 2 or isinstance(positional[2], Dataset | IterableDataset))
+        names = _SHORT_ORDER if short else tuple(inspect.signature(super().__init__).parameters)
+        named = dict(zip(names, positional, strict=False))
+        if len(named) < len(positional) or named.keys() & keywords.keys():
+            raise TypeError(f"{type(self).__name__} got too many arguments, or one of them twice")
+        return named | keywords
+
+    @contextmanager
+    def setting_up(self, args: RecipeConfig, given: Given) -> Iterator[None]:
+        """Around the parent's constructor, in a recipe. It may change `given`."""
+        yield
+
+    def tokenizing(self, args: RecipeConfig, tokenizer: PreTrainedTokenizerBase) -> Tokenizing:
+        return Tokenizing(args, tokenizer, self._context)
+
+    def tokenizes(self, args: TrainingArguments, dataset: object) -> bool:
+        """Whether the package turns these rows into tokens. A stream, and rows that have tokens, are left to TRL."""
+        own = isinstance(args, RecipeConfig) and args.dataset_preparation == "sprout"
+        return own and isinstance(dataset, Dataset) and "input_ids" not in dataset.column_names
+
+    def planned_steps(self) -> tuple[int, int]:
+        """In an epoch, and in all."""
+        _, per_epoch, *_, total = self.set_initial_training_values(self.args, self.get_train_dataloader())
+        return per_epoch, total
+
+    def create_optimizer(self, model: torch.nn.Module | None = None) -> torch.optim.Optimizer:
+        if self.optimizer is None and self.optimizer_cls_and_kwargs is None and self.args.optim == "muon":
+            if self.is_fsdp_enabled:
+                raise SproutError("--optim muon needs whole matrices, so it cannot run under FSDP")
+            self.optimizer = MuonWithAdamW(model or self.model, self.args)
+        return super().create_optimizer(model)
+
+    def _send_telemetry(self) -> None:
+        pass
+
+
+def data_seed(args: TrainingArguments) -> int:
+    return args.seed if args.data_seed is None else args.data_seed

@@ -1,0 +1,260 @@
+"""The recipes' step: TRL's own loss on parts of an update, weighted so that they add up to the whole update's mean.
+
+The parts are cut by tokens, so `micro_batch_tokens` sets the memory, and how an update's rows are divided among
+batches and ranks makes no difference to the result.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from itertools import chain
+from typing import ClassVar
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object
+from datasets import Dataset
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import Trainer
+from transformers.trainer_utils import EvalLoopOutput, has_length
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+from trl.trainer.utils import FusedCausalLMOutput
+
+from sprout_hf.data.records import Row
+from sprout_hf.engine.forward import balanced_groups
+from sprout_hf.engine.lanes import count_lanes
+from sprout_hf.engine.seam import Seam
+from sprout_hf.overriding import overriding
+from sprout_hf.trainers.configs import RecipeConfig
+from sprout_hf.trainers.parts import ROWS, Batch, KeepingRows, Means, Part, Rows, count, total_over_ranks
+from sprout_hf.trainers.schedule import Metrics, Schedule
+from sprout_hf.trainers.tokens import WEIGHTS
+
+Terms = dict[str, Tensor]  # a loss, as a sum of means, each under the unit that it is a mean over
+
+# TRL's metrics that are means over tokens. The others are means over rows.
+_UNITS = {
+    "entropy": "labels",
+    "mean_token_accuracy": "chosen",
+    "logits/chosen": "chosen",
+    "logits/rejected": "rejected",
+}
+_TIMINGS = ("_runtime", "_per_second", "_model_preparation_time")
+
+
+class WholeUpdates(Trainer):
+    """Under TRL's own config, every method here leaves the work to TRL."""
+
+    paired: ClassVar[bool] = True
+    token_columns: ClassVar[tuple[str, ...]]  # together, about what a row costs
+
+    args: RecipeConfig
+    as_recipe: bool
+    seam: Seam
+    schedule: Schedule
+    replay_dataset: Dataset | None
+
+    def model_inputs(self, batch: Batch) -> Batch:
+        """What the model gets for a collator's batch."""
+        raise NotImplementedError
+
+    def loss_terms(self, loss: Tensor, output: FusedCausalLMOutput, part: Part) -> Terms:
+        """From TRL's loss on a part, and the model's output that it came from."""
+        return {"rows": loss}
+
+    def take_metrics(self) -> Metrics:
+        """What TRL has noted for its log since the last call."""
+        noted = self._metrics["train" if self.model.training else "eval"]
+        metrics = {name: values[-1] for name, values in noted.items() if name != "num_tokens"}
+        noted.clear()
+        return metrics
+
+    def part_tokens(self) -> float:
+        """Enough for a micro-batch in each lane, or any number where the seam frees each micro-batch by itself."""
+        if self.seam.uncovered:
+            return self.seam.head.chunk_tokens
+        if self.seam.slopes or not torch.is_grad_enabled():
+            return float("inf")
+        return self.seam.head.chunk_tokens * count_lanes(self.model)
+
+    # Parts
+
+    def cut(self, batches: Sequence[list[Row]]) -> list[list[Row]]:
+        if self.args.keeps_batches or getattr(self, "aux_loss_enabled", False):  # routers balance over a batch
+            return [rows for rows in batches if rows]
+        rows = list(chain(*batches))
+        sizes = [sum(len(row.get(name) or ()) for name in self.token_columns) or 1 for row in rows]
+        groups = balanced_groups(sizes, int(min(self.part_tokens(), sum(sizes) + 1)))
+        return [[rows[index] for index in sorted(group)] for group in groups]
+
+    def _parts(self, batches: Sequence[list[Row]]) -> list[Part]:
+        """As many on every rank."""
+        parts = []
+        for rows in self.cut(batches):
+            batch = self.data_collator(rows)
+            weights = torch.tensor(list(chain(*(row[WEIGHTS] for row in rows)))) if WEIGHTS in rows[0] else None
+            counts = count(self.model_inputs(batch), len(rows), self.paired, weights)
+            if self.args.average_over == "batch" and self.paired:
+                counts |= {unit: 1 for unit in counts if not unit.endswith("tokens")}
+            parts.append(Part(batch, counts, weights))
+        for _ in range(max(gather_object([len(parts)])) - len(parts)):
+            parts.append(Part(self.data_collator([next(chain(*batches), None) or self.train_dataset[0]]), {}))
+        return parts
+
+    def _replay_part(self, dataset: Dataset, windows: list[int]) -> Part:
+        own = windows[self.args.process_index :: self.args.world_size]
+        batch = DataCollatorForLanguageModeling(pad_token_id=0)([dataset[index] for index in own or [0]])
+        tokens = count(batch, len(own), False, None)["tokens"] if own else 0
+        return Part(batch, {"replay": tokens, "tokens": tokens}, replay=True)
+
+    def _measure(self, part: Part, means: Means, compute_loss: Callable, model: nn.Module, inputs: Batch) -> Terms:
+        if part.replay:
+            terms, name = {"replay": model(**inputs, fused_lm_head=True).loss}, "replay_loss"
+        else:
+            with (
+                # TRL gathers each metric over the ranks, whose parts differ in size. `Means` does that instead.
+                overriding(self.accelerator, gather=torch.atleast_1d, gather_for_metrics=torch.atleast_1d),
+                overriding(self.seam, token_weights=None if self.paired else part.weights),
+                _fused_outputs(model) as outputs,
+            ):
+                loss = compute_loss(model, inputs)
+            terms, name = self.loss_terms(loss, outputs[0], part) if outputs else {"rows": loss}, "loss"
+        metrics = {(key, _UNITS.get(key, "rows")): value for key, value in self.take_metrics().items()}
+        means.add(part.counts, {(name, unit): term.item() for unit, term in terms.items()} | metrics)
+        return terms
+
+    def accumulate(self, model: nn.Module, batches: Sequence[list[Row]], replay: Sequence[int] = ()) -> Metrics:
+        """Add one update's gradient, from this rank's `batches` and all ranks' windows of `replay_dataset`."""
+        model.train()
+        parts, means, args = self._parts(batches), Means(), self.args
+        if replay and self.replay_dataset is not None:
+            parts.append(self._replay_part(self.replay_dataset, list(replay)))
+        totals = total_over_ranks([part.counts for part in parts])
+        # DDP averages the ranks' gradients.
+        scales = {unit: args.world_size / total for unit, total in totals.items() if total}
+        if not args.average_tokens_across_devices and (own := sum(part.counts.get("weight", 0) for part in parts)):
+            scales["weight"] = 1 / own
+        scales["replay"] = scales.get("replay", 0) * args.replay_weight
+
+        def share(part: Part, compute_loss: Callable, model: nn.Module, inputs: Batch, **_: object) -> Tensor:
+            terms = self._measure(part, means, compute_loss, model, inputs)
+            return torch.stack(
+                [v * (part.counts.get(unit, 0) * scales.get(unit, 0)) for unit, v in terms.items()]
+            ).sum()
+
+        for part in parts:
+            self.accelerator.sync_gradients = last = part is parts[-1]
+            loss = partial(share, part, self.compute_loss)
+            with (
+                nullcontext() if last else self.accelerator.no_sync(model),
+                overriding(self, compute_loss=loss, current_gradient_accumulation_steps=1),
+            ):
+                super().training_step(model, part.batch)
+        return means.over_ranks() | {name: totals[name] for name in ("tokens", "num_tokens")}
+
+    # `Trainer`'s loop
+
+    def get_train_dataloader(self) -> DataLoader:
+        with self._keeping_rows():
+            return super().get_train_dataloader()
+
+    def get_eval_dataloader(self, eval_dataset: str | Dataset | None = None) -> DataLoader:
+        with self._keeping_rows():
+            return super().get_eval_dataloader(eval_dataset)
+
+    @contextmanager
+    def _keeping_rows(self) -> Iterator[None]:
+        with overriding(self, data_collator=KeepingRows(self.data_collator)) if self.as_recipe else nullcontext():
+            yield
+
+    def _without_repeats(self, rows: list[Row], dataset: object) -> list[Row]:
+        """accelerate fills up the ranks' last batches with rows from the start, which would count twice."""
+        args = self.args
+        evened_out = args.world_size > 1 and self.accelerator.even_batches and not args.dataloader_drop_last
+        last = self.accelerator.gradient_state.end_of_dataloader and has_length(dataset)
+        if not (evened_out and last) or args.average_over == "batch":
+            return rows
+        real = len(dataset) % (len(rows) * args.world_size)  # type: ignore[arg-type]
+        return rows[: max(0, real - args.process_index * len(rows))] if real else rows
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator, num_batches: int, device: torch.device
+    ) -> tuple[list, Tensor | int | None]:
+        """The update's last batch carries the rows of all."""
+        if not self.as_recipe:
+            return super().get_batch_samples(epoch_iterator, num_batches, device)
+        self.schedule.step_started = time.perf_counter()
+        torch.manual_seed(self.args.seed + int(self.state.epoch or 0))  # a sampler may draw an epoch's order from it
+        samples, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if batches := [sample.pop(ROWS).rows for sample in samples]:
+            if self.args.train_sampling_strategy != "batch_rebalance":  # which shares out the rows by itself
+                batches[-1] = self._without_repeats(batches[-1], self.train_dataset)
+            samples[-1][ROWS] = [Rows(rows) for rows in batches]
+        return samples, None
+
+    def training_step(self, model: nn.Module, inputs: dict, num_items_in_batch: Tensor | int | None = None) -> Tensor:
+        if not self.as_recipe:
+            return super().training_step(model, inputs, num_items_in_batch)
+        loss = 0.0
+        if batches := inputs.pop(ROWS, None):
+            # Chance depends on the step alone, so that a step can be run again.
+            seeds = np.random.default_rng([self.args.seed, self.state.global_step])
+            replay = self.replay_dataset
+            windows = [] if replay is None else seeds.integers(len(replay), size=self.args.replay_rows).tolist()
+            torch.manual_seed(int(seeds.integers(2**31)) + self.args.process_index)
+            self.schedule.step = self.accumulate(model, [batch.rows for batch in batches], windows)
+            loss = self.schedule.step.setdefault("loss", 0.0)
+        return torch.tensor(loss, device=self.args.device)
+
+    def evaluation_loop(
+        self,
+        dataloader: DataLoader,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        self._validation = Means(), getattr(dataloader, "dataset", None)
+        output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        if self.as_recipe:
+            output.metrics.update({f"{metric_key_prefix}_{k}": v for k, v in self._validation[0].over_ranks().items()})
+        return output
+
+    def prediction_step(
+        self, model: nn.Module, inputs: dict, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        if not isinstance(inputs.get(ROWS), Rows):
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        (means, dataset), rows = self._validation, inputs.pop(ROWS).rows
+        with torch.no_grad():
+            for part in self._parts([self._without_repeats(rows, dataset)]):
+                self._measure(part, means, self.compute_loss, model, self._prepare_inputs(part.batch))
+        if prediction_loss_only:
+            return None, None, None
+        predictions = super().prediction_step(model, inputs, False, ignore_keys)  # for `compute_metrics`
+        self.take_metrics()
+        return predictions
+
+    def log(self, logs: Metrics, start_time: float | None = None) -> None:
+        """But for `tokens_per_second`, the log of a resumed run is that of an unbroken one."""
+        if not self.as_recipe:
+            super().log(logs, start_time)
+        elif "loss" in logs:
+            scale = {"loss_scale": self.accelerator.scaler.get_scale()} if self.args.fp16 else {}
+            super().log(logs | self.schedule.take_line(self.state.log_history) | scale, start_time)
+        elif "train_runtime" not in logs:
+            super().log({name: value for name, value in logs.items() if not name.endswith(_TIMINGS)}, start_time)
+
+
+@contextmanager
+def _fused_outputs(model: nn.Module) -> Iterator[list[FusedCausalLMOutput]]:
+    outputs: list[FusedCausalLMOutput] = []
+
+    def keep(module: nn.Module, inputs: tuple, output: object) -> None:
+        if isinstance(output, FusedCausalLMOutput):
+            outputs.append(output)
+
+    with model.register_forward_hook(keep):
+        yield outputs
