@@ -6,11 +6,13 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 
 import torch
 from watch import Measurement, watch
 from workload import SIZES, Workload
 
+from sprout_hf import nano_path
 from sprout_hf.cli.console import command
 from sprout_hf.engine.matmul import onednn_linear, prefers_onednn
 from sprout_hf.markdown import table
@@ -20,17 +22,18 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, PAIR_BATCH, STORIES = 16, 8, 256
 STEPS = {"1.6M": 12, "29M": 3}
 PRETRAIN_STEPS = 80
+REPEATS = 3
 RATES = {"adamw_torch_fused": (1e-3, 3e-3, 8e-3), "muon": (3e-3, 8e-3, 2e-2)}
 Table = list[list[str]]
 
 
 class Bench:
-    def __init__(self, work: Workload) -> None:
-        self.work, self.out = work, work.folder / "out"
+    def __init__(self, work: Workload, checkout: Path = ROOT) -> None:
+        self.work, self.out, self.checkout = work, work.folder / "out", checkout
 
     def recipe(self, name: str, *flags: object) -> Measurement:
-        launch = [Path(sys.executable).with_name("accelerate"), "launch", ROOT / f"recipes/{name}.py", "--use_cpu"]
-        return self._run(name, [*launch, "--output_dir", self.out, *flags])
+        launch = [Path(sys.executable).with_name("accelerate"), "launch", self.checkout / f"recipes/{name}.py"]
+        return self._run(name, [*launch, "--use_cpu", "--output_dir", self.out, *flags])
 
     def tune(self, name: str, model: object, data: Path, *flags: object) -> Measurement:
         once = ["--num_train_epochs", 1, "--validation_fraction", 0]
@@ -41,17 +44,17 @@ class Bench:
         return self._run(" ".join(map(str, [name, *flags])), [sys.executable, script, model, data, self.out, *flags])
 
     def _run(self, label: str, words: list[object]) -> Measurement:
-        result = watch(words, self.out)
+        result = watch(words, self.out, PYTHONPATH=str(self.checkout))
         print(f"  {label}: {result.seconds:.1f} s", file=sys.stderr, flush=True)
         return result
 
 
-def matrix_product_rate() -> float:
-    """The best float32 FLOP/s over a few seconds of large products, from either library where we use oneDNN."""
+def matmul_rate() -> float:
+    """The best float32 FLOP/s over a few seconds of large matmuls, from either library where we use oneDNN."""
     matrix, fastest = torch.randn(2048, 2048), float("inf")
-    for product in [torch.mm, onednn_linear if prefers_onednn() else torch.mm] * 15:
+    for matmul in [torch.mm, onednn_linear if prefers_onednn() else torch.mm] * 15:
         started = time.perf_counter()
-        product(matrix, matrix)
+        matmul(matrix, matrix)
         fastest = min(fastest, time.perf_counter() - started)
     return 2 * 2048**3 / fastest
 
@@ -79,7 +82,7 @@ def sft(bench: Bench, size: str) -> Table:
         # A packed row holds about two stories.
         "stock TRL, packed, micro-batches of 1": bench.contender(*stock, "--packing", "--batch", 8, "--micro_batch", 1),
     }
-    limit = (rate := matrix_product_rate()) / work.flops_per_token(size, count)
+    limit = (rate := matmul_rate()) / work.flops_per_token(size, count)
     share = results["`recipes/sft.py`"].tokens_per_second / limit
     last = [f"the limit, at {rate / 1e9:.0f} GFLOP/s", f"{limit:,.0f}", f"{share:.0%}", ""]
     return [*speeds(f"SFT, {size}", results), last]
@@ -94,6 +97,37 @@ def preference(bench: Bench, size: str) -> Table:
         stock = bench.contender("stock_trl", bench.work.llama(size), data, "--method", method, "--batch", PAIR_BATCH)
         rows.append([method.upper(), *_against(count, ours, stock)])
     return rows
+
+
+def against(bench: Bench, other: Bench, size: str) -> Table:
+    """The recipes of two checkouts, turn about. Whole runs, so that DPO's pass over the reference counts."""
+    rows = [[f"tokens/s, {size}", "this checkout", "the other", "ratio", "peak memory"]]
+    work, pairs = bench.work, PAIR_BATCH * (STEPS[size] * 2 // 3)
+    for method in ("sft", "dpo", "orpo"):
+        data, batch = (
+            (work.conversations(BATCH * STEPS[size]), BATCH) if method == "sft" else (work.pairs(pairs), PAIR_BATCH)
+        )
+        flags = (method, work.sprout(size), data, "--per_device_train_batch_size", batch)
+        runs = list(zip(*([own.tune(*flags) for own in (bench, other)] for _ in range(REPEATS)), strict=True))
+        rates = [[sum(tokens for _, tokens in run.steps) / run.seconds for run in own] for own in runs]
+        peaks = " against ".join(f"{max(run.peak_gb for run in own):.2f} GB" for own in runs)
+        rows.append([method.upper(), *map(_spread, rates), f"{median(rates[0]) / median(rates[1]):.2f}x", peaks])
+    return rows
+
+
+def drop_in(bench: Bench) -> Table:
+    """One script under `SFTConfig`, with either trainer class. Nothing tunes the allocator."""
+    common = ("stock_trl", nano_path(), bench.work.conversations(BATCH * STEPS["1.6M"]))
+    runs = zip(
+        *([bench.contender(*common, "--drop_in"), bench.contender(*common)] for _ in range(REPEATS)), strict=True
+    )
+    ours, stock = ([run.tokens_per_second for run in own] for own in runs)
+    header = ["tokens/s, sprout-nano", "`SproutSFTTrainer`", "`SFTTrainer`", "ratio"]
+    return [header, ["SFT", _spread(ours), _spread(stock), f"{median(ours) / median(stock):.2f}x"]]
+
+
+def _spread(rates: list[float]) -> str:
+    return f"{median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
 
 
 def sampling(bench: Bench, size: str) -> Table:
@@ -154,7 +188,9 @@ def quantized(bench: Bench) -> Table:
 
 
 FOR_EACH_SIZE: dict[str, Callable[[Bench, str], Table]] = {f.__name__: f for f in (sft, preference, sampling)}
-ONCE: dict[str, Callable[[Bench], Table]] = {f.__name__: f for f in (smollm2, optimizers, more_data, quantized)}
+ONCE: dict[str, Callable[[Bench], Table]] = {
+    f.__name__: f for f in (drop_in, smollm2, optimizers, more_data, quantized)
+}
 
 
 @command
@@ -163,10 +199,13 @@ def main(argv: list[str]) -> None:
     parser.add_argument("stories", help="A file or folder with a few thousand stories: make bench STORIES=...")
     parser.add_argument("--only", nargs="+", choices=[*FOR_EACH_SIZE, *ONCE], default=[*FOR_EACH_SIZE, *ONCE])
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="Only compare the recipes with its own.")
     args = parser.parse_args(argv)
     with tempfile.TemporaryDirectory(prefix="sprout-bench-") as folder:
         bench = Bench(Workload(args.stories, Path(folder)))
-        for name in args.only:
+        for size in args.sizes if args.against else ():
+            print(f"\n{table(against(bench, Bench(bench.work, args.against.resolve()), size))}", flush=True)
+        for name in () if args.against else args.only:
             tables = (FOR_EACH_SIZE[name](bench, size) for size in args.sizes) if name in FOR_EACH_SIZE else None
             for rows in tables or [ONCE[name](bench)]:
                 print(f"\n{table(rows)}", flush=True)

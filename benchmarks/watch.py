@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 _POLL_SECONDS = 0.005
 # A child's peak memory starts from its parent's size, so a small process in between does the asking.
@@ -30,7 +29,7 @@ sys.exit(status)"""
 class Measurement:
     began: float
     steps: list[tuple[float, int]]  # when each ended, and its tokens
-    log: list[dict[str, Any]]
+    log: list[dict[str, float]]
     peak_gb: float
 
     @property
@@ -43,12 +42,12 @@ class Measurement:
         return self.steps[-1][0] - self.began
 
 
-def watch(command: Sequence[object], out: Path) -> Measurement:
+def watch(command: Sequence[object], out: Path, **variables: str) -> Measurement:
     shutil.rmtree(out, ignore_errors=True)
     began, size, metrics = 0.0, 0, out / "metrics.jsonl"
-    log: list[dict[str, Any]] = []
+    log: list[dict] = []
     steps: list[tuple[float, int]] = []
-    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"} | variables
     with tempfile.TemporaryFile("w+") as output:
         words = [sys.executable, "-S", "-c", _WITH_PEAK, *map(str, command)]
         process = subprocess.Popen(words, stdout=output, stderr=output, env=environment)

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -69,7 +68,7 @@ class Workload:
         attention = SIZES[size]["num_hidden_layers"] * SIZES[size]["hidden_size"]
         return sum(6 * self.parameters[size] * n + 6 * attention * n**2 for n in lengths) / sum(lengths)
 
-    def _write(self, kind: str, rows: Iterable[dict[str, Any]], count: int) -> Path:
+    def _write(self, kind: str, rows: Iterable[dict], count: int) -> Path:
         lines = [json.dumps(row) + "\n" for row in islice(rows, count)]
         if len(lines) < count:
             raise SystemExit(f"{self.stories} gives {len(lines)} {kind}, and the benchmark needs {count}")

@@ -1,4 +1,4 @@
-"""Turn files, folders or a Hub data set into clean splits that `load_dataset` and the recipes read.
+"""Turn files, folders or a Hub dataset into clean splits that `load_dataset` and the recipes read.
 
 sprout prepare FILE... --out DIR [--model MODEL]
 """
@@ -18,7 +18,7 @@ from sprout_hf.inference.loading import load_encoder
 @command
 def main(argv: Sequence[str]) -> None:
     parser = Parser("prepare", __doc__, DataOptions)
-    parser.add_argument("data", nargs="*", metavar="FILE", help="Files, folders or a Hub data set id.")
+    parser.add_argument("data", nargs="*", metavar="FILE", help="Files, folders or a Hub dataset id.")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="The folder to write.")
     parser.add_argument("--model", help="Supplies the tokenizer and context. Without it, nothing is too long.")
     parser.add_argument("--max_length", type=int, help="Drop rows of more tokens. By default the context + 1.")

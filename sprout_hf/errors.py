@@ -1,4 +1,4 @@
-"""The one error type for what a user can mend."""
+"""The error type for what a user can fix."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

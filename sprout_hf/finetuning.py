@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState
+from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from sprout_hf.arguments import RECIPES
 from sprout_hf.data.records import Row
@@ -21,8 +21,8 @@ from sprout_hf.runs.reporting import summarise_epoch
 from sprout_hf.runs.run import Run
 from sprout_hf.runs.stage import build_trainer
 from sprout_hf.storage import Json
-from sprout_hf.trainers.configs import RecipeConfig
-from sprout_hf.trainers.schedule import Metrics, ends_epoch
+from sprout_hf.trainers.base import SproutTrainer
+from sprout_hf.trainers.schedule import ends_epoch
 
 Cancel = threading.Event | asyncio.Event | None
 
@@ -43,7 +43,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Epoch:
-    """`model` is the one being trained, in evaluation mode. Training waits until the next epoch is asked for."""
+    """`model` is the model in training, in evaluation mode. Training waits until the next epoch is asked for."""
 
     epoch: int
     step: int
@@ -152,6 +152,7 @@ class FineTuning:
         try:
             with Run(args, model_args) as run:
                 trainer, examples = build_trainer(model_args, data_args, args, rows=self._rows)
+                self._relay.trainer = trainer
                 trainer.add_callback(self._relay)
                 self.result = _result(run, run.train(trainer, examples, self._relay.should_stop))
             self._relay.outbox.put(None)
@@ -175,6 +176,8 @@ def _latest(state: TrainerState, name: str) -> float | None:
 class _Relay(TrainerCallback):
     """Passes progress and epochs from the training thread to the caller."""
 
+    trainer: SproutTrainer
+
     def __init__(self, cancel: Cancel, on_progress: Callable[[Progress], object] | None) -> None:
         self.cancel, self.on_progress = cancel, on_progress
         self.outbox: queue.SimpleQueue[Epoch | BaseException | None] = queue.SimpleQueue()
@@ -183,12 +186,13 @@ class _Relay(TrainerCallback):
     def should_stop(self) -> bool:
         return self.left.is_set() or bool(self.cancel and self.cancel.is_set())
 
-    def on_train_begin(self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         self._began = time.monotonic()
 
-    def on_log(
-        self, args: RecipeConfig, state: TrainerState, control: TrainerControl, logs: Metrics, **_: object
-    ) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        logs = state.log_history[-1]
         if self.on_progress and "loss" in logs:
             position = (math.ceil(state.epoch), state.global_step, state.max_steps)
             losses = (logs["loss"], _latest(state, "eval_loss"))
@@ -197,17 +201,23 @@ class _Relay(TrainerCallback):
 
     def on_epoch_end(
         self,
-        args: RecipeConfig,
+        args: TrainingArguments,
         state: TrainerState,
         control: TrainerControl,
-        model: CausalLM,
-        processing_class: PreTrainedTokenizerBase,
         **_: object,
     ) -> None:
         if ends_epoch(state) and not self.left.is_set():
             metrics = {"loss": math.nan, "tokens_per_second": math.nan} | summarise_epoch(state)  # with logging off
             numbers = (metrics["loss"], _latest(state, "eval_loss"), metrics["tokens_per_second"])
-            self.outbox.put(Epoch(math.ceil(state.epoch), state.global_step, *numbers, model.eval(), processing_class))
+            self.outbox.put(
+                Epoch(
+                    math.ceil(state.epoch),
+                    state.global_step,
+                    *numbers,
+                    self.trainer.model.eval(),
+                    self.trainer.processing_class,
+                )
+            )
             self.proceed.acquire()
 
 

@@ -1,9 +1,8 @@
-"""Stock TRL on a Llama model, in float32 and without activation checkpointing, whose defaults are far slower."""
+"""Stock TRL in float32 and without activation checkpointing, whose defaults are far slower."""
 
 import argparse
 import json
 from pathlib import Path
-from typing import Any
 
 from datasets import Dataset
 from peft import LoraConfig
@@ -11,13 +10,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
+import sprout_hf
+
 METHODS = {"sft": (SFTTrainer, SFTConfig), "dpo": (DPOTrainer, DPOConfig), "orpo": (ORPOTrainer, ORPOConfig)}
 
 
 class LogSteps(TrainerCallback):
     seen = 0
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+    def on_log(self, args, state, control, logs, **kwargs) -> None:
         if "loss" in logs:
             tokens = logs.get("num_tokens", 0) - self.seen
             self.seen += tokens
@@ -34,8 +35,11 @@ def main() -> None:
     parser.add_argument("--micro_batch", type=int)
     parser.add_argument("--packing", action="store_true")
     parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--drop_in", action="store_true", help="Swap the trainer's class, and nothing else.")
     args = parser.parse_args()
     trainer_class, config_class = METHODS[args.method]
+    if args.drop_in:
+        trainer_class = getattr(sprout_hf, f"Sprout{trainer_class.__name__}")
     micro_batch = args.micro_batch or args.batch
     config = config_class(
         output_dir=args.out,

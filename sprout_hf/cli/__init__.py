@@ -11,7 +11,7 @@ from sprout_hf.errors import SproutError
 COMMANDS = {
     "demo": ("cli.demo", "fine-tune and align the embedded model, offline, in a few minutes"),
     "generate": ("cli.generate", "stream a story from a model or an adapter"),
-    "prepare": ("recipes.prepare", "turn your files into a clean data set"),
+    "prepare": ("recipes.prepare", "turn your files into a clean dataset"),
     "check": ("cli.check", "test a run's set-up, and estimate its time and memory"),
     "pretrain": ("recipes.pretrain", "train a tokenizer and a base model from plain text"),
     "sft": ("recipes.sft", "fine-tune on prompts and answers"),
@@ -23,7 +23,7 @@ COMMANDS = {
     "evaluate": ("cli.evaluate", "measure and compare models"),
     "convert": ("cli.convert", "convert the original Sprout's files"),
     "export": ("cli.export", "merge an adapter; write Sprout, Llama or GGUF"),
-    "push": ("cli.push", "upload a model, adapter or data set to the Hub"),
+    "push": ("cli.push", "upload a model, adapter or dataset to the Hub"),
 }
 
 

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NoReturn, get_args, get_type_hints
+from typing import Any, NoReturn, cast, get_args, get_type_hints
 
 import yaml
 from transformers import HfArgumentParser
@@ -43,7 +43,7 @@ class Parser(HfArgumentParser):
         )
         self._listed: list[str] = []
         options = {"allow_abbrev": False, "formatter_class": _Help, "usage": argparse.SUPPRESS}
-        super().__init__(list(classes), prog=f"sprout {name}", description=description, **options)
+        super().__init__(cast(list, list(classes)), prog=f"sprout {name}", description=description, **options)
         self.usage = None if not classes else f"sprout {name} [options]"
         self.add_argument("--config", metavar="FILE", help="A YAML file of settings, which flags override.")
 

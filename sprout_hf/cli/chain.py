@@ -19,7 +19,7 @@ _VALIDATION_FRACTION = 0.04  # of 10,000 stories: 200 to choose on and 200 to re
 @command
 def main(argv: Sequence[str]) -> None:
     parser = Parser("chain", __doc__)
-    parser.add_argument("corpus", help="A file, folder or Hub data set of stories.")
+    parser.add_argument("corpus", help="A file, folder or Hub dataset of stories.")
     parser.add_argument("--output_dir", type=Path, required=True, metavar="DIR", help="Each stage gets a folder in it.")
     parser.add_argument("--configs", default=NANO, metavar="DIR", help=f"Holds {'.yaml, '.join(_STAGES)}.yaml.")
     (args,) = parser.parse(argv)

@@ -60,7 +60,7 @@ def _mark(text: str) -> str:
 
 def _highlight(tokenizer: PreTrainedTokenizerBase, sequence: Tokens) -> str:
     runs = groupby(zip(sequence.ids.tolist(), sequence.weights != 0, strict=True), key=lambda pair: pair[1])
-    pieces = [(trained, printable(tokenizer.decode([token for token, _ in run]))) for trained, run in runs]
+    pieces = [(trained, printable(str(tokenizer.decode([token for token, _ in run])))) for trained, run in runs]
     return "".join(_mark(text) if trained else text for trained, text in pieces)
 
 

@@ -39,7 +39,7 @@ def printable(text: str) -> str:
 
 
 def command(function: Callable[[Sequence[str]], None]) -> Callable[..., None]:
-    """Make `function(argv)` an entry point: what the user can mend ends it with one line and status 2."""
+    """Make `function(argv)` an entry point: what the user can fix ends it with one line and status 2."""
 
     @functools.wraps(function)
     def main(argv: Sequence[str] | None = None) -> None:

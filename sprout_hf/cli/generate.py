@@ -2,9 +2,9 @@
 
 import random
 from collections.abc import Sequence
-from typing import Any
 
 from tokenizers.decoders import DecodeStream
+from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.assets import NANO
 from sprout_hf.cli.arguments import Parser
@@ -12,7 +12,7 @@ from sprout_hf.cli.console import command, printable
 from sprout_hf.data.encoding import Encoder
 from sprout_hf.data.messages import message
 from sprout_hf.engine.sampler import Sampling, sample
-from sprout_hf.loading.models import context_of, load_model, stop_tokens
+from sprout_hf.loading.models import CausalLM, context_of, load_model, stop_tokens
 from sprout_hf.stories.format import FIELDS, story_instruction
 
 
@@ -45,7 +45,9 @@ def main(argv: Sequence[str]) -> None:
     stream_story(model, tokenizer, prompt, random.getrandbits(32) if args.seed is None else args.seed, sampling)
 
 
-def stream_story(model: Any, tokenizer: Any, prompt: list[int], seed: int, sampling: Sampling) -> None:
+def stream_story(
+    model: CausalLM, tokenizer: PreTrainedTokenizerBase, prompt: list[int], seed: int, sampling: Sampling
+) -> None:
     decoder = DecodeStream(skip_special_tokens=True)
 
     def show(row: int, tokens: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""Upload a model, an adapter or a prepared data set to the Hub."""
+"""Upload a model, an adapter or a prepared dataset to the Hub."""
 
 from collections.abc import Sequence
 from pathlib import Path

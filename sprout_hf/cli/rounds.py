@@ -1,7 +1,6 @@
 """Run several rounds of pairs and DPO, with an evaluation between them. It takes the DPO recipe's settings."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from sprout_hf.cli.arguments import parse_recipe
 from sprout_hf.cli.console import command, format_table
@@ -15,5 +14,5 @@ def main(argv: Sequence[str]) -> None:
     model_args, options, args = parse_recipe("rounds", __doc__, argv, ModelArguments, RoundOptions, DPOArguments)
     if report := run_rounds(model_args, options, DataArguments(), args):
         print(f"\n{format_table(comparison(report))}\n")
-        print(f"The last model is {Path(args.output_dir, f'round-{options.rounds}', 'model')}")
-        print(f"The report is {Path(args.output_dir, 'report.html')}")
+        print(f"The last model is {args.folder / f'round-{options.rounds}' / 'model'}")
+        print(f"The report is {args.folder / 'report.html'}")

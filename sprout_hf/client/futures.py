@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import ParamSpec, TypeVar
 
 Result = TypeVar("Result")
+Call = ParamSpec("Call")
 
 
 class APIFuture(Future[Result]):
-    def __await__(self) -> Generator[Any, None, Result]:
+    def __await__(self) -> Generator[object, None, Result]:
         return self.result_async().__await__()
 
     async def result_async(self, timeout: float | None = None) -> Result:
@@ -37,28 +38,28 @@ class CallQueue:
         return future
 
 
-def returns_future(method: Callable[..., Result]) -> Callable[..., Coroutine[Any, Any, Result]]:
+def returns_future(method: Callable[Call, Result]) -> Callable[Call, Coroutine[None, None, Result]]:
     """Tinker's `*_async` twin of a training call: it queues the call, and gives its future."""
 
-    async def twin(*args: Any, **kwargs: Any) -> Result:
+    async def twin(*args: Call.args, **kwargs: Call.kwargs) -> Result:
         return method(*args, **kwargs)
 
     return twin
 
 
-def returns_result(method: Callable[..., Any]) -> Callable[..., Coroutine[Any, Any, Any]]:
+def returns_result(method: Callable[Call, APIFuture[Result]]) -> Callable[Call, Coroutine[None, None, Result]]:
     """Tinker's `*_async` twin of a sampling call: it gives the result itself."""
 
-    async def twin(*args: Any, **kwargs: Any) -> Any:
+    async def twin(*args: Call.args, **kwargs: Call.kwargs) -> Result:
         return await method(*args, **kwargs)
 
     return twin
 
 
-def in_thread(method: Callable[..., Result]) -> Callable[..., Coroutine[Any, Any, Result]]:
+def in_thread(method: Callable[Call, Result]) -> Callable[Call, Coroutine[None, None, Result]]:
     """Tinker's `*_async` twin of a call that blocks."""
 
-    async def twin(*args: Any, **kwargs: Any) -> Result:
+    async def twin(*args: Call.args, **kwargs: Call.kwargs) -> Result:
         return await asyncio.to_thread(method, *args, **kwargs)
 
     return twin

@@ -1,16 +1,17 @@
 """Check what the caller sends. Only Tinker's public methods are used, so its own objects work too."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
+from sprout_hf.client.types import Datum
 from sprout_hf.data.encoding import Document
 from sprout_hf.errors import SproutError
 
 
-def token_ids(values: Any, vocab_size: int, what: str) -> np.ndarray:
+def token_ids(values: ArrayLike, vocab_size: int, what: str) -> np.ndarray:
     ids = np.asarray(values)
     if ids.ndim != 1 or not len(ids) or ids.dtype.kind not in "iu":
         raise SproutError(f"{what} must be a flat list of one or more whole numbers")
@@ -20,7 +21,7 @@ def token_ids(values: Any, vocab_size: int, what: str) -> np.ndarray:
 
 
 def read_data(
-    data: Sequence[Any], names: Sequence[str], vocab_size: int, context: int
+    data: Sequence[Datum], names: Sequence[str], vocab_size: int, context: int
 ) -> tuple[list[Document], list[dict[str, torch.Tensor]]]:
     """Each datum as a document that is scored everywhere, and its loss inputs called `names`."""
     if not data:

@@ -1,9 +1,9 @@
 """Sample from weights that no longer change."""
 
 import secrets
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.client.futures import APIFuture, CallQueue, returns_result
 from sprout_hf.client.inputs import token_ids
@@ -12,16 +12,16 @@ from sprout_hf.data.encoding import Document
 from sprout_hf.engine.forward import score
 from sprout_hf.engine.sampler import Sampling, sample
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.models import context_of, stop_tokens
+from sprout_hf.loading.models import CausalLM, context_of, stop_tokens
 
 
 class SamplingClient:
     """Get one from `ServiceClient.create_sampling_client` or `save_weights_and_get_sampling_client`."""
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> None:
         self._model, self._tokenizer, self._queue = model, tokenizer, CallQueue()
 
-    def get_tokenizer(self) -> Any:
+    def get_tokenizer(self) -> PreTrainedTokenizerBase:
         return self._tokenizer
 
     def sample(

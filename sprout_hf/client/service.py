@@ -2,16 +2,17 @@
 
 import secrets
 from pathlib import Path
+from typing import cast
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 
 from sprout_hf.client.futures import in_thread
 from sprout_hf.client.sampling import SamplingClient
 from sprout_hf.client.training import TrainingClient
 from sprout_hf.errors import SproutError
 from sprout_hf.loading.adapters import adapter_config, untie_head
-from sprout_hf.loading.models import load_model
+from sprout_hf.loading.models import load_model, without_peft
 
 _LORA_ALPHA = 32  # Tinker has no such field, and its cookbook assumes this value
 
@@ -37,7 +38,7 @@ class ServiceClient:
             raise SproutError(f"{base_model} is an adapter; continue it with create_training_client_from_state")
         model, tokenizer = load_model(base_model, device=self._device)
         if train_unembed:
-            untie_head(model)
+            untie_head(without_peft(model))
         parts = {"mlp": train_mlp, "self_attn": train_attn, "lm_head": train_unembed}
         targets = {
             name.rpartition(".")[2]
@@ -72,4 +73,5 @@ class ServiceClient:
     def _restore(self, path: str, optimizer_from: Path | None) -> TrainingClient:
         if not adapter_config(path):
             raise SproutError(f"{path} is not a saved adapter")
-        return TrainingClient(*load_model(path, device=self._device, keep_adapter=True), self._root, optimizer_from)
+        model, tokenizer = load_model(path, device=self._device, keep_adapter=True)
+        return TrainingClient(cast(PeftModel, model), tokenizer, self._root, optimizer_from)

@@ -5,12 +5,12 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.client.futures import APIFuture, CallQueue, in_thread, returns_future
 from sprout_hf.client.inputs import read_data
@@ -40,7 +40,9 @@ OPTIMIZER_FILE = "optimizer.safetensors"
 class TrainingClient:
     """Get one from `ServiceClient`. Calls take effect in order, and gradients add up until `optim_step`."""
 
-    def __init__(self, model: Any, tokenizer: Any, root: Path, optimizer_from: Path | None = None) -> None:
+    def __init__(
+        self, model: PeftModel, tokenizer: PreTrainedTokenizerBase, root: Path, optimizer_from: Path | None = None
+    ) -> None:
         self._model, self._tokenizer, self._queue = model, tokenizer, CallQueue()
         self._folder = root / new_folder_name("lora")
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -48,7 +50,7 @@ class TrainingClient:
         if optimizer_from:
             self._load_optimizer(optimizer_from / OPTIMIZER_FILE)
 
-    def get_tokenizer(self) -> Any:
+    def get_tokenizer(self) -> PreTrainedTokenizerBase:
         return self._tokenizer
 
     def get_info(self) -> GetInfoResponse:
@@ -105,7 +107,9 @@ class TrainingClient:
     def _read(self, data: Sequence[Datum], names: Sequence[str]) -> tuple[list[Document], list[dict[str, Tensor]]]:
         return read_data(data, names, self._model.config.vocab_size, context_of(self._model.config))
 
-    def _named_loss(self, data: list[Datum], name: str, config: Any, backward: bool) -> ForwardBackwardOutput:
+    def _named_loss(
+        self, data: list[Datum], name: str, config: Mapping[str, float] | None, backward: bool
+    ) -> ForwardBackwardOutput:
         loss, names = find_loss(name, config)
         documents, inputs = self._read(data, names)
         logprobs = self._backward(documents, loss, inputs) if backward else self._score(documents)
@@ -127,7 +131,9 @@ class TrainingClient:
     def _score(self, documents: list[Document]) -> list[Tensor]:
         return [own.cpu() for own in score(self._model, documents)]
 
-    def _backward(self, documents: list[Document], loss: Any, inputs: list[dict[str, Tensor]]) -> list[Tensor]:
+    def _backward(
+        self, documents: list[Document], loss: Callable[..., Tensor], inputs: list[dict[str, Tensor]]
+    ) -> list[Tensor]:
         """Add the gradient of `loss`, whole or not at all, and return the log-probabilities."""
         parameters = list(self._parameters.values())
         sums = [torch.zeros_like(parameter) for parameter in parameters]
@@ -164,7 +170,7 @@ class TrainingClient:
         if target.exists() and not overwrite:
             raise SproutError(f"{name} is already saved" + ("; pass overwrite=True" if with_optimizer else ""))
         with staged_folder(target, overwrite, ADAPTER_CONFIG) as staging, blame(f"cannot save {target}"):
-            self._model.save_pretrained(staging, save_embedding_layers=False)
+            self._model.save_pretrained(str(staging), save_embedding_layers=False)
             self._tokenizer.save_pretrained(staging)
             name_adapter_base(self._model, staging)
             if with_optimizer:

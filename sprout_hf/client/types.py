@@ -42,7 +42,7 @@ class ModelInput:
 
 @dataclass(frozen=True)
 class TensorData:
-    data: list[Any]  # flat
+    data: list[int] | list[float]  # flat
     dtype: Literal["int64", "float32"]
     shape: list[int] | None = None
 
@@ -64,7 +64,7 @@ class TensorData:
     def to_torch(self) -> torch.Tensor:
         return torch.from_numpy(self.to_numpy())
 
-    def tolist(self) -> list[Any]:
+    def tolist(self) -> list:
         return self.to_numpy().tolist()
 
 
@@ -80,7 +80,7 @@ class Datum:
         object.__setattr__(self, "loss_fn_inputs", converted)
 
 
-def _as_tensor_data(key: str, value: Any) -> Any:
+def _as_tensor_data(key: str, value: Any) -> TensorData:
     if isinstance(value, torch.Tensor):
         return TensorData.from_torch(value)
     if isinstance(value, list | tuple) and key in ("weights", "logprobs", "advantages"):

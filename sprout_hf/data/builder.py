@@ -1,4 +1,4 @@
-"""Write rows as a data set that plain `load_dataset` reads: Parquet, a card, counts and the dropped rows."""
+"""Write rows as a dataset that plain `load_dataset` reads: Parquet, a card, counts and the dropped rows."""
 
 import json
 import tempfile

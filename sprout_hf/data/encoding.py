@@ -101,7 +101,7 @@ class Encoder:
         self._special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._special |= set(tokenizer.all_special_ids)
         known = "<|endoftext|>" in tokenizer.get_added_vocab()
-        self.separator: int = tokenizer.convert_tokens_to_ids("<|endoftext|>") if known else tokenizer.eos_token_id
+        self.separator: int = tokenizer.get_added_vocab()["<|endoftext|>"] if known else tokenizer.eos_token_id
         # Text repeats its words, so looking them up is several times faster than tokenizing it afresh.
         self._words = _WordCache(tokenizer.backend_tokenizer) if isinstance(tokenizer, SproutTokenizer) else None
 
@@ -155,8 +155,10 @@ class Encoder:
         if not self.tokenizer.chat_template:
             raise SproutError(f"{self.tokenizer.name_or_path} has no chat template; use its instruct version")
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=add_generation_prompt, tokenize=False
+            return str(
+                self.tokenizer.apply_chat_template(
+                    messages, add_generation_prompt=add_generation_prompt, tokenize=False
+                )
             )
         except TemplateError as error:
             raise Unusable(f"the chat template refuses it: {error}") from error

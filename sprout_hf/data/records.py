@@ -22,7 +22,7 @@ class Unusable(Exception):
 @dataclass(frozen=True, slots=True)
 class Record:
     file: str
-    line: int  # where it starts; the row's number in Parquet and Hub data sets
+    line: int  # where it starts; the row's number in Parquet and Hub datasets
     value: Row | Unusable
     progress: float = 0.0  # the share of its file that has been read
 

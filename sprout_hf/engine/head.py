@@ -75,7 +75,7 @@ class _TargetLogprobs(torch.autograd.Function):
         return picked
 
     @staticmethod
-    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, None, None, None]:
         probs, targets = ctx.saved_tensors
         return probs.mul_(-slopes[:, None]).scatter_add_(1, targets[:, None], slopes[:, None]), None, None, None
 

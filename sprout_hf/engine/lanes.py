@@ -10,7 +10,8 @@ from typing import TypeVar
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+
+from sprout_hf.loading.models import CausalLM
 
 Share = TypeVar("Share")
 Result = TypeVar("Result")
@@ -19,7 +20,7 @@ _LANES = 2
 _MAX_TRAINABLE = 200_000_000  # the second lane holds gradients of its own
 
 
-def count_lanes(model: PreTrainedModel) -> int:
+def count_lanes(model: CausalLM) -> int:
     suits = (
         model.device.type == "cpu"
         and torch.get_num_threads() % _LANES == 0

@@ -35,7 +35,7 @@ class _Linear(torch.autograd.Function):
         return onednn_linear(inputs, weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
         inputs, weight = ctx.saved_tensors
         for_inputs = onednn_linear(gradient, weight.T) if ctx.needs_input_grad[0] else None
         if inputs is None:

@@ -6,33 +6,33 @@ from contextlib import suppress
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.data.encoding import Encoder, Tokens
 from sprout_hf.data.records import Unusable
 from sprout_hf.engine.forward import score
 from sprout_hf.evaluation.intervals import Estimate, mean
 from sprout_hf.evaluation.prompts import Prompt
-from sprout_hf.loading.models import context_of
+from sprout_hf.loading.models import CausalLM, context_of
 
 _LONGEST_WINDOW = 2048  # a longer context would only cost memory
 
 
-def _encoder(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Encoder:
+def _encoder(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> Encoder:
     return Encoder(tokenizer, min(context_of(model.config), _LONGEST_WINDOW) + 1)
 
 
-def _total(model: PreTrainedModel, sequences: Sequence[Tokens], description: str) -> tuple[float, int]:
+def _total(model: CausalLM, sequences: Sequence[Tokens], description: str) -> tuple[float, int]:
     logprobs = torch.cat(score(model, [sequence.document() for sequence in sequences], description)).cpu()
     return -logprobs.double().sum().item(), len(logprobs)
 
 
-def base_loss(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> dict[str, float]:
+def base_loss(model: CausalLM, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> dict[str, float]:
     """The original's measure: texts, each followed by the separator, in consecutive context-sized windows."""
     windows = list(_encoder(model, tokenizer).windows(texts))
     nats, targets = _total(model, windows, "Base loss")
     # Separators count no bytes, and nor does the first token, which is no target.
-    first = tokenizer.convert_ids_to_tokens(int(windows[0].ids[0]))
+    first = str(tokenizer.convert_ids_to_tokens(int(windows[0].ids[0])))
     byte_level = "ByteLevel" in str(tokenizer.backend_tokenizer.decoder)  # there, a token has a character a byte
     first_bytes = len(first) if byte_level else len(tokenizer.convert_tokens_to_string([first]).encode())
     size = sum(len(text.encode()) for text in texts) - first_bytes
@@ -40,7 +40,7 @@ def base_loss(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts:
 
 
 def instruction_loss(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Prompt]
+    model: CausalLM, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Prompt]
 ) -> dict[str, float]:
     """The loss on the data's own answers and their stop tokens, for the rows that fit the context."""
     encoder = _encoder(model, tokenizer)
@@ -55,7 +55,7 @@ def instruction_loss(
     return {"instruction_loss": nats / targets, "instruction_rows": len(rows)}
 
 
-def judge_loss(judge: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> Estimate | None:
+def judge_loss(judge: CausalLM, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> Estimate | None:
     """The mean over texts of another model's loss on each, read as a new document."""
     encoder = _encoder(judge, tokenizer)
     rows = [np.array([encoder.separator, *encoder.text(text)])[: encoder.max_length] for text in texts if text]

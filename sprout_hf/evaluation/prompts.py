@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.data.encoding import Encoder
 from sprout_hf.data.records import Message, Row
@@ -12,7 +12,7 @@ from sprout_hf.data.sources import SPLITS
 from sprout_hf.data.splits import Corpus
 from sprout_hf.engine.sampler import Sampling, sample
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.models import context_of, stop_tokens
+from sprout_hf.loading.models import CausalLM, context_of, stop_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def as_prompt(row: Row) -> Prompt:
     return Prompt(row["prompt"], row.get("completion") or row.get("chosen"))
 
 
-def fitting(prompts: Sequence[Prompt], model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[Prompt]:
+def fitting(prompts: Sequence[Prompt], model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> list[Prompt]:
     """The prompts that leave this model room to answer."""
     encoder = Encoder(tokenizer, context_of(model.config))
     kept = [prompt for prompt in prompts if len(encoder.prompt(prompt.messages)) < encoder.max_length]
@@ -64,7 +64,7 @@ def fitting(prompts: Sequence[Prompt], model: PreTrainedModel, tokenizer: PreTra
 
 
 def write_answers(
-    model: PreTrainedModel,
+    model: CausalLM,
     tokenizer: PreTrainedTokenizerBase,
     prompts: Sequence[Prompt],
     sampling: Sampling,
@@ -80,5 +80,5 @@ def write_answers(
         text = tokenizer.decode(completion.tokens[:-1] if completion.stopped else completion.tokens)
         # A base model's <|endoftext|> stops the sampling, but it is not the end of an answer.
         plain_end = completion.tokens[-1] == encoder.separator != tokenizer.eos_token_id
-        answers.append(Answer(text, completion.stopped and not plain_end, own_seed))
+        answers.append(Answer(str(text), completion.stopped and not plain_end, own_seed))
     return [answers[start : start + each] for start in range(0, len(answers), each)]

@@ -1,13 +1,12 @@
 """Merge any adapter into its full-precision base, and write the result as Sprout, stock Llama or GGUF."""
 
 from pathlib import Path
-from typing import Any
 
-from transformers import LlamaConfig, LlamaForCausalLM, TokenizersBackend
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel, PreTrainedTokenizerBase, TokenizersBackend
 
 from sprout_hf.errors import SproutError
 from sprout_hf.interop.gguf_file import write_gguf
-from sprout_hf.loading.models import load_model
+from sprout_hf.loading.models import load_model, without_peft
 from sprout_hf.storage import staged_file, staged_folder
 
 FORMATS = ("sprout", "llama", "gguf")
@@ -36,8 +35,9 @@ def export(name: str, out: Path, format: str = "sprout", half: bool = False) -> 
     return out
 
 
-def _load(name: str, format: str, half: bool) -> tuple[Any, Any]:
-    model, tokenizer = load_model(name, device="cpu")
+def _load(name: str, format: str, half: bool) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    merged, tokenizer = load_model(name, device="cpu")
+    model = without_peft(merged)
     if format == "gguf" and model.config.model_type != "sprout":
         raise SproutError(f"GGUF export is for Sprout models; for {model.config.model_type}, use llama.cpp's converter")
     if format != "sprout" and model.config.model_type != "llama":
@@ -45,7 +45,7 @@ def _load(name: str, format: str, half: bool) -> tuple[Any, Any]:
     return model.half() if half else model, tokenizer
 
 
-def _as_llama(name: str, model: Any) -> Any:
+def _as_llama(name: str, model: PreTrainedModel) -> LlamaForCausalLM:
     if model.config.model_type != "sprout":
         raise SproutError(f"{name} is a {model.config.model_type} model, which has no Llama form here")
     if model.config.position_embedding_type != "rope":
@@ -56,7 +56,7 @@ def _as_llama(name: str, model: Any) -> Any:
     return llama
 
 
-def _stock_tokenizer(tokenizer: Any) -> Any:
+def _stock_tokenizer(tokenizer: PreTrainedTokenizerBase) -> TokenizersBackend:
     settings = ("eos_token", "pad_token", "chat_template", "model_max_length", "padding_side", "model_input_names")
     return TokenizersBackend(
         tokenizer_object=tokenizer.backend_tokenizer, **{name: getattr(tokenizer, name) for name in settings}

@@ -3,13 +3,14 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sprout_hf.errors import SproutError
 from sprout_hf.model.tokenization_sprout import CONTROL_TOKENS
 
 
-def write_gguf(model: Any, tokenizer: Any, path: Path) -> None:
+def write_gguf(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path: Path) -> None:
     try:
         import gguf
     except ImportError as error:
@@ -29,7 +30,7 @@ def write_gguf(model: Any, tokenizer: Any, path: Path) -> None:
     writer.add_vocab_size(config.vocab_size)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if model.dtype.itemsize == 2 else gguf.LlamaFileType.ALL_F32)
 
-    tokens = tokenizer.convert_ids_to_tokens(range(config.vocab_size))
+    tokens = tokenizer.convert_ids_to_tokens(list(range(config.vocab_size)))
     writer.add_tokenizer_model("gpt2")
     # llama.cpp's name for GPT-4's pattern with every merge applied. "llama-bpe" would skip merges for whole words.
     writer.add_tokenizer_pre("dbrx")
@@ -49,7 +50,7 @@ def write_gguf(model: Any, tokenizer: Any, path: Path) -> None:
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp rotates neighbouring channels, where Transformers pairs i with i + head_dim / 2.
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.contiguous().numpy())
+        writer.add_tensor(str(names.get_name(name, try_suffixes=[".weight"])), weight.contiguous().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

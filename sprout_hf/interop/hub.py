@@ -1,4 +1,4 @@
-"""Upload a model, adapter or data set: only the files that belong to it, and no local path."""
+"""Upload a model, adapter or dataset: only the files that belong to it, and no local path."""
 
 import json
 import shutil
@@ -41,7 +41,7 @@ def push(
         raise SproutError(f"{path}: no such folder")
     is_data = (path / STATS_FILE).is_file()
     if not is_data and not any((path / name).is_file() for name in ("config.json", ADAPTER_CONFIG, "model.gguf")):
-        raise SproutError(f"{path} holds no finished model, adapter or prepared data set")
+        raise SproutError(f"{path} holds no finished model, adapter or prepared dataset")
     with tempfile.TemporaryDirectory(prefix="sprout-") as scratch:
         staging = Path(scratch, "upload")
         if merge:

@@ -4,7 +4,6 @@ import hashlib
 import pickle
 import re
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
@@ -13,7 +12,7 @@ from safetensors.torch import load_file
 from sprout_hf.data.sources import looks_like_hub_id
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.model import SproutConfig, SproutForCausalLM, SproutTokenizer
-from sprout_hf.storage import read_json, sha256_of, staged_folder
+from sprout_hf.storage import Json, read_json, sha256_of, staged_folder
 
 TOKENIZER_FILE = "tokenizer.model"
 WEIGHTS_FILE = "model.safetensors"
@@ -81,7 +80,7 @@ def _locate(source: str) -> Path:
         return Path(snapshot_download(source, allow_patterns=["config.json", WEIGHTS_FILE, TOKENIZER_FILE]))
 
 
-def _read_bundle(folder: Path, tokenizer_file: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+def _read_bundle(folder: Path, tokenizer_file: Path) -> tuple[Json, dict[str, torch.Tensor]]:
     if not (folder / "config.json").is_file():
         raise SproutError(f"{folder} has no config.json, so it is no bundle; for a checkpoint, name the .pt file")
     config = read_json(folder / "config.json")
@@ -94,7 +93,7 @@ def _read_bundle(folder: Path, tokenizer_file: Path) -> tuple[dict[str, Any], di
         return config["model"], load_file(folder / WEIGHTS_FILE)
 
 
-def _read_checkpoint(path: Path, tokenizer_file: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+def _read_checkpoint(path: Path, tokenizer_file: Path) -> tuple[Json, dict[str, torch.Tensor]]:
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
@@ -112,7 +111,7 @@ def _read_checkpoint(path: Path, tokenizer_file: Path) -> tuple[dict[str, Any], 
     return sizes, weights
 
 
-def _build_model(sizes: dict[str, Any], weights: dict[str, torch.Tensor]) -> SproutForCausalLM:
+def _build_model(sizes: Json, weights: dict[str, torch.Tensor]) -> SproutForCausalLM:
     config = SproutConfig(
         vocab_size=sizes["vocab"],
         hidden_size=sizes["dim"],

@@ -64,7 +64,7 @@ def name_adapter_base(model: torch.nn.Module, folder: Path) -> None:
     """Complete an adapter saved in `folder`: name its base so that it is found from anywhere, and record its hash."""
     if not isinstance(model, PeftModel):
         return
-    config, base = PeftConfig.from_pretrained(str(folder)), model.get_base_model().name_or_path
+    config, base = PeftConfig.from_pretrained(str(folder)), str(model.get_base_model().name_or_path)
     config.base_model_name_or_path = NANO if base == nano_path() else base
     config.save_pretrained(str(folder))
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank card, which names the base's local path

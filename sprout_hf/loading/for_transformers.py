@@ -9,6 +9,7 @@ import json
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from transformers import utils
 
@@ -20,7 +21,7 @@ _find = utils.find_adapter_config_file
 
 
 @functools.wraps(_find)
-def _find_with_embedded_base(*args: object, **kwargs: object) -> str | None:
+def _find_with_embedded_base(*args: Any, **kwargs: Any) -> str | None:
     found = _find(*args, **kwargs)
     if found and json.loads(Path(found).read_bytes()).get("base_model_name_or_path") == NANO:
         return str(Path(_stand_in().name, utils.ADAPTER_CONFIG_NAME))
@@ -36,4 +37,4 @@ def _stand_in() -> tempfile.TemporaryDirectory:
 
 
 for _module in (utils, *filter(None, (sys.modules.get(f"transformers.{name}") for name in _CALLERS))):
-    _module.find_adapter_config_file = _find_with_embedded_base  # type: ignore[attr-defined]
+    vars(_module)["find_adapter_config_file"] = _find_with_embedded_base

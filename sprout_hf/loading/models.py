@@ -3,6 +3,7 @@
 import hashlib
 from importlib.util import find_spec
 from pathlib import Path
+from typing import cast
 
 import torch
 from peft import PeftModel
@@ -29,7 +30,11 @@ CausalLM = PreTrainedModel | PeftModel
 
 def without_peft(model: CausalLM) -> PreTrainedModel:
     """The Transformers model inside. It still runs any LoRA layers, which PEFT puts in its modules."""
-    return model.get_base_model() if isinstance(model, PeftModel) else model
+    return cast(PreTrainedModel, model.get_base_model()) if isinstance(model, PeftModel) else model
+
+
+def count_embeddings(model: CausalLM) -> int:
+    return len(cast(torch.nn.Embedding, model.get_input_embeddings()).weight)
 
 
 def best_device() -> str:
@@ -96,7 +101,7 @@ def load_model(
         raise SproutError("8-bit and 4-bit loading need bitsandbytes: pip install bitsandbytes")
     tokenizer, adapter = load_tokenizer(name, revision, trust_remote_code), adapter_config(name, revision)
     with blame(f"cannot load the model {name}"):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded = AutoModelForCausalLM.from_pretrained(
             base_of(name, adapter) if adapter else locate(name),
             revision=adapter.revision if adapter else revision,
             quantization_config=quantization,
@@ -104,17 +109,18 @@ def load_model(
             trust_remote_code=trust_remote_code,
             **{"dtype": torch.float32, "device_map": {"": device or best_device()}, **options},
         )
+        model, report = cast(tuple[CausalLM, dict[str, set[str]]], loaded)
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{len(missing)} of its weights are missing, such as {missing[0]}")
         for module in model.modules():
             # On such a CPU, a first validation would repack 4-bit weights for good into a form that cannot be trained.
             if hasattr(module, "support_avx512bf16_for_cpu"):
-                module.support_avx512bf16_for_cpu = False
+                vars(module)["support_avx512bf16_for_cpu"] = False
         model.generation_config.eos_token_id = stop_tokens(model, tokenizer)
         if adapter:
             if changes_one_end(adapter):
-                untie_head(model)
-            if len(tokenizer) > model.get_input_embeddings().num_embeddings:  # the adapter has rows for the new tokens
+                untie_head(without_peft(model))
+            if len(tokenizer) > count_embeddings(model):  # the adapter has rows for the new tokens
                 model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
             model = PeftModel.from_pretrained(model, locate(name), revision=revision, is_trainable=keep_adapter)
             if not keep_adapter and quantization is None:
@@ -132,5 +138,5 @@ def stop_tokens(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> list[int
 def weights_hash(model: torch.nn.Module) -> str:
     digest = hashlib.sha256()
     for parameter in model.parameters():
-        digest.update(parameter.data.cpu().contiguous().flatten().view(torch.uint8).numpy())
+        digest.update(parameter.data.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -251,7 +251,7 @@ class SproutForCausalLM(SproutPreTrainedModel, GenerationMixin):
             attentions=outputs.attentions,
         )
 
-    def _prepare_generated_length(
+    def _prepare_generated_length(  # type: ignore[override]
         self, generation_config: GenerationConfig, has_default_max_length: bool, input_ids_length: int, **kwargs: Any
     ) -> GenerationConfig:
         """Generate up to the end of the context by default, and never past it."""
@@ -260,7 +260,7 @@ class SproutForCausalLM(SproutPreTrainedModel, GenerationMixin):
             raise ValueError(f"The prompt has {input_ids_length} tokens, which fills the context of {context}.")
         if has_default_max_length and generation_config.max_new_tokens is None:
             generation_config.max_new_tokens = context - input_ids_length
-        generation_config = super()._prepare_generated_length(
+        generation_config = super()._prepare_generated_length(  # type: ignore[misc]
             generation_config, has_default_max_length, input_ids_length=input_ids_length, **kwargs
         )
         generation_config.max_length = min(generation_config.max_length, context)
@@ -269,3 +269,11 @@ class SproutForCausalLM(SproutPreTrainedModel, GenerationMixin):
 
 class SproutForSequenceClassification(GenericForSequenceClassification, SproutPreTrainedModel):
     """The decoder with a linear head on the last token that is not padding, as for a reward model."""
+
+    def __init__(self, config: SproutConfig) -> None:
+        # The generic one asks `AutoModel`, which without the package would ask again whether to trust this file.
+        SproutPreTrainedModel.__init__(self, config)
+        self.num_labels = config.num_labels or 1
+        self.model = SproutModel(config)
+        self.score = nn.Linear(config.hidden_size, self.num_labels, bias=False)
+        self.post_init()

@@ -70,7 +70,7 @@ def load_examples(
             raise SproutError("a streamed dataset needs --max_steps, and takes no token weights")
     if data_args.ignore_bias_buffers:
         ignored = [name for name, buffer in model.named_buffers() if buffer.dtype == torch.bool]
-        model._ddp_params_and_buffers_to_ignore = ignored
+        vars(model)["_ddp_params_and_buffers_to_ignore"] = ignored
 
     if args.dataset_preparation == "trl":
         args.max_length = args.max_length or min(tokenizing.limit, _TRLS_MAX_LENGTH)

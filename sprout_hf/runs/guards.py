@@ -3,11 +3,11 @@
 import math
 
 import torch
-from transformers import TrainerCallback, TrainerControl, TrainerState
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from sprout_hf.errors import SproutError
 from sprout_hf.trainers.base import SproutTrainer
-from sprout_hf.trainers.configs import RecipeConfig
+from sprout_hf.trainers.schedule import Metrics
 
 
 class FiniteGuard(TrainerCallback):
@@ -15,7 +15,7 @@ class FiniteGuard(TrainerCallback):
         self.trainer = trainer
 
     def on_pre_optimizer_step(
-        self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **_: object
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         if args.fp16 and self.trainer.accelerator.scaler.get_scale() >= 1:
             return  # an overflow only skips the step and lowers the scale, for as long as that can help
@@ -25,9 +25,9 @@ class FiniteGuard(TrainerCallback):
         _require_finite("gradient", float(torch.nn.utils.get_total_norm(gradients)), state.global_step + 1)
 
     def on_evaluate(
-        self, args: RecipeConfig, state: TrainerState, control: TrainerControl, metrics: dict[str, float], **_: object
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Metrics
     ) -> None:
-        _require_finite("validation loss", metrics.get("eval_loss", 0), state.global_step)
+        _require_finite("validation loss", given["metrics"].get("eval_loss", 0), state.global_step)
 
 
 def _require_finite(what: str, value: float, step: int) -> None:

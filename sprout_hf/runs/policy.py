@@ -3,16 +3,17 @@
 import logging
 from dataclasses import asdict
 from pathlib import Path
+from typing import cast
 
 import torch
-from peft import PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 from trl import clone_chat_template, get_peft_config, get_quantization_config
 
 from sprout_hf.data.sources import SPLITS
 from sprout_hf.errors import SproutError, blame
-from sprout_hf.loading.models import CausalLM, load_model, load_tokenizer, stop_tokens
+from sprout_hf.loading.models import CausalLM, load_model, load_tokenizer, stop_tokens, without_peft
 from sprout_hf.loading.names import locate
 from sprout_hf.model import SproutConfig, SproutForCausalLM, SproutTokenizer
 from sprout_hf.runs.examples import open_corpus
@@ -30,12 +31,12 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
     From an adapter, `use_peft` goes on training that adapter; otherwise it is merged, and every weight is trained.
     `args.model_init_kwargs` and `args.chat_template_path` are applied here and cleared, as the rows depend on them.
     """
-    options = {
+    options: dict = {
         "revision": model_args.model_revision,
         "dtype": model_args.dtype,
         "attn_implementation": model_args.attn_implementation,
         "trust_remote_code": args.trust_remote_code,
-    } | (args.model_init_kwargs or {})
+    } | cast(dict, args.model_init_kwargs or {})
     args.model_init_kwargs = None
     model, tokenizer = load_model(
         model_args.model_name_or_path,
@@ -69,14 +70,14 @@ def _set_chat_format(model: CausalLM, tokenizer: PreTrainedTokenizerBase, args: 
             if source.endswith((".jinja", ".j2")):
                 tokenizer.chat_template = Path(source).read_text("utf-8-sig")
             else:
-                added = clone_chat_template(model, tokenizer, locate(source))[2]
-        args.chat_template_path = None
+                added = clone_chat_template(without_peft(model), tokenizer, locate(source))[2]
+        vars(args)["chat_template_path"] = None
     model.generation_config.eos_token_id = list(dict.fromkeys([*stop_tokens(model, tokenizer), *stops]))
     return added
 
 
 def _add_lora(model: PreTrainedModel, model_args: ModelArguments, revision: str | None, added: list[int]) -> PeftModel:
-    config = get_peft_config(model_args)
+    config = cast(LoraConfig, get_peft_config(model_args))
     config.revision = revision
     if added:  # as in TRL, both ends learn the new tokens
         config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or []), "embed_tokens", "lm_head"]))
@@ -112,4 +113,5 @@ def new_policy(
             tokenizer = SproutTokenizer.from_texts(splits["train"], size.vocab_size, size.max_position_embeddings)
         logger.info("Trained a tokenizer of %s tokens on %s texts.", f"{len(tokenizer):,}", f"{len(splits['train']):,}")
     torch.manual_seed(args.seed)
-    return SproutForCausalLM(SproutConfig(**sizes | {"vocab_size": len(tokenizer)})), tokenizer
+    sizes["vocab_size"] = len(tokenizer)
+    return SproutForCausalLM(SproutConfig(**sizes)), tokenizer

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import cast
 
 import numpy as np
 import psutil
@@ -68,7 +69,7 @@ def run_checks(trainer: SproutTrainer, examples: Examples) -> list[Check]:
             "the inference prompt is a prefix of the training tokens": lambda: _prefix(answered),
             "the answer's first token and its stop token have labels": lambda: _answer_labels(trainer, answered),
         }
-        if trainer.paired or trainer.args.completion_only_loss is not False:
+        if trainer.paired or getattr(trainer.args, "completion_only_loss", None) is not False:
             checks["the prompt and any padding have no labels"] = lambda: _no_other_labels(trainer, answered, rows)
     checks["packed examples do not see each other"] = lambda: _isolation(trainer, rows)
     checks["accumulated gradients equal the whole batch's"] = lambda: _accumulation(trainer, rows)
@@ -80,13 +81,19 @@ def run_checks(trainer: SproutTrainer, examples: Examples) -> list[Check]:
 
 
 def _answered(trainer: SproutTrainer, examples: Examples) -> Answered:
-    if not trainer.tokenizes(trainer.args, examples.train) or "prompt" not in examples.train.column_names:
+    rows = examples.train
+    if rows is None or not trainer.tokenizes(trainer.args, rows) or "prompt" not in rows.column_names:
         return []
     tokenizer = trainer.processing_class
-    tokens = trainer.tokenizing(trainer.args, tokenizer)(examples.train, training=True)  # before any packing
+    tokens = trainer.tokenizing(trainer.args, tokenizer)(rows, training=True)  # before any packing
     return [
-        (tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"], sequence)
-        for row, own in islice(zip(examples.train, tokens, strict=True), _CHECKED_ROWS)
+        (
+            cast(
+                list[int], tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, return_dict=False)
+            ),
+            sequence,
+        )
+        for row, own in islice(zip(rows, tokens, strict=True), _CHECKED_ROWS)
         for sequence in sequences_of(trainer, own)
         if row["prompt"]
     ]
@@ -138,7 +145,9 @@ def _is_exact(trainer: SproutTrainer) -> bool:
 @torch.no_grad()
 def _isolation(trainer: SproutTrainer, rows: list[Row]) -> str | None:
     inputs = trainer.model_inputs(trainer.data_collator(rows))
-    documents = to_documents(*map(inputs.get, ("input_ids", "labels", "attention_mask", "position_ids")))
+    documents = to_documents(
+        inputs["input_ids"], inputs["labels"], inputs.get("attention_mask"), inputs.get("position_ids")
+    )
     if not documents:
         return "the rows have no labels that can be scored"
     model, first, second = trainer.model.eval(), documents[0], documents[-1]

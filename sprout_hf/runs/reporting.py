@@ -8,8 +8,9 @@ from itertools import chain, islice
 from pathlib import Path
 
 from tqdm import tqdm
-from transformers import TrainerCallback, TrainerControl, TrainerState
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import has_length
+from trl import SFTConfig
 
 from sprout_hf.errors import blame
 from sprout_hf.progress import progress_bar
@@ -17,7 +18,6 @@ from sprout_hf.runs.examples import Examples
 from sprout_hf.runs.machine import describe_device
 from sprout_hf.storage import write_text
 from sprout_hf.trainers.base import SproutTrainer
-from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.trainers.schedule import Metrics
 
 logger = logging.getLogger(__name__)
@@ -72,7 +72,9 @@ def announce(trainer: SproutTrainer, base: str, examples: Examples) -> None:
     for split, tally in examples.tallies.items():
         for line in tally.describe_drops():
             logger.warning("Dropped from %s: %s", split, line)
-    last_answer_only = args.method == "sft" and not args.assistant_only_loss and args.completion_only_loss is not False
+    last_answer_only = (
+        isinstance(args, SFTConfig) and not args.assistant_only_loss and args.completion_only_loss is not False
+    )
     prompts = (row.get("prompt") or [] for row in islice(examples.train or [], 100 * bool(examples.tallies)))
     if last_answer_only and any(isinstance(turn, dict) and turn["role"] == "assistant" for turn in chain(*prompts)):
         logger.warning("Only each conversation's last answer is trained; --assistant_only_loss trains them all.")
@@ -92,10 +94,12 @@ class MetricsFile(TrainerCallback):
         """On a resume this drops the steps after the checkpoint, which are about to be run again."""
         write_text(self.path, "".join(map(_as_line, state.log_history)))
 
-    def on_train_begin(self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         self.rewrite(state)
 
-    def on_log(self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         with blame(f"cannot write {self.path}"), self.path.open("a", encoding="utf-8") as file:
             file.write(_as_line(state.log_history[-1]))
 
@@ -111,18 +115,17 @@ class Console(TrainerCallback):
     def __init__(self) -> None:
         self.bar: tqdm | None = None
 
-    def on_step_begin(self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self.bar is None and not args.disable_tqdm:
             layout = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{remaining} left{postfix}]"
             self.bar = progress_bar("Training", state.max_steps, "step", initial=state.global_step, bar_format=layout)
 
-    def on_step_end(self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self.bar is not None and not control.should_log:
             self.bar.update(state.global_step - self.bar.n)
 
-    def on_log(
-        self, args: RecipeConfig, state: TrainerState, control: TrainerControl, logs: Metrics, **_: object
-    ) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        logs = state.log_history[-1]
         if "loss" in logs:
             if self.bar is not None:
                 self.bar.set_postfix_str(describe_metrics(logs), refresh=False)

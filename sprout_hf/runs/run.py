@@ -17,6 +17,7 @@ from sprout_hf.data.sources import DROPPED_FILE
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.interop.cards import RUN_FILE
 from sprout_hf.interop.hub import require_public_base
+from sprout_hf.loading.models import without_peft
 from sprout_hf.overriding import overriding
 from sprout_hf.runs import checkpoints
 from sprout_hf.runs.examples import Examples
@@ -53,7 +54,7 @@ class Run:
     def __init__(self, args: RecipeConfig, model_args: ModelSettings) -> None:
         if not isinstance(args, RecipeConfig):
             raise SproutError("a Run needs a recipe's config, such as SFTArguments; with TRL's, call trainer.train()")
-        self.args, self.model_args, self.folder = args, model_args, Path(args.output_dir)
+        self.args, self.model_args, self.folder = args, model_args, args.folder
         self.writes: bool = args.process_index == 0
         self.record: Json = {}
         asked = str(args.resume_from_checkpoint or "")
@@ -81,7 +82,7 @@ class Run:
             raise SproutError("a Run trains the package's own trainers, built with the run's args")
         self.trainer = trainer
         if self._uploader and isinstance(trainer.model, PeftModel) and not self.args.hub_base_model:
-            require_public_base(trainer.model.get_base_model().name_or_path, "pass --hub_base_model HUB_ID")
+            require_public_base(str(without_peft(trainer.model).name_or_path), "pass --hub_base_model HUB_ID")
         checkpoint = self._on_writer(lambda: self._begin(examples))
         self.record = read_json(self.folder / RUN_FILE)
         if self.record["results"]:
@@ -110,7 +111,7 @@ class Run:
         return checkpoint is not None and checkpoint.resolve().parent == self.folder.resolve()
 
     def _on_writer(self, action: Callable[[], Result]) -> Result:
-        """Run `action` on the one process that writes, and give its result or its refusal to all."""
+        """Run `action` on the process that writes, and give its result or its refusal to all."""
         if self.args.world_size == 1:
             return action()
         outcome: list = [None]
@@ -200,7 +201,7 @@ class Run:
             saver.in_charge(),
         ):
             try:
-                trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+                trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
                 if trainer.schedule.unlogged_steps and not stopper.paused:  # a callback ended the run early
                     trainer.log({"loss": 0.0})
             except StepAbandoned:
@@ -221,7 +222,7 @@ class Run:
     @contextmanager
     def _tracker_run(self) -> Iterator[None]:
         """W&B takes the run's own id, so that every resume continues one run."""
-        if "wandb" not in self.args.report_to:
+        if "wandb" not in (self.args.report_to or ()):
             yield
             return
         settings = {"WANDB_RUN_ID": self.record["id"], "WANDB_RESUME": "allow", "WANDB_DIR": str(self.folder)}

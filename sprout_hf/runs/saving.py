@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from peft import PeftModel
-from transformers import TrainerCallback, TrainerControl, TrainerState
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from sprout_hf.errors import SproutError, first_line
 from sprout_hf.interop.cards import RUN_FILE, model_card
@@ -16,13 +16,12 @@ from sprout_hf.runs import checkpoints
 from sprout_hf.runs.uploads import Uploader
 from sprout_hf.storage import STAGING_PREFIX, Json, flush_to_disk, write_json, write_text
 from sprout_hf.trainers.base import SproutTrainer
-from sprout_hf.trainers.configs import RecipeConfig
 
 
 class Saver(TrainerCallback):
     def __init__(self, trainer: SproutTrainer, record: Json, uploader: Uploader | None) -> None:
         self.trainer, self.record, self.uploader = trainer, record, uploader
-        self.folder, self.keep = Path(trainer.args.output_dir), trainer.args.save_total_limit
+        self.folder, self.keep = trainer.args.folder, trainer.args.save_total_limit
         self.writes: bool = trainer.args.process_index == 0
         self.saved_step = 0
 
@@ -45,10 +44,12 @@ class Saver(TrainerCallback):
                     raise
                 raise self._failure(f"step {trainer.state.global_step}", error) from error
 
-    def on_train_begin(self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         self.saved_step = state.global_step
 
-    def on_save(self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         trainer, step = self.trainer, state.global_step
         if not all(parameter.isfinite().all() for parameter in trainer.model.parameters() if parameter.requires_grad):
             raise SproutError(f"the weights are not finite after step {step}; no checkpoint holds them")

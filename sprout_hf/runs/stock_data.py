@@ -6,6 +6,7 @@ from pathlib import Path
 import datasets
 from datasets import Dataset, IterableDataset
 from trl import DatasetMixtureConfig, get_dataset
+from trl.scripts.utils import DatasetConfig
 
 from sprout_hf.data.settings import ReadOptions
 from sprout_hf.errors import SproutError, blame
@@ -20,7 +21,8 @@ _FOR_TRL |= {field.name for field in fields(DatasetOptions)} - {field.name for f
 def load_mixture(options: DatasetOptions, seed: int) -> Splits:
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     with blame("cannot load `datasets`"):
-        whole = get_dataset(DatasetMixtureConfig(list(options.datasets or []), options.streaming))["train"]
+        listed = [DatasetConfig(**own) for own in options.datasets or []]
+        whole = get_dataset(DatasetMixtureConfig(listed, options.streaming))["train"]
         if options.test_split_size is None:
             return {"train": whole}
         splits = whole.train_test_split(options.test_split_size, seed=seed)  # TRL's has no seed, so it could not resume
@@ -36,7 +38,7 @@ def load_unchecked(options: DatasetOptions, seed: int) -> Splits:
         return load_mixture(options, seed)
     if not (name := options.dataset_name):
         raise SproutError("TRL's preparation needs --dataset_name")
-    path = Path(name).expanduser()
+    path = Path(name).expanduser().absolute()
     where = {"path": str(path.parent), "data_files": path.name} if path.is_file() else {"path": name}
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     with blame(f"cannot load {name}"):

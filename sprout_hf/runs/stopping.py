@@ -9,11 +9,10 @@ from contextlib import contextmanager
 from types import FrameType
 
 import torch
-from transformers import TrainerCallback, TrainerControl, TrainerState
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from sprout_hf.runs.machine import accelerate_launcher
 from sprout_hf.runs.saving import Saver
-from sprout_hf.trainers.configs import RecipeConfig
 
 # `accelerate launch` kills its child 5 s after a signal. Waiting longer than this would leave no time to save.
 _LAUNCHER_PATIENCE = 1.5
@@ -34,16 +33,17 @@ class Stopper(TrainerCallback):
     def _asked(self) -> bool:
         return self.signal is not None or bool(self._cancelled and self._cancelled())
 
-    def on_step_end(self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._steps += 1
-        self._decide(args, control)
+        self._decide(control)
 
-    def on_epoch_end(self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         """`Trainer` also comes here after a stop inside an epoch."""
-        self._decide(args, control)
+        self._decide(control)
         control.should_save |= self.paused and state.global_step > self._saver.saved_step
 
-    def _decide(self, args: RecipeConfig, control: TrainerControl) -> None:
+    def _decide(self, control: TrainerControl) -> None:
+        args = self.trainer.args
         if control.should_training_stop:  # the run is over, by its schedule or a callback of the user's
             return
         stop = self._asked() or self._steps == args.stop_after

@@ -23,8 +23,8 @@ HUB_CHECKPOINT = "last-checkpoint"
 
 class Uploader:
     def __init__(self, args: RecipeConfig) -> None:
-        self.args, self.repo = args, args.hub_model_id
-        self._options = {"private": args.hub_private_repo, "token": args.hub_token, "revision": args.hub_revision}
+        self.args, self.repo = args, str(args.hub_model_id)
+        self._options: dict = {"private": args.hub_private_repo, "token": args.hub_token, "revision": args.hub_revision}
         self._thread = threading.Thread()
 
     def send_checkpoint(self, checkpoint: Path, wait: bool) -> None:
@@ -70,7 +70,7 @@ class Uploader:
         # Only "there is none" lets the run start afresh: after any other failure, it would overwrite a good one.
         with tempfile.TemporaryDirectory(dir=folder, prefix=".tmp-") as download, blame(f"cannot ask {self.repo}"):
             try:
-                options = {"allow_patterns": f"{HUB_CHECKPOINT}/*", "token": self.args.hub_token}
+                options: dict = {"allow_patterns": f"{HUB_CHECKPOINT}/*", "token": self.args.hub_token}
                 snapshot_download(self.repo, local_dir=download, revision=self.args.hub_revision, **options)
             except (RepositoryNotFoundError, RevisionNotFoundError):
                 return

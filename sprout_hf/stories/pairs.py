@@ -50,7 +50,7 @@ def make_pairs(
     seed: int = 0,
     overwrite: bool = False,
 ) -> dict[str, float]:
-    """Write a TRL preference data set with the scores to `out`, and return its counts."""
+    """Write a TRL preference dataset with the scores to `out`, and return its counts."""
     reward = _load_reward(options.reward) if options.reward else _default_reward
     with staged_folder(out, overwrite, marker=STATS_FILE) as staging:
         rows = islice(read_rows(open_whole(prompts, "prompts", "train", seed), "train"), _PROMPT_POOL)

@@ -43,7 +43,7 @@ def run_rounds(
         raise SproutError("rounds need --prompts, and --rounds of at least 1")
     if args.world_size > 1 or args.push_to_hub:
         raise SproutError("rounds run in one process and upload nothing; `sprout push` the round that you keep")
-    folder = Path(args.output_dir)
+    folder = args.folder
     if not (folder / ROUNDS_FILE).exists():
         require_free(folder)
     elif not args.resume:

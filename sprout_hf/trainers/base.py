@@ -8,11 +8,17 @@ from typing import Any
 
 import torch
 from datasets import Dataset, IterableDataset
-from transformers import DefaultFlowCallback, IntervalStrategy, PreTrainedTokenizerBase, TrainingArguments
+from transformers import (
+    DefaultFlowCallback,
+    IntervalStrategy,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+    TrainingArguments,
+)
 
 from sprout_hf.assets import NANO, nano_path
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.models import context_of, load_config
+from sprout_hf.loading.models import CausalLM, context_of, load_config
 from sprout_hf.overriding import overriding
 from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.trainers.muon import MuonWithAdamW
@@ -55,7 +61,7 @@ class SproutTrainer(WholeUpdates):
         with overriding(args, data_seed=data_seed(args)), self.setting_up(args, given):
             super().__init__(**given)
         attach_seam(self, args.micro_batch_tokens, even_if_uncovered=True)
-        self.schedule = Schedule()
+        self.schedule = Schedule(args)
         callbacks = self.callback_handler.callbacks
         callbacks[:] = [self.schedule if type(own) is DefaultFlowCallback else own for own in callbacks]
         if replay is not None:
@@ -79,7 +85,9 @@ class SproutTrainer(WholeUpdates):
         """Around the parent's constructor, in a recipe. It may change `given`."""
         yield
 
-    def tokenizing(self, args: RecipeConfig, tokenizer: PreTrainedTokenizerBase) -> Tokenizing:
+    def tokenizing(self, args: TrainingArguments, tokenizer: PreTrainedTokenizerBase | ProcessorMixin) -> Tokenizing:
+        if not isinstance(args, RecipeConfig) or not isinstance(tokenizer, PreTrainedTokenizerBase):
+            raise SproutError("a processor's rows are for TRL to prepare; pass --dataset_preparation trl")
         return Tokenizing(args, tokenizer, self._context)
 
     def tokenizes(self, args: TrainingArguments, dataset: object) -> bool:
@@ -92,7 +100,7 @@ class SproutTrainer(WholeUpdates):
         _, per_epoch, *_, total = self.set_initial_training_values(self.args, self.get_train_dataloader())
         return per_epoch, total
 
-    def create_optimizer(self, model: torch.nn.Module | None = None) -> torch.optim.Optimizer:
+    def create_optimizer(self, model: CausalLM | None = None) -> torch.optim.Optimizer:
         if self.optimizer is None and self.optimizer_cls_and_kwargs is None and self.args.optim == "muon":
             if self.is_fsdp_enabled:
                 raise SproutError("--optim muon needs whole matrices, so it cannot run under FSDP")

@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from transformers import TrainingArguments
@@ -53,6 +53,10 @@ class RecipeConfig(TrainingArguments):
     purpose: ClassVar[Purpose]
     inapplicable: ClassVar[tuple[str, ...]] = ()  # inherited settings that the recipe refuses
 
+    if TYPE_CHECKING:  # each method's config has these from TRL's
+        trust_remote_code: bool = False
+        model_init_kwargs: dict | str | None = None
+
     output_dir: str | None = option(None, "The run's folder. By default a new one under runs/.")
     resume: bool = option(False, "Continue from the newest complete checkpoint, or start if there is none.")
     stop_after: int | None = option(None, "Pause after this many more steps, without changing the schedule.")
@@ -60,7 +64,7 @@ class RecipeConfig(TrainingArguments):
     per_device_eval_batch_size: int = option(32, "Rows validated at a time by each process.")
     micro_batch_tokens: int | None = option(None, "Tokens run at once, which sets the memory used and not the update.")
     max_length: int | None = option(None, "The most tokens in a row. By default the context + 1.")
-    truncation_mode: str | None = option(None, "keep_start or keep_end cuts a longer row. By default it is dropped.")
+    truncation_mode: str = option(None, "keep_start or keep_end cuts a longer row. By default it is dropped.")
     dataset_preparation: str = option("sprout", "trl hands the rows to TRL as they are, unchecked and unsplit.")
     average_over: str = option("update", "The loss is the mean over the whole update, or as in TRL, of each batch's.")
     optim: str = option("adamw_torch_fused", "muon, or any optimizer of Transformers' Trainer.")
@@ -72,13 +76,13 @@ class RecipeConfig(TrainingArguments):
     eval_steps: float = option(500, "Steps between validations.")
     eval_on_start: bool = option(True, "Validate before the first step.")
     eval_on_epoch_end: bool = option(True, "With --eval_strategy steps, also validate at each epoch's end.")
-    save_strategy: str | None = option(
+    save_strategy: str | None = option(  # type: ignore[assignment]
         None, "steps, epoch, best or no. By default every save_steps, and at each validation and epoch's end."
     )
     save_total_limit: int | None = option(2, "How many of the newest checkpoints to keep, besides the best.")
     hub_strategy: str = option("checkpoint", "What --push_to_hub sends besides the final model.")
     disable_tqdm: bool | None = option(False, "Show no progress bar for training.")
-    bf16: bool | None = option(None, "Mixed precision in bfloat16. By default on a GPU that has it.")
+    bf16: bool | None = option(None, "Mixed precision in bfloat16. By default on a GPU that has it.")  # type: ignore[assignment]
     replay_rows: int = option(1, "Context-sized windows of --replay_dataset in each update.")
     replay_weight: float = option(0.2, "The weight of the replay loss beside the task's.")
     hub_base_model: str | None = option(None, "The Hub id that a pushed adapter names, where its base is local.")
@@ -141,6 +145,10 @@ class RecipeConfig(TrainingArguments):
             has_bf16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
             self.bf16 = has_bf16 and not self.fp16
             self.fp16 = self.fp16 or (device == "cuda" and not has_bf16)
+
+    @property
+    def folder(self) -> Path:
+        return Path(str(self.output_dir))
 
     @property
     def token_weigher(self) -> TokenWeigher | None:

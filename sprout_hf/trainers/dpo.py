@@ -4,14 +4,15 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from datasets import Dataset
 from peft import PeftModel
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.trainer_utils import TrainOutput
-from trl import DPOTrainer
+from trl import DPOConfig, DPOTrainer
 from trl.trainer.utils import FusedCausalLMOutput
 
 from sprout_hf.data.encoding import IGNORE
@@ -20,7 +21,7 @@ from sprout_hf.errors import SproutError
 from sprout_hf.overriding import overriding
 from sprout_hf.progress import progress_bar
 from sprout_hf.trainers.base import Given, SproutTrainer
-from sprout_hf.trainers.configs import DPORecipeConfig, RecipeConfig
+from sprout_hf.trainers.configs import DPORecipeConfig
 from sprout_hf.trainers.parts import Batch, Part
 from sprout_hf.trainers.updates import Terms
 
@@ -50,7 +51,11 @@ class SproutDPOTrainer(SproutTrainer, DPOTrainer):
             self.model.delete_adapter("ref")  # TRL's frozen copy: the starting weights will do
 
     def _prepare_dataset(
-        self, dataset: Dataset, processing_class: PreTrainedTokenizerBase, args: RecipeConfig, dataset_name: str
+        self,
+        dataset: Dataset,
+        processing_class: PreTrainedTokenizerBase | ProcessorMixin,
+        args: DPOConfig,
+        dataset_name: str,
     ) -> Dataset:
         if self.tokenizes(args, dataset):
             return self.tokenizing(args, processing_class)(dataset, training=dataset_name == "train")
@@ -68,14 +73,14 @@ class SproutDPOTrainer(SproutTrainer, DPOTrainer):
         return 1
 
     def loss_terms(self, loss: Tensor, output: FusedCausalLMOutput, part: Part) -> Terms:
-        chosen, rejected = output.log_probs.chunk(2)
+        chosen, rejected = output["log_probs"].chunk(2)
         # The rewards' accuracy has no meaning at step 0, where all are zero. This one has.
         likelier = (chosen.sum(1) > rejected.sum(1)).float().mean().item()
         self._metrics["train" if self.model.training else "eval"]["logps/accuracies"].append(likelier)
         weight = sum(weight for name, weight in zip(self.loss_types, self.loss_weights, strict=True) if name == "sft")
         if not weight or self.use_weighting:
             return {"rows": loss}
-        losses = -chosen[output.label_mask[: len(chosen)]]  # the one term that is a mean over tokens
+        losses = -chosen[output["label_mask"][: len(chosen)]]  # only this term is a mean over tokens
         return {"rows": loss - weight * losses.mean(), "weight": weight * part.weighted_mean(losses)}
 
     # In a recipe the reference waits for `train`, so that a run is checked, and can be stopped, before the long work.
@@ -88,11 +93,11 @@ class SproutDPOTrainer(SproutTrainer, DPOTrainer):
             return super()._precompute_ref_logps(dataset, name, batch_size)
         return self._with_reference(dataset, name) if hasattr(self, "seam") else dataset
 
-    def train(self, *args: object, **kwargs: object) -> TrainOutput:
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         self.compute_reference()  # before a checkpoint replaces the starting weights
         return super().train(*args, **kwargs)
 
-    def evaluate(self, *args: object, **kwargs: object) -> dict[str, float]:
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         self.compute_reference()
         return super().evaluate(*args, **kwargs)
 

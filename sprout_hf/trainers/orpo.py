@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import cast
 
 from datasets import Dataset
 
@@ -25,7 +26,7 @@ class SproutORPOTrainer(SproutTrainer, ORPOTrainer):
         super().__init__(*positional, **keywords)
         if self.as_recipe:
             answer_only = self.args.completion_only_loss
-            self.concatenated_forward = partial(fused_concatenated_forward, self, answer_only=answer_only)
+            self.concatenated_forward = partial(fused_concatenated_forward, self, answer_only=answer_only)  # type: ignore[assignment]
 
     @contextmanager
     def setting_up(self, args: ORPORecipeConfig, given: Given) -> Iterator[None]:  # type: ignore[override]
@@ -43,7 +44,7 @@ class SproutORPOTrainer(SproutTrainer, ORPOTrainer):
             setattr(self, name, self.tokenizing(args, self.processing_class)(rows, training=name == "train_dataset"))
 
     def model_inputs(self, batch: Batch) -> Batch:
-        joined = self.concatenated_inputs(batch, padding_value=self.padding_value)
+        joined = self.concatenated_inputs(cast(dict, batch), padding_value=self.padding_value)
         return {name: joined[f"concatenated_{name}"] for name in ("input_ids", "attention_mask", "labels")}
 
     def take_metrics(self) -> Metrics:

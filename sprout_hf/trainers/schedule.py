@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from statistics import fmean
 
-from transformers import DefaultFlowCallback, TrainerControl, TrainerState
+from transformers import DefaultFlowCallback, TrainerControl, TrainerState, TrainingArguments
 
 from sprout_hf.trainers.configs import RecipeConfig
 
@@ -19,14 +19,18 @@ def ends_epoch(state: TrainerState) -> bool:
 class Schedule(DefaultFlowCallback):
     """`Trainer` also calls `on_epoch_end` when a run pauses. So an epoch's end is seen to at its last step instead."""
 
-    def __init__(self) -> None:
+    def __init__(self, args: RecipeConfig) -> None:
+        self.args = args
         self.unlogged_steps: list[Metrics] = []  # checkpoints keep them, so that a resume leaves the log as it was
         self.step: Metrics = {}
         self.step_started = 0.0
 
-    def on_step_end(self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         self.unlogged_steps.append(self.step | {"seconds": time.perf_counter() - self.step_started})
         super().on_step_end(args, state, control)
+        args = self.args
         if ends_epoch(state):
             control.should_log |= args.logging_strategy != "no" or state.global_step >= state.max_steps
             control.should_save |= args.saves_when_validating or args.save_strategy == "epoch"
@@ -36,7 +40,9 @@ class Schedule(DefaultFlowCallback):
                 control.should_evaluate |= args.eval_delay <= state.global_step
         control.should_save |= args.saves_when_validating and control.should_evaluate  # the best step has a checkpoint
 
-    def on_epoch_end(self, args: RecipeConfig, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         pass
 
     def take_line(self, history: list[Metrics]) -> Metrics:

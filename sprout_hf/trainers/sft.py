@@ -5,13 +5,13 @@ from contextlib import contextmanager
 
 from datasets import Dataset
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
-from trl import SFTTrainer
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+from trl import SFTConfig, SFTTrainer
 from trl.trainer.utils import FusedCausalLMOutput
 
 from sprout_hf.overriding import overriding
 from sprout_hf.trainers.base import Given, SproutTrainer
-from sprout_hf.trainers.configs import RecipeConfig, SFTRecipeConfig
+from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.trainers.parts import Batch, Part
 from sprout_hf.trainers.updates import Terms
 
@@ -34,8 +34,8 @@ class SproutSFTTrainer(SproutTrainer, SFTTrainer):
     def _prepare_dataset(
         self,
         dataset: Dataset,
-        processing_class: PreTrainedTokenizerBase,
-        args: SFTRecipeConfig,
+        processing_class: PreTrainedTokenizerBase | ProcessorMixin,
+        args: SFTConfig,
         packing: bool,
         formatting_func: Callable[[dict], str] | None,
         dataset_name: str,
@@ -56,7 +56,7 @@ class SproutSFTTrainer(SproutTrainer, SFTTrainer):
     def loss_terms(self, loss: Tensor, output: FusedCausalLMOutput, part: Part) -> Terms:
         if part.weights is None:
             return {"weight": loss}
-        losses = -output.log_probs[output.label_mask]
+        losses = -output["log_probs"][output.label_mask]
         if getattr(self.args, "loss_type", None) == "dft":
             losses = losses * (-losses).exp().detach()
         return {"weight": loss - losses.mean() + part.weighted_mean(losses)}

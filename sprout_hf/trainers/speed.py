@@ -71,7 +71,7 @@ def attach_seam(trainer: Any, micro_batch_tokens: int | None, even_if_uncovered:
         seam.step_aside(reason)
         if not even_if_uncovered:
             return
-    if family == "ORPOTrainer":  # the one of them that asks its model for logits
+    if family == "ORPOTrainer":  # it alone asks its model for logits
         add_fused_lm_head(without_peft(trainer.model), outputs=("log_probs", *metrics))
         trainer.concatenated_forward = partial(fused_concatenated_forward, trainer)
     if type(trainer).compute_loss is SFTTrainer.compute_loss and not trainer.args.fp16:  # fp16 scales the loss first

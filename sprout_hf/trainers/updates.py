@@ -5,10 +5,11 @@ batches and ranks makes no difference to the result.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import ClassVar
 
 import numpy as np
@@ -17,7 +18,7 @@ from accelerate.utils import gather_object
 from datasets import Dataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import Trainer
+from transformers import PreTrainedTokenizerBase, Trainer
 from transformers.trainer_utils import EvalLoopOutput, has_length
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from trl.trainer.utils import FusedCausalLMOutput
@@ -26,6 +27,7 @@ from sprout_hf.data.records import Row
 from sprout_hf.engine.forward import balanced_groups
 from sprout_hf.engine.lanes import count_lanes
 from sprout_hf.engine.seam import Seam
+from sprout_hf.loading.models import CausalLM
 from sprout_hf.overriding import overriding
 from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.trainers.parts import ROWS, Batch, KeepingRows, Means, Part, Rows, count, total_over_ranks
@@ -51,6 +53,11 @@ class WholeUpdates(Trainer):
     token_columns: ClassVar[tuple[str, ...]]  # together, about what a row costs
 
     args: RecipeConfig
+    model: CausalLM
+    processing_class: PreTrainedTokenizerBase
+    train_dataset: Dataset
+    eval_dataset: Dataset | dict[str, Dataset] | None
+    _metrics: dict[str, defaultdict[str, list[float]]]
     as_recipe: bool
     seam: Seam
     schedule: Schedule
@@ -100,7 +107,7 @@ class WholeUpdates(Trainer):
                 counts |= {unit: 1 for unit in counts if not unit.endswith("tokens")}
             parts.append(Part(batch, counts, weights))
         for _ in range(max(gather_object([len(parts)])) - len(parts)):
-            parts.append(Part(self.data_collator([next(chain(*batches), None) or self.train_dataset[0]]), {}))
+            parts.append(Part(self.data_collator([*islice(chain(*batches), 1)] or [self.train_dataset[0]]), {}))
         return parts
 
     def _replay_part(self, dataset: Dataset, windows: list[int]) -> Part:
@@ -218,7 +225,7 @@ class WholeUpdates(Trainer):
     ) -> EvalLoopOutput:
         self._validation = Means(), getattr(dataloader, "dataset", None)
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
-        if self.as_recipe:
+        if self.as_recipe and output.metrics is not None:
             output.metrics.update({f"{metric_key_prefix}_{k}": v for k, v in self._validation[0].over_ranks().items()})
         return output
 

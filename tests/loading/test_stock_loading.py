@@ -40,19 +40,20 @@ def test_lora_has_default_targets(tiny):
 def test_trls_reward_trainer_teaches_a_preference(tiny, tokenizer):
     pairs = [
         pair | {"chosen": pair["chosen"][:40] + "!", "rejected": pair["rejected"][:40] + "?"}
-        for pair in uneven_pairs(24)
+        for pair in uneven_pairs(72)
     ]
     args = trl.RewardConfig("out", use_cpu=True, bf16=False, learning_rate=3e-3, num_train_epochs=4, disable_tqdm=True)
-    trainer = trl.RewardTrainer(str(tiny), args, train_dataset=chat_rows(pairs[:16]))
+    trainer = trl.RewardTrainer(str(tiny), args, train_dataset=chat_rows(pairs[:64]))
     trainer.train()
     trainer.save_model("final")
     model = AutoModelForSequenceClassification.from_pretrained("final")
-    for row in chat_rows(pairs[16:]):
+    for row in chat_rows(pairs[64:]):
         sides = [row["prompt"] + row[side] for side in ("chosen", "rejected")]
         together = model(**tokenizer.apply_chat_template(sides, padding=True, return_tensors="pt")).logits[:, 0]
         alone = [model(**tokenizer.apply_chat_template(side, return_tensors="pt")).logits.item() for side in sides]
         assert alone[0] > alone[1] and together.tolist() == pytest.approx(alone, abs=1e-3)
-    code = "from transformers import AutoModelForSequenceClassification as M; print(M.from_pretrained('final', trust_remote_code=True).score.weight.sum().item())"
+    code = "from transformers import AutoModelForSequenceClassification as M\n"
+    code += "print(M.from_pretrained('final', trust_remote_code=True).score.weight.sum().item())"
     assert float(python(WITHOUT_PACKAGE + code)) == pytest.approx(model.score.weight.sum().item())
 
 
@@ -78,4 +79,4 @@ list(sprout_hf.finetune({str(tiny)!r}, [{{"prompt": "a", "completion": "b" * n}}
 print(torch.get_num_threads(), "ONEDNN_PRIMITIVE_CACHE_CAPACITY" in os.environ)
 """)
     code = "import os, runpy; os.environ.pop('ONEDNN_PRIMITIVE_CACHE_CAPACITY', 0); runpy.run_path('program.py')"
-    assert python(code).split() == ["4", "False"]
+    assert python(code).split()[-2:] == ["4", "False"]

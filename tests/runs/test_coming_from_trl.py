@@ -187,7 +187,10 @@ def test_a_stream_trains_and_resumes(tiny, recipe):
 def test_a_chat_template_from_another_model_and_its_new_tokens(tiny, lora):
     donor = AutoTokenizer.from_pretrained(tiny)
     donor.add_special_tokens({"eos_token": "<stop>"})
-    donor.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<stop>{% endfor %}{{ 'assistant:' * add_generation_prompt }}"
+    donor.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<stop>{% endfor %}"
+        "{{ 'assistant:' * add_generation_prompt }}"
+    )
     donor.save_pretrained("donor")
     data = write_jsonl("a.jsonl", [{"prompt": f"Say {i}.", "completion": "Yes"} for i in range(8)])
     sprout(
@@ -246,7 +249,7 @@ def edited_recipe(model, edit, **more):
 
 
 def shout(row):
-    return {"completion": [assistant(row["completion"][0]["content"][:50].upper())]}
+    return {"completion": [assistant(row["completion"][0]["content"][:50].upper().strip())]}
 
 
 @pytest.mark.parametrize(

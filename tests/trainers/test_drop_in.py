@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -28,8 +29,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, EarlyStoppingCallback
 from sprout_hf import SproutDPOTrainer, SproutError, SproutORPOTrainer, SproutSFTTrainer, speed_up
 from sprout_hf.trainers.experimental import ORPOConfig, ORPOTrainer
 
-DPO_LOSSES = """sigmoid hinge ipo exo_pair nca_pair robust bco_pair sppo_hard aot aot_unpaired apo_zero apo_down discopop
-    sft sigmoid_norm udpo""".split()  # noqa: SIM905
+DPO_LOSSES = """sigmoid hinge ipo exo_pair nca_pair robust bco_pair sppo_hard aot aot_unpaired apo_zero apo_down
+    discopop sft sigmoid_norm udpo""".split()  # noqa: SIM905
 SETTINGS = {
     **{"use_cpu": True, "bf16": False, "activation_checkpointing": False, "disable_tqdm": True, "save_strategy": "no"},
     **{"max_steps": 2, "per_device_train_batch_size": 4, "logging_steps": 1, "optim": "sgd", "learning_rate": 1e-2},
@@ -82,7 +83,7 @@ def test_sft(tiny, threads, settings):
 def test_sft_on_every_assistant_turn(tiny):
     rows = uneven_rows(12)
     turns = [[user(row["prompt"]), assistant(row["completion"][:60])] for row in rows]
-    chats = Dataset.from_list([{"messages": one + other} for one, other in zip(turns, turns[1:], strict=False)])
+    chats = Dataset.from_list([{"messages": one + other} for one, other in pairwise(turns)])
     compare("sft", tiny, chats, assistant_only_loss=True)
 
 

@@ -166,7 +166,7 @@ def test_orpo_survives_a_memorised_answer(tiny):
 )
 def test_dpo_starts_at_ln_2_and_saves_what_it_trained(request, start, flags, precompute):
     start = request.getfixturevalue(start)
-    settings = {"output_dir": "out", "max_steps": 3, "learning_rate": 3e-3, "warmup_steps": 0}
+    settings = {"output_dir": "out", "max_steps": 3, "learning_rate": 3e-3 if flags else 3e-4, "warmup_steps": 0}
     trainer, examples = trainer_for(
         "dpo", start, uneven_pairs(), flags, precompute_ref_log_probs=precompute, **settings
     )
