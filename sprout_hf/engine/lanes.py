@@ -4,8 +4,10 @@ A small model's operations are too short to share well between threads, so two m
 each finish sooner than one after the other on all of them.
 """
 
+import os
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import torch
@@ -18,6 +20,8 @@ Result = TypeVar("Result")
 
 _LANES = 2
 _MAX_TRAINABLE = 200_000_000  # the second lane holds gradients of its own
+
+_own = threading.local()
 
 
 def count_lanes(model: CausalLM) -> int:
@@ -38,12 +42,20 @@ def in_lanes(work: Callable[[Share], Result], shares: Sequence[Share]) -> list[R
     """`work(share)` for each share at once. Each lane's share is fixed, so results do not depend on timing."""
     if len(shares) == 1:
         return [work(shares[0])]
-    threads = torch.get_num_threads()
-    try:
-        with ThreadPoolExecutor(len(shares), "sprout-lane", _use_threads, (threads // len(shares),)) as pool:
-            return list(pool.map(work, shares))
-    finally:
+    lanes = _lanes_of_this_thread(torch.get_num_threads())
+    futures = [lane.submit(work, share) for lane, share in zip(lanes, shares, strict=True)]
+    wait(futures)
+    return [future.result() for future in futures]
+
+
+def _lanes_of_this_thread(threads: int) -> list[ThreadPoolExecutor]:
+    """They last, so that each reuses the memory that it freed, and they end with the thread that has them."""
+    if getattr(_own, "key", None) != (threads, os.getpid()):
+        _own.key, _own.lanes = (threads, os.getpid()), [ThreadPoolExecutor(1, "sprout-lane") for _ in range(_LANES)]
+        for lane in _own.lanes:
+            lane.submit(_use_threads, threads // _LANES).result()
         torch.set_num_threads(threads)  # the lanes' call also changed the default for new threads
+    return _own.lanes
 
 
 def _use_threads(count: int) -> None:
