@@ -9,10 +9,9 @@ from transformers import PreTrainedTokenizerBase
 from sprout_hf.assets import NANO
 from sprout_hf.cli.arguments import Parser
 from sprout_hf.cli.console import command, printable
-from sprout_hf.data.encoding import Encoder
 from sprout_hf.data.messages import message
 from sprout_hf.engine.sampler import Sampling, sample
-from sprout_hf.loading.models import CausalLM, context_of, load_model, stop_tokens
+from sprout_hf.loading.models import CausalLM, encoder_of, load_model, stop_tokens
 from sprout_hf.stories.format import FIELDS, story_instruction
 
 
@@ -32,7 +31,7 @@ def main(argv: Sequence[str]) -> None:
         parser.error("give either story fields, or --prompt and --plain")
 
     model, tokenizer = load_model(args.model)
-    encoder = Encoder(tokenizer, context_of(model.config))
+    encoder = encoder_of(model, tokenizer)
     if args.plain:
         prompt = encoder.plain_prompt(args.prompt or "")
         print(printable(args.prompt or ""), end="")

@@ -1,8 +1,10 @@
 """Write rows as a dataset that plain `load_dataset` reads: Parquet, a card, counts and the dropped rows."""
 
 import json
+import logging
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from itertools import chain, islice
 from pathlib import Path
 
@@ -10,36 +12,29 @@ import datasets
 import pyarrow as pa
 import yaml
 
+from sprout_hf.data.mapped import as_table
 from sprout_hf.data.records import Row
 from sprout_hf.data.sources import DROPPED_FILE, SPLITS, STATS_FILE
 from sprout_hf.data.splits import Corpus
+from sprout_hf.data.spool import Spool, features_of
 from sprout_hf.errors import SproutError
 from sprout_hf.markdown import code, table
 from sprout_hf.storage import public_name, sha256_of, staged_folder, write_json
 
-Features = Mapping[str, datasets.Value | datasets.List]
-
-MESSAGES = datasets.List({"role": datasets.Value("string"), "content": datasets.Value("string")})
-_TEXT = datasets.Value("string")
-FEATURES = {
-    "supervised": {"prompt": MESSAGES, "completion": MESSAGES},
-    "preference": {"prompt": MESSAGES, "chosen": MESSAGES, "rejected": MESSAGES},
-    "text": {"text": _TEXT},
-}
+logger = logging.getLogger(__name__)
 
 
 class SproutDatasetBuilder(datasets.ArrowBasedBuilder):
     """Builds each split from a stream of rows, in the given order, and leaves out a split that has none."""
 
-    def __init__(self, rows: Mapping[str, Iterable[Row]], columns: Features, **kwargs: str) -> None:
-        self._rows, self._features = rows, datasets.Features(columns)
+    def __init__(self, rows: Mapping[str, Iterable[Row]], features: datasets.Features, **kwargs: str) -> None:
+        self._rows, self._features = rows, features
         super().__init__(**kwargs)
 
     def _info(self) -> datasets.DatasetInfo:
         return datasets.DatasetInfo(features=self._features)
 
     def _split_generators(self, dl_manager: datasets.DownloadManager) -> Iterator[datasets.SplitGenerator]:
-        # A generator, so that one split is read to its end before the next is opened.
         for split, rows in self._rows.items():
             rest = iter(rows)
             if first := list(islice(rest, 1)):
@@ -47,16 +42,22 @@ class SproutDatasetBuilder(datasets.ArrowBasedBuilder):
 
     def _generate_tables(self, rows: Iterator[Row]) -> Iterator[tuple[datasets.builder.Key, pa.Table]]:
         for index, batch in enumerate(iter(lambda: list(islice(rows, 1000)), [])):
-            yield datasets.builder.Key(0, index), pa.Table.from_pylist(batch, self._features.arrow_schema)
+            yield datasets.builder.Key(0, index), as_table(batch, self._features.arrow_schema)
 
 
-def write_splits(folder: Path, rows: Mapping[str, Iterable[Row]], columns: Features) -> dict[str, list[str]]:
+def write_splits(folder: Path, rows: Mapping[str, Iterable[Row]]) -> dict[str, list[str]]:
     """Write Parquet files under `folder/data`, and return each split's."""
     (folder / "data").mkdir()
     files: dict[str, list[str]] = {}
     # A fresh cache: `datasets` would otherwise hand back an earlier build's rows.
-    with tempfile.TemporaryDirectory(dir=folder) as cache:
-        builder = SproutDatasetBuilder(rows, columns, cache_dir=cache, dataset_name="rows")
+    with tempfile.TemporaryDirectory(dir=folder) as cache, ExitStack() as cleanup:
+        spools = {split: cleanup.enter_context(closing(Spool(folder))) for split in rows}
+        for split, spool in spools.items():
+            for row in rows[split]:
+                spool.add(row)
+        features = features_of(spools.values())
+        stored = {split: spool.stored(features) for split, spool in spools.items()}
+        builder = SproutDatasetBuilder(stored, features, cache_dir=cache, dataset_name="rows")
         try:
             builder.download_and_prepare(f"{cache}/built", file_format="parquet", verification_mode="no_checks")
         except datasets.exceptions.DatasetGenerationError as error:
@@ -87,14 +88,12 @@ def prepare(
     paths = [source.path for sources in corpus.sources.values() for source in sources if source.path]
     if inside := [path for path in paths if path.resolve().is_relative_to(out.resolve())]:
         raise SproutError(f"{inside[0]} lies in the output folder; choose another --out")
-    from_text = corpus.kind == "supervised" and any(shape.kind == "text" for shape in corpus.shapes.values())
-    task_columns = dict.fromkeys(corpus.task.prompt_columns if from_text else (), _TEXT)
 
     with staged_folder(out, overwrite, marker=STATS_FILE) as staging:
         with (staging / DROPPED_FILE).open("w", encoding="utf-8") as dropped:
             corpus.on_drop = lambda drop: print(json.dumps(drop.as_dict()), file=dropped)
             rows = {split: (example.row for example in corpus.examples(split)) for split in splits}
-            files = write_splits(staging, rows, FEATURES[corpus.kind] | task_columns)
+            files = write_splits(staging, rows)
         for split in splits:
             if split not in files and (corpus.sources[split] or not files):
                 raise corpus.nothing_usable(split if corpus.tallies[split].source else splits[-1])
@@ -103,13 +102,18 @@ def prepare(
         reasons = {split: dict(tally.reasons) for split, tally in tallies.items()}
         write_json(staging / STATS_FILE, stats | {"dropped": reasons})
         write_card(staging, files, [corpus.kind], _describe(corpus, stats))
+    for line in corpus.notes.lines():
+        logger.warning("Note: %s", line)
     return stats
 
 
 def stats_table(stats: Mapping[str, Mapping[str, int | None]]) -> list[list[str]]:
-    header = ["split", *next(iter(stats.values()))]
-    cells = [[split, *("-" if n is None else f"{n:,}" for n in counts.values())] for split, counts in stats.items()]
-    return [header, *cells]
+    names = list(dict.fromkeys(chain(*stats.values())))
+    numbers = {split: [counts.get(name, 0) for name in names] for split, counts in stats.items()}
+    return [
+        ["split", *names],
+        *([split, *("-" if n is None else f"{n:,}" for n in own)] for split, own in numbers.items()),
+    ]
 
 
 def _describe(corpus: Corpus, stats: Mapping[str, Mapping[str, int | None]]) -> str:

@@ -3,27 +3,34 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import chain
 
 import numpy as np
-from jinja2 import TemplateError
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerBase
 
-from sprout_hf.data.records import Message, Row, Unusable
+from sprout_hf.data.chat import ChatFormat, Exchange
+from sprout_hf.data.messages import is_trained
+from sprout_hf.data.omissions import omissions
+from sprout_hf.data.records import Message, Note, Row, Unusable
 from sprout_hf.errors import SproutError
 from sprout_hf.model import SproutTokenizer
 from sprout_hf.model.tokenization_sprout import CONTROL_TOKENS
 
 IGNORE = -100
+MAX_ANSWERS = 500  # in one conversation, since each is rendered after all that came before it
 
 # From the user's last message and the text of each token of the answer, to those tokens' weights in the loss.
+# A token that ends inside a character has no text, and the one that completes the character has all of theirs.
 TokenWeigher = Callable[[str, list[str]], np.ndarray]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WORD_START = re.compile(r"(?<=[!-~])(?= )")  # no token of Sprout's pattern crosses such a place
 _CACHED_WORDS = 300_000
+_SEVERAL = Note("the chat template rewrites earlier turns, so the answers of one conversation are separate examples")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,14 +68,14 @@ class TextCheck:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
         added = tokenizer.added_tokens_decoder.values() if tokenizer is not None else []
-        tokens = {*CONTROL_TOKENS, *(token.content for token in added if token.special)}
+        tokens = {*CONTROL_TOKENS, *(token.content for token in added if token.special)} - {"<think>", "</think>"}
         self._control = re.compile("|".join(map(re.escape, sorted(tokens))))
 
     def __call__(self, text: str) -> None:
         if found := self._control.search(text):
             raise Unusable(f"it holds the control token {found[0]}", "control_token")
         if not text.isascii() and _SURROGATE.search(text):
-            raise Unusable("it holds bytes that are not valid in the file's encoding")
+            raise Unusable("it holds bytes that are not valid in the file's encoding, which --encoding sets")
 
 
 class _WordCache(dict[str, list[int]]):
@@ -82,6 +89,16 @@ class _WordCache(dict[str, list[int]]):
         return ids
 
 
+@dataclass
+class _Chain:
+    """Answers that can share one sequence, since the prompt of each continues the text so far."""
+
+    text: str = ""
+    ids: list[int] = field(default_factory=list)
+    spans: list[slice] = field(default_factory=list)
+    natural: bool = True  # whether `ids` are what the whole text would be tokenized to
+
+
 class Encoder:
     """A tokenizer with its chat template and limit. `max_length` counts a row's tokens: at most context + 1."""
 
@@ -93,103 +110,141 @@ class Encoder:
         weigher: TokenWeigher | None = None,
         truncation: str | None = None,
         whole_rows: bool = False,
+        date: datetime | None = None,
+        embeddings: int | None = None,
     ) -> None:
         """Without a `truncation`, TRL's `truncation_mode`, a long row is unusable. `whole_rows` scores prompts too."""
-        self.tokenizer, self.max_length = tokenizer, max_length
+        self.tokenizer, self.max_length, self.chat = tokenizer, max_length, ChatFormat(tokenizer, date)
         self.every_turn, self.weigher, self.truncation, self.whole_rows = every_turn, weigher, truncation, whole_rows
         self.check = TextCheck(tokenizer)
-        self._special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._special |= set(tokenizer.all_special_ids)
-        known = "<|endoftext|>" in tokenizer.get_added_vocab()
-        self.separator: int = tokenizer.get_added_vocab()["<|endoftext|>"] if known else tokenizer.eos_token_id
+        self.separator: int = tokenizer.get_added_vocab().get("<|endoftext|>", tokenizer.eos_token_id)
+        adds_bos = tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+        self.bos: int | None = tokenizer.bos_token_id if adds_bos else None
+        self._embeddings = embeddings if embeddings and embeddings < len(tokenizer) else None
         # Text repeats its words, so looking them up is several times faster than tokenizing it afresh.
         self._words = _WordCache(tokenizer.backend_tokenizer) if isinstance(tokenizer, SproutTokenizer) else None
 
     def text(self, text: str) -> list[int]:
         if self._words is None:
-            return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return list(chain.from_iterable(map(self._words.__getitem__, _WORD_START.split(text))))
+            ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        else:
+            ids = list(chain.from_iterable(map(self._words.__getitem__, _WORD_START.split(text))))
+        if self._embeddings and max(ids, default=0) >= self._embeddings:
+            raise no_embedding(self.tokenizer, max(ids), self._embeddings)
+        return ids
 
-    def prompt(self, messages: list[Message]) -> list[int]:
-        """The ids from which the model answers `messages`."""
+    def document(self, text: str) -> list[int]:
+        """The ids of `text` as a base model reads a new document."""
+        return [self.separator if self.bos is None else self.bos, *self.text(text)]
+
+    def prompt(self, messages: list[Message], row: Row | None = None) -> list[int]:
+        """The ids from which the model answers `messages`, with any tools and the like of `row`."""
         with _refusing_prompt():
             for turn in messages:
                 self.check(turn["content"])
-            return self.text(self._render(messages, add_generation_prompt=True))
+            return self.text(self.chat.prompt(messages, row or {}))
 
     def plain_prompt(self, text: str) -> list[int]:
-        """The ids from which a base model continues `text` as a new document."""
         with _refusing_prompt():
             self.check(text)
-        return [self.separator, *self.text(text)]
+        return self.document(text)
 
-    def row(self, row: Row) -> tuple[Tokens, ...]:
-        """One sequence for a supervised or text row, and chosen and rejected for a pair."""
+    def row(self, row: Row, notes: list[Note] | None = None) -> tuple[Tokens, ...]:
+        """Chosen and rejected for a pair. Else one sequence, or as many as the template makes of the answers."""
+        notes = [] if notes is None else notes
         if "text" in row:
-            sequences = [_window([self.separator, *self.text(row["text"]), self.separator])]
-        else:
-            keys = ["completion"] if "completion" in row else ["chosen", "rejected"]
-            sequences = [self._conversation(row["prompt"] + row[key]) for key in keys]
-        if (excess := max(len(sequence.ids) for sequence in sequences) - self.max_length) <= 0:
-            return tuple(sequences)
-        # The sides of a pair lose the same start, so that they still share their prompt.
-        kept = slice(excess, None) if self.truncation == "keep_end" else slice(self.max_length)
-        sequences = [Tokens(own.ids[kept], np.r_[np.float32(0), own.weights[kept][1:]]) for own in sequences]
-        if not self.truncation or not all(own.weights.any() for own in sequences):
-            raise Unusable(f"{self.max_length + excess} tokens, over the limit of {self.max_length}", "over_context")
-        return tuple(sequences)
+            return self._fitted([_window([*self.document(row["text"]), self.separator])])
+        if "completion" not in row:
+            return self._fitted([self._conversation(row, key, notes)[0] for key in ("chosen", "rejected")])
+        return tuple(self._fitted([own])[0] for own in self._conversation(row, "completion", notes))
 
     def windows(self, texts: Iterable[str], length: int | None = None) -> Iterator[Tokens]:
-        """Texts, each followed by the separator, in consecutive windows. Every token but the first is a target once."""
+        """Texts, each followed by the separator, in consecutive windows. Every token but BOS is a target once."""
         stream: list[int] = []
         length = length or self.max_length
-        for text in texts:
-            stream += [*self.text(text), self.separator]
+        bos = None if self.bos == self.separator else self.bos  # else each text's end also starts the next
+        for index, text in enumerate(texts):
+            with_bos = self.bos is not None and (index == 0 or bos is not None)
+            stream += [*(self.document(text) if with_bos else self.text(text)), self.separator]
             starts = range(0, len(stream) - length + 1, length - 1)
-            yield from (_window(stream[start : start + length]) for start in starts)
+            yield from (_window(stream[start : start + length], bos) for start in starts)
             del stream[: len(starts) * (length - 1)]
         if len(stream) > 1:
-            yield _window(stream)
+            yield _window(stream, bos)
 
-    def _render(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
-        if not self.tokenizer.chat_template:
-            raise SproutError(f"{self.tokenizer.name_or_path} has no chat template; use its instruct version")
-        try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    messages, add_generation_prompt=add_generation_prompt, tokenize=False
-                )
-            )
-        except TemplateError as error:
-            raise Unusable(f"the chat template refuses it: {error}") from error
+    def pieces(self, before: list[int], ids: list[int]) -> list[str]:
+        """The text of each of `ids`, as a `TokenWeigher` takes it."""
+        stream = DecodeStream(before[-1:], skip_special_tokens=True)
+        return [stream.step(self.tokenizer.backend_tokenizer, token) or "" for token in ids]
 
-    def _conversation(self, messages: list[Message]) -> Tokens:
-        start, ids = self._turn(messages)
-        weights = np.zeros(len(ids), np.float32)
-        weights[1 if self.whole_rows else start :] = 1
-        for end in range(2, len(messages)) if self.every_turn else ():
-            if messages[end - 1]["role"] == "assistant":
-                turn_start, turn_ids = self._turn(messages[:end])
-                if ids[: len(turn_ids)] != turn_ids:
-                    raise Unusable("the chat template rewrites earlier turns, so only the last can be trained")
-                weights[turn_start : len(turn_ids)] = 1
-        if self.weigher:
-            pieces = self.tokenizer.backend_tokenizer.decode_batch([[token] for token in ids[start:]])
-            weights[start:] = self.weigher(messages[-2]["content"], pieces)
-        return Tokens(np.array(ids, np.int32), weights)
+    def _fitted(self, sides: list[Tokens]) -> tuple[Tokens, ...]:
+        if (excess := max(len(side.ids) for side in sides) - self.max_length) <= 0:
+            return tuple(sides)
+        # The sides of a pair lose the same start, so that they still share their prompt.
+        kept = slice(excess, None) if self.truncation == "keep_end" else slice(self.max_length)
+        sides = [Tokens(own.ids[kept], np.r_[np.float32(0), own.weights[kept][1:]]) for own in sides]
+        if not self.truncation or not all(own.weights.any() for own in sides):
+            raise Unusable(f"{self.max_length + excess} tokens, over the limit of {self.max_length}", "over_context")
+        return tuple(sides)
 
-    def _turn(self, messages: list[Message]) -> tuple[int, list[int]]:
-        """The ids up to the last answer's stop token, and where that answer starts."""
-        prompt = self._render(messages[:-1], add_generation_prompt=True)
-        whole = self._render(messages).rstrip()
-        if not whole.startswith(prompt):
-            raise Unusable("the chat template's prompt is not the start of its whole conversation")
-        prompt_ids, ids = self.text(prompt), self.text(whole)
-        if ids[: len(prompt_ids)] != prompt_ids:  # a token formed across the boundary, which inference never sees
-            ids = prompt_ids + self.text(whole[len(prompt) :])
-        if ids[-1] not in self._special:
-            ids.append(self.tokenizer.eos_token_id)
-        return len(prompt_ids), ids
+    def _conversation(self, row: Row, key: str, notes: list[Note]) -> list[Tokens]:
+        messages, first = row["prompt"] + row[key], len(row["prompt"])
+
+        def has_span(index: int, turn: Message) -> bool:
+            if self.whole_rows:  # there, the spans before the last are the ones to leave out
+                return turn.get("weight") == 0 or index == len(messages) - 1
+            asked = key == "completion" and (self.every_turn or turn.get("weight") == 1)
+            return is_trained(turn) and (index >= first or asked)
+
+        ends = [index + 1 for index, turn in enumerate(messages) if has_span(index, turn)]
+        if len(ends) > MAX_ANSWERS:
+            raise Unusable(f"{len(ends):,} answers to train, over the limit of {MAX_ANSWERS}", "over_context")
+        chains = [_Chain()]
+        for end in ends:
+            if not self._extend(chains[-1], exchange := self.chat.exchange(messages[:end], row)):
+                chains.append(_Chain())
+                self._extend(chains[-1], exchange)
+            if len(chains[-1].ids) > self.max_length and not self.truncation:
+                break  # it will be dropped
+        else:
+            notes += omissions(self.chat, messages, row, "".join(own.text for own in chains))
+        if len(chains) > 1:
+            if self.whole_rows:
+                raise Unusable("the chat template rewrites the turns that are marked as not to be trained", "template")
+            notes.append(_SEVERAL)
+        return [self._weighted(own, messages[-2] if own is chains[-1] else None) for own in chains]
+
+    def _extend(self, chain: _Chain, exchange: Exchange) -> bool:
+        """Add the exchange to the chain, if inference would reach its prompt from there."""
+        if not chain.natural or not exchange.prompt.startswith(chain.text):
+            return False
+        rest = exchange.prompt[len(chain.text) :]
+        prompt, ids = self._after(chain.ids, rest), self._after(chain.ids, rest + exchange.answer)
+        if ids[: len(prompt)] != prompt:  # a token formed across the boundary, which inference never sees
+            ids, chain.natural = prompt + self._after([self.separator], exchange.answer), False
+        chain.spans.append(slice(len(chain.ids) + len(prompt), len(chain.ids) + len(ids)))
+        chain.text, chain.ids = exchange.prompt + exchange.answer, chain.ids + ids
+        return True
+
+    def _after(self, ids: list[int], text: str) -> list[int]:
+        """The ids of `text` after a stop token. A tokenizer may treat the very start differently."""
+        return self.text(f"{self.tokenizer.convert_ids_to_tokens(ids[-1])}{text}")[1:] if ids else self.text(text)
+
+    def _weighted(self, chain: _Chain, request: Message | None) -> Tokens:
+        weights, last = np.full(len(chain.ids), self.whole_rows, np.float32), chain.spans[-1]
+        for span in chain.spans:
+            weights[span] = not self.whole_rows
+        weights[0], weights[last] = 0, 1
+        if self.weigher and request:
+            weights[last] = self.weigher(request["content"], self.pieces(chain.ids[: last.start], chain.ids[last]))
+        return Tokens(np.array(chain.ids, np.int32), weights)
+
+
+def no_embedding(tokenizer: PreTrainedTokenizerBase, token: int, embeddings: int) -> SproutError:
+    return SproutError(
+        f"{tokenizer.name_or_path} has {len(tokenizer):,} tokens and {embeddings:,} embeddings, so none for "
+        f"{tokenizer.convert_ids_to_tokens(token)!r}; train it with --resize_token_embeddings"
+    )
 
 
 @contextmanager
@@ -200,5 +255,6 @@ def _refusing_prompt() -> Iterator[None]:
         raise SproutError(f"the prompt is refused: {problem.cause}") from problem
 
 
-def _window(ids: list[int]) -> Tokens:
-    return Tokens(np.array(ids, np.int32), (np.arange(len(ids)) > 0).astype(np.float32))
+def _window(ids: list[int], unscored: int | None = None) -> Tokens:
+    array = np.array(ids, np.int32)
+    return Tokens(array, ((np.arange(len(ids)) > 0) & (array != unscored)).astype(np.float32))

@@ -16,6 +16,13 @@ from sprout_hf.errors import blame
 _BATCH_ROWS = 1000
 
 
+def as_table(rows: list[Row], schema: pa.Schema) -> pa.Table:
+    """Arrow builds no JSON column from Python, but it casts text to one."""
+    as_text = {str(pa.json_()): pa.string(), str(pa.list_(pa.json_())): pa.list_(pa.string())}
+    columns = [(own.name, as_text.get(str(own.type), own.type)) for own in schema]
+    return pa.Table.from_pylist(rows, pa.schema(columns)).cast(schema)
+
+
 class MappedRows:
     """Add rows inside a `with` block. After it, `dataset` has them, or is None if there were none."""
 
@@ -44,11 +51,10 @@ class MappedRows:
             self._writer.close()
             table = pa.ipc.open_stream(pa.memory_map(self._path)).read_all()
             # A table that names no file: what `map` makes of it is not written beside one that is gone.
-            used = table.select([name for name in table.schema.names if table[name].null_count < len(table)])
-            self.dataset = Dataset(InMemoryTable(used), fingerprint=uuid.uuid4().hex) if len(table) else None
+            self.dataset = Dataset(InMemoryTable(table), fingerprint=uuid.uuid4().hex) if len(table) else None
 
     def _flush(self) -> None:
-        table = pa.Table.from_pylist(self._pending, self._schema)
+        table = as_table(self._pending, self._schema)
         with blame(f"cannot keep the rows in {tempfile.gettempdir()}; set TMPDIR"):
             self._writer.write_table(table)
         self._pending.clear()

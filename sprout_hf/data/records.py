@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 MAX_RECORD_CHARS = 16_000_000
 MAX_JSON_DEPTH = 32
 
 Row = dict[str, Any]
-Message = dict[str, str]
+Message = dict[str, Any]  # `role` and `content`, and perhaps tool calls, reasoning, a `name` or a `weight`
 
 
 class Unusable(Exception):
@@ -20,18 +21,35 @@ class Unusable(Exception):
 
 
 @dataclass(frozen=True, slots=True)
+class Note:
+    """What the user should know of a file or a row, though nothing is dropped for it."""
+
+    text: str
+    example: str = ""
+
+
+Entry = tuple[int, Row | Unusable | Note]  # with the line where it starts; in Arrow data, the row's number
+
+
+@dataclass(frozen=True, slots=True)
 class Record:
     file: str
-    line: int  # where it starts; the row's number in Parquet and Hub datasets
-    value: Row | Unusable
+    line: int
+    value: Row | Unusable | Note
     progress: float = 0.0  # the share of its file that has been read
 
 
-def normal_key(key: str) -> str:
+@lru_cache(maxsize=1 << 16)
+def normal_key(key: object) -> str:
     """`" Random Sentence"` and `random_sentence` are one column."""
-    return re.sub(r"[\s_-]+", "_", key.strip().lower())
+    return re.sub(r"[\s_-]+", "_", str(key).strip().lower())
 
 
-def normal_row(row: Row) -> Row | Unusable:
-    normal = {normal_key(key): value for key, value in row.items()}
-    return normal if len(normal) == len(row) else Unusable(f"two keys differ only in case or spacing: {list(row)}")
+def as_row(value: object) -> Row | Unusable:
+    """A bare list is a conversation."""
+    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        return {"messages": value}
+    if not isinstance(value, dict):
+        return Unusable("the record is neither an object nor a list of messages")
+    row = {normal_key(key): cell for key, cell in value.items()}
+    return row if len(row) == len(value) else Unusable(f"two keys differ only in case or spacing: {list(value)}")

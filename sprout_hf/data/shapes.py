@@ -1,33 +1,26 @@
-"""Recognise a file's shape from its keys, and turn its records into TRL's conversational rows."""
+"""The shapes that files have, and how a record of each becomes one of TRL's conversational rows."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
-from sprout_hf.data.messages import (
-    MEDIA,
-    TOOL_CALLS,
-    as_messages,
-    as_text,
-    check_exchange,
-    message,
-    transcript_messages,
-)
-from sprout_hf.data.records import Message, Row, Unusable, normal_key
-from sprout_hf.errors import SproutError
+from sprout_hf.data.messages import MEDIA, REASONING, as_content, as_messages, check_exchange, is_trained, message
+from sprout_hf.data.records import Message, Row, Unusable
+from sprout_hf.data.transcripts import transcript_messages, waiting_prompt
+from sprout_hf.data.values import Fields, as_structure, as_text, is_blank
 
 Kind = Literal["preference", "supervised", "text", "prompt"]  # what a shape gives; a "prompt" has no answer
 Purpose = Literal["any", "supervised", "preference", "text", "prompts"]  # what the rows are read for
 
-_ALIASES = {
-    "chosen_messages": "chosen",
-    "rejected_messages": "rejected",
-    "preferred_output": "chosen",
-    "non_preferred_output": "rejected",
-}
-_PROMPT_KEYS = ("prompt", "instruction", "messages", "conversations", "question", "input")
-_COLUMNS = (*_PROMPT_KEYS, "system", "history", "completion", "output", "chosen", "rejected", "text")
+CONVERSATIONS = ("messages", "conversations", "conversation", "contents", "chat", "dialog", "dialogue")
+PROMPTS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "input", "inputs")
+ANSWERS = ("completion", "output", "response", "answer", "solution", "target", "targets", "assistant", "reply")
+CONTEXTS = ("input", "context", "passage")
+SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
+TEMPLATE_COLUMNS = ("tools", "documents", "chat_template_kwargs")
+MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
+_ANY_PROMPT = (*PROMPTS[:2], *CONVERSATIONS, *PROMPTS[2:])
 
 
 @dataclass(frozen=True)
@@ -35,155 +28,190 @@ class Shape:
     name: str
     kind: Kind
     rank: int  # where several fit, the lowest wins; a tie is for the user to settle
-    keys: frozenset[str]
-    read: Callable[[Row], Row]
+    keys: tuple[str, ...]
+    read: Callable[[Fields], Row]
+    holds: Callable[[Row], object] = bool  # what else must be true of a row that has the keys
 
-    def convert(self, row: Row) -> Row:
-        if any(row.get(key) not in (None, "", [], "[]") for key in ("tools", "functions")):
-            raise Unusable(*TOOL_CALLS)
-        if isinstance(row.get("input"), dict) and row["input"].get("tools"):
-            raise Unusable(*TOOL_CALLS)
-        if any(row.get(key) for key in ("image", "images", "audio", "audios", "video", "videos")):
+    def convert(self, fields: Fields) -> Row:
+        if not all(is_blank(fields.left.get(key, "")) for key in MEDIA_COLUMNS):
             raise Unusable(*MEDIA)
-        if missing := sorted(key for key in self.keys if row.get(key) is None):
+        if missing := [key for key in self.keys if key not in fields.left]:
             raise Unusable(f"it has no {missing[0]!r}")
-        return self.read(row)
+        row = self.read(fields)
+        return row | _for_the_template(fields) if "prompt" in row and fields.left else row
 
 
-class Columns:
-    """The user's `--columns ours=theirs,...`. With any given, only those columns are read."""
-
-    def __init__(self, option: str | None, more_names: Sequence[str], more_aliases: Mapping[str, str]) -> None:
-        self.mapping: dict[str, str] = {}
-        self._aliases, names = {**_ALIASES, **more_aliases}, (*_COLUMNS, *more_names)
-        for pair in option.split(",") if option else []:
-            ours, _, theirs = map(normal_key, pair.partition("="))
-            if not theirs or ours not in names:
-                raise SproutError(f"--columns takes NAME=COLUMN with a name among {', '.join(names)}; got {pair!r}")
-            self.mapping[ours] = theirs
-        self.known = set(self.mapping.values()) or {*names, *self._aliases}
-
-    def rename(self, row: Row) -> Row:
-        if not self.mapping:
-            return {self._aliases.get(key, key): value for key, value in row.items()}
-        refused = {key: row[key] for key in ("tools", "functions", "image", "images") if key in row}
-        return refused | {ours: row[theirs] for ours, theirs in self.mapping.items() if theirs in row}
+def _for_the_template(fields: Fields) -> Row:
+    row = {name: as_structure(fields.take(name), name) for name in TEMPLATE_COLUMNS}
+    if not row["tools"] and isinstance(functions := as_structure(fields.take("functions"), "functions"), list):
+        row["tools"] = [{"type": "function", "function": function} for function in functions]
+    if isinstance(row["documents"], list):
+        row["documents"] = [{"text": own} if isinstance(own, str) else own for own in row["documents"]]
+    for name in ("tools", "documents"):
+        if row[name] and not (isinstance(row[name], list) and all(isinstance(own, dict) for own in row[name])):
+            raise Unusable(f"{name} is not a list of objects")
+    if row["chat_template_kwargs"] and not isinstance(row["chat_template_kwargs"], dict):
+        raise Unusable("chat_template_kwargs is not an object")
+    return {name: value for name, value in row.items() if value}
 
 
-def recognise(name: str, rows: Iterable[Row], columns: Columns, wanted: Iterable[Kind], more: Iterable[Shape]) -> Shape:
-    """The shape of the file `name`, from its first `rows`, among those of the `wanted` kinds."""
-    rows, shapes = list(rows), sorted([*_SHAPES, *more], key=lambda shape: shape.rank)
-    found = list(dict.fromkeys(key for row in rows for key in row))
-    keys = ", ".join(found[:20]) or "none"
-    if absent := [column for column in columns.mapping.values() if column not in found]:
-        raise SproutError(f"{name} has no column {absent[0]!r}; its keys are: {keys}")
-    present = [{key for key, value in columns.rename(row).items() if value is not None} for row in rows]
-    counts = Counter(shape for row in present for shape in shapes if shape.kind in wanted and shape.keys <= row)
-    fitting = [shape for shape in shapes if 2 * counts[shape] > max(counts.values(), default=0)]
-    if not fitting:
-        example = "prompt=A,chosen=B,rejected=C" if set(wanted) == {"preference"} else "prompt=A,completion=B"
-        raise SproutError(f"{name}: no usable shape has the keys {keys}; name the columns with --columns {example}")
-    if fitting[0].kind != "preference" and (chosen := [shape for shape in fitting if "chosen" in shape.keys]):
-        # In a preference file, messages may be the prompt alone.
-        return next((shape for shape in fitting if "output" in shape.keys), chosen[0])
-    best, *rivals = [shape for shape in fitting if shape.rank == fitting[0].rank]
-    if rivals:
-        example = ",".join(f"{key}={key}" for key in sorted(best.keys))
-        raise SproutError(
-            f"{name}: the keys {keys} fit both {best.name} and {rivals[0].name}; choose with --columns {example}"
-        )
-    return best
-
-
-def read_prompt(row: Row) -> list[Message]:
-    key = next((key for key in _PROMPT_KEYS if row.get(key) is not None), None)
-    if key is None:
+def read_prompt(fields: Fields, key: str | None = None) -> list[Message]:
+    """The prompt under `key`, or under the first name that a prompt may have, with all that belongs to it."""
+    if (key := key or fields.first(*_ANY_PROMPT)) is None:
         return []
-    if key == "instruction" or (key == "prompt" and isinstance(row[key], str) and isinstance(row.get("input"), str)):
-        parts = (as_text(row[key], key), as_text(row.get("input"), "input"))
-        turns = [message("user", "\n\n".join(part for part in parts if part.strip()))]
+    value = fields.take(key)
+    if isinstance(value, dict) and "messages" in value:  # OpenAI's pairs keep their tools in there
+        fields.left |= {name: own for name, own in value.items() if name != "messages" and own is not None}
+    if key in CONVERSATIONS:
+        turns = transcript_messages(value) or as_messages(value, key, fields.unused)
     else:
-        turns = as_messages(row[key], key, None if key in ("messages", "conversations") else "user")
-    return _with_context(row, turns)
+        turns = waiting_prompt(value) or as_messages(value, key, fields.unused, "user")
+    if len(turns) == 1 and turns[0]["role"] == "user" and key not in CONVERSATIONS:
+        parts = [turns[0]["content"], *(as_content(fields.take(name)) for name in CONTEXTS)]
+        turns[0]["content"] = "\n\n".join(part for part in parts if part.strip())
+    return _after_history(fields, turns)
 
 
-def _with_context(row: Row, turns: list[Message]) -> list[Message]:
-    """Put Alpaca's `history` and a `system` column in front."""
-    history = row.get("history") or []
-    if not isinstance(history, list) or any(not isinstance(pair, list) or len(pair) != 2 for pair in history):
-        raise Unusable("history is not a list of [question, answer] pairs")
-    roles = ("user", "assistant")
-    turns = [message(roles[i], as_text(pair[i], "history")) for pair in history for i in (0, 1)] + turns
-    if row.get("system") and not (turns and turns[0]["role"] == "system"):
-        turns.insert(0, message("system", as_text(row["system"], "system")))
+def _after_history(fields: Fields, turns: list[Message]) -> list[Message]:
+    """Put Alpaca's `history` and a system column in front."""
+    if "history" in fields.left and (history := as_structure(fields.take("history"), "history")):
+        if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            history = [message(("user", "assistant")[i], as_text(pair[i])) for pair in history for i in (0, 1)]
+        turns = as_messages(history, "history", fields.unused) + turns
+    if (key := fields.first(*SYSTEMS)) is None:
+        return turns
+    system = message("system", as_content(fields.left[key]))
+    if turns[0]["role"] != "system":
+        turns = [system, *turns]
+    if turns[0] == system:
+        fields.take(key)
     return turns
 
 
-def _supervised(prompt: list[Message], completion: list[Message]) -> Row:
-    # Earlier turns of a completion belong to the prompt.
-    return {"prompt": check_exchange(prompt + completion[:-1], completion[-1:]), "completion": completion[-1:]}
+def _read_answer(fields: Fields, key: str, follows_transcript: bool) -> list[Message]:
+    value = fields.take(key)
+    if follows_transcript and isinstance(value, str):
+        value = value.removeprefix(" ")  # the space after `Assistant:`
+    return as_messages(value, key, fields.unused, "assistant")
 
 
-def _answered(prompt_key: str, answer_key: str) -> Callable[[Row], Row]:
-    def read(row: Row) -> Row:
-        own = {key: row.get(key) for key in (prompt_key, "input", "system", "history")}
-        return _supervised(read_prompt(own), as_messages(row[answer_key], answer_key, "assistant"))
+def _supervised(turns: list[Message]) -> Row:
+    """The completion is the last answer that may be trained, with the tool calls that lead to it."""
+    end = len(turns)
+    if turns[-1].get("weight") == 0:
+        end = max((index + 1 for index, turn in enumerate(turns) if is_trained(turn)), default=0)
+        if not end:
+            raise Unusable("every answer is marked as not to be trained", "untrained")
+    start = end - 1
+    while start > 1 and turns[start - 1]["role"] == "tool":
+        start = max((index for index in range(start) if turns[index]["role"] != "tool"), default=0)
+    completion = turns[start:end]
+    if completion[-1].get("weight") == 1:
+        del completion[-1]["weight"]
+    return {"prompt": check_exchange(turns[:start], completion), "completion": completion}
 
-    return read
+
+def _answered(prompt_key: str, answer_key: str, fields: Fields) -> Row:
+    transcript = waiting_prompt(fields.left[prompt_key]) is not None
+    prompt, answer = read_prompt(fields, prompt_key), _read_answer(fields, answer_key, transcript)
+    if len(answer) > len(prompt) and answer[: len(prompt)] == prompt:  # the whole conversation again
+        prompt = []
+    if len(answer[-1]) == 2 and (key := fields.first(*REASONING)) and (reasoning := as_text(fields.take(key))).strip():
+        answer[-1][key] = reasoning
+    return _supervised(prompt + answer)
 
 
-def _conversation(key: str) -> Callable[[Row], Row]:
-    return lambda row: _supervised([], _with_context(row, as_messages(row[key], key)))
+def _conversation(key: str, fields: Fields) -> Row:
+    turns = read_prompt(fields, key)
+    if turns[-1]["role"] != "assistant" and (answer := fields.first(*ANSWERS)):
+        turns += _read_answer(fields, answer, False)
+    return _supervised(turns)
 
 
-def _preference(row: Row) -> Row:
-    chosen, rejected = (as_messages(row[key], key, "assistant") for key in ("chosen", "rejected"))
-    if not any(row.get(key) for key in _PROMPT_KEYS) and len(chosen) == len(rejected) == 1:
-        chosen, rejected = (transcript_messages(side[0]["content"]) or side for side in (chosen, rejected))
-    if len(chosen) > 1 or len(rejected) > 1:  # whole conversations, which carry their own prompt
-        if chosen[:-1] != rejected[:-1]:
-            raise Unusable("chosen and rejected differ before their last turn")
-        prompt, chosen, rejected = _with_context(row, chosen[:-1]), chosen[-1:], rejected[-1:]
+def _transcript(fields: Fields) -> Row:
+    if (turns := transcript_messages(fields.take("text"))) is None:
+        raise Unusable("the text is no transcript")
+    return _supervised(_after_history(fields, turns))
+
+
+def _sides(fields: Fields, *keys: str) -> tuple[list[Message], list[list[Message]]]:
+    """The prompt, and the answer under each key."""
+    prompt_key = fields.first(*_ANY_PROMPT)
+    given = fields.left.get(prompt_key or "", "")
+    sides = []
+    for key in keys:
+        whole = (is_blank(given) or transcript_messages(given)) and transcript_messages(fields.left[key])
+        sides.append(whole or _read_answer(fields, key, bool(waiting_prompt(given))))
+        fields.take(key)
+    if any(side[:-1] != sides[0][:-1] for side in sides):
+        raise Unusable("chosen and rejected differ before their last turn")
+    shared = sides[0][:-1]
+    if shared and shared[0]["role"] != "assistant":  # whole conversations, which carry their own prompt
+        if isinstance(given, str) and any(given.strip() == turn["content"].strip() for turn in shared):
+            fields.take(prompt_key or "")
+        prompt = _after_history(fields, shared)
     else:
-        prompt = read_prompt(row)
-    return {"prompt": check_exchange(prompt, chosen, rejected), "chosen": chosen, "rejected": rejected}
+        prompt = read_prompt(fields) + shared
+    if any(side[-1].get("weight") == 0 for side in sides):
+        raise Unusable("an answer is marked as not to be trained", "untrained")
+    answers = [[{key: own for key, own in side[-1].items() if key != "weight"}] for side in sides]
+    return check_exchange(prompt, *answers), answers
 
 
-def _pair(row: Row) -> Row:
-    pair = _preference(row)
-    if pair["chosen"] == pair["rejected"]:
+def _pair(fields: Fields) -> Row:
+    prompt, (chosen, rejected) = _sides(fields, "chosen", "rejected")
+    if chosen == rejected:
         raise Unusable("chosen and rejected are the same")
-    return pair
+    return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
 
 
-def _chosen(row: Row) -> Row:
-    pair = _preference(row | {"rejected": row["chosen"]})
-    return {"prompt": pair["prompt"], "completion": pair["chosen"]}
+def _chosen(fields: Fields) -> Row:
+    prompt, (chosen,) = _sides(fields, "chosen")
+    return {"prompt": prompt, "completion": chosen}
 
 
-def _text(row: Row) -> Row:
-    if not (text := as_text(row["text"], "text").strip()):
+def _text(fields: Fields) -> Row:
+    if not (text := as_content(fields.take("text"))).strip():
         raise Unusable("the text is empty")
     return {"text": text}
 
 
-def _prompt_alone(row: Row) -> Row:
-    return {"prompt": check_exchange(read_prompt(row))}
+def _prompt_alone(key: str, fields: Fields) -> Row:
+    return {"prompt": check_exchange(read_prompt(fields, key))}
 
 
-def _shape(name: str, kind: Kind, rank: int, keys: str, read: Callable[[Row], Row]) -> Shape:
-    return Shape(name, kind, rank, frozenset(keys.split()), read)
+def _is_conversation(key: str, row: Row) -> bool:
+    """A `dialogue` column may also be text to summarise."""
+    value = row[key]
+    return not isinstance(value, str) or value.lstrip().startswith("[") or transcript_messages(value) is not None
 
 
-_SHAPES = (
-    _shape("preference pairs", "preference", 0, "chosen rejected", _pair),
-    _shape("messages", "supervised", 1, "messages", _conversation("messages")),
-    _shape("Alpaca", "supervised", 1, "instruction output", _answered("instruction", "output")),
-    _shape("prompt/completion", "supervised", 1, "prompt completion", _answered("prompt", "completion")),
-    _shape("ShareGPT", "supervised", 1, "conversations", _conversation("conversations")),
-    _shape("prompt/output", "supervised", 2, "prompt output", _answered("prompt", "output")),
-    _shape("the chosen side of preference pairs", "supervised", 3, "chosen", _chosen),
-    _shape("text", "text", 4, "text", _text),
-    _shape("prompts", "prompt", 5, "prompt", _prompt_alone),
-    _shape("instructions", "prompt", 6, "instruction", _prompt_alone),
+_NAMES = {"conversations": "ShareGPT", "contents": "Gemini", "instruction/output": "Alpaca"}
+_PAIR_RANKS = {"instruction/output": 1, "prompt/completion": 1, "prompt/output": 2}
+
+
+def _exchanges() -> list[Shape]:
+    shapes = []
+    for prompt in PROMPTS:
+        for answer in ANSWERS:
+            name = f"{prompt}/{answer}"
+            rank = _PAIR_RANKS.get(name, 5 if prompt in CONTEXTS else 4)  # beside a question, `input` is its context
+            read = partial(_answered, prompt, answer)
+            shapes.append(Shape(_NAMES.get(name, name), "supervised", rank, (prompt, answer), read))
+    for key in CONVERSATIONS:
+        read, holds = partial(_conversation, key), partial(_is_conversation, key)
+        shapes.append(
+            Shape(_NAMES.get(key, key), "supervised", 1 if key in CONVERSATIONS[:2] else 3, (key,), read, holds)
+        )
+    return shapes
+
+
+TEXT = Shape("text", "text", 8, ("text",), _text)
+SHAPES = (
+    Shape("preference pairs", "preference", 0, ("chosen", "rejected"), _pair),
+    *_exchanges(),
+    Shape("the chosen side of preference pairs", "supervised", 6, ("chosen",), _chosen),
+    Shape("transcripts", "supervised", 7, ("text",), _transcript, lambda row: transcript_messages(row["text"])),
+    TEXT,
+    *(Shape("prompts", "prompt", rank, (key,), partial(_prompt_alone, key)) for rank, key in enumerate(PROMPTS, 9)),
 )

@@ -1,46 +1,29 @@
 """Turn a name (file, folder or Hub id) into sources of records, sorted into training and validation."""
 
-import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import datasets
-import pyarrow.parquet as pq
-from huggingface_hub import hf_hub_download
+from huggingface_hub import DatasetCard, hf_hub_download
 
-from sprout_hf.data.readers.documents import SEPARATOR
-from sprout_hf.data.readers.json_files import read_json_records
-from sprout_hf.data.readers.tables import read_table
-from sprout_hf.data.readers.textfile import TextFile, open_bytes, open_text
-from sprout_hf.data.records import Record, Row, Unusable, normal_row
-from sprout_hf.data.task import Task
+from sprout_hf.data import version_1
+from sprout_hf.data.files import MARKDOWN, SUFFIXES, Source, dataset_source, file_source, suffix_of
+from sprout_hf.data.settings import ReadOptions
+from sprout_hf.data.split_names import are_defaults, choose_splits
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.storage import read_json
-
-logger = logging.getLogger(__name__)
 
 STATS_FILE, DROPPED_FILE = "stats.json", "dropped.jsonl"
 SPLITS = ("validation", "train")  # in the order of reading: a row in both stays in validation
 
-_DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt"}
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|notice)(\.|$)|(stats|expected|dataset_infos?|dropped)\.jsonl?$", re.I)
-_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval)(?![a-z])", re.I)
-_TEST = re.compile(r"(?<![a-z])test(?![a-z])", re.I)
+_PAPERWORK = re.compile(
+    r"(readme|licen[cs]e|notice)(\.(txt|md|markdown))?|(stats|expected|dataset_infos?|dropped)\.jsonl?|~\$.*", re.I
+)
 _SHARD = re.compile(r"-\d+(-of-\d+.*)?$")
-_TRLS_NAMES = {"train": "train", "validation": "test"}
-_TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.I)
-
-
-@dataclass(frozen=True)
-class Source:
-    name: str
-    read: Callable[[Collection[str]], Iterator[Record]]  # takes the column names that mark a table's header
-    size: int = 1
-    path: Path | None = None
 
 
 @dataclass
@@ -48,138 +31,105 @@ class Sources:
     train: list[Source] = field(default_factory=list)
     validation: list[Source] = field(default_factory=list)
     prepared: bool = False  # written by `sprout prepare`, so its splits and repeats are meant
+    notes: list[str] = field(default_factory=list)
 
 
 def looks_like_hub_id(name: str) -> bool:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         return False
-    return not Path(name).parent.exists() and Path(name).suffix not in _DATA_SUFFIXES | {".gz", ".pt", ".model"}
+    return not Path(name).parent.exists() and Path(name).suffix not in (*SUFFIXES, ".gz", ".pt", ".model")
 
 
-def find_sources(
-    name: str,
-    task: Task,
-    config: str | None = None,
-    splits: Collection[str] = SPLITS,
-    named: Mapping[str, str] | None = None,
-) -> Sources:
-    """`splits` spares the download of a split that is not wanted. `named` has the data's own names for them."""
-    path, named = Path(name).expanduser(), named or {}
+def find_sources(name: str, options: ReadOptions, splits: Collection[str] = SPLITS) -> Sources:
+    """`splits` spares the download of a split that is not wanted."""
+    path = Path(name).expanduser()
     if path.is_dir():
-        return _folder_sources(path, task, named)
+        return _folder_sources(path, options)
     if path.is_file():
-        _named_sources(name, {}, named)
-        return Sources(train=[_file_source(path, task)])
+        _refuse_config(name, options)
+        choose_splits(name, [], options.named_splits, others_train=True)
+        return Sources(train=[file_source(path, options)])
     if not looks_like_hub_id(name):
         raise SproutError(f"{name}: no such file or folder")
     with blame(f"{name} is no local path, and the Hub did not give it"):
-        return _hub_sources(name, task, config, splits, named)
+        return _hub_sources(name, options, splits)
 
 
-def _named_sources(data: str, found: Mapping[str, list[Source]], named: Mapping[str, str]) -> dict[str, list[Source]]:
-    """The splits that the user named. TRL's defaults stand in many configs, so those may be absent."""
-    for split, name in named.items():
-        if name not in found and name != _TRLS_NAMES[split]:
-            raise SproutError(f"{data} has no split {name!r}" + (f", only: {', '.join(found)}" if found else ""))
-    return {split: found[name] for split, name in named.items() if name in found}
+def _refuse_config(name: str | Path, options: ReadOptions, known: Collection[str] = ()) -> None:
+    if options.dataset_config not in (None, "default"):
+        only = f", only: {', '.join(known)}" if known else ""
+        raise SproutError(f"{name} has no configuration {options.dataset_config!r}{only}")
 
 
-def _folder_sources(folder: Path, task: Task, named: Mapping[str, str]) -> Sources:
-    files, by_name = {}, defaultdict(list)
-    for path in sorted(folder.rglob("*")):
-        relative = path.relative_to(folder)
-        if not path.is_file() or any(part.startswith(".") for part in relative.parts) or _NOT_DATA.match(path.name):
-            continue
-        if _suffix(path) not in _DATA_SUFFIXES:
-            logger.warning("Not read, since it is no data file: %s", path)
-            continue
-        files[str(relative)] = source = _file_source(path, task)
-        for name in {*relative.parts[:-1], _SHARD.sub("", path.name.partition(".")[0])}:
-            by_name[name].append(source)
-    if not files:
-        raise SproutError(f"{folder} holds no data file ({', '.join(sorted(_DATA_SUFFIXES))})")
+def _folder_sources(folder: Path, options: ReadOptions) -> Sources:
+    config = options.dataset_config
+    if _has_several_configs(folder) and not options.as_version_1:
+        with blame(f"cannot load {folder}"):
+            return _dataset_sources(str(folder), datasets.load_dataset(str(folder), config), options)
+    if config and (folder / config).is_dir():
+        folder = folder / config
+    else:
+        _refuse_config(folder, options, sorted(path.name for path in folder.iterdir() if path.is_dir()))
+    if (folder / "dataset_dict.json").is_file() or ((folder / "state.json").is_file() and any(folder.glob("*.arrow"))):
+        with blame(f"cannot load {folder}"):
+            saved = datasets.load_from_disk(str(folder)).with_format(None)
+        return _dataset_sources(str(folder), saved if isinstance(saved, dict) else {"train": saved}, options, folder)
 
-    chosen = _named_sources(str(folder), by_name, named)
-    guessed: dict[str, list[Source]] = {"train": [], "validation": [], "test": []}
-    for name, source in files.items():
-        if not any(source in own for own in chosen.values()):
-            held_out = "validation" if _VALIDATION.search(name) else "test" if _TEST.search(name) else "train"
-            guessed["train" if _TRAIN.search(name) else held_out].append(source)
-    train = chosen.get("train") or guessed["train"]
-    validation = chosen.get("validation") or guessed["validation"] or guessed["test"]
-    if unread := [source.name for source in files.values() if source not in (*train, *validation)]:
-        logger.warning("Not read, since it is %s: %s", "another split" if chosen else "a test split", ", ".join(unread))
     stats = folder / STATS_FILE
-    return Sources(train, validation, prepared=stats.is_file() and "format_version" in read_json(stats))
+    prepared = stats.is_file() and "format_version" in read_json(stats)
+    paths = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
+    paths = [path for path in paths if not any(part.startswith(".") for part in path.parts)]
+    files = [path for path in paths if suffix_of(path) in SUFFIXES and not _PAPERWORK.fullmatch(path.name)]
+    files = [path for path in files if suffix_of(path) not in MARKDOWN] or files  # beside data, it only describes that
+    if options.as_version_1:
+        files = list(filter(version_1.reads_file, files))
+    if not files:
+        raise SproutError(f"{folder} holds no data file ({', '.join(SUFFIXES)})")
+
+    names = {path: (path.parent / _SHARD.sub("", path.name.partition(".")[0])).as_posix() for path in files}
+    chosen = choose_splits(str(folder), dict.fromkeys(names.values()), options.named_splits, True, options.as_version_1)
+    sources, read = Sources(prepared=prepared), defaultdict(list)
+    for split, own in chosen.items():
+        read[split] = [path for path in files if names[path] in own]
+        setattr(sources, split, [file_source(folder / path, options) for path in read[split]])
+        if len(own) > 1:
+            sources.notes.append(f"{folder}: read as one {split} split: {_listed(own)}")
+    ours = (STATS_FILE, DROPPED_FILE, "README.md") if prepared else ()
+    if unread := sorted({path.as_posix() for path in set(paths).difference(*read.values())}.difference(ours)):
+        sources.notes.append(f"{folder}: not read, as another split or no data: {_listed(unread)}")
+    return sources
 
 
-def _hub_sources(
-    name: str, task: Task, config: str | None, splits: Collection[str], named: Mapping[str, str]
-) -> Sources:
-    if (pinned := task.hub_files.get(name)) and all(own in (split, _TRLS_NAMES[split]) for split, own in named.items()):
+def _has_several_configs(folder: Path) -> bool:
+    if not (card := folder / "README.md").is_file() or not card.read_bytes().startswith(b"---"):
+        return False
+    with blame(f"cannot read {card}"):
+        return len(DatasetCard.load(card).data.get("configs") or []) > 1
+
+
+def _hub_sources(name: str, options: ReadOptions, splits: Collection[str]) -> Sources:
+    if (pinned := options.task.hub_files.get(name)) and are_defaults(options.named_splits):
+        _refuse_config(name, options)
         download = partial(hf_hub_download, name, repo_type="dataset", revision=pinned.revision)
         wanted = {split: file for split, file in pinned.files.items() if split in splits} or pinned.files
-        return Sources(**{split: [_file_source(Path(download(file)), task)] for split, file in wanted.items()})  # type: ignore[arg-type]
+        found = {split: [file_source(Path(download(file)), options)] for split, file in wanted.items()}
+        return Sources(found.get("train", []), found.get("validation", []))
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    found = {
-        split: [dataset_source(rows, f"{name}[{split}]")] for split, rows in datasets.load_dataset(name, config).items()
-    }
-    chosen = _named_sources(name, found, named)
-    for split, patterns in (("train", [_TRAIN]), ("validation", [_VALIDATION, _TEST])):
-        matches = [[own for own in found if pattern.search(own) and own not in named.values()] for pattern in patterns]
-        if split not in chosen and (best := next(filter(None, matches), [])):
-            if len(best) > 1:
-                flag = f"--dataset_{_TRLS_NAMES[split]}_split"
-                raise SproutError(f"{name} has several such splits ({', '.join(best)}); choose one with {flag}")
-            chosen[split] = found[best[0]]
-    if not chosen:
-        raise SproutError(f"{name} has no train or validation split, only: {', '.join(found)}")
-    return Sources(chosen.get("train", []), chosen.get("validation", []))
+    return _dataset_sources(name, datasets.load_dataset(name, options.dataset_config), options)
 
 
-def dataset_source(rows: datasets.Dataset, name: str) -> Source:
-    return Source(name, partial(_read_dataset, name, rows), rows.data.nbytes)
+def _dataset_sources(
+    name: str, found: Mapping[str, datasets.Dataset], options: ReadOptions, path: Path | None = None
+) -> Sources:
+    chosen = choose_splits(name, list(map(str, found)), options.named_splits, others_train=len(found) == 1)
+    if not any(chosen.values()):
+        raise SproutError(f"{name} has only the splits {', '.join(found)}; choose with --dataset_train_split")
+    train, validation = (
+        [dataset_source(found[own], f"{name}[{own}]", path) for own in chosen[split]] for split in SPLITS[::-1]
+    )
+    unread = [str(own) for own in found if own not in (*chosen["train"], *chosen["validation"])]
+    return Sources(train, validation, notes=[f"{name}: splits not read: {_listed(unread)}"] if unread else [])
 
 
-def memory_source(rows: Collection[Row], name: str = "the given rows") -> Source:
-    return Source(name, partial(_read_dataset, name, rows))
-
-
-def _read_dataset(name: str, rows: Collection[object], known_columns: Collection[str]) -> Iterator[Record]:
-    for number, row in enumerate(rows, 1):
-        value = normal_row(row) if isinstance(row, dict) else Unusable("the record is not a dict")
-        yield Record(name, number, value, number / len(rows))
-
-
-def _file_source(path: Path, task: Task) -> Source:
-    return Source(str(path), partial(_read_file, path, task), max(path.stat().st_size, 1), path)
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _read_file(path: Path, task: Task, known_columns: Collection[str]) -> Iterator[Record]:
-    name = str(path)
-    with blame(f"cannot read {path}"):
-        with open_bytes(path) as (_, content):
-            if content.read(4) == b"PAR1" or _suffix(path) == ".parquet":
-                table = pq.ParquetFile(content, pre_buffer=False)
-                rows = (row for batch in table.iter_batches(1000, use_threads=False) for row in batch.to_pylist())
-                for number, row in enumerate(rows, 1):
-                    yield Record(name, number, normal_row(row), number / table.metadata.num_rows)
-                return
-        with open_text(path) as file:
-            for line, value in _read_text(file, task, known_columns):
-                yield Record(name, line, value, file.progress)
-
-
-def _read_text(file: TextFile, task: Task, known_columns: Collection[str]) -> Iterator[tuple[int, Row | Unusable]]:
-    suffix, start = _suffix(file.path), file.peek()
-    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\[?\s*\{\s*"', start):
-        return read_json_records(file)
-    # Spreadsheets save tab-separated tables as .txt.
-    header = set(start.partition("\n")[0].lower().replace('"', "").split("\t"))
-    if suffix in (".csv", ".tsv") or (SEPARATOR not in start and len(header & set(known_columns)) > 1):
-        return read_table(file, known_columns)
-    return task.read_text(file)
+def _listed(names: list[str], most: int = 12) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

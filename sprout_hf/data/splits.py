@@ -1,22 +1,26 @@
-"""Sources in, clean rows of each split out, with every dropped record accounted for."""
+"""Sources in, clean rows of each split out, with every dropped record and unused field accounted for."""
 
-import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Self
 
 import numpy as np
 
+from sprout_hf.data import version_1
 from sprout_hf.data.encoding import Encoder, TextCheck, Tokens
-from sprout_hf.data.records import Record, Row, Unusable
+from sprout_hf.data.files import Source, memory_source
+from sprout_hf.data.holdout import HEAD_ROWS, Holdout, text_hash
+from sprout_hf.data.recognition import Columns, Reading, recognise
+from sprout_hf.data.records import Note, Record, Row, Unusable
 from sprout_hf.data.settings import ReadOptions
-from sprout_hf.data.shapes import Columns, Kind, Purpose, Shape, recognise
-from sprout_hf.data.sources import SPLITS, Source, Sources, find_sources, memory_source
-from sprout_hf.data.tally import Drop, Tally
+from sprout_hf.data.shapes import Purpose
+from sprout_hf.data.sources import SPLITS, Sources, find_sources
+from sprout_hf.data.tally import Drop, Notes, Tally
+from sprout_hf.data.values import strings_in
 from sprout_hf.data.workers import parallel_map, usable_cores
 from sprout_hf.errors import SproutError
 from sprout_hf.progress import progress_bar
@@ -25,18 +29,10 @@ logger = logging.getLogger(__name__)
 
 Expand = Callable[[Row], list[Row]]
 
-_KINDS: dict[Purpose, tuple[Kind, ...]] = {
-    "any": ("preference", "supervised", "text"),
-    "supervised": ("supervised", "text"),
-    "preference": ("preference",),
-    "text": ("supervised", "text"),
-    "prompts": ("preference", "supervised", "text", "prompt"),
-}
 _SHAPE_RECORDS = 200  # looked at to recognise a file
-_HEAD_RECORDS = 20_000  # looked at to size the validation split and for a task to learn from
 _PARALLEL_BYTES = 4_000_000
 _CHUNK_RECORDS = 250
-_EXCLUDED = Unusable("it is in the excluded file", "excluded")
+_FILE_SETTINGS = {"sheet": "a workbook", "encoding": "a text file", "quoting": "a table in text"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +41,14 @@ class Example:
     tokens: tuple[Tokens, ...]  # empty without an encoder, and for plain text that will be cut into windows
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Outcome:
     file: str
     line: int
-    identity: int | None  # None for a record that could not be read
-    results: list[Example | Unusable]
+    identity: int | None = None  # None for a record that could not be read
+    results: list[Example | Unusable] = field(default_factory=list)
+    unused: set[str] = field(default_factory=set)
+    notes: list[Note] = field(default_factory=list)
 
 
 class Corpus:
@@ -70,7 +68,7 @@ class Corpus:
     ) -> None:
         self.purpose, self.options, self.encoder, self.seed = purpose, options or self.default_options(), encoder, seed
         self.task = task = self.options.task
-        self.tallies = {split: Tally() for split in SPLITS}
+        self.tallies, self.notes = {split: Tally() for split in SPLITS}, Notes()
         self.on_drop: Callable[[Drop], object] = lambda drop: None
         self.share_read, self._workers = 0.0, workers
         self._columns = Columns(self.options.columns, task.columns, task.aliases)
@@ -81,9 +79,16 @@ class Corpus:
         self._prepared = bool(found) and all(sources.prepared for sources in found)
         self.sources = {split: [source for sources in found for source in getattr(sources, split)] for split in SPLITS}
         if self.options.validation:
-            named = find_sources(self.options.validation, task, splits=["validation"])
+            same_kind = self.options.for_other_data()
+            same_kind.encoding, same_kind.quoting = self.options.encoding, self.options.quoting
+            found.append(named := find_sources(self.options.validation, same_kind, ["validation"]))
             self.sources["validation"] = named.validation or named.train
-        self.shapes = {source.name: self._recognise(source) for split in SPLITS for source in self.sources[split]}
+        self.notes.general += [note for sources in found for note in sources.notes]
+        sources = list(chain(*self.sources.values()))
+        for name, kind in _FILE_SETTINGS.items():
+            if getattr(self.options, name) and not any(name in source.settings for source in sources):
+                raise SproutError(f"--{name} is for {kind}, and the data has none")
+        self.shapes = {source.name: self._recognise(source) for source in sources}
         self._require_one_kind()
         self._excluded = self._read_excluded(self.options.exclude) if self.options.exclude else set()
 
@@ -105,6 +110,10 @@ class Corpus:
                 results = [Unusable("it repeats an earlier row", "duplicate")]
             elif identity is not None:
                 seen.add(identity)
+            if outcome.unused and (self.options.columns or not self._prepared):  # those of `prepare` are for reading
+                self.notes.add_unused(outcome.file, outcome.unused)
+            if outcome.notes and any(isinstance(result, Example) for result in results):
+                self.notes.add(outcome.file, outcome.line, outcome.notes)
             for result in results:
                 if isinstance(result, Unusable):
                     self._drop(Drop(split, outcome.file, outcome.line, result.reason, result.cause))
@@ -122,81 +131,85 @@ class Corpus:
 
     def _find(self, item: str | Source | Sources, splits: Sequence[str]) -> Sources:
         if isinstance(item, str):
-            return find_sources(item, self.task, self.options.dataset_config, splits, self.options.named_splits)
+            return find_sources(item, self.options, splits)
         return Sources([item]) if isinstance(item, Source) else item
 
     def _drop(self, drop: Drop) -> None:
-        if self.options.strict:
+        if self.options.strict and drop.reason != "labelled_false":
             raise SproutError(f"{drop} (--strict)")
         self.tallies[drop.split].reasons[drop.reason] += 1
         self.tallies[drop.split].first_drops.setdefault(drop.reason, drop)
         self.on_drop(drop)
 
-    def _recognise(self, source: Source) -> Shape:
-        records = list(islice(source.read(self._columns.known), _SHAPE_RECORDS))
-        rows = [record.value for record in records if not isinstance(record.value, Unusable)]
+    def _records(self, source: Source) -> Iterator[Record]:
+        for record in source.read(self._columns.known):
+            if isinstance(record.value, Note):
+                self.notes.add_to_file(record.file, record.value)
+            elif self.options.as_version_1 and isinstance(record.value, dict):
+                yield replace(record, value=version_1.as_seen(record.value, self._columns.mapping, self.task.columns))
+            else:
+                yield record
+
+    def _recognise(self, source: Source) -> Reading:
+        records = list(islice(self._records(source), _SHAPE_RECORDS))
+        rows = [record.value for record in records if isinstance(record.value, dict)]
         if not records:
             raise SproutError(f"{source.name} is empty")
-        if not rows:
-            first = records[0]
-            raise SproutError(f"{source.name}: no usable row; line {first.line}: {first.value.cause}")  # type: ignore[union-attr]
-        return recognise(source.name, rows, self._columns, _KINDS[self.purpose], self.task.shapes)
+        if not rows and isinstance(first := records[0].value, Unusable):
+            raise SproutError(f"{source.name}: no usable row; line {records[0].line}: {first.cause}")
+        reading = recognise(source.name, rows, self._columns, self.purpose, self.task.shapes, self.options.as_version_1)
+        if advice := reading.advice or self.task.advice(reading.shape, rows, self.purpose):
+            self.notes.add_to_file(source.name, Note(advice))
+        return reading
 
-    def _output_kind(self, shape: Shape) -> str:
-        return "supervised" if shape.kind == "text" and self.task.makes_prompts(shape) else shape.kind
+    def _output_kind(self, reading: Reading) -> str:
+        if reading.shape.kind == "text" and self.purpose != "text" and self.task.makes_prompts(reading.shape):
+            return "supervised"
+        return "unpaired" if reading.labelled else reading.shape.kind
 
     def _require_one_kind(self) -> None:
-        kinds = {self._output_kind(shape): name for name, shape in self.shapes.items()}
-        if self.purpose == "any" and len(kinds) > 1:
-            (kind, name), (other_kind, other_name), *_ = kinds.items()
+        self._kinds = {self._output_kind(reading): name for name, reading in self.shapes.items()}
+        if self.purpose == "any" and len(self._kinds) > 1:
+            (kind, name), (other_kind, other_name), *_ = self._kinds.items()
             raise SproutError(f"{name} gives {kind} rows and {other_name} {other_kind} rows; prepare them apart")
-        self.kind = next(iter(kinds), "supervised")
+        self.kind = next(iter(self._kinds), "supervised")
 
     def _read_excluded(self, name: str) -> set[int]:
-        other = Corpus([name], "any", type(self.options)(validation_fraction=0))
+        other = Corpus([name], "any", self.options.for_other_data())
         rows = other._rows(other.sources["validation"] + other.sources["train"])
         excluded = {_identity(self.task.origin(row)) for row in rows}
         logger.info("Excluding %s rows of %s", f"{len(excluded):,}", name)
         return excluded
 
-    def _convert(self, record: Record) -> Row:
-        if isinstance(record.value, Unusable):
-            raise record.value
-        row = self.shapes[record.file].convert(self._columns.rename(record.value))
-        for value in row.values():
-            for text in [value] if isinstance(value, str) else [turn["content"] for turn in value]:
-                self._check(text)
-        return row
+    def _convert(self, record: Record, unused: set[str]) -> Row:
+        if not isinstance(record.value, dict):
+            raise record.value if isinstance(record.value, Unusable) else TypeError(record)
+        row = self.shapes[record.file].convert(record.value, unused)
+        for text in strings_in(row):
+            self._check(text)
+        return version_1.tidied(row) if self.options.as_version_1 else row
 
     def _rows(self, sources: Iterable[Source]) -> Iterator[Row]:
-        for record in chain.from_iterable(source.read(self._columns.known) for source in sources):
+        for record in chain.from_iterable(map(self._records, sources)):
             try:
-                yield self._convert(record)
+                yield self._convert(record, set())
             except Unusable:
                 continue  # counted when its split is read
 
     @cached_property
-    def _held_out_below(self) -> float:
-        """A training record is held out when its `_split_position` is below this."""
+    def _holdout(self) -> Holdout:
         fraction = self.options.validation_fraction
-        if self.sources["validation"] or self._prepared or not fraction:
-            return 0.0
-        head = [_split_position(row) for row in islice(self._rows(self.sources["train"]), _HEAD_RECORDS)]
-        if len(head) == _HEAD_RECORDS:
-            return fraction
-        # Chance would often leave a small file with no validation row, so it gets its exact share.
-        positions = sorted(set(head))
-        count = min(max(round(fraction * len(positions)), len(positions) >= 20), len(positions) - 1)
-        return positions[count] if positions else 0.0
+        if self.sources["validation"] or self._prepared or fraction == 0:
+            return Holdout()
+        cuts_texts = self._kinds.keys() == {"text"} and not self.options.as_version_1
+        return Holdout.of(self._rows(self.sources["train"]), fraction, cuts_texts)
 
     def _outcomes(self, split: str) -> Iterator[_Outcome]:
-        held_out_below = self._held_out_below
-        sources = self.sources["train" if held_out_below else split]
+        holdout = self._holdout
+        sources = self.sources["train" if holdout else split]
         size = sum(source.size for source in sources)
-        texts = (row.get("text", "") for row in islice(self._rows(self.sources["train"]), _HEAD_RECORDS))
-        process = partial(
-            self._process, split, held_out_below, self.task.expander(self.purpose, split, self.seed, texts)
-        )
+        texts = (row.get("text", "") for row in islice(self._rows(self.sources["train"]), HEAD_ROWS))
+        process = partial(self._process, split, holdout, self.task.expander(self.purpose, split, self.seed, texts))
         rows_each = self.task.rows_per_text if split == "train" else 1
         workers = self._workers or (usable_cores() if size * rows_each > _PARALLEL_BYTES else 1)
         return chain.from_iterable(parallel_map(process, self._chunks(sources, size, f"Reading {split}"), workers))
@@ -205,43 +218,51 @@ class Corpus:
         done = 0
         with progress_bar(description, size, "B", unit_scale=True) as bar:
             for source in sources:
-                records = source.read(self._columns.known)
+                records = self._records(source)
                 while chunk := list(islice(records, _CHUNK_RECORDS)):
                     bar.update(done + int(chunk[-1].progress * source.size) - bar.n)
                     self.share_read = (done + chunk[-1].progress * source.size) / size
                     yield chunk
                 done += source.size
 
-    def _process(self, split: str, held_out_below: float, expand: Expand, records: list[Record]) -> list[_Outcome]:
+    def _process(self, split: str, holdout: Holdout, expand: Expand, records: list[Record]) -> list[_Outcome]:
         """All the work that needs no other record, so that it can run in any process."""
         outcomes = []
         for record in records:
-            identity, results = None, []
+            outcome = _Outcome(record.file, record.line)
             try:
-                row = self._convert(record)
-                if held_out_below and (_split_position(row) < held_out_below) != (split == "validation"):
-                    continue
-                if self._excluded and _identity(self.task.origin(row)) in self._excluded:
-                    outcomes.append(_Outcome(record.file, record.line, None, [_EXCLUDED]))
-                    continue
-                identity = _identity(row)
-                results = [self._example(final) for final in self._final_rows(row, expand)]
+                whole = self._convert(record, outcome.unused)
             except Unusable as problem:
-                if identity is None and held_out_below and split == "validation":
-                    continue  # it belongs to no split, and is counted once, under train
-                results = [problem]
-            outcomes.append(_Outcome(record.file, record.line, identity, results))
+                if not holdout or split == "train":  # it belongs to no split, and is counted once
+                    outcomes.append(replace(outcome, results=[problem]))
+                continue
+            if (row := holdout.part(whole, split) if holdout else whole) is None:
+                continue
+            try:
+                if self._excluded and _identity(self.task.origin(whole)) in self._excluded:
+                    raise Unusable("it is in the excluded file", "excluded")
+                outcome.identity = _identity(row)
+                outcome.results = [self._example(own, outcome.notes) for own in self._final_rows(row, expand, outcome)]
+            except Unusable as problem:
+                outcome.results = [problem]
+            outcomes.append(outcome)
         return outcomes
 
-    def _final_rows(self, row: Row, expand: Expand) -> list[Row]:
+    def _final_rows(self, row: Row, expand: Expand, outcome: _Outcome) -> list[Row]:
+        if self.purpose != "any" and not row.pop("label", True):
+            if self.purpose != "prompts":
+                raise Unusable("its answer is labelled false", "labelled_false")
+            del row["completion"]
         if self.purpose == "text":
-            return [{"text": row.get("text") or row["completion"][0]["content"]}]
+            if "prompt" in row:
+                outcome.notes.append(Note("as plain text, only the last answer is used"))
+            return [{"text": row.get("text") or row["completion"][-1]["content"]}]
         return expand(row) if "text" in row else [row]
 
-    def _example(self, row: Row) -> Example | Unusable:
+    def _example(self, row: Row, notes: list[Note]) -> Example | Unusable:
         try:
             encoded = self.encoder and self.purpose not in ("text", "prompts")
-            return Example(row, self.encoder.row(row) if self.encoder and encoded else ())
+            return Example(row, self.encoder.row(row, notes) if self.encoder and encoded else ())
         except Unusable as problem:
             return problem
 
@@ -249,15 +270,4 @@ class Corpus:
 def _identity(row: Row) -> int:
     """Equal for the same text, whatever its white space and other columns, or for the same whole row."""
     text = row.get("text")
-    return _hash(" ".join(text.split()) if text else json.dumps(row))
-
-
-def _split_position(row: Row) -> float:
-    """Where a row falls in [0, 1). For a text it follows the original's rule, and pairs go by their prompt."""
-    text = row.get("text") or json.dumps(row["prompt"] if "chosen" in row else row)
-    value = _hash(text, salt=b"sprout-v1-split")
-    return (value % 10_000 + (value >> 32) / 2**32) / 10_000
-
-
-def _hash(text: str, salt: bytes = b"") -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8, salt=salt).digest(), "big")
+    return text_hash(" ".join(text.split()) if text else json.dumps(row))

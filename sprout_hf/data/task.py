@@ -1,12 +1,12 @@
 """What a particular task adds to the reader: shapes of its own, and prompts made from plain text."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from sprout_hf.data.readers.documents import read_documents
 from sprout_hf.data.readers.textfile import TextFile
-from sprout_hf.data.records import Row, Unusable
+from sprout_hf.data.records import Entry, Row
 from sprout_hf.data.shapes import Purpose, Shape
 
 
@@ -24,7 +24,6 @@ class Task:
     shapes: tuple[Shape, ...] = ()
     columns: tuple[str, ...] = ()  # those that its shapes read
     aliases: Mapping[str, str] = {}
-    prompt_columns: tuple[str, ...] = ()  # what a row made from text holds besides its prompt and completion
     hub_files: Mapping[str, HubFiles] = {}
     samples: Mapping[Purpose, Path] = {}  # what a recipe reads when it is given no data
     card_note = ""
@@ -33,13 +32,17 @@ class Task:
     def rows_per_text(self) -> int:
         return 1
 
-    def read_text(self, file: TextFile) -> Iterator[tuple[int, Row | Unusable]]:
+    def read_text(self, file: TextFile) -> Iterator[Entry]:
         """The records of a file that is neither JSON nor a table."""
         return ((line, {"text": text}) for line, text in read_documents(file))
 
     def makes_prompts(self, shape: Shape) -> bool:
         """Whether texts of this shape become prompts and completions."""
         return False
+
+    def advice(self, shape: Shape, records: Sequence[Row], purpose: Purpose) -> str | None:
+        """What the user should know of how the task treats a file that starts with these records."""
+        return None
 
     def expander(self, purpose: Purpose, split: str, seed: int, texts: Iterable[str]) -> Callable[[Row], list[Row]]:
         """What makes a text's final rows. `texts` are the first ones of the training split."""

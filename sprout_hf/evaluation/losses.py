@@ -13,13 +13,13 @@ from sprout_hf.data.records import Unusable
 from sprout_hf.engine.forward import score
 from sprout_hf.evaluation.intervals import Estimate, mean
 from sprout_hf.evaluation.prompts import Prompt
-from sprout_hf.loading.models import CausalLM, context_of
+from sprout_hf.loading.models import CausalLM, context_of, encoder_of
 
 _LONGEST_WINDOW = 2048  # a longer context would only cost memory
 
 
 def _encoder(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> Encoder:
-    return Encoder(tokenizer, min(context_of(model.config), _LONGEST_WINDOW) + 1)
+    return encoder_of(model, tokenizer, min(context_of(model.config), _LONGEST_WINDOW) + 1)
 
 
 def _total(model: CausalLM, sequences: Sequence[Tokens], description: str) -> tuple[float, int]:
@@ -29,13 +29,14 @@ def _total(model: CausalLM, sequences: Sequence[Tokens], description: str) -> tu
 
 def base_loss(model: CausalLM, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> dict[str, float]:
     """The original's measure: texts, each followed by the separator, in consecutive context-sized windows."""
-    windows = list(_encoder(model, tokenizer).windows(texts))
+    encoder = _encoder(model, tokenizer)
+    windows = list(encoder.windows(texts))
     nats, targets = _total(model, windows, "Base loss")
     # Separators count no bytes, and nor does the first token, which is no target.
     first = str(tokenizer.convert_ids_to_tokens(int(windows[0].ids[0])))
     byte_level = "ByteLevel" in str(tokenizer.backend_tokenizer.decoder)  # there, a token has a character a byte
     first_bytes = len(first) if byte_level else len(tokenizer.convert_tokens_to_string([first]).encode())
-    size = sum(len(text.encode()) for text in texts) - first_bytes
+    size = sum(len(text.encode()) for text in texts) - first_bytes * (encoder.bos is None)
     return {"base_loss": nats / targets, "bits_per_byte": nats / math.log(2) / max(size, 1)}
 
 
@@ -48,7 +49,7 @@ def instruction_loss(
     for prompt in prompts:
         if prompt.answer:
             with suppress(Unusable):
-                rows += encoder.row({"prompt": prompt.messages, "completion": prompt.answer})
+                rows += encoder.row(prompt.row(completion=prompt.answer))
     if not rows:
         return {}
     nats, targets = _total(model, rows, "Instruction loss")
@@ -58,6 +59,6 @@ def instruction_loss(
 def judge_loss(judge: CausalLM, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> Estimate | None:
     """The mean over texts of another model's loss on each, read as a new document."""
     encoder = _encoder(judge, tokenizer)
-    rows = [np.array([encoder.separator, *encoder.text(text)])[: encoder.max_length] for text in texts if text]
+    rows = [np.array(encoder.document(text))[: encoder.max_length] for text in texts if text]
     documents = [Tokens(ids, np.ones(len(ids))).document() for ids in rows]
     return mean(-logprobs.mean().item() for logprobs in score(judge, documents, "Judging"))

@@ -14,13 +14,13 @@ def best_against_worst(prompt: Prompt, scored: list[tuple[float, Answer]], encod
     if best is None or worst is None or best[0] <= worst[0] or best[1].text.strip() == worst[1].text.strip():
         return None
     sides = {"chosen": [message("assistant", best[1].text)], "rejected": [message("assistant", worst[1].text)]}
-    return {"prompt": prompt.messages, **sides, "score_chosen": best[0], "score_rejected": worst[0]}
+    return prompt.row(**sides) | {"score_chosen": best[0], "score_rejected": worst[0]}
 
 
 def _trainable(prompt: Prompt, answer: Answer, encoder: Encoder) -> bool:
     try:
         encoder.check(answer.text)
-        encoder.row({"prompt": prompt.messages, "completion": [message("assistant", answer.text)]})
+        encoder.row(prompt.row(completion=[message("assistant", answer.text)]))
     except Unusable:
         return False
     return bool(answer.text.strip())

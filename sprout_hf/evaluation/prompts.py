@@ -2,17 +2,17 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from transformers import PreTrainedTokenizerBase
 
-from sprout_hf.data.encoding import Encoder
 from sprout_hf.data.records import Message, Row
+from sprout_hf.data.shapes import TEMPLATE_COLUMNS
 from sprout_hf.data.sources import SPLITS
 from sprout_hf.data.splits import Corpus
 from sprout_hf.engine.sampler import Sampling, sample
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.models import CausalLM, context_of, stop_tokens
+from sprout_hf.loading.models import CausalLM, encoder_of, stop_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +21,10 @@ logger = logging.getLogger(__name__)
 class Prompt:
     messages: list[Message]
     answer: list[Message] | None = None  # the data's own, if it has one
+    for_template: Row = field(default_factory=dict)  # its tools, documents and `chat_template_kwargs`
+
+    def row(self, **answers: list[Message]) -> Row:
+        return {"prompt": self.messages, **answers, **self.for_template}
 
     @property
     def instruction(self) -> str:
@@ -42,18 +46,23 @@ def read_rows(corpus: Corpus, split: str) -> Iterator[Row]:
     finally:
         for line in corpus.tallies[split].describe_drops():
             logger.warning("Dropped: %s", line)
+        for line in corpus.notes.lines():
+            logger.warning("Note: %s", line)
     if not corpus.tallies[split].kept:
         raise corpus.nothing_usable(split)
 
 
 def as_prompt(row: Row) -> Prompt:
-    return Prompt(row["prompt"], row.get("completion") or row.get("chosen"))
+    for_template = {key: row[key] for key in TEMPLATE_COLUMNS if key in row}
+    return Prompt(row["prompt"], row.get("completion") or row.get("chosen"), for_template)
 
 
 def fitting(prompts: Sequence[Prompt], model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> list[Prompt]:
     """The prompts that leave this model room to answer."""
-    encoder = Encoder(tokenizer, context_of(model.config))
-    kept = [prompt for prompt in prompts if len(encoder.prompt(prompt.messages)) < encoder.max_length]
+    encoder = encoder_of(model, tokenizer)
+    kept = [
+        prompt for prompt in prompts if len(encoder.prompt(prompt.messages, prompt.for_template)) < encoder.max_length
+    ]
     if not kept:
         raise SproutError(f"no prompt fits the context of {encoder.max_length} tokens")
     if len(kept) < len(prompts):
@@ -72,8 +81,8 @@ def write_answers(
     each: int = 1,
 ) -> list[list[Answer]]:
     """`each` answers for every prompt. Answer j of prompt i has the seed `[seed, i, j]`."""
-    encoder, stops = Encoder(tokenizer, context_of(model.config)), stop_tokens(model, tokenizer)
-    ids = [tokens for prompt in prompts for tokens in [encoder.prompt(prompt.messages)] * each]
+    encoder, stops = encoder_of(model, tokenizer), stop_tokens(model, tokenizer)
+    ids = [tokens for prompt in prompts for tokens in [encoder.prompt(prompt.messages, prompt.for_template)] * each]
     seeds = [[seed, index, draw] for index in range(len(prompts)) for draw in range(each)]
     answers = []
     for completion, own_seed in zip(sample(model, ids, seeds, sampling, stops), seeds, strict=True):

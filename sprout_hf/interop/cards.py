@@ -78,6 +78,8 @@ def _snippet(record: Json, source: str, base: str | None) -> str:
         ]
     else:
         loading = [f"model = AutoModelForCausalLM.from_pretrained({source!r})"]
+    if stops := record.get("stop_tokens"):
+        loading.append(f"model.generation_config.eos_token_id = {stops}  # the base's own would not end a turn")
     if record["method"] == "pretrain":
         inputs = ['inputs = tokenizer("<|endoftext|>Once upon a time", return_tensors="pt")']
     else:

@@ -2,20 +2,24 @@
 
 from pathlib import Path
 
+import torch
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel, PreTrainedTokenizerBase, TokenizersBackend
 
 from sprout_hf.errors import SproutError
 from sprout_hf.interop.gguf_file import write_gguf
-from sprout_hf.loading.models import load_model, without_peft
+from sprout_hf.loading.models import load_config, load_model, without_peft
 from sprout_hf.storage import staged_file, staged_folder
 
 FORMATS = ("sprout", "llama", "gguf")
+DTYPES = ("auto", "float32", "bfloat16", "float16")
 _SHARED_FIELDS = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads
     max_position_embeddings rope_parameters rms_norm_eps tie_word_embeddings bos_token_id eos_token_id pad_token_id"""
 
 
-def export(name: str, out: Path, format: str = "sprout", half: bool = False) -> Path:
+def export(name: str, out: Path, format: str = "sprout", half: bool = False, dtype: str | None = None) -> Path:
     """Return what was written. For GGUF, `out` is a .gguf file or a folder for `model.gguf`."""
+    if dtype and (half or format == "gguf"):
+        raise SproutError(f"--dtype cannot be used with {'--half' if half else 'GGUF, which takes --half'}")
     if format == "gguf" and out.suffix == ".gguf":
         if out.exists():
             raise SproutError(f"{out} already exists; choose another name")
@@ -27,6 +31,8 @@ def export(name: str, out: Path, format: str = "sprout", half: bool = False) -> 
         if format == "gguf":
             write_gguf(model, tokenizer, staging / "model.gguf")
             return out / "model.gguf"
+        if dtype:  # only now, so that an adapter was merged in float32
+            model.to((load_config(name).dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype))
         model.save_pretrained(staging)
         if half:  # stored in half the space, but still loaded as float32, which a CPU runs far faster
             model.config.dtype = "float32"
@@ -36,7 +42,7 @@ def export(name: str, out: Path, format: str = "sprout", half: bool = False) -> 
 
 
 def _load(name: str, format: str, half: bool) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    merged, tokenizer = load_model(name, device="cpu")
+    merged, tokenizer = load_model(name, device="cpu", dequantize=True)
     model = without_peft(merged)
     if format == "gguf" and model.config.model_type != "sprout":
         raise SproutError(f"GGUF export is for Sprout models; for {model.config.model_type}, use llama.cpp's converter")

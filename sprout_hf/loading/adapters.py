@@ -1,10 +1,13 @@
 """Adapters: their base, merging, and the record that ties one to its base."""
 
+import re
 from pathlib import Path
+from typing import cast
 
+import numpy as np
 import torch
-from peft import PeftConfig, PeftModel
-from transformers import PreTrainedModel
+from peft import LoraModel, PeftConfig, PeftModel, load_peft_weights
+from transformers import GenerationConfig, PreTrainedModel
 
 from sprout_hf.assets import NANO, nano_path
 from sprout_hf.errors import SproutError, blame
@@ -42,6 +45,13 @@ def changes_one_end(adapter: PeftConfig) -> bool:
     return touches and not getattr(adapter, "ensure_weight_tying", False)
 
 
+def embedding_rows(name: str | Path, revision: str | None) -> int | None:
+    """How many tokens the adapter's own embedding or head has, if it has either."""
+    weights = load_peft_weights(locate(name), device="cpu", revision=revision)
+    ends = re.compile(r"(embed_tokens|wte|embed_in|word_embeddings|lm_head|embed_out)(\.\w*(base_layer))*\.weight$")
+    return next((len(tensor) for key, tensor in weights.items() if ends.search(key)), None)
+
+
 def untie_head(model: PreTrainedModel) -> None:
     """Give the head its own weights, so that an adapter on it, once merged, leaves the embedding alone."""
     head = model.get_output_embeddings()
@@ -52,7 +62,7 @@ def untie_head(model: PreTrainedModel) -> None:
 
 
 def merge(model: PeftModel) -> PreTrainedModel:
-    merged = model.merge_and_unload().requires_grad_(True)
+    merged = cast(PreTrainedModel, cast(LoraModel, model.base_model).merge_and_unload().requires_grad_(True))
     head, embedding = merged.get_output_embeddings(), merged.get_input_embeddings()
     merged.config.tie_word_embeddings = torch.equal(head.weight, embedding.weight)
     if merged.config.tie_word_embeddings:
@@ -67,9 +77,20 @@ def name_adapter_base(model: torch.nn.Module, folder: Path) -> None:
     config, base = PeftConfig.from_pretrained(str(folder)), str(model.get_base_model().name_or_path)
     config.base_model_name_or_path = NANO if base == nano_path() else base
     config.save_pretrained(str(folder))
+    model.generation_config.save_pretrained(folder)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank card, which names the base's local path
     if base and Path(base).is_dir():
         write_json(folder / BASE_RECORD, {"sha256": _weight_files_hash(base)})
+
+
+def stops_unknown_to_base(model: PeftModel) -> bool:
+    """Transformers opens an adapter with its base's generation config, and not with its own."""
+    base = cast(PreTrainedModel, model.get_base_model())
+    try:
+        known = GenerationConfig.from_pretrained(base.name_or_path).eos_token_id
+    except OSError:
+        known = getattr(base.config, "eos_token_id", None)
+    return not set(np.ravel(model.generation_config.eos_token_id)) <= set(np.ravel([known]))
 
 
 def _weight_files_hash(folder: str) -> str:

@@ -1,6 +1,7 @@
 """Load a model and its tokenizer from a path, a Hub id, an adapter or the embedded name."""
 
 import hashlib
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import cast
@@ -18,9 +19,11 @@ from transformers import (
 )
 
 import sprout_hf.model  # noqa: F401  (registers the Auto classes)
+from sprout_hf.data.chat import ChatFormat
 from sprout_hf.data.encoding import Encoder
+from sprout_hf.data.records import Unusable
 from sprout_hf.errors import SproutError, blame
-from sprout_hf.loading.adapters import adapter_config, base_of, changes_one_end, merge, untie_head
+from sprout_hf.loading.adapters import adapter_config, base_of, changes_one_end, embedding_rows, merge, untie_head
 from sprout_hf.loading.names import has_file, locate
 
 DEFAULT_CONTEXT = 512
@@ -89,6 +92,7 @@ def load_model(
     device: str | torch.device | None = None,
     quantization: BitsAndBytesConfig | None = None,
     keep_adapter: bool = False,
+    dequantize: bool = False,
     revision: str | None = None,
     trust_remote_code: bool = False,
     **options: object,
@@ -99,12 +103,13 @@ def load_model(
     """
     if quantization is not None and find_spec("bitsandbytes") is None:
         raise SproutError("8-bit and 4-bit loading need bitsandbytes: pip install bitsandbytes")
+    if quantization is not None:  # an explicit None would replace that of a model which was saved quantized
+        options["quantization_config"] = quantization
     tokenizer, adapter = load_tokenizer(name, revision, trust_remote_code), adapter_config(name, revision)
     with blame(f"cannot load the model {name}"):
         loaded = AutoModelForCausalLM.from_pretrained(
             base_of(name, adapter) if adapter else locate(name),
             revision=adapter.revision if adapter else revision,
-            quantization_config=quantization,
             output_loading_info=True,
             trust_remote_code=trust_remote_code,
             **{"dtype": torch.float32, "device_map": {"": device or best_device()}, **options},
@@ -116,14 +121,17 @@ def load_model(
             # On such a CPU, a first validation would repack 4-bit weights for good into a form that cannot be trained.
             if hasattr(module, "support_avx512bf16_for_cpu"):
                 vars(module)["support_avx512bf16_for_cpu"] = False
-        model.generation_config.eos_token_id = stop_tokens(model, tokenizer)
+        complete_stop_tokens(model, tokenizer)
+        if dequantize and is_quantized(model):
+            model = model.dequantize()
         if adapter:
+            rows = embedding_rows(name, revision) or count_embeddings(model)
+            if rows != count_embeddings(model):  # the adapter added tokens
+                model.resize_token_embeddings(rows, mean_resizing=False)
             if changes_one_end(adapter):
                 untie_head(without_peft(model))
-            if len(tokenizer) > count_embeddings(model):  # the adapter has rows for the new tokens
-                model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
             model = PeftModel.from_pretrained(model, locate(name), revision=revision, is_trainable=keep_adapter)
-            if not keep_adapter and quantization is None:
+            if not keep_adapter and not is_quantized(model):
                 model = merge(model)
     return model.eval(), tokenizer
 
@@ -133,6 +141,24 @@ def stop_tokens(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> list[int
     listed = model.generation_config.eos_token_id
     ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
     return [token for token in dict.fromkeys(ids) if token is not None]
+
+
+def complete_stop_tokens(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Make generation stop where the chat template ends a turn, which a base model's config may not know."""
+    ends = []
+    if tokenizer.chat_template and tokenizer.eos_token:
+        with suppress(Unusable):
+            ends = [tokenizer.convert_tokens_to_ids(token) for token in ChatFormat(tokenizer).stop_tokens]
+    model.generation_config.eos_token_id = list(dict.fromkeys([*stop_tokens(model, tokenizer), *ends]))
+
+
+def is_quantized(model: CausalLM) -> bool:
+    return getattr(without_peft(model), "hf_quantizer", None) is not None
+
+
+def encoder_of(model: CausalLM, tokenizer: PreTrainedTokenizerBase, max_length: int | None = None) -> Encoder:
+    """By default for prompts, which may fill the context."""
+    return Encoder(tokenizer, max_length or context_of(model.config), embeddings=count_embeddings(model))
 
 
 def weights_hash(model: torch.nn.Module) -> str:

@@ -3,23 +3,25 @@
 import hashlib
 import logging
 from collections.abc import Collection, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import torch
-from datasets import Dataset, Features, IterableDataset, Value
+from datasets import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase
 
-from sprout_hf.data.builder import FEATURES
+from sprout_hf.data import version_1
 from sprout_hf.data.encoding import Encoder
+from sprout_hf.data.files import Source, dataset_source, memory_source
 from sprout_hf.data.mapped import MappedRows
 from sprout_hf.data.records import Row
-from sprout_hf.data.settings import ReadOptions
-from sprout_hf.data.sources import SPLITS, Source, Sources, dataset_source, memory_source
+from sprout_hf.data.sources import SPLITS, Sources
 from sprout_hf.data.splits import Corpus, Example
-from sprout_hf.data.tally import Drop, Tally
+from sprout_hf.data.spool import Spool, features_of
+from sprout_hf.data.tally import Drop, Notes, Tally
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.models import CausalLM, context_of
+from sprout_hf.loading.models import CausalLM
 from sprout_hf.runs.settings import DatasetOptions
 from sprout_hf.runs.stock_data import load_mixture, load_unchecked
 from sprout_hf.storage import public_name
@@ -47,6 +49,7 @@ class Examples:
     hashes: dict[str, str] = field(default_factory=dict)
     drops: list[Drop] = field(default_factory=list)
     share_read: float = 1.0
+    notes: list[str] = field(default_factory=list)
 
     def note(self, drop: Drop) -> None:
         if len(self.drops) < _LISTED_DROPS:
@@ -63,7 +66,7 @@ def load_examples(
     limit: int | None = None,
 ) -> Examples:
     """Read, check and split `data_args.dataset_name`, or `rows` in its place, up to `limit` records a split."""
-    examples, tokenizing = Examples(_data_name(data_args, rows)), Tokenizing(args, tokenizer, context_of(model.config))
+    examples, tokenizing = Examples(_data_name(data_args, rows)), Tokenizing(args, tokenizer, model.config)
     if data_args.dataset_streaming or data_args.streaming:
         args.dataset_preparation = "trl"
         if args.max_steps < 0 or args.token_weigher:
@@ -83,12 +86,14 @@ def load_examples(
         _read_splits(examples, open_corpus(data_args, args, tokenizing.encoder, rows), tokenizing, limit)
     if data_args.replay_dataset:
         # The same share is held out as in pretraining, so that replay does not train on the base's validation set.
-        replay = Corpus([data_args.replay_dataset], "text", type(data_args)(exclude=data_args.exclude))
+        options = _as_the_run_began(type(data_args)(exclude=data_args.exclude), args)
+        replay = Corpus([data_args.replay_dataset], "text", options)
         examples.replay, examples.hashes["replay"] = _read(replay, "train", tokenizing, limit, plain_text=True)
         if examples.replay is None:
             raise replay.nothing_usable("train")
         for line in replay.tallies["train"].describe_drops():
             logger.warning("Dropped from replay: %s", line)
+        examples.notes += replay.notes.lines()
     return examples
 
 
@@ -109,9 +114,22 @@ def open_corpus(
         data = options.dataset_name
     else:
         data = str(options.task.samples[args.purpose])
-        if options.validation_fraction == ReadOptions.validation_fraction:
+        if options.validation_fraction is None:
             options.validation_fraction = _SAMPLE_VALIDATION_FRACTION
-    return Corpus([data], args.purpose, options, encoder, data_seed(args), workers=workers(args))
+    corpus = Corpus(
+        [data], args.purpose, _as_the_run_began(options, args), encoder, data_seed(args), workers=workers(args)
+    )
+    if rows is None and not options.datasets and options.dataset_name is None:
+        corpus.notes = Notes()  # the sample is read as it is meant
+    return corpus
+
+
+def _as_the_run_began(options: DatasetOptions, args: RecipeConfig) -> DatasetOptions:
+    if args.origin.version_1:
+        options.as_version_1 = True
+        if options.validation_fraction is None:
+            options.validation_fraction = version_1.VALIDATION_FRACTION
+    return options
 
 
 def _data_name(data_args: DatasetOptions, rows: Collection[Row] | None) -> str:
@@ -132,19 +150,18 @@ def _read_splits(examples: Examples, corpus: Corpus, tokenizing: Tokenizing, lim
             raise corpus.nothing_usable(split)
     if limit and corpus.tallies["train"].source >= limit:
         examples.share_read = corpus.share_read
+    examples.notes += corpus.notes.lines()
 
 
 def _read(
     corpus: Corpus, split: str, tokenizing: Tokenizing, limit: int | None, plain_text: bool = False
 ) -> tuple[Dataset | None, str]:
     """A split's rows, and the hash of their tokens."""
-    columns = {name: kind for features in FEATURES.values() for name, kind in features.items()}
-    rows = MappedRows(Features(columns | dict.fromkeys(corpus.task.prompt_columns, Value("string"))))
-    digest, training = hashlib.sha256(), split == "train"
+    spool, digest, training = Spool(), hashlib.sha256(), split == "train"
 
     def kept() -> Iterator[Example]:
         for example in corpus.examples(split, limit):
-            rows.add(example.row)
+            spool.add(example.row)
             yield example
 
     def hashed() -> Iterator[Sequences]:
@@ -153,9 +170,11 @@ def _read(
                 digest.update(sequence.ids.tobytes() + sequence.weights.tobytes())
             yield sequences
 
-    with rows:
-        tokens = tokenizing.store(hashed(), training, plain_text)
-    if tokens is None:
-        return None, digest.hexdigest()
+    with closing(spool):
+        if (tokens := tokenizing.store(hashed(), training, plain_text)) is None:
+            return None, digest.hexdigest()
+        with MappedRows(features := features_of([spool])) as rows:
+            for row in spool.stored(features):
+                rows.add(row)
     tokenizing.remember(rows.dataset, tokens, training, plain_text)
     return rows.dataset, digest.hexdigest()

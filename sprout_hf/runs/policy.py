@@ -11,9 +11,19 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 from trl import clone_chat_template, get_peft_config, get_quantization_config
 
+from sprout_hf.data.encoding import no_embedding
 from sprout_hf.data.sources import SPLITS
 from sprout_hf.errors import SproutError, blame
-from sprout_hf.loading.models import CausalLM, load_model, load_tokenizer, stop_tokens, without_peft
+from sprout_hf.loading.models import (
+    CausalLM,
+    complete_stop_tokens,
+    count_embeddings,
+    is_quantized,
+    load_model,
+    load_tokenizer,
+    stop_tokens,
+    without_peft,
+)
 from sprout_hf.loading.names import locate
 from sprout_hf.model import SproutConfig, SproutForCausalLM, SproutTokenizer
 from sprout_hf.runs.examples import open_corpus
@@ -47,9 +57,19 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
     )
     set_seed(args.seed)
     added_tokens = _set_chat_format(model, tokenizer, args)
+    if (embeddings := count_embeddings(model)) < len(tokenizer):
+        if model_args.resize_token_embeddings:
+            added_tokens = list(range(embeddings, len(tokenizer)))
+            model.resize_token_embeddings(len(tokenizer))
+        elif (last := max(tokenizer.pad_token_id or 0, tokenizer.eos_token_id or 0)) >= embeddings:
+            raise no_embedding(tokenizer, last, embeddings)
+    if is_quantized(model) and not model_args.use_peft:
+        raise SproutError(
+            f"{model_args.model_name_or_path} is quantized, so only an adapter can be trained: --use_peft"
+        )
     if isinstance(model, PeftModel):
         if added_tokens:
-            raise SproutError("--chat_template_path adds tokens, which this adapter cannot train; merge it first")
+            raise SproutError("the new tokens need embeddings, which this adapter cannot train; merge it first")
         logger.info("Training the adapter further, with its own rank and targets.")
     elif model_args.use_peft:
         model = _add_lora(model, model_args, options["revision"], added_tokens)
@@ -73,18 +93,30 @@ def _set_chat_format(model: CausalLM, tokenizer: PreTrainedTokenizerBase, args: 
                 added = clone_chat_template(without_peft(model), tokenizer, locate(source))[2]
         vars(args)["chat_template_path"] = None
     model.generation_config.eos_token_id = list(dict.fromkeys([*stop_tokens(model, tokenizer), *stops]))
+    complete_stop_tokens(model, tokenizer)
     return added
 
 
 def _add_lora(model: PreTrainedModel, model_args: ModelArguments, revision: str | None, added: list[int]) -> PeftModel:
     config = cast(LoraConfig, get_peft_config(model_args))
     config.revision = revision
+    both = (model.get_input_embeddings(), model.get_output_embeddings())
+    ends = [name.rpartition(".")[2] for name, module in model.named_modules() if module in both]
     if added:  # as in TRL, both ends learn the new tokens
-        config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or []), "embed_tokens", "lm_head"]))
-    if model.config.tie_word_embeddings and {"embed_tokens", "lm_head"} & set(config.modules_to_save or []):
+        config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or []), *ends]))
+    if model.config.tie_word_embeddings and set(ends) & set(config.modules_to_save or []):
         config.ensure_weight_tying = True
     with blame("cannot add LoRA"):
-        return get_peft_model(model, config)
+        adapted = get_peft_model(model, config)
+    names = [name for name, _ in adapted.named_modules()]
+    for kind, wanted in (
+        ("target", model_args.lora_target_modules),
+        ("module to save", model_args.lora_modules_to_save),
+    ):
+        listed = wanted if isinstance(wanted, list) else []  # PEFT checks a single one itself
+        if unmatched := [own for own in listed if not any(name.endswith(f".{own}") for name in names)]:
+            logger.warning("This model has no LoRA %s named %s.", kind, ", ".join(unmatched))
+    return adapted
 
 
 def new_policy(

@@ -84,19 +84,19 @@ def _answered(trainer: SproutTrainer, examples: Examples) -> Answered:
     rows = examples.train
     if rows is None or not trainer.tokenizes(trainer.args, rows) or "prompt" not in rows.column_names:
         return []
-    tokenizer = trainer.processing_class
-    tokens = trainer.tokenizing(trainer.args, tokenizer)(rows, training=True)  # before any packing
-    return [
-        (
-            cast(
-                list[int], tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, return_dict=False)
-            ),
-            sequence,
+    tokenizing, answered = trainer.tokenizing(trainer.args, trainer.processing_class), []
+    for row in islice(rows, _CHECKED_ROWS):
+        if not row["prompt"]:
+            continue
+        # The row's last sequence, which holds its last answer, and before any packing.
+        sequences = tokenizing.encoder.row(row)[-1 - trainer.paired :]
+        stored = cast(Dataset, tokenizing.store([sequences], training=True))
+        messages = row["prompt"] + (row.get("completion") or [])[:-1]
+        prompt = trainer.processing_class.encode(
+            tokenizing.encoder.chat.prompt(messages, row), add_special_tokens=False
         )
-        for row, own in islice(zip(rows, tokens, strict=True), _CHECKED_ROWS)
-        for sequence in sequences_of(trainer, own)
-        if row["prompt"]
-    ]
+        answered += [(prompt, sequence) for sequence in sequences_of(trainer, stored[0])]
+    return answered
 
 
 def _trial_rows(trainer: SproutTrainer, count: int) -> list[Row]:
@@ -127,10 +127,11 @@ def _answer_labels(trainer: SproutTrainer, answered: Answered) -> str | None:
 
 
 def _no_other_labels(trainer: SproutTrainer, answered: Answered, rows: list[Row]) -> str | None:
+    stops = stop_tokens(trainer.model, trainer.processing_class)
     for prompt, sequence in answered:
-        labels = sequence.weights[: len(prompt)]
-        earlier_answers_count = getattr(trainer.args, "assistant_only_loss", False)
-        if (labels[[0, 1, -1]] if earlier_answers_count else labels).any():
+        labelled = sequence.weights[: len(prompt)] != 0
+        ends = sequence.ids[: len(prompt)][labelled & ~np.r_[labelled[1:], False]]
+        if labelled[[0, -1]].any() or not set(ends.tolist()) <= set(stops):  # earlier answers may be trained
             return "a token of the prompt has a label"
     inputs = trainer.model_inputs(trainer.data_collator(rows))
     padding = inputs["labels"][inputs["attention_mask"] == 0] if "attention_mask" in inputs else torch.tensor([])

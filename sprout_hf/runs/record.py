@@ -7,6 +7,7 @@ import subprocess
 import uuid
 from collections.abc import Collection
 from dataclasses import asdict
+from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from datasets import Dataset
 from peft import PeftModel
 
 import sprout_hf
-from sprout_hf.errors import SproutError
+from sprout_hf.errors import SproutError, blame
+from sprout_hf.loading.adapters import stops_unknown_to_base
 from sprout_hf.loading.models import weights_hash
 from sprout_hf.runs.examples import Examples
 from sprout_hf.runs.machine import describe_device
@@ -23,6 +25,7 @@ from sprout_hf.runs.reporting import summarise
 from sprout_hf.runs.settings import ModelSettings
 from sprout_hf.storage import Json
 from sprout_hf.trainers.base import SproutTrainer
+from sprout_hf.trainers.configs import Origin
 
 _TRAINED_ROWS = "trained rows"  # as the trainer has them, after any edits
 _LIBRARIES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers")
@@ -33,14 +36,19 @@ def describe_run(trainer: SproutTrainer, base: str | None, model_args: ModelSett
     model_settings = asdict(model_args)
     for path in ("model_name_or_path", "tokenizer_name"):  # their content is compared, not where they lie
         model_settings.pop(path, None)
+    model_settings.pop("resize_token_embeddings", None)  # it shows in the weights' hash
     if not model_settings.get("use_peft", True):
         model_settings = {"use_peft": False, "dtype": model_settings["dtype"]}
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else json.dumps(tokenizer.get_vocab())
+    own_stops = isinstance(model, PeftModel) and stops_unknown_to_base(model)
     record = {
         "method": args.method,
         "id": uuid.uuid4().hex[:12],
+        "began": args.origin.began,
         "base_model": base,
         "adapter": isinstance(model, PeftModel),
+        # For an adapter whose base would not stop at them all.
+        "stop_tokens": model.generation_config.eos_token_id if own_stops else None,
         "model_type": model.config.model_type,
         "parameters": model.num_parameters(),
         "trainable_parameters": model.num_parameters(only_trainable=True),
@@ -63,6 +71,13 @@ def describe_run(trainer: SproutTrainer, base: str | None, model_args: ModelSett
         "results": None,
     }
     return json.loads(json.dumps(record))  # as it will be read back
+
+
+def origin_of(record: Json, path: Path) -> Origin:
+    """The first release's records name no sampler, and have only their file's date."""
+    with blame(f"{path} is not a run's record"):
+        began = record.get("began") or datetime.fromtimestamp(path.stat().st_mtime).isoformat(timespec="seconds")
+        return Origin(began, version_1="train_sampling_strategy" not in record["settings"])
 
 
 def require_same_run(saved: Json, current: Json, rare_settings: Collection[str], folder: Path) -> None:

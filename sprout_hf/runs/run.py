@@ -23,7 +23,7 @@ from sprout_hf.runs import checkpoints
 from sprout_hf.runs.examples import Examples
 from sprout_hf.runs.folder import claimed
 from sprout_hf.runs.guards import FiniteGuard
-from sprout_hf.runs.record import describe_run, final_results, require_same_run
+from sprout_hf.runs.record import describe_run, final_results, origin_of, require_same_run
 from sprout_hf.runs.reporting import Console, MetricsFile, announce
 from sprout_hf.runs.saving import Saver
 from sprout_hf.runs.settings import ModelSettings
@@ -32,7 +32,7 @@ from sprout_hf.runs.uploads import Uploader
 from sprout_hf.runs.version_1 import keeping_row_order
 from sprout_hf.storage import Json, public_name, read_json, write_json, write_text
 from sprout_hf.trainers.base import SproutTrainer
-from sprout_hf.trainers.configs import RecipeConfig
+from sprout_hf.trainers.configs import Origin, RecipeConfig
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,11 @@ class Run:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
-        self._on_writer(lambda: self._cleanup.enter_context(claimed(self.folder, self._resumes)))
+        try:
+            self.args.origin = self._on_writer(self._claim)
+        except BaseException:
+            self._cleanup.__exit__(*sys.exc_info())
+            raise
         # The run uploads and answers SIGTERM by itself, with sealed checkpoints.
         self._cleanup.enter_context(overriding(self.args, push_to_hub=False, enable_jit_checkpoint=False))
         return self
@@ -107,6 +111,17 @@ class Run:
             raise Interrupted(stopper.signal)
         return None
 
+    def _claim(self) -> Origin:
+        """Take the folder, and see whether this run began earlier. Its data is read as it was then."""
+        self._cleanup.enter_context(claimed(self.folder, self._resumes))
+        if self._uploader and self._resumes and not (self.folder / RUN_FILE).exists():
+            self._uploader.fetch_checkpoint(self.folder)
+        if (path := self.folder / RUN_FILE).exists():
+            return origin_of(read_json(path), path)
+        if self._asked_for and (path := self._asked_for / checkpoints.MANIFEST).exists():
+            return origin_of(read_json(path).get("run", {}), path)
+        return self.args.origin
+
     def _is_own(self, checkpoint: Path | None) -> bool:
         return checkpoint is not None and checkpoint.resolve().parent == self.folder.resolve()
 
@@ -129,8 +144,6 @@ class Run:
         name = getattr(self.model_args, "model_name_or_path", None)
         record = describe_run(self.trainer, name and public_name(name), self.model_args, examples)
         announce(self.trainer, record["base_model"] or "a new Sprout model", examples)
-        if self._uploader and self._resumes and not (self.folder / RUN_FILE).exists():
-            self._uploader.fetch_checkpoint(self.folder)
         if (self.folder / RUN_FILE).exists():
             return self._continue(record)
         checkpoint = self._checkpoint_elsewhere(record)
@@ -196,7 +209,7 @@ class Run:
         with (
             overriding(trainer.args, eval_on_start=trainer.args.eval_on_start and not checkpoint),
             overriding(trainer.seam, before_micro_batch=stopper.check),
-            keeping_row_order(trainer, self.record),
+            keeping_row_order(trainer),
             self._tracker_run(),
             saver.in_charge(),
         ):
@@ -252,6 +265,12 @@ class Run:
         if best and checkpoints.step_of(best) != results["steps"]:
             note = f" (from {best})" if self.args.load_best_model_at_end else f" (validation was best at {best})"
         logger.info("%-9s %s%s", "saved", self.folder, note)
+        if stops := self.record.get("stop_tokens"):
+            logger.warning(
+                "Note: Transformers gives an adapter its base's stop tokens; "
+                "pass eos_token_id=%s to `generate`, or merge it with `sprout export`.",
+                stops,
+            )
         if self._uploader:
             self._uploader.send_model(self.folder)
         return results

@@ -35,6 +35,9 @@ class DatasetOptions(ReadOptions):
 class ModelArguments(ModelConfig):
     model_name_or_path: str = option(NANO, "A folder, a Hub id, an adapter, or the embedded sprout-nano.")
     lora_dropout: float = option(0.0, "LoRA's dropout. Above 0, a CPU runs micro-batches one at a time.")
+    resize_token_embeddings: bool = field(
+        default=False, kw_only=True, metadata={"help": "Give the model an embedding for each token that lacks one."}
+    )
 
     def __post_init__(self) -> None:
         if (self.load_in_8bit or self.load_in_4bit) and not self.use_peft:

@@ -1,4 +1,4 @@
-"""What a run that began under the first release keeps when it is resumed."""
+"""The row order of a run that began under the first release. `data/version_1.py` keeps its rows."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -7,13 +7,11 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from sprout_hf.overriding import overriding
-from sprout_hf.storage import Json
 from sprout_hf.trainers.base import SproutTrainer, data_seed
 
 
-def keeping_row_order(trainer: SproutTrainer, record: Json) -> AbstractContextManager:
-    """A later record names `Trainer`'s sampler."""
-    if "train_sampling_strategy" in record["settings"]:
+def keeping_row_order(trainer: SproutTrainer) -> AbstractContextManager:
+    if not trainer.args.origin.version_1:
         return nullcontext()
     return overriding(trainer, _get_train_sampler=lambda dataset: _RowOrder(trainer))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sprout_hf.data.readers.documents import ANYWHERE, SEPARATOR, read_documents
 from sprout_hf.data.readers.textfile import TextFile
-from sprout_hf.data.records import Row, Unusable
+from sprout_hf.data.records import Entry, Row, Unusable
 from sprout_hf.stories.format import FIELDS
 
 _SEPARATOR_LINE = re.compile(rf"^[ \t]*{re.escape(SEPARATOR)}[ \t]*(?=\n)", re.MULTILINE)
@@ -13,7 +13,7 @@ _KEYS = {label: key for key, label in FIELDS.items()} | {"Story": "story"}
 _HEADER = re.compile(rf"^({'|'.join(_KEYS)}):(.*)\n?", re.MULTILINE)
 
 
-def read_stories(file: TextFile) -> Iterator[tuple[int, Row | Unusable]]:
+def read_stories(file: TextFile) -> Iterator[Entry]:
     start = file.peek()
     pieces = [piece for piece in start.split(SEPARATOR) if piece.strip()]
     labels = [{label for label, _ in _HEADER.findall(piece)} for piece in pieces]

@@ -3,7 +3,6 @@
 import datasets
 import evaluate
 
-from sprout_hf.data.builder import Features
 from sprout_hf.evaluation.intervals import Estimate, mean, proportion
 from sprout_hf.stories.scoring import four_grams, score_story
 
@@ -11,7 +10,7 @@ _TEXT = datasets.Value("string")
 
 
 class _StoryMetric(evaluate.Metric):
-    inputs: Features
+    inputs: dict[str, datasets.Value | datasets.List]
 
     def __init__(self, **options: object) -> None:
         super().__init__(**{"keep_in_memory": True, **options})  # so that two of them never share a cache file

@@ -10,9 +10,7 @@ from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
-import datasets
-
-from sprout_hf.data.builder import FEATURES, write_card, write_splits
+from sprout_hf.data.builder import write_card, write_splits
 from sprout_hf.data.encoding import Encoder
 from sprout_hf.data.sources import STATS_FILE
 from sprout_hf.engine.sampler import Sampling
@@ -72,8 +70,7 @@ def make_pairs(
 
         counts: dict[str, float] = {"prompts": len(drawn), "pairs": len(pairs), "skipped": len(drawn) - len(pairs)}
         counts["mean_reward"] = round(fmean(rewards), 4)
-        scores = dict.fromkeys(("score_chosen", "score_rejected"), datasets.Value("float64"))
-        files = write_splits(staging, {"train": pairs}, FEATURES["preference"] | scores)
+        files = write_splits(staging, {"train": pairs})
         settings = {"model": public_name(name), "source": public_name(prompts), "seed": seed}
         settings |= asdict(options) | asdict(sampling)
         write_json(staging / STATS_FILE, {"train": counts, "settings": settings})

@@ -40,5 +40,5 @@ def mix_words(prompts: Sequence[Prompt], seed: int) -> list[Prompt]:
         line = re.search(r"(?m)^Words: (.*)$", prompt.instruction)
         text = prompt.instruction
         text = text[: line.start(1)] + ", ".join(words) + text[line.end(1) :] if line and words else text
-        mixed.append(Prompt([*prompt.messages[:-1], message("user", text)]))
+        mixed.append(Prompt([*prompt.messages[:-1], message("user", text)], for_template=prompt.for_template))
     return mixed

@@ -1,17 +1,18 @@
 """The story task for the reader: its files, its columns, and instructions for plain stories."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from sprout_hf.assets import SAMPLE_PAIRS, SAMPLE_STORIES
-from sprout_hf.data.messages import as_text, check_exchange, message
+from sprout_hf.data.messages import as_content, check_exchange, message
 from sprout_hf.data.readers.textfile import TextFile
-from sprout_hf.data.records import Row, Unusable
+from sprout_hf.data.records import Entry, Row, Unusable
 from sprout_hf.data.settings import ReadOptions
 from sprout_hf.data.shapes import Purpose, Shape, read_prompt
 from sprout_hf.data.splits import Corpus
 from sprout_hf.data.task import HubFiles, Task
+from sprout_hf.data.values import Fields, as_text, is_blank
 from sprout_hf.errors import SproutError
 from sprout_hf.options import option
 from sprout_hf.stories.derive import Deriver, WordSlots
@@ -47,23 +48,22 @@ class StoryCorpus(Corpus):
     default_options = StoryOptions
 
 
-def _fields(row: Row) -> dict[str, str]:
-    def text(key: str) -> str:
-        value = row.get(key)
+def _fields(row: Fields) -> dict[str, str]:
+    def text(value: object) -> str:
         if isinstance(value, list) and all(isinstance(item, str) for item in value):
-            return ", ".join(value).strip()
-        return as_text(value, key).strip()
+            return ", ".join(value)
+        return as_text(value)
 
-    return {key: text(key) for key in FIELDS}
+    return {key: text(row.take(key)).strip() if key in row.left else "" for key in FIELDS}
 
 
-def _story(row: Row) -> Row:
-    if not (story := as_text(row["story"], "story").strip()):
+def _story(row: Fields) -> Row:
+    if not (story := as_content(row.take("story"))).strip():
         raise Unusable("the story is empty")
     return {"text": story, **_fields(row)}
 
 
-def _request(row: Row) -> Row:
+def _request(row: Fields) -> Row:
     return {"prompt": check_exchange(read_prompt(row) or [message("user", format_instruction(_fields(row)))])}
 
 
@@ -73,17 +73,16 @@ def _instructed(task: str, fields: Row, story: str) -> Row:
     return {"prompt": prompt, "completion": [message("assistant", story)], **fields}
 
 
-_STORIES = Shape("stories", "text", 1, frozenset(["story"]), _story)
+_STORIES = Shape("stories", "text", 1, ("story",), _story)
 
 
 class StoryTask(Task):
     shapes = (
         _STORIES,
-        *(Shape("story fields", "prompt", rank, frozenset([key]), _request) for rank, key in enumerate(FIELDS, 7)),
+        *(Shape("story fields", "prompt", rank, (key,), _request) for rank, key in enumerate(FIELDS, 30)),
     )
     columns = ("story", *FIELDS)
     aliases = {"random_sentence": "sentence"}
-    prompt_columns = tuple(FIELDS)
     hub_files = {
         "roneneldan/TinyStoriesInstruct": HubFiles(
             "ee050ed1f8720795be342921335e821856a2b42e",
@@ -103,11 +102,18 @@ class StoryTask(Task):
     def rows_per_text(self) -> int:
         return self.options.draws + self.options.drills
 
-    def read_text(self, file: TextFile) -> Iterator[tuple[int, Row | Unusable]]:
+    def read_text(self, file: TextFile) -> Iterator[Entry]:
         return read_stories(file)
 
     def makes_prompts(self, shape: Shape) -> bool:
         return self._derives(by_default=shape is _STORIES)
+
+    def advice(self, shape: Shape, records: Sequence[Row], purpose: Purpose) -> str | None:
+        instructed = any(not is_blank(record.get(key, "")) for record in records for key in FIELDS)
+        asked = self.options.derive_instructions is not None or purpose in ("text", "prompts")
+        if shape is not _STORIES or instructed or asked:
+            return None
+        return f'read as stories, each the answer to "{STORY_TASK}"; for plain text, pass --derive_instructions false'
 
     def expander(self, purpose: Purpose, split: str, seed: int, texts: Iterable[str]) -> Callable[[Row], list[Row]]:
         options = self.options
@@ -121,7 +127,7 @@ class StoryTask(Task):
 
     def origin(self, row: Row) -> Row:
         instructed = "completion" in row and row["prompt"][-1]["content"].startswith(STORY_TASK)
-        return {"text": row["completion"][0]["content"]} if instructed else row
+        return {"text": row["completion"][-1]["content"]} if instructed else row
 
     def _derives(self, by_default: bool) -> bool:
         return by_default if self.options.derive_instructions is None else self.options.derive_instructions

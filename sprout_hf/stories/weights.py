@@ -29,11 +29,13 @@ class Emphasis:
 
     def __call__(self, instruction: str, pieces: list[str]) -> np.ndarray:
         asked, weights = parse_instruction(instruction), np.ones(len(pieces), np.float32)
-        answer, ends = "".join(pieces), np.cumsum([len(piece) for piece in pieces])
+        answer, lengths = "".join(pieces), np.array([len(piece) for piece in pieces])
+        starts, following = lengths.cumsum() - lengths, np.where(lengths, lengths.cumsum(), len(answer) + 1)
+        ends = np.minimum.accumulate(following[::-1])[::-1]  # a piece of a character ends where the character does
 
         def tokens_of(start: int, end: int) -> slice:
             start -= answer[start - 1 : start] == " "  # that space may be a token of its own, which begins the word
-            return slice(np.searchsorted(ends, start, "right"), np.searchsorted(ends, end, "left") + 1)
+            return slice(np.searchsorted(ends, start, "right"), np.searchsorted(starts, end, "left"))
 
         for word in split_words(asked.get("words", "")):
             for count, found in enumerate(word_pattern(word).finditer(answer)):

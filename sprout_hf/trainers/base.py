@@ -18,7 +18,7 @@ from transformers import (
 
 from sprout_hf.assets import NANO, nano_path
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.models import CausalLM, context_of, load_config
+from sprout_hf.loading.models import CausalLM, complete_stop_tokens, context_of, load_config
 from sprout_hf.overriding import overriding
 from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.trainers.muon import MuonWithAdamW
@@ -49,9 +49,10 @@ class SproutTrainer(WholeUpdates):
             return
 
         model = given["model"]
-        self._context = context_of(
-            load_config(model, args.trust_remote_code) if isinstance(model, str) else model.config
-        )
+        self._config = load_config(model, args.trust_remote_code) if isinstance(model, str) else model.config
+        self._context = context_of(self._config)
+        if isinstance(model, str) and getattr(args, "chat_template_path", None):
+            self._config.get_text_config().vocab_size = None  # TRL will resize the model that it loads
         if given.get("eval_dataset") is None:
             if args.load_best_model_at_end or args.save_strategy == "best":
                 raise SproutError("the best model is chosen by validation, and this data has no rows for that")
@@ -60,6 +61,8 @@ class SproutTrainer(WholeUpdates):
         # Without its own seed, the order of the rows would follow the last call of `torch.manual_seed`.
         with overriding(args, data_seed=data_seed(args)), self.setting_up(args, given):
             super().__init__(**given)
+        if isinstance(self.processing_class, PreTrainedTokenizerBase):
+            complete_stop_tokens(self.model, self.processing_class)
         attach_seam(self, args.micro_batch_tokens, even_if_uncovered=True)
         self.schedule = Schedule(args)
         callbacks = self.callback_handler.callbacks
@@ -88,7 +91,7 @@ class SproutTrainer(WholeUpdates):
     def tokenizing(self, args: TrainingArguments, tokenizer: PreTrainedTokenizerBase | ProcessorMixin) -> Tokenizing:
         if not isinstance(args, RecipeConfig) or not isinstance(tokenizer, PreTrainedTokenizerBase):
             raise SproutError("a processor's rows are for TRL to prepare; pass --dataset_preparation trl")
-        return Tokenizing(args, tokenizer, self._context)
+        return Tokenizing(args, tokenizer, self._config)
 
     def tokenizes(self, args: TrainingArguments, dataset: object) -> bool:
         """Whether the package turns these rows into tokens. A stream, and rows that have tokens, are left to TRL."""

@@ -2,7 +2,8 @@
 
 import math
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -43,6 +44,18 @@ _CHOICES = {
     "dataset_preparation": ("sprout", "trl"),
     "truncation_mode": (None, "keep_start", "keep_end"),
 }
+
+
+@dataclass(frozen=True)
+class Origin:
+    """When a run began, and whether under the first release. A resumed run keeps both."""
+
+    began: str = field(default_factory=lambda: datetime.now().isoformat(timespec="seconds"))
+    version_1: bool = False
+
+    @property
+    def date(self) -> datetime:
+        return datetime.fromisoformat(self.began)
 
 
 @dataclass
@@ -90,6 +103,7 @@ class RecipeConfig(TrainingArguments):
 
     def __post_init__(self) -> None:
         self._validate()
+        self.origin = Origin()
         self.output_dir = str(Path(self.output_dir or self._new_output_dir()).expanduser())
         self._fit_the_device()
         if self.activation_checkpointing is None and self.gradient_checkpointing is None:

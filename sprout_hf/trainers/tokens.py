@@ -7,15 +7,16 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 from datasets import Dataset, Features, List, Value
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from sprout_hf.data.encoding import IGNORE, Encoder, Tokens
+from sprout_hf.data.files import dataset_source
 from sprout_hf.data.mapped import MappedRows
 from sprout_hf.data.records import Row
 from sprout_hf.data.settings import ReadOptions
-from sprout_hf.data.sources import dataset_source
 from sprout_hf.data.splits import Corpus, Example
-from sprout_hf.loading.models import row_limit
+from sprout_hf.data.version_1 import Version1Encoder
+from sprout_hf.loading.models import context_of, row_limit
 from sprout_hf.trainers.configs import RecipeConfig
 
 logger = logging.getLogger(__name__)
@@ -68,24 +69,27 @@ class Tokenizing:
     # `load_examples` needs a row's tokens to know whether it fits. They are kept for as long as its dataset lives.
     _known: WeakKeyDictionary[Dataset, tuple[object, Dataset]] = WeakKeyDictionary()
 
-    def __init__(self, args: RecipeConfig, tokenizer: PreTrainedTokenizerBase, context: int) -> None:
-        self.args, self.limit = args, row_limit(context, args.max_length)
+    def __init__(self, args: RecipeConfig, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
+        self.args, self.limit = args, row_limit(context_of(config), args.max_length)
         splits_rows = getattr(args, "packing", False) and getattr(args, "packing_strategy", None) != "bfd"
         every_turn = getattr(args, "assistant_only_loss", False)
-        self.encoder = Encoder(
+        self.encoder = (Version1Encoder if args.origin.version_1 else Encoder)(
             tokenizer,
             2**62 if splits_rows else self.limit,
             every_turn,
             args.token_weigher,
             truncation=None if args.drops_long_rows else args.truncation_mode,
             whole_rows=args.method == "sft" and getattr(args, "completion_only_loss", None) is False and not every_turn,
+            date=args.origin.date,
+            embeddings=config.get_text_config().vocab_size,
         )
 
     def sequences(self, examples: Iterable[Example], training: bool, plain_text: bool = False) -> Iterator[Sequences]:
         if plain_text or self.args.purpose == "text":
             return ((window,) for window in self.encoder.windows((e.row["text"] for e in examples), self.limit))
         # Validation is not weighted, so that its loss can be compared between runs.
-        return (tuple(t if training else Tokens(t.ids, np.sign(t.weights)) for t in e.tokens) for e in examples)
+        rows = (tuple(t if training else Tokens(t.ids, np.sign(t.weights)) for t in e.tokens) for e in examples)
+        return rows if self.args.purpose == "preference" else ((sequence,) for row in rows for sequence in row)
 
     def store(self, rows: Iterable[Sequences], training: bool, plain_text: bool = False) -> Dataset | None:
         layout = _SFT if plain_text else _LAYOUTS[self.args.method]
@@ -107,6 +111,7 @@ class Tokenizing:
         if tokens is not None and key == self._key(rows, training, plain_text):
             return tokens
         options = ReadOptions(validation_fraction=0, keep_duplicates=True, columns=text_column(self.args, rows))
+        options.as_version_1 = self.args.origin.version_1
         purpose = "text" if plain_text else self.args.purpose
         corpus = Corpus(
             [dataset_source(rows, "the dataset")], purpose, options, self.encoder, workers=workers(self.args)
@@ -116,13 +121,15 @@ class Tokenizing:
             raise corpus.nothing_usable("train")
         for line in corpus.tallies["train"].describe_drops():
             logger.warning("Dropped: %s", line)
+        for line in corpus.notes.lines():
+            logger.warning("Note: %s", line)
         return tokens
 
     def _key(self, rows: Dataset, training: bool, plain_text: bool) -> object:
         encoder, tokenizer = self.encoder, self.encoder.tokenizer
         rules = (encoder.max_length, encoder.every_turn, encoder.weigher, encoder.truncation, encoder.whole_rows)
         vocabulary = (id(tokenizer), len(tokenizer), tokenizer.chat_template, tokenizer.eos_token)
-        return self.args.method, training, plain_text, rows.format, rules, vocabulary
+        return self.args.method, training, plain_text, rows.format, self.args.origin, rules, vocabulary
 
 
 def text_column(args: RecipeConfig, rows: Dataset | None = None) -> str | None:

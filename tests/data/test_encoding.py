@@ -2,6 +2,7 @@ import copy
 
 import pytest
 from helpers import assistant, user
+from templates import tokenizer_for
 
 from sprout_hf import SproutError, story_instruction
 from sprout_hf.data.encoding import Encoder
@@ -56,3 +57,23 @@ def test_emphasis_falls_on_the_requested_tokens(tokenizer):
 def test_a_prompt_with_a_control_token_is_refused(tokenizer):
     with pytest.raises(SproutError, match=r"control token <\|end\|>"):
         Encoder(tokenizer, 99).prompt([user("a<|end|>")])
+
+
+@pytest.mark.parametrize("word", ["über", "café", "小猫"])
+def test_emphasis_covers_every_byte_of_a_word(tokenizer, word):
+    row = {"prompt": [user(story_instruction(words=word))], "completion": [assistant(f"Él saw {word} €.")]}
+    (tokens,) = Encoder(tokenizer, 199, weigher=Emphasis(8)).row(row)
+    assert trained(tokenizer, tokens, 8) == f" {word}"
+
+
+def test_a_tokenizer_that_adds_bos_gets_it_once_in_each_text():
+    tokenizer = copy.deepcopy(tokenizer_for("llama3"))
+    tokenizer.add_bos_token = True
+    encoder = Encoder(tokenizer, 99)
+    (row,), (window,) = encoder.row({"text": "ab"}), encoder.windows(["ab", "c"])
+    assert (
+        row.ids.tolist() == [*tokenizer.encode("ab"), tokenizer.eos_token_id] and row.ids[0] == tokenizer.bos_token_id
+    )
+    assert (tokenizer.decode(window.ids), trained(tokenizer, window)) == ("<s>ab</s><s>c</s>", "ab</s>c</s>")
+    assert encoder.plain_prompt("ab") == tokenizer.encode("ab")
+    assert encoder.prompt([user("q")]).count(tokenizer.bos_token_id) == 1

@@ -8,7 +8,7 @@ from datasets import load_dataset
 from helpers import STORIES, read_jsonl, sprout, uneven_pairs, uneven_rows, write_jsonl
 
 from sprout_hf.assets import SAMPLE_STORIES
-from sprout_hf.data import splits
+from sprout_hf.data import holdout, splits
 from sprout_hf.stories.files import parse_instruct_record
 
 
@@ -68,9 +68,9 @@ def test_the_seed_decides_the_rows_and_the_number_of_processes_does_not(monkeypa
 
 
 def test_a_large_corpus_is_split_by_the_originals_rule(monkeypatch):
-    monkeypatch.setattr(splits, "_HEAD_RECORDS", 100)
+    monkeypatch.setattr(holdout, "HEAD_ROWS", 100)
     texts = [f"story {i}" for i in range(3000)]
-    sprout("prepare", write_jsonl("a.jsonl", [{"text": text} for text in texts]), out="out")
+    sprout("prepare", write_jsonl("a.jsonl", [{"text": text} for text in texts]), out="out", validation_fraction=0.01)
     digests = [hashlib.blake2b(text.encode(), digest_size=8, salt=b"sprout-v1-split").hexdigest() for text in texts]
     expected = [text for text, digest in zip(texts, digests, strict=True) if int(digest, 16) % 10_000 < 100]
     assert load_dataset("out")["validation"]["text"] == expected
@@ -139,3 +139,28 @@ def test_overwrite_never_replaces_a_folder_that_is_not_ours(refused):
 def test_a_file_with_no_usable_row(refused, rows, cause):
     assert cause in refused("prepare", write_jsonl("a.jsonl", rows), out="out")
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(("rows", "held_out"), [(19, 0), (20, 2), (150, 15), (3000, 100), (15_000, 150)])
+def test_the_default_validation_split_is_large_enough_to_say_something(rows, held_out):
+    sprout("prepare", write_jsonl("a.jsonl", [{"text": f"row {i}"} for i in range(rows)]), out="out")
+    assert stats().get("validation", {"kept": 0})["kept"] == held_out == rows - stats()["train"]["kept"]
+
+
+@pytest.mark.parametrize("fraction", [{}, {"validation_fraction": 0.1}])
+def test_one_book_is_validated_on_its_end(tiny, fraction):
+    Path("book.md").write_text(book := "\n\n".join(STORIES))
+    sprout("prepare", "book.md", out="out", **fraction)
+    (start,), (end,) = (load_dataset("out")[split]["text"] for split in ("train", "validation"))
+    assert start + end == book and start.endswith("\n\n") and 0.05 < len(end) / len(book) <= 0.1
+    Path("book.md").rename("book.txt")
+    sprout(
+        "pretrain",
+        dataset_name="book.txt",
+        tokenizer_name=tiny,
+        hidden_size=16,
+        max_steps=1,
+        output_dir="m",
+        **fraction,
+    )
+    assert "eval_loss" in read_jsonl("m/metrics.jsonl")[-1]

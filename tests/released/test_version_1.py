@@ -60,7 +60,8 @@ def test_a_new_run_records_all_that_an_old_one_did(expected):
     record = json.loads(Path("new/run.json").read_text())
     assert record.keys() >= then["run"].keys() and record["data"] == then["run"]["data"]
     assert record["settings"].items() >= then["run"]["settings"].items()
-    assert record["hashes"].items() >= then["run"]["hashes"].items()
+    # A new run holds out more of a small corpus, so it replays less of it.
+    assert {name for name, own in then["run"]["hashes"].items() if record["hashes"][name] != own} == {"replay data"}
     assert losses("new")[0].items() >= {"step": 0, "eval_rewards/margins": 0}.items()
     assert losses("new")[0]["eval_loss"] == pytest.approx(then["log"][0]["eval_loss"], rel=1e-5)
 

@@ -11,14 +11,18 @@ ANYWHERE = re.compile(re.escape(SEPARATOR))
 
 
 def read_documents(file: TextFile, separator: re.Pattern[str] = ANYWHERE) -> Iterator[tuple[int, str]]:
-    line, rest = 1, ""
+    line, rest, separated = 1, "", False
     while True:
         chunk = file.text.read(1 << 18)
         *pieces, rest = separator.split(rest + (chunk or "\n"))
         for piece in pieces if chunk else [*pieces, rest]:
             if text := piece.strip().strip("\ufeff\x1a").strip():
-                yield line + piece.count("\n", 0, piece.index(text[0])), text
+                start = piece.index(text[0])
+                # White space around a separator belongs to it, but a whole file keeps its first indentation.
+                indentation = "" if pieces or separated else piece[:start].rpartition("\n")[2]
+                yield line + piece.count("\n", 0, start), indentation + text
             line += piece.count("\n")
+        separated = separated or bool(pieces)
         if not chunk:
             return
         if len(rest) > MAX_RECORD_CHARS:

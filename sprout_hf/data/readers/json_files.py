@@ -3,38 +3,28 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from sprout_hf.data.readers.textfile import TextFile
-from sprout_hf.data.records import MAX_JSON_DEPTH, MAX_RECORD_CHARS, Row, Unusable, normal_row
+from sprout_hf.data.records import MAX_JSON_DEPTH, MAX_RECORD_CHARS, Entry, Row, Unusable, as_row
+from sprout_hf.data.values import DECODER, TOO_DEEP, parse_json
 from sprout_hf.errors import SproutError
 
-# Numbers stay as they were written, and raw tabs and newlines in strings are let through.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _WRAPPER = re.compile(r'\s*\{\s*"(?:data|rows|records|examples|items|train)"\s*:\s*\[')
-_TOO_DEEP = f"JSON nested more than {MAX_JSON_DEPTH} levels deep"
+_LISTED_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:.*\]\s*?(\n|$)')
 
 
-def read_json_records(file: TextFile) -> Iterator[tuple[int, Row | Unusable]]:
+def read_json_records(file: TextFile) -> Iterator[Entry]:
     start = file.peek()
+    first, _, rest = start.lstrip().partition("\n")
+    if _LISTED_MESSAGES.match(first) and (rest.lstrip().startswith("[") or ".jsonl" in file.path.suffixes):
+        return _read_lines(file)
     if opening := re.match(r"\s*\[", start) or (".jsonl" not in file.path.suffixes and _WRAPPER.match(start)):
         return _read_values(file, skip=opening.end())
-    if re.match(r"\s*\{\s*\n", start):
-        return _read_values(file, skip=0)
-    return _read_lines(file)
+    return _read_values(file, skip=0) if first.strip() == "{" else _read_lines(file)
 
 
-def parse_json(text: str) -> Any:
-    try:
-        return _DECODER.decode(text)
-    except json.JSONDecodeError as error:
-        raise Unusable(f"invalid JSON at column {error.colno}: {error.msg}") from error
-    except RecursionError as error:
-        raise Unusable(_TOO_DEEP) from error
-
-
-def _read_lines(file: TextFile) -> Iterator[tuple[int, Row | Unusable]]:
+def _read_lines(file: TextFile) -> Iterator[Entry]:
     for number, line in enumerate(file.lines(), 1):
         if line := line.strip("\ufeff\x1a \t\n"):
             try:
@@ -43,7 +33,7 @@ def _read_lines(file: TextFile) -> Iterator[tuple[int, Row | Unusable]]:
                 yield number, problem
 
 
-def _read_values(file: TextFile, skip: int) -> Iterator[tuple[int, Row | Unusable]]:
+def _read_values(file: TextFile, skip: int) -> Iterator[Entry]:
     """The items of an array that opens `skip` characters in, or without one, objects that follow each other."""
     line = 1 + file.text.read(skip).count("\n")
     buffer, at = "", 0
@@ -55,9 +45,9 @@ def _read_values(file: TextFile, skip: int) -> Iterator[tuple[int, Row | Unusabl
                 raise SproutError(f"{file.path}, line {line}: more follows the list of records")
             return
         try:
-            value, end = _DECODER.raw_decode(buffer, at)
+            value, end = DECODER.raw_decode(buffer, at)
         except RecursionError as error:
-            raise SproutError(f"{file.path}, line {line}: {_TOO_DEEP}") from error
+            raise SproutError(f"{file.path}, line {line}: {TOO_DEEP}") from error
         except json.JSONDecodeError as error:
             # Either the buffer ends inside the value, or the file is broken and nothing after it can be trusted.
             cut_short = error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
@@ -75,12 +65,10 @@ def _read_values(file: TextFile, skip: int) -> Iterator[tuple[int, Row | Unusabl
         line, at = line + buffer.count("\n", at, end), end
 
 
-def _as_row(value: Any) -> Row | Unusable:
-    if not isinstance(value, dict):
-        return Unusable("the record is not a JSON object")
-    level: list[Any] = [value]
+def _as_row(value: object) -> Row | Unusable:
+    level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_JSON_DEPTH):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
         if not (level := [child for child in children if isinstance(child, dict | list)]):
-            return normal_row(value)
-    return Unusable(_TOO_DEEP)
+            return as_row(value)
+    return Unusable(TOO_DEEP)

@@ -1,65 +1,72 @@
-"""Stream the rows of CSV and TSV files, finding the delimiter and the header. Cells stay text."""
+"""Rows of cells to records: where the header is, and which rows fit under it. Cells stay text."""
 
-import csv
-import io
-from collections.abc import Collection, Iterator
-from contextlib import suppress
-from itertools import islice
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, islice
 
-from sprout_hf.data.readers.textfile import TextFile
-from sprout_hf.data.records import MAX_RECORD_CHARS, Row, Unusable, normal_key
+from sprout_hf.data.records import Entry, Note, Unusable, normal_key
 from sprout_hf.errors import SproutError
 
-_ROWS_ABOVE_HEADER = 30
+HEAD_ROWS = 60  # looked at to find the header
+
+Cells = list[str]
 
 
-def read_table(file: TextFile, known_columns: Collection[str]) -> Iterator[tuple[int, Row | Unusable]]:
-    csv.field_size_limit(MAX_RECORD_CHARS)
-    delimiter, header_index = _find_header(file, known_columns)
-    lines = file.lines()
-    titles = csv.reader(lines, delimiter=delimiter)
-    header = [normal_key(cell) for cell in next(islice(titles, header_index, None), [])]
-    if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise SproutError(f"{file.path}, line {titles.line_num}: the column {repeated[0]!r} appears twice")
-    width = max((index + 1 for index, name in enumerate(header) if name), default=0)
+def read_rows(
+    name: str, rows: Iterable[tuple[int, Cells | Unusable | Note]], known: Collection[str]
+) -> Iterator[Entry]:
+    rows = (own for own in rows if not isinstance(own[1], list) or filled(own[1]))
+    head = list(islice(rows, HEAD_ROWS))
+    table = [cells if isinstance(cells, list) else [] for _, cells in head]
+    if not any(table):
+        yield from ((line, cells) for line, cells in head if not isinstance(cells, list))
+        return
+    index = find_header(table, known)
+    titles = list(map(normal_key, table[index]))
+    header = [title or f"unnamed_{number}" for number, title in enumerate(titles, 1)]
+    if repeated := [title for title, count in Counter(header).items() if count > 1]:
+        raise SproutError(f"{name}, line {head[index][0]}: the column {repeated[0]!r} appears twice")
+    width = max(number for number, title in enumerate(titles, 1) if title)
 
-    raw: list[str] = []  # the lines of the current row
-    kept_lines = (raw.append(line) or line for line in lines)  # type: ignore[func-returns-value]
-    reader = csv.reader(kept_lines, delimiter=delimiter, strict=True, skipinitialspace=delimiter != "\t")
-    while True:
-        raw.clear()
-        line = titles.line_num + reader.line_num + 1
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise file.too_long(line) from error
-            cells = raw[0].rstrip("\n").split("\t")
-            if delimiter != "\t" or len(raw) > 1:  # TSV is often written with no quoting at all
-                yield line, Unusable(f"broken quoting in lines {line}-{line + len(raw) - 1}: {error}")
-                continue
-        if not any(cell.strip("\x1a \t\xa0") for cell in cells):
-            continue
-        if any(cell.strip() for cell in cells[len(header) :]) or len(cells) < width:
+    for line, cells in head[:index]:
+        if not isinstance(cells, list):
+            yield line, cells
+        elif filled(cells) >= max(filled(titles), 2):
+            yield line, Unusable(f"it stands above the header in line {head[index][0]}")
+        else:
+            yield line, Note(f"the title above the header in line {head[index][0]} is not read")
+    for line, cells in chain(head[index + 1 :], rows):
+        if not isinstance(cells, list):
+            yield line, cells
+        elif filled(cells[len(header) :]) or len(cells) < width:
             yield line, Unusable(f"{len(cells)} cells under a header of {len(header)}")
-        elif cells[0].strip()[:40].lower().startswith(header[0][:1]) and list(map(normal_key, cells)) == header:
+        elif len(cells[width - 1]) < 80 and all(
+            normal_key(a) == b for a, b in zip(cells[::-1], titles[::-1], strict=False)
+        ):
             yield line, Unusable("the header again")
         else:
-            yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+            yield line, dict(zip(header, cells, strict=False))
 
 
-def _find_header(file: TextFile, known_columns: Collection[str]) -> tuple[str, int]:
-    """The delimiter and row with the most known column names, else with the most cells that read like names."""
-    start = file.peek()
-    best, found = (0, 0), (",", 0)
-    for delimiter in "\t,;|" if ".tsv" in file.path.suffixes else ",;\t|":
-        with suppress(csv.Error):
-            rows = csv.reader(io.StringIO(start), delimiter=delimiter)
-            for index, cells in enumerate(islice(rows, _ROWS_ABOVE_HEADER)):
-                names = {normal_key(cell) for cell in cells if 0 < len(cell.strip()) < 40}
-                known = sum(name in known_columns for name in names)
-                if (score := (known, 0 if known else min(len(names), 2))) > best:
-                    best, found = score, (delimiter, index)
-    return found
+def find_header(rows: Sequence[Cells], known: Collection[str]) -> int:
+    """The first row that is as wide as the table. Only if that names nothing known can a later one be meant."""
+    widths = [filled(cells) for cells in rows]
+    several = sum(width > 1 for width in widths) >= sum(width == 1 for width in widths)
+    usual = Counter(width for width in widths if width > several).most_common(1)[0][0]
+    counts = [count_known(cells, known) if width > several else 0 for cells, width in zip(rows, widths, strict=True)]
+    # pandas leaves its index without a name.
+    first = next(
+        index for index, cells in enumerate(rows) if widths[index] >= usual - (cells[:1] == [""] and usual > 1)
+    )
+    if any(counts[: first + 1]):
+        return max(range(first + 1), key=lambda index: counts[index])
+    enough = min(2, len(known), usual)
+    return next((index for index, count in enumerate(counts) if count >= enough), first)
+
+
+def count_known(cells: Cells, known: Collection[str]) -> int:
+    return len({name for cell in cells if len(cell) < 80 and (name := normal_key(cell)) in known})
+
+
+def filled(cells: Cells) -> int:
+    return sum(bool(cell.strip("\x1a \t\xa0")) for cell in cells)

@@ -1,0 +1,63 @@
+"""Which part of the data is held out, where it has no validation split of its own."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+
+from sprout_hf.data.records import Row
+
+HEAD_ROWS = 20_000  # looked at to size the validation split
+_FEWEST_ROWS = 20
+_LONG_TEXT = 5_000  # characters
+
+
+@dataclass(frozen=True)
+class Holdout:
+    below: float = 0.0  # a row is held out when its `split_position` is below this
+    tail: float = 0.0  # or this share at the end of each long text
+
+    @classmethod
+    def of(cls, rows: Iterable[Row], fraction: float | None, cuts_texts: bool) -> "Holdout":
+        positions, count, longest = set(), 0, 0
+        for count, row in enumerate(islice(rows, HEAD_ROWS), 1):  # noqa: B007
+            positions.add(split_position(row))
+            longest = max(longest, len(row.get("text", "")))
+        share = fraction or max(0.01, min(0.1, 100 / max(count, 1)))
+        if count == HEAD_ROWS:
+            return cls(share)
+        # Chance would often leave a small file with no validation row, so it gets its exact share.
+        enough = len(positions) >= _FEWEST_ROWS
+        held = min(max(round(share * len(positions)), enough), len(positions) - 1) if fraction or enough else 0
+        if held < 1:
+            return cls(tail=share if cuts_texts and (fraction or longest >= _LONG_TEXT) else 0.0)
+        return cls(sorted(positions)[held])
+
+    def __bool__(self) -> bool:
+        return bool(self.below or self.tail)
+
+    def part(self, row: Row, split: str) -> Row | None:
+        """What of `row` belongs to `split`."""
+        if not self.tail:
+            return row if (split_position(row) < self.below) == (split == "validation") else None
+        text = row["text"]
+        # At a paragraph's end, or else a line's or a word's, if there is one nearby.
+        ideal, room = round(len(text) * (1 - self.tail)), round(len(text) * self.tail / 2)
+        breaks = (re.compile(gap).search(text, ideal, ideal + room) for gap in (r"\n\n", r"\n", " "))
+        cut = next((found.end() for found in breaks if found), ideal)
+        cut = cut if text[:cut].strip() and text[cut:].strip() else len(text)
+        own = text[cut:] if split == "validation" else text[:cut]
+        return row | {"text": own} if own else None
+
+
+def split_position(row: Row) -> float:
+    """Where a row falls in [0, 1). For a text it follows the original's rule, and preferences go by their prompt."""
+    text = row.get("text", "").strip() or json.dumps(row["prompt"] if row.keys() & {"chosen", "label"} else row)
+    value = text_hash(text, salt=b"sprout-v1-split")
+    return (value % 10_000 + (value >> 32) / 2**32) / 10_000
+
+
+def text_hash(text: str, salt: bytes = b"") -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8, salt=salt).digest(), "big")

@@ -1,0 +1,230 @@
+"""Which shape a file has, told from its first rows, and what the user should write where that is unclear."""
+
+import shlex
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from sprout_hf.data import shapes
+from sprout_hf.data.messages import ROLES
+from sprout_hf.data.records import Row, Unusable, normal_key
+from sprout_hf.data.shapes import ANSWERS, PROMPTS, TEMPLATE_COLUMNS, Kind, Purpose, Shape
+from sprout_hf.data.values import Fields, Number, as_flag, as_text, is_blank, is_missing
+from sprout_hf.errors import SproutError
+
+_KINDS: dict[Purpose, tuple[Kind, ...]] = {
+    "any": ("preference", "supervised", "text"),
+    "supervised": ("supervised", "text"),
+    "preference": ("preference",),
+    "text": ("supervised", "text"),
+    "prompts": ("preference", "supervised", "text", "prompt"),
+}
+_ALIASES = {
+    **dict.fromkeys(["chosen_messages", "preferred_output", "chosen_response", "response_chosen"], "chosen"),
+    **dict.fromkeys(
+        ["rejected_messages", "non_preferred_output", "rejected_response", "response_rejected"], "rejected"
+    ),
+    "kto_tag": "label",
+}
+_MAIN_NAMES = ("prompt", "completion", "context", "system", "messages", "chosen", "rejected", "label", "text")
+_NAMES = (
+    *_MAIN_NAMES,
+    "history",
+    "reasoning",
+    *shapes.CONVERSATIONS,
+    *PROMPTS,
+    *ANSWERS,
+    *shapes.SYSTEMS,
+    *TEMPLATE_COLUMNS,
+)
+_ALWAYS_READ = (*TEMPLATE_COLUMNS, "functions", *shapes.MEDIA_COLUMNS)
+_ANSWERS_TO_A_TEXT = (*ANSWERS, "summary", "highlights", "translation")
+_PASSAGES = ("text", "story", "article", "document", "paragraph")
+
+
+class Columns:
+    """The user's `--columns ours=theirs,...`. With any given, no other column supplies text."""
+
+    def __init__(self, option: str | None, more_names: Sequence[str], more_aliases: Mapping[str, str]) -> None:
+        self.mapping: dict[str, str] = {}
+        self._aliases = {**_ALIASES, **more_aliases}
+        for pair in option.split(",") if option else []:
+            ours, _, theirs = map(normal_key, pair.partition("="))
+            if not theirs or ours not in (*_NAMES, *more_names):
+                names = ", ".join((*_MAIN_NAMES, *TEMPLATE_COLUMNS, *more_names))
+                raise SproutError(f"--columns takes NAME=COLUMN with a name among {names}; got {pair!r}")
+            if self.mapping.setdefault(ours, theirs) != theirs:
+                raise SproutError(f"--columns gives {ours} twice")
+        self.known = set(self.mapping.values()) or {*_NAMES, *more_names, *self._aliases}
+
+    def rename(self, row: Row) -> tuple[Row, Row]:
+        """The columns that may be read, under our names, and the others."""
+        if not self.mapping:
+            renamed = {self._aliases.get(key, key): value for key, value in row.items()}
+            return renamed if len(renamed) == len(row) else row, {}
+        others = {key: value for key, value in row.items() if key not in self.known}
+        ours = {name: row[theirs] for name, theirs in self.mapping.items() if theirs in row}
+        # A label of 0 or 1 could be a class, but one that is false is never something to train on.
+        labelled = ["label"] if as_flag(others.get("label"), bits=False) is not None else []
+        ours |= {key: others.pop(key) for key in (*_ALWAYS_READ, *labelled) if key in others and key not in ours}
+        return ours, others
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How the records of one file become rows."""
+
+    shape: Shape
+    columns: Columns
+    labelled: bool  # its answers are unpaired preferences
+    advice: str | None
+
+    @property
+    def name(self) -> str:
+        return f"unpaired preferences ({self.shape.name})" if self.labelled else self.shape.name
+
+    def convert(self, record: Row, unused: set[str]) -> Row:
+        ours, others = self.columns.rename(record)
+        fields = Fields(ours, unused)
+        row = self.shape.convert(fields)
+        if self.shape.kind == "supervised" and (self.labelled or "label" in fields.left):
+            if (label := as_flag(fields.left.get("label"), bits=self.labelled)) is not None:
+                row["label"] = label
+                fields.take("label")
+            elif self.labelled:
+                raise Unusable("its label is neither true nor false")
+        for key in fields.left.keys() & self.columns.mapping.keys():  # reported under the file's own name
+            others[self.columns.mapping[key]] = fields.take(key)
+        fields.close()
+        if others:
+            Fields(others, unused).close()
+        return row
+
+
+def recognise(
+    name: str, records: Sequence[Row], columns: Columns, purpose: Purpose, more: Sequence[Shape], keeps_text: bool
+) -> Reading:
+    """How to read the file `name`, from its first `records`. With `keeps_text`, no text is a transcript."""
+    found = list(dict.fromkeys(key for record in records for key in record))
+    keys = ", ".join(found[:20]) + (", ..." if len(found) > 20 else "") or "none"
+    if absent := [column for column in columns.mapping.values() if column not in found]:
+        raise SproutError(f"{name} has no column {absent[0]!r}; its keys are: {keys}")
+    rows = [{key: own for key, own in columns.rename(record)[0].items() if not is_missing(own)} for record in records]
+    if not columns.mapping:
+        _refuse_loose_messages(name, rows)
+
+    fitting = _fitting(rows, [*shapes.SHAPES, *more], purpose, keeps_text or purpose == "text")
+    if not fitting and len(found) == 1 and found[0] in PROMPTS:
+        raise SproutError(f"{name} has prompts and no answers: its only key is {keys}")
+    if not fitting:
+        flag = "prompt=A,chosen=B,rejected=C" if purpose == "preference" else _guess_columns(records)
+        raise SproutError(f"{name}: no usable shape has the keys {keys}; name the columns with --columns {flag}")
+    best, *rivals = [shape for shape in fitting if shape.rank == fitting[0].rank]
+    if best.kind != "preference" and (chosen := [shape for shape in fitting if "chosen" in shape.keys]):
+        # In a preference file, messages may be the prompt alone.
+        best, rivals = next((own for own in fitting if "output" in own.keys and own.rank < 3), chosen[0]), []
+    if purpose != "text" and not columns.mapping:
+        _refuse_lost_answer(name, rows, best, columns)
+    if rivals:
+        flags = [_flag(_naming(shape, found)) for shape in (best, rivals[0])]
+        raise SproutError(
+            f"{name}: the keys {keys} fit both {best.name} and {rivals[0].name}; "
+            f"choose with --columns {flags[0]} or --columns {flags[1]}"
+        )
+
+    labels = [row["label"] for row in rows if not is_blank(row.get("label", ""))]
+    flags_alone = bool(labels) and all(as_flag(label) is not None for label in labels)
+    advice = None
+    if labels and best is shapes.TEXT and purpose != "text":
+        advice = (
+            "the text is trained as it is; to answer it with its label, pass --columns prompt=text,completion=label"
+        )
+    return Reading(best, columns, flags_alone and best.kind == "supervised", advice)
+
+
+def _fitting(rows: Sequence[Row], known: Sequence[Shape], purpose: Purpose, keeps_text: bool) -> list[Shape]:
+    """The shapes that at least half as many rows have as the commonest, best first."""
+    keys = set().union(*rows)
+    possible = [own for own in known if own.kind in _KINDS[purpose] and keys.issuperset(own.keys)]
+    if keeps_text and shapes.TEXT in possible:
+        possible = [own for own in possible if own.rank < 3 or own.kind == "text"]
+    counts = Counter(own for own in possible for row in rows if row.keys() >= set(own.keys) and own.holds(row))
+    most = max(counts.values(), default=0)
+    return sorted((own for own in possible if 2 * counts[own] > most), key=lambda own: own.rank)
+
+
+def _refuse_loose_messages(name: str, rows: Sequence[Row]) -> None:
+    def is_message(row: object) -> bool:
+        return isinstance(row, dict) and normal_key(as_text(row.get("role"))) in ROLES
+
+    for row in rows:
+        if any(isinstance(own, dict) and isinstance(own.get("replies"), list) for own in (row, row.get("prompt"))):
+            raise SproutError(f"{name} holds trees of replies; write each path through a tree as one row of messages")
+    if all(is_message(row) and row.keys() & {"text", "content", "value", "message"} for row in rows):
+        raise SproutError(f"{name} has one message in each row; group each conversation into one row of messages")
+
+
+def _refuse_lost_answer(name: str, rows: Sequence[Row], shape: Shape, columns: Columns) -> None:
+    """A text would be trained without the answer to it, or a question without the passage that it is about."""
+    filled = {key for row in rows for key, value in row.items() if not is_blank(value)}
+    question = next((key for key in PROMPTS if key in filled), None)
+    if shape.kind == "text":
+        (passage,), own_fields = shape.keys, columns.known - set(_NAMES) if shape is not shapes.TEXT else set()
+        answer = next((key for key in _ANSWERS_TO_A_TEXT if key in filled - own_fields), None)
+        if answer is None:
+            return
+        lost = answer
+    elif shape.kind == "supervised" and len(shape.keys) == 2 and shape.rank > 2:
+        question, answer = shape.keys
+        # A text that repeats the question is only the same row again, in some template.
+        passages = [
+            key
+            for key in _PASSAGES
+            if key in filled and not any(as_text(row.get(question)) in as_text(row.get(key)) for row in rows[:1])
+        ]
+        if not passages:
+            return
+        lost = passage = passages[0]
+    else:
+        return
+    naming = {"prompt": question, "context": passage} if question else {"prompt": passage}
+    other = {passage: passage} if shape.kind == "text" else _naming(shape, filled)
+    raise SproutError(
+        f"{name} has the columns {', '.join(filter(None, (passage, question, answer)))}, and {lost} would be lost; "
+        f"pass --columns {_flag(naming | {'completion': answer})}, or to leave it out, --columns {_flag(other)}"
+    )
+
+
+def _naming(shape: Shape, found: Collection[str]) -> dict[str, str]:
+    """The `--columns` that reads all that `shape` would."""
+    if len(shape.keys) == 1:
+        naming = {key: key for key in shape.keys}
+    else:
+        naming = dict(zip(("prompt", "completion"), shape.keys, strict=True))
+        naming |= {key: key for key in ("input", "context", "history") if key in found and key not in shape.keys}
+    system = next((key for key in shapes.SYSTEMS if key in found), None)
+    return naming | {"system": system} if system else naming
+
+
+def _guess_columns(records: Sequence[Row]) -> str:
+    """Known names where there are any. Else the longest text is the prompt, and the last other one the answer."""
+    cells: dict[str, list[object]] = {}
+    for record in records:
+        for key, value in record.items():
+            cells.setdefault(key, []).append(value)
+    lengths = {key: fmean(len(as_text(value)) for value in own) for key, own in cells.items()}
+    named = [key for key in cells if not key.startswith("unnamed") and key.split("_")[-1] not in ("id", "idx", "index")]
+    worded = [key for key in named if not all(isinstance(value, Number | int | float) for value in cells[key])]
+    texts = worded if len(worded) > 1 else named
+    if len(texts) < 2:
+        return _flag({"text": texts[0]}) if texts else "prompt=A,completion=B"
+    answer = next((key for key in _ANSWERS_TO_A_TEXT if key in texts), None)
+    prompt = next((key for key in PROMPTS if key in texts), None)
+    answer = answer or next(key for key in reversed(texts) if key != prompt)
+    prompt = prompt or max((key for key in texts if key != answer), key=lambda key: lengths[key])
+    return _flag({"prompt": prompt, "completion": answer})
+
+
+def _flag(naming: Mapping[str, str]) -> str:
+    return shlex.quote(",".join(f"{ours}={theirs}" for ours, theirs in naming.items()))
