@@ -129,13 +129,11 @@ class Encoder:
             ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         else:
             ids = list(chain.from_iterable(map(self._words.__getitem__, _WORD_START.split(text))))
-        if self._embeddings and max(ids, default=0) >= self._embeddings:
-            raise no_embedding(self.tokenizer, max(ids), self._embeddings)
-        return ids
+        return self._embedded(ids)
 
     def document(self, text: str) -> list[int]:
         """The ids of `text` as a base model reads a new document."""
-        return [self.separator if self.bos is None else self.bos, *self.text(text)]
+        return self._embedded([self.separator if self.bos is None else self.bos]) + self.text(text)
 
     def prompt(self, messages: list[Message], row: Row | None = None) -> list[int]:
         """The ids from which the model answers `messages`, with any tools and the like of `row`."""
@@ -176,6 +174,11 @@ class Encoder:
         """The text of each of `ids`, as a `TokenWeigher` takes it."""
         stream = DecodeStream(before[-1:], skip_special_tokens=True)
         return [stream.step(self.tokenizer.backend_tokenizer, token) or "" for token in ids]
+
+    def _embedded(self, ids: list[int]) -> list[int]:
+        if self._embeddings and max(ids, default=0) >= self._embeddings:
+            raise no_embedding(self.tokenizer, max(ids), self._embeddings)
+        return ids
 
     def _fitted(self, sides: list[Tokens]) -> tuple[Tokens, ...]:
         if (excess := max(len(side.ids) for side in sides) - self.max_length) <= 0:

@@ -68,9 +68,15 @@ def file_source(path: Path, options: ReadOptions) -> Source:
                 raise SproutError(f"{path} is an archive; unpack it first")
             sheet = _choose_sheet(path, options.sheet)
             return Source(f"{path}[{sheet}]", partial(_read_sheet, path, sheet), size, path, ("sheet",))
-    encoding = cache(lambda: codecs.lookup(options.encoding or encoding_of(path)).name)
+    encoding = cache(partial(_encoding, path, options))
     settings = ("encoding",) if suffix_of(path) in (*_JSON, *MARKDOWN) else ("encoding", "quoting")
     return Source(str(path), partial(_read_text, path, options, encoding), size, path, settings)
+
+
+def _encoding(path: Path, options: ReadOptions) -> str:
+    name = codecs.lookup(options.encoding or encoding_of(path)).name
+    its_only_code_page = options.as_version_1 and not options.encoding and not name.startswith(("utf", "ascii"))
+    return "cp1252" if its_only_code_page else name
 
 
 def _read_arrow(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
@@ -121,7 +127,8 @@ def _read_entries(file: TextFile, options: ReadOptions, known_columns: Collectio
     if suffix in _TABLES or SEPARATOR not in start:
         dialect = find_dialect(file, known_columns)
         # Spreadsheets also save tables as .txt.
-        if suffix in _TABLES or dialect.known_names > 1 or (options.columns and dialect.known_names):
+        named = dialect.known_names > 1 or (options.columns and dialect.known_names)
+        if suffix in _TABLES or (named and (dialect.delimiter == "\t" or not options.as_version_1)):
             quoting = options.quoting
             if options.as_version_1:
                 quoting, dialect = "standard", replace(dialect, spaced=dialect.delimiter != "\t")

@@ -63,9 +63,9 @@ def _refuse_config(name: str | Path, options: ReadOptions, known: Collection[str
 
 def _folder_sources(folder: Path, options: ReadOptions) -> Sources:
     config = options.dataset_config
-    if _has_several_configs(folder) and not options.as_version_1:
+    if len(_configs_in_card(folder)) > 1 and not options.as_version_1:
         with blame(f"cannot load {folder}"):
-            return _dataset_sources(str(folder), datasets.load_dataset(str(folder), config), options)
+            return _load_dataset(str(folder), options)
     if config and (folder / config).is_dir():
         folder = folder / config
     else:
@@ -100,11 +100,22 @@ def _folder_sources(folder: Path, options: ReadOptions) -> Sources:
     return sources
 
 
-def _has_several_configs(folder: Path) -> bool:
+def _configs_in_card(folder: Path) -> list[str]:
     if not (card := folder / "README.md").is_file() or not card.read_bytes().startswith(b"---"):
-        return False
+        return []
     with blame(f"cannot read {card}"):
-        return len(DatasetCard.load(card).data.get("configs") or []) > 1
+        return [config["config_name"] for config in DatasetCard.load(card).data.get("configs") or []]
+
+
+def _load_dataset(name: str, options: ReadOptions) -> Sources:
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    try:
+        found = datasets.load_dataset(name, options.dataset_config)
+    except ValueError as error:
+        if options.dataset_config or len(configs := datasets.get_dataset_config_names(name)) < 2:
+            raise
+        raise SproutError(f"{name} has the configurations {_listed(configs)}; choose with --dataset_config") from error
+    return _dataset_sources(name, found, options, Path(name) if Path(name).is_dir() else None)
 
 
 def _hub_sources(name: str, options: ReadOptions, splits: Collection[str]) -> Sources:
@@ -114,8 +125,7 @@ def _hub_sources(name: str, options: ReadOptions, splits: Collection[str]) -> So
         wanted = {split: file for split, file in pinned.files.items() if split in splits} or pinned.files
         found = {split: [file_source(Path(download(file)), options)] for split, file in wanted.items()}
         return Sources(found.get("train", []), found.get("validation", []))
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    return _dataset_sources(name, datasets.load_dataset(name, options.dataset_config), options)
+    return _load_dataset(name, options)
 
 
 def _dataset_sources(

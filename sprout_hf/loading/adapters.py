@@ -48,14 +48,20 @@ def changes_one_end(adapter: PeftConfig) -> bool:
 def embedding_rows(name: str | Path, revision: str | None) -> int | None:
     """How many tokens the adapter's own embedding or head has, if it has either."""
     weights = load_peft_weights(locate(name), device="cpu", revision=revision)
-    ends = re.compile(r"(embed_tokens|wte|embed_in|word_embeddings|lm_head|embed_out)(\.\w*(base_layer))*\.weight$")
+    ends = re.compile(
+        r"(embed_tokens|wte|embed_in|word_embeddings|lm_head|embed_out)(\.token_adapter)?(\.base_layer)?\.weight$"
+    )
     return next((len(tensor) for key, tensor in weights.items() if ends.search(key)), None)
+
+
+def _ends(model: PreTrainedModel) -> tuple[torch.nn.Linear, torch.nn.Embedding]:
+    return cast(torch.nn.Linear, model.get_output_embeddings()), cast(torch.nn.Embedding, model.get_input_embeddings())
 
 
 def untie_head(model: PreTrainedModel) -> None:
     """Give the head its own weights, so that an adapter on it, once merged, leaves the embedding alone."""
-    head = model.get_output_embeddings()
-    if head.weight is model.get_input_embeddings().weight:
+    head, embedding = _ends(model)
+    if head.weight is embedding.weight:
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = False
         model.all_tied_weights_keys = {}
@@ -63,7 +69,7 @@ def untie_head(model: PreTrainedModel) -> None:
 
 def merge(model: PeftModel) -> PreTrainedModel:
     merged = cast(PreTrainedModel, cast(LoraModel, model.base_model).merge_and_unload().requires_grad_(True))
-    head, embedding = merged.get_output_embeddings(), merged.get_input_embeddings()
+    head, embedding = _ends(merged)
     merged.config.tie_word_embeddings = torch.equal(head.weight, embedding.weight)
     if merged.config.tie_word_embeddings:
         head.weight = embedding.weight
@@ -87,7 +93,7 @@ def stops_unknown_to_base(model: PeftModel) -> bool:
     """Transformers opens an adapter with its base's generation config, and not with its own."""
     base = cast(PreTrainedModel, model.get_base_model())
     try:
-        known = GenerationConfig.from_pretrained(base.name_or_path).eos_token_id
+        known = GenerationConfig.from_pretrained(str(base.name_or_path)).eos_token_id
     except OSError:
         known = getattr(base.config, "eos_token_id", None)
     return not set(np.ravel(model.generation_config.eos_token_id)) <= set(np.ravel([known]))

@@ -1,5 +1,6 @@
 """The renderer under real chat templates. What inference would use comes from Transformers' own call."""
 
+import copy
 import random
 import re
 from datetime import datetime
@@ -113,7 +114,7 @@ def test_reasoning_is_trained_once_or_reported(name, answer):
         assert re.fullmatch(r"\s*Hm\.\s*</think>\s*Yes\..*", span)
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_instruct_2507", "llama3_1", "gptoss", "glm5_1", "deepseekv3_v3"])
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_instruct_2507", "llama3_1", "gptoss", "glm5_1", "deepseekv3_v5"])
 def test_tool_calls_are_trained_and_their_results_are_not(name):
     ((asked, call), (answered, answer)), _ = encode(name, WITH_TOOLS, answers=3, every_turn=False, tools=TOOLS)
     assert asked == inference_prompt(name, WITH_TOOLS[:1], tools=TOOLS)
@@ -125,8 +126,12 @@ def test_template_options_reach_the_template_or_are_reported():
     plain, options = [user("Q"), assistant("A")], {"enable_thinking": False}
     ((before, span),), notes = encode("qwen3", plain, chat_template_kwargs=options)
     assert (before, span, notes) == (inference_prompt("qwen3", plain[:1], **options), "A<|im_end|>", "")
-    ((before, _),), notes = encode("cohere2", plain, documents=[{"text": "Ferns like shade."}])
-    assert "Ferns like shade." in before and not notes
+    citing, notes = copy.deepcopy(tokenizer_for("smollm2")), []
+    citing.chat_template = "{{ (documents or [])|map(attribute='text')|join }}" + citing.chat_template
+    (tokens,) = Encoder(citing, 999).row(
+        {"prompt": plain[:1], "completion": plain[1:], "documents": [{"text": "Ferns."}]}, notes
+    )
+    assert citing.decode(tokens.ids).startswith("Ferns.") and not notes
     _, notes = encode("smollm2", plain, chat_template_kwargs=options, tools=TOOLS, documents=[{"text": "d"}])
     assert all(f"no use for {name}" in notes for name in ("tools", "documents", "'enable_thinking'"))
     with pytest.raises(Unusable, match="leaves out tool calls"):

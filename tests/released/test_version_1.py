@@ -10,10 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 from datasets import load_dataset
-from helpers import losses, read_jsonl, sprout
+from helpers import assistant, losses, read_jsonl, sprout, user
 from transformers import AutoModelForCausalLM
 
 from sprout_hf.client import AdamParams, Datum, ModelInput, ServiceClient
+from sprout_hf.trainers.configs import Origin
+from sprout_hf.training import DataArguments, ModelArguments, SFTArguments, load_examples, load_policy
 
 PAUSED = ["sft", "sft-weighted", "sft-lora", "dpo", "dpo-lora", "orpo"]
 
@@ -104,3 +106,27 @@ def test_every_command_flag_and_public_name_is_still_there(expected, capsys):
         assert set(flags) <= set(capsys.readouterr().out.split())
     names = expected["names"] | {"sprout_hf.evaluation": ["InstructionFollowing", "StoryQuality"]}
     assert not [name for module, own in names.items() for name in own if not hasattr(import_module(module), name)]
+
+
+def test_a_paused_run_reads_untidy_data_as_it_did_then():
+    """The hashes are those in the `run.json` that the release writes for this file."""
+    Path("untidy.jsonl").write_text("".join(json.dumps(row) + "\n" for row in untidy_rows()))
+    args = SFTArguments(output_dir="out", use_cpu=True, assistant_only_loss=True)
+    args.origin = Origin(version_1=True)
+    examples = load_examples(
+        DataArguments(dataset_name="untidy.jsonl"), args, *load_policy(ModelArguments("base"), args)
+    )
+    assert {split: digest[:16] for split, digest in examples.hashes.items()} == {
+        "validation": "2ee50ed13eccbe79",
+        "train": "b82afa7dcbb23cb3",
+    }
+
+
+def untidy_rows():
+    answers = ["  indented\n", {"value": 3, "unit": "m"}, float("nan"), True, [assistant("a") | {"weight": 0}]]
+    prompts = ["Why?", "Human: Hi\n\nAssistant:", [user("a"), assistant(" b") | {"thinking": "c"}, user("d")]]
+    extras = [{}, {"label": False}, {"context": "c", "system_prompt": "s"}, {"tools": [{"name": "f"}]}]
+    return [
+        {"system": f"Row {i}.", "prompt": prompts[i % 3], "completion": answers[i % 5], **extras[i % 4]}
+        for i in range(150)
+    ]
