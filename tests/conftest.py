@@ -79,7 +79,9 @@ def refused(capsys):
         with pytest.raises(SystemExit) as exit:
             sprout(*words, **flags)
         errors = [
-            line for line in capsys.readouterr().err.splitlines() if not line.startswith(("Dropped", "The fast path"))
+            line
+            for line in capsys.readouterr().err.splitlines()
+            if not line.startswith(("Dropped", "Note: ", "The fast path"))
         ]
         assert exit.value.code == 2
         assert len(errors) == 1 and errors[0].startswith("error: "), errors

@@ -48,8 +48,15 @@ def in_lanes(work: Callable[[Share], Result], shares: Sequence[Share]) -> list[R
     return [future.result() for future in futures]
 
 
+def close_lanes() -> None:
+    """End the threads that worked for this one."""
+    for lane in vars(_own).pop("lanes", ()):
+        lane.shutdown()
+    _own.key = None
+
+
 def _lanes_of_this_thread(threads: int) -> list[ThreadPoolExecutor]:
-    """They last, so that each reuses the memory that it freed, and they end with the thread that has them."""
+    """They last, so that each reuses the memory that it freed. New threads would swap heaps, and both would grow."""
     if getattr(_own, "key", None) != (threads, os.getpid()):
         _own.key, _own.lanes = (threads, os.getpid()), [ThreadPoolExecutor(1, "sprout-lane") for _ in range(_LANES)]
         for lane in _own.lanes:

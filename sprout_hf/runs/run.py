@@ -14,6 +14,7 @@ from peft import PeftModel
 from transformers import PrinterCallback, ProgressCallback, TrainerState
 
 from sprout_hf.data.sources import DROPPED_FILE
+from sprout_hf.engine.lanes import close_lanes
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.interop.cards import RUN_FILE
 from sprout_hf.interop.hub import require_public_base
@@ -76,6 +77,7 @@ class Run:
     def __exit__(self, *error: object) -> None:
         if self._uploader:
             self._uploader.finish()
+        close_lanes()
         self._cleanup.close()
 
     def train(
@@ -143,8 +145,11 @@ class Run:
         """Write or check the record, and return the checkpoint to continue from."""
         name = getattr(self.model_args, "model_name_or_path", None)
         record = describe_run(self.trainer, name and public_name(name), self.model_args, examples)
+        if resumed := (self.folder / RUN_FILE).exists():
+            with blame(f"{self.folder / RUN_FILE} is not a run's record"):
+                require_same_run(read_json(self.folder / RUN_FILE), record, self.args.rare_settings(), self.folder)
         announce(self.trainer, record["base_model"] or "a new Sprout model", examples)
-        if (self.folder / RUN_FILE).exists():
+        if resumed:
             return self._continue(record)
         checkpoint = self._checkpoint_elsewhere(record)
         write_json(self.folder / RUN_FILE, record)
@@ -154,8 +159,6 @@ class Run:
 
     def _continue(self, record: Json) -> Path | None:
         saved = read_json(self.folder / RUN_FILE)
-        with blame(f"{self.folder / RUN_FILE} is not a run's record"):
-            require_same_run(saved, record, self.args.rare_settings(), self.folder)
         checkpoint = None if saved["results"] else checkpoints.newest_complete(self.folder)
         if (
             self._asked_for

@@ -9,6 +9,7 @@ import pytest
 from helpers import chat_rows, sprout, uneven_pairs, uneven_rows, write_jsonl
 from transformers import GenerationConfig
 
+from sprout_hf.data.chat import ChatFormat
 from sprout_hf.data.encoding import Encoder
 from sprout_hf.engine import forward
 from sprout_hf.training import SproutSFTTrainer
@@ -56,12 +57,14 @@ def test_pretraining(capsys):
     assert capsys.readouterr().out.count("\nok ") == 2
 
 
-def test_a_template_that_ends_answers_with_a_token_that_does_not_stop(tiny, tokenizer, failures):
+def test_a_template_that_ends_answers_with_a_token_that_does_not_stop(tiny, tokenizer, failures, monkeypatch):
     shutil.copytree(tiny, "m")
     template = Path("m/chat_template.jinja")
     template.write_text(template.read_text().replace("{{ content + '<|end|>' }}", "{{ content + '<|user|>' }}"))
-    assert "answers end in '<|user|>'" in failures("m", "dpo")
-    sprout("sft", model_name_or_path="m", dataset_name="a.jsonl", output_dir="out", max_steps=1)  # TRL's SFT adds it
+    with monkeypatch.context() as patch:
+        patch.setattr(ChatFormat, "stop_tokens", [])
+        assert "answers end in '<|user|>'" in failures("m", "dpo")
+    sprout("dpo", model_name_or_path="m", dataset_name="a.jsonl", output_dir="out", max_steps=1)
     assert tokenizer.convert_tokens_to_ids("<|user|>") in GenerationConfig.from_pretrained("out").eos_token_id
 
 
@@ -76,7 +79,7 @@ def test_a_template_that_ends_answers_with_a_token_that_does_not_stop(tiny, toke
 )
 def test_wrong_tokens_or_labels(failures, monkeypatch, change, cause):
     real = Encoder._conversation
-    monkeypatch.setattr(Encoder, "_conversation", lambda *inputs: change(real(*inputs)))
+    monkeypatch.setattr(Encoder, "_conversation", lambda *inputs: list(map(change, real(*inputs))))
     assert cause in failures()
 
 
