@@ -1,7 +1,7 @@
 PYTHON ?= python3
-BIN := .venv/bin
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: .venv/.package
 	$(BIN)/sprout demo
@@ -17,6 +17,9 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/speed.py $(STORIES) $(BENCH)
+
+gpu: .venv/.dev
+	$(BIN)/python benchmarks/gpu_report.py
 
 .venv/.package: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -19,9 +19,12 @@ from statistics import median
 
 _POLL_SECONDS = 0.005
 # A child's peak memory starts from its parent's size, so a small process in between does the asking.
-_WITH_PEAK = """import resource, subprocess, sys
-status = subprocess.call(sys.argv[1:])
-print("\\n", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+_WITH_PEAK = """import subprocess, sys
+status, peak = subprocess.call(sys.argv[1:]), 0
+if sys.platform != "win32":
+    import resource
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print("\\n", peak)
 sys.exit(status)"""
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sprout_hf.cli.arguments import Parser
-from sprout_hf.cli.console import command, format_table, printable
+from sprout_hf.cli.console import command, format_table, show
 from sprout_hf.data.builder import prepare, stats_table
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.options import DataOptions
@@ -35,14 +35,14 @@ def main(argv: Sequence[str]) -> None:
     encoder = load_encoder(args.model, args.max_length) if args.model else None
     corpus = Corpus(args.data, "any", options, encoder, args.seed, splits)
     for name, shape in corpus.shapes.items():
-        print(printable(f"{name}: read as {shape.name}"))
+        show(f"{name}: read as {shape.name}")
     stats = prepare(corpus, args.out, splits, args.overwrite)
 
-    print(format_table(stats_table(stats)))
+    show(format_table(stats_table(stats)))
     drops = [f"Dropped from {split}: {line}" for split in splits for line in corpus.tallies[split].describe_drops()]
     for line in drops:
-        print(printable(line))
-    print(f"Wrote {args.out}" + (f"; every dropped row is listed in {args.out / DROPPED_FILE}" if drops else ""))
+        show(line)
+    show(f"Wrote {args.out}" + (f"; every dropped row is listed in {args.out / DROPPED_FILE}" if drops else ""))
 
 
 if __name__ == "__main__":

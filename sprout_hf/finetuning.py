@@ -15,11 +15,13 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerContro
 from sprout_hf.arguments import RECIPES
 from sprout_hf.data.records import Row
 from sprout_hf.errors import SproutError, blame
-from sprout_hf.loading.models import CausalLM, best_device
+from sprout_hf.loading.models import CausalLM
+from sprout_hf.overriding import overriding
 from sprout_hf.runs.checkpoints import list_checkpoints
 from sprout_hf.runs.reporting import summarise_epoch
 from sprout_hf.runs.run import Run
 from sprout_hf.runs.stage import build_trainer
+from sprout_hf.runs.turns import Turns
 from sprout_hf.storage import Json
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.schedule import ends_epoch
@@ -86,8 +88,8 @@ def finetune(
     """
     if method not in _METHODS:
         raise SproutError(f"method must be one of {', '.join(_METHODS)}, not {method!r}")
-    if device not in (None, "cpu", best_device()):
-        raise SproutError(f"device must be 'cpu' or this machine's {best_device()!r}, not {device!r}")
+    if not isinstance(data, str | Path | Collection) or isinstance(data, dict):
+        raise SproutError(f"data must be a file, a folder, a Hub id or rows, not {type(data).__name__}")
     if not isinstance(model, str | Path):
         raise SproutError("model must be a folder, a Hub id or 'sprout-nano'; save a model in memory first")
     rows = None if isinstance(data, str | Path) else data
@@ -97,7 +99,7 @@ def finetune(
         "num_train_epochs": epochs,
         "per_device_train_batch_size": batch_size,
         "learning_rate": learning_rate,
-        "use_cpu": device == "cpu",
+        "device_name": device,
         "use_peft": lora,
     }
     values = {key: str(v) if isinstance(v, Path) else v for key, v in (given | settings).items() if v is not None}
@@ -105,11 +107,12 @@ def finetune(
     names = [{field.name for field in fields(cls) if field.init} for cls in classes]
     if unknown := sorted(values.keys() - set().union(*names)):
         raise SproutError(f"{method} has no setting {', '.join(map(repr, unknown))}")
-    with blame("bad settings"):
+    turns = Turns()
+    with turns.taken(), blame("bad settings"):
         arguments = [
             cls(**{key: values[key] for key in own & values.keys()}) for cls, own in zip(classes, names, strict=True)
         ]
-    return FineTuning(arguments, rows, cancel, on_progress)
+    return FineTuning(arguments, rows, cancel, on_progress, turns)
 
 
 class FineTuning:
@@ -121,10 +124,11 @@ class FineTuning:
         rows: Collection[Row] | None,
         cancel: Cancel,
         on_progress: Callable[[Progress], object] | None,
+        turns: Turns | None = None,
     ) -> None:
         self.result: Result | None = None
         self._arguments, self._rows = arguments, rows
-        self._relay = _Relay(cancel, on_progress)
+        self._relay = _Relay(cancel, on_progress, turns or Turns())
         self._started = False
 
     def __iter__(self) -> Generator[Epoch, None, None]:
@@ -150,12 +154,17 @@ class FineTuning:
     def _train(self) -> None:
         model_args, data_args, args = self._arguments
         try:
-            with Run(args, model_args) as run:
+            with self._relay.turns.taken(), Run(args, model_args) as run:
                 trainer, examples = build_trainer(model_args, data_args, args, rows=self._rows)
-                self._relay.trainer = trainer
+                self._relay.trainer, final = trainer, None
                 trainer.add_callback(self._relay)
-                self.result = _result(run, run.train(trainer, examples, self._relay.should_stop))
-            self._relay.outbox.put(None)
+                try:
+                    # A step's chance depends on the step alone, so a checkpoint's random state is not needed.
+                    with overriding(trainer, _load_rng_state=lambda checkpoint: None):
+                        final = run.train(trainer, examples, self._relay.should_stop)
+                finally:
+                    self.result = _result(run, final)
+            self._relay.outbox.put(self._relay.failure)
         except BaseException as error:
             self._relay.outbox.put(error)
 
@@ -178,13 +187,14 @@ class _Relay(TrainerCallback):
 
     trainer: SproutTrainer
 
-    def __init__(self, cancel: Cancel, on_progress: Callable[[Progress], object] | None) -> None:
-        self.cancel, self.on_progress = cancel, on_progress
+    def __init__(self, cancel: Cancel, on_progress: Callable[[Progress], object] | None, turns: Turns) -> None:
+        self.cancel, self.on_progress, self.turns = cancel, on_progress, turns
+        self.failure: Exception | None = None  # of `on_progress`; the run saves and stops before it is raised
         self.outbox: queue.SimpleQueue[Epoch | BaseException | None] = queue.SimpleQueue()
         self.proceed, self.left = threading.Semaphore(0), threading.Event()
 
     def should_stop(self) -> bool:
-        return self.left.is_set() or bool(self.cancel and self.cancel.is_set())
+        return self.left.is_set() or bool(self.failure or (self.cancel and self.cancel.is_set()))
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
@@ -193,11 +203,19 @@ class _Relay(TrainerCallback):
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         logs = state.log_history[-1]
-        if self.on_progress and "loss" in logs:
+        if self.on_progress and "loss" in logs and not self.failure:
             position = (math.ceil(state.epoch), state.global_step, state.max_steps)
             losses = (logs["loss"], _latest(state, "eval_loss"))
             speed = (logs["learning_rate"], logs["tokens_per_second"], time.monotonic() - self._began)
-            self.on_progress(Progress(*position, *losses, *speed))
+            with self.turns.handed_back():
+                try:
+                    self.on_progress(Progress(*position, *losses, *speed))
+                except Exception as error:
+                    self.failure = error
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        with self.turns.handed_back():
+            time.sleep(0)  # so that a thread which waits for the turn gets it
 
     def on_epoch_end(
         self,
@@ -206,19 +224,13 @@ class _Relay(TrainerCallback):
         control: TrainerControl,
         **_: object,
     ) -> None:
-        if ends_epoch(state) and not self.left.is_set():
+        if ends_epoch(state) and not self.left.is_set() and not self.failure:
             metrics = {"loss": math.nan, "tokens_per_second": math.nan} | summarise_epoch(state)  # with logging off
             numbers = (metrics["loss"], _latest(state, "eval_loss"), metrics["tokens_per_second"])
-            self.outbox.put(
-                Epoch(
-                    math.ceil(state.epoch),
-                    state.global_step,
-                    *numbers,
-                    self.trainer.model.eval(),
-                    self.trainer.processing_class,
-                )
-            )
-            self.proceed.acquire()
+            parts = (self.trainer.model.eval(), self.trainer.processing_class)
+            with self.turns.handed_back():
+                self.outbox.put(Epoch(math.ceil(state.epoch), state.global_step, *numbers, *parts))
+                self.proceed.acquire()
 
 
 class _AsyncEpochs:

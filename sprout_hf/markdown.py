@@ -3,10 +3,12 @@
 import re
 from collections.abc import Sequence
 
+from sprout_hf.text import printable
+
 
 def code(value: object) -> str:
     """An inline code span that nothing in `value` can close, and that can stand in a table."""
-    text = " ".join(str(value).split()).replace("|", "\\|")
+    text = printable(" ".join(str(value).split())).replace("|", "\\|")
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 

@@ -13,6 +13,6 @@ def overriding(target: object, **attributes: object) -> Iterator[None]:
     try:
         yield
     finally:
-        for name in attributes:
-            del own[name]
         own.update(before)
+        for name in attributes.keys() - before.keys():
+            del own[name]

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-import shutil
+import re
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -35,33 +35,8 @@ def flush_to_disk(paths: Iterable[Path]) -> None:
                 os.fsync(file.fileno())
 
 
-def require_free(target: Path, overwrite: bool = False, marker: str | None = None) -> None:
-    """Refuse a folder that holds anything, unless `overwrite` is set and its `marker` file shows that it is ours."""
-    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
-        return
-    if marker is None or not (target / marker).exists():
-        raise SproutError(f"{target} already exists and is not empty; choose another output folder")
-    if not overwrite:
-        raise SproutError(f"{target} already exists; pass --overwrite to replace it")
-
-
-@contextmanager
-def staged_folder(target: Path, overwrite: bool = False, marker: str | None = None) -> Iterator[Path]:
-    """Yield a folder that becomes `target` when the block ends, and vanishes if it fails."""
-    require_free(target, overwrite, marker)
-    target = target.resolve()
-    staging, old = staging_path(target), staging_path(target)
-    with blame(f"cannot write to {target}"):
-        staging.mkdir(parents=True)
-    try:
-        yield staging
-        flush_to_disk(staging.rglob("*"))
-        if target.exists():
-            target.rename(old)
-        staging.rename(target)
-        shutil.rmtree(old, ignore_errors=True)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+def is_staging(path: Path) -> bool:
+    return bool(re.match(rf"{re.escape(STAGING_PREFIX)}([0-9a-f]{{8}}-.|save$)", path.name))
 
 
 @contextmanager
@@ -92,6 +67,8 @@ def read_json(path: Path) -> Json:
     """Read what `write_json` wrote, refusing a format from a later release."""
     with blame(f"cannot read {path}"):
         content = json.loads(path.read_text(encoding="utf-8-sig"))
+        if not isinstance(content, dict):
+            raise SproutError(f"{path} was not written by sprout-hf")
         if content.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
             raise SproutError(f"{path} has format version {content['format_version']}; upgrade sprout-hf to read it")
     return content

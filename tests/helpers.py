@@ -21,6 +21,7 @@ ROOT = Path(__file__).parent.parent
 ACCELERATE = str(Path(sys.executable).with_name("accelerate"))
 STORIES = [story.strip() for story in SAMPLE_STORIES.read_text().split("<|endoftext|>") if story.strip()]
 WITHOUT_PACKAGE = "import sys; sys.modules['sprout_hf'] = None\n"  # makes every import of it fail
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links, signals or fork")
 
 
 def tiny_model(vocab_size=300, seed=0, **config):
@@ -122,6 +123,8 @@ def assert_same_training(ours, stock, but=()):
 
 
 def on_two_ranks(script, *words):
+    if sys.platform != "linux":
+        pytest.skip("gloo ranks are tested on Linux")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
     launch = [ACCELERATE, "launch", "--config_file", ROOT / "recipes/accelerate/cpu_ranks.yaml"]
@@ -130,6 +133,10 @@ def on_two_ranks(script, *words):
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+def snapshot(folder="."):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def weights(folder):

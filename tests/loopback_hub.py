@@ -18,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.repos = {}  # "user/name" or "datasets/user/name" -> {path: bytes}
         self.commits = []  # (repo, paths)
         self.revisions = []  # those that downloads asked for
+        self.private = set()
         self.failing = False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -39,23 +40,31 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if path == "/api/validate-yaml":
-            return self.reply({})
+            licence = re.search(r"license: (.*)", json.loads(body)["content"])
+            known = not licence or licence[1] in ("unknown", "mit", "apache-2.0")
+            return self.reply({}) if known else self.reply({"errors": [{"message": "not a valid licence"}]}, 400)
+        signed_in = self.headers.get("Authorization") == f"Bearer {TOKEN}"
+        if path == "/api/whoami-v2":
+            return self.reply({"name": "me"}) if signed_in else self.reply({"error": "Invalid credentials"}, 401)
         if path == "/api/repos/create":
-            if self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            if not signed_in:
                 return self.reply({"error": "Invalid credentials"}, 401)
             request = json.loads(body)
             repo = "datasets/" * (request.get("type") == "dataset") + f"{request['organization']}/{request['name']}"
+            if repo not in hub.repos and (request.get("private") or request.get("visibility") == "private"):
+                hub.private.add(repo)
             hub.repos.setdefault(repo, {})
             return self.reply({"url": f"{hub.url}/{repo}"})
         found = re.fullmatch(r"(?:/api)?(?:/models)?/((?:datasets/)?[^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", path)
-        if not found or found[1] not in hub.repos:
+        if not found or found[1] not in hub.repos or (found[1] in hub.private and not signed_in):
             return self.reply({"error": "not found"}, 404, X_Error_Code="RepoNotFound")
         repo, action, revision, name = found.groups()
         files = hub.repos[repo]
         sha = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
         if action in (None, "revision"):
             siblings = [{"rfilename": file} for file in files]
-            return self.reply({"id": repo.removeprefix("datasets/"), "sha": sha, "siblings": siblings})
+            facts = {"id": repo.removeprefix("datasets/"), "sha": sha, "private": repo in hub.private}
+            return self.reply(facts | {"siblings": siblings})
         if action == "preupload":
             asked = json.loads(body)["files"]
             return self.reply(

@@ -4,6 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
+import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
@@ -36,6 +37,7 @@ def main() -> None:
     parser.add_argument("--packing", action="store_true")
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--drop_in", action="store_true", help="Swap the trainer's class, and nothing else.")
+    parser.add_argument("--gpu", action="store_true", help="And bfloat16, if it has that.")
     args = parser.parse_args()
     trainer_class, config_class = METHODS[args.method]
     if args.drop_in:
@@ -47,8 +49,8 @@ def main() -> None:
         gradient_accumulation_steps=args.batch // micro_batch,
         num_train_epochs=1,
         max_length=512 if args.packing else 1024,
-        use_cpu=True,
-        bf16=False,
+        use_cpu=not args.gpu,
+        bf16=args.gpu and torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False),
         activation_checkpointing=False,
         logging_steps=1,
         save_strategy="no",

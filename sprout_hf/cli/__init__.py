@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from sprout_hf import __version__
-from sprout_hf.cli.console import command
+from sprout_hf.cli.console import command, show
 from sprout_hf.errors import SproutError
 
 # Each module is imported only when its command runs, since most of them take seconds to load.
@@ -31,11 +31,11 @@ COMMANDS = {
 def main(argv: Sequence[str]) -> None:
     name, *rest = argv or ["--help"]
     if name == "--version":
-        print(f"sprout-hf {__version__}")
+        show(f"sprout-hf {__version__}")
     elif name in ("-h", "--help"):
-        print("usage: sprout COMMAND [options]\n")
-        print("\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items()))
-        print("\n`sprout COMMAND --help` lists a command's options. Start with `sprout demo`.")
+        show("usage: sprout COMMAND [options]\n")
+        show("\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items()))
+        show("\n`sprout COMMAND --help` lists a command's options. Start with `sprout demo`.")
     elif name in COMMANDS:
         import_module(f"sprout_hf.{COMMANDS[name][0]}").main(rest)
     else:

@@ -5,8 +5,9 @@ import dataclasses
 import difflib
 import os
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NoReturn, cast, get_args, get_type_hints
 
@@ -16,6 +17,8 @@ from transformers import HfArgumentParser
 from sprout_hf.cli.process import tune_process
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.storage import Json
+
+MAX_CONFIG_VALUES = 10_000
 
 # The settings of TRL and Transformers that `--help` explains. It only lists the others.
 _EXPLAINED = {
@@ -54,6 +57,10 @@ class Parser(HfArgumentParser):
             return None
         if dest in self._switches and "action" not in options:  # Transformers wants a value where the default is None
             options |= {"nargs": "?", "const": True}
+        if options.get("type") is Path:  # the shell leaves `--out=~/x` as it is
+            options["type"] = lambda text: Path(text).expanduser()
+        if "--device" in names:  # its field has another name, since `device` is a property of Transformers' config
+            options["dest"], flags, names = dest, [], ("--device",)
         if dest in self._only_listed:
             options["help"] = argparse.SUPPRESS
             self._listed.append(names[0])
@@ -151,7 +158,7 @@ class _Help(argparse.HelpFormatter):
 def config_path(name: str) -> Path:
     """A path, or the name of something that the package carries, such as `sprout-29m/sft`."""
     packaged = Path(str(files("sprout_hf.recipes")), "configs", name.removeprefix("recipes/configs/"))
-    for path in (Path(name), packaged, Path(f"{packaged}.yaml")):
+    for path in (Path(name).expanduser(), packaged, Path(f"{packaged}.yaml")):
         if path.exists():
             return path
     raise SproutError(f"{name}: no such config")
@@ -160,12 +167,27 @@ def config_path(name: str) -> Path:
 def read_config(name: str) -> Json:
     with blame(f"cannot read {name}"):
         try:
-            config = yaml.safe_load(config_path(name).read_bytes())
+            text = config_path(name).read_bytes()
+            # Counted before it is built: merging aliases into each other takes time of its own.
+            if (
+                sum(1 for _ in islice(_nodes(yaml.compose(text, yaml.SafeLoader)), MAX_CONFIG_VALUES))
+                == MAX_CONFIG_VALUES
+            ):
+                raise ValueError(f"it is over the limit of {MAX_CONFIG_VALUES:,} values, with its aliases written out")
+            config = yaml.safe_load(text)
         except yaml.MarkedYAMLError as error:
             raise ValueError(f"line {getattr(error.problem_mark, 'line', 0) + 1}: {error.problem}") from error
     if config is not None and not isinstance(config, dict):
         raise SproutError(f"{name} must hold `key: value` lines")
     return config or {}
+
+
+def _nodes(root: yaml.Node | None) -> Iterator[yaml.Node]:
+    waiting = [root] if root else []
+    while waiting:
+        yield (node := waiting.pop())
+        if isinstance(node, yaml.CollectionNode):
+            waiting += chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
 
 
 def parse_recipe(name: str, description: str | None, argv: Sequence[str], *classes: type) -> tuple[Any, ...]:

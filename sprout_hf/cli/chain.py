@@ -6,9 +6,11 @@ from pathlib import Path
 from sprout_hf.assets import NANO
 from sprout_hf.cli.arguments import Parser, config_path, read_config
 from sprout_hf.cli.console import command
-from sprout_hf.cli.steps import run_step
+from sprout_hf.cli.steps import placed_steps, run_step
 from sprout_hf.errors import SproutError
-from sprout_hf.storage import public_name, read_json, require_free, sha256_of, write_json
+from sprout_hf.loading.devices import Placement
+from sprout_hf.outputs import require_free
+from sprout_hf.storage import public_name, read_json, sha256_of, write_json
 from sprout_hf.stories.reading import StoryCorpus
 
 _CHAIN_FILE = "chain.json"
@@ -18,11 +20,12 @@ _VALIDATION_FRACTION = 0.04  # of 10,000 stories: 200 to choose on and 200 to re
 
 @command
 def main(argv: Sequence[str]) -> None:
-    parser = Parser("chain", __doc__)
+    parser = Parser("chain", __doc__, Placement)
     parser.add_argument("corpus", help="A file, folder or Hub dataset of stories.")
     parser.add_argument("--output_dir", type=Path, required=True, metavar="DIR", help="Each stage gets a folder in it.")
     parser.add_argument("--configs", default=NANO, metavar="DIR", help=f"Holds {'.yaml, '.join(_STAGES)}.yaml.")
-    (args,) = parser.parse(argv)
+    placement, args = parser.parse(argv)
+    step = placed_steps(placement)
     configs = {stage: f"{args.configs}/{stage}.yaml" for stage in _STAGES}
     for config in configs.values():
         config_path(config)  # a missing one should not wait for the stages before it
@@ -34,16 +37,16 @@ def main(argv: Sequence[str]) -> None:
         run_step("Split the stories", "prepare", args.corpus, out=data, **split)
     trained = {stage: folder / stage for stage in _STAGES}
     shared = {stage: {"config": configs[stage], "output_dir": trained[stage], "resume": True} for stage in _STAGES}
-    run_step("Pretrain", "pretrain", **shared["pretrain"], dataset_name=data)
-    run_step("Drill", "sft", **shared["drill"], model_name_or_path=trained["pretrain"], dataset_name=data)
+    step("Pretrain", "pretrain", **shared["pretrain"], dataset_name=data)
+    step("Drill", "sft", **shared["drill"], model_name_or_path=trained["pretrain"], dataset_name=data)
     replay = {"replay_dataset": data}
-    run_step("Fine-tune", "sft", **shared["sft"], model_name_or_path=trained["drill"], dataset_name=data, **replay)
-    run_step("Align", "rounds", **shared["rounds"], model_name_or_path=trained["sft"], prompts=data, **replay)
+    step("Fine-tune", "sft", **shared["sft"], model_name_or_path=trained["drill"], dataset_name=data, **replay)
+    step("Align", "rounds", **shared["rounds"], model_name_or_path=trained["sft"], prompts=data, **replay)
     last = trained["rounds"] / f"round-{read_config(configs['rounds']).get('rounds', 3)}" / "model"
     if not (folder / "model").exists():
         run_step("Export", "export", last, folder / "model", half=True)
     models = (trained["pretrain"], trained["drill"], trained["sft"], folder / "model")
-    run_step("Evaluate", "evaluate", *models, prompts=data, half="second", mix_words=True, out=folder / "report.json")
+    step("Evaluate", "evaluate", *models, prompts=data, half="second", mix_words=True, out=folder / "report.json")
 
 
 def _claim(folder: Path, corpus: str) -> None:

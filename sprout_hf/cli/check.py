@@ -10,11 +10,13 @@ from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.arguments import RECIPES
 from sprout_hf.cli.arguments import parse_recipe
-from sprout_hf.cli.console import command, printable
+from sprout_hf.cli.console import command, show
 from sprout_hf.data.encoding import Tokens
+from sprout_hf.errors import if_out_of_memory
 from sprout_hf.runs.preflight import estimate_cost, run_checks, sequence_lengths, sequences_of
-from sprout_hf.runs.reporting import announce
+from sprout_hf.runs.reporting import announce, memory_advice
 from sprout_hf.runs.stage import build_trainer
+from sprout_hf.text import printable
 
 _RECORDS = 12_000  # read from each split
 
@@ -27,28 +29,31 @@ def main(argv: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory(prefix="sprout-") as args.output_dir:  # the trainer creates its folder
         trainer, examples = build_trainer(model_args, data_args, args, limit=_RECORDS)
     args.output_dir = f"{output_dir} (not written by this check)"
+    trainer.try_the_optimizer()
     announce(trainer, getattr(model_args, "model_name_or_path", "a new Sprout model"), examples)
     if (share := examples.share_read) < 1:
-        print(f"Only the first {_RECORDS:,} records, about {share:.1%} of the data, were read.")
+        show(f"Only the first {_RECORDS:,} records, about {share:.1%} of the data, were read.")
     if examples.tallies and not any(tally.reasons for tally in examples.tallies.values()):
-        print("Nothing would be dropped.")
+        show("Nothing would be dropped.")
 
-    print(f"\nAn example, with its trained tokens {_mark('marked')}:\n")
+    print(f"\nAn example, with its trained tokens {_mark('marked')}:\n")  # noqa: T201
     for sequence in sequences_of(trainer, trainer.train_dataset[0]):
-        print(_highlight(trainer.processing_class, sequence), end="\n\n")
-    print(f"Tokens in a row:\n{_histogram(sequence_lengths(trainer, trainer.train_dataset).flatten())}\n")
-    checks = run_checks(trainer, examples)
+        print(_highlight(trainer.processing_class, sequence), end="\n\n")  # noqa: T201
+    show(f"Tokens in a row:\n{_histogram(sequence_lengths(trainer, trainer.train_dataset).flatten())}\n")
+    with if_out_of_memory(memory_advice(trainer)):
+        checks = run_checks(trainer, examples)
     for check in checks:
-        print(f"FAILED  {check.name}: {check.problem}" if check.problem else f"ok      {check.name}")
+        show(f"FAILED  {check.name}: {check.problem}" if check.problem else f"ok      {check.name}")
     if any(check.problem for check in checks):
         sys.exit(1)
 
-    cost = estimate_cost(trainer, share)
+    with if_out_of_memory(memory_advice(trainer)):
+        cost = estimate_cost(trainer, share)
     minutes = cost.seconds / 60
     duration = (
         f"{minutes / 60:,.1f} h" if minutes > 120 else f"{minutes:.0f} min" if minutes > 2 else f"{cost.seconds:.0f} s"
     )
-    print(
+    show(
         f"\nEstimate: {cost.steps:,} steps in about {duration}, at {cost.tokens_per_second:,.0f} tokens/s, "
         f"with up to {cost.peak_bytes / 1e9:.1f} GB of memory."
     )

@@ -1,6 +1,7 @@
 """What every command shares: its messages, the libraries' silence, and its exit status."""
 
 import functools
+import io
 import logging
 import os
 import signal
@@ -11,8 +12,9 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from sprout_hf.errors import SproutError
+from sprout_hf.errors import SproutError, if_out_of_memory
 from sprout_hf.progress import SHOW_PROGRESS
+from sprout_hf.text import printable
 
 _NOISY_LOGGERS = (
     "transformers",
@@ -33,9 +35,9 @@ class _Handler(logging.Handler):
         stream.flush()
 
 
-def printable(text: str) -> str:
-    """Users' text cannot steer the terminal."""
-    return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)
+def show(text: str = "", end: str = "\n") -> None:
+    """A command's only way to print."""
+    print(printable(text), end=end, flush=True)  # noqa: T201
 
 
 def command(function: Callable[[Sequence[str]], None]) -> Callable[..., None]:
@@ -44,13 +46,13 @@ def command(function: Callable[[Sequence[str]], None]) -> Callable[..., None]:
     @functools.wraps(function)
     def main(argv: Sequence[str] | None = None) -> None:
         try:
-            with _own_output_only():
+            with _own_output_only(), if_out_of_memory("use a smaller model, or --dtype bfloat16"):
                 function(sys.argv[1:] if argv is None else [str(word) for word in argv])
         except BrokenPipeError:  # as in `sprout generate | head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(141)
         except (SproutError, OSError) as error:
-            print(f"error: {printable(' '.join(str(error).split()))}", file=sys.stderr)
+            print(f"error: {printable(' '.join(str(error).split()))}", file=sys.stderr)  # noqa: T201
             sys.exit(2)
         except KeyboardInterrupt as interrupt:
             sys.exit(128 + getattr(interrupt, "signal", signal.SIGINT))
@@ -61,6 +63,11 @@ def command(function: Callable[[Sequence[str]], None]) -> Callable[..., None]:
 @contextmanager
 def _own_output_only() -> Iterator[None]:
     """Show the package's messages, and unless SPROUT_VERBOSE is set, not the libraries' warnings and bars."""
+    for stream in (sys.stdout, sys.stderr):
+        # Windows gives redirected output a code page, which lacks most of what a model can write.
+        if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
+            chosen = stream.isatty() or "PYTHONIOENCODING" in os.environ
+            stream.reconfigure(encoding=stream.encoding if chosen else "utf-8", errors="backslashreplace")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     if "huggingface_hub.constants" in sys.modules:  # a recipe's imports came first

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sprout_hf.cli.arguments import Parser
-from sprout_hf.cli.console import command
+from sprout_hf.cli.console import command, show
 from sprout_hf.interop.original import convert
 
 
@@ -16,4 +16,4 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--tokenizer", type=Path, metavar="FILE", help="By default the tokenizer.model beside it.")
     (args,) = parser.parse(argv)
     model = convert(args.source, args.out, args.tokenizer)
-    print(f"Wrote {f'a model of {model.num_parameters():,} parameters' if model else 'a tokenizer'} to {args.out}")
+    show(f"Wrote {f'a model of {model.num_parameters():,} parameters' if model else 'a tokenizer'} to {args.out}")

@@ -5,12 +5,14 @@ from pathlib import Path
 
 from sprout_hf.assets import NANO, SAMPLE_STORIES
 from sprout_hf.cli.arguments import Parser
-from sprout_hf.cli.console import command, format_table
-from sprout_hf.cli.steps import heading, run_step
+from sprout_hf.cli.console import command, format_table, show
+from sprout_hf.cli.steps import heading, placed_steps
 from sprout_hf.data.builder import prepare
 from sprout_hf.data.sources import SPLITS
 from sprout_hf.engine.sampler import Sampling
-from sprout_hf.storage import new_folder_name, require_free
+from sprout_hf.loading.devices import Placement
+from sprout_hf.outputs import require_free
+from sprout_hf.storage import new_folder_name
 from sprout_hf.stories.reading import StoryCorpus, StoryOptions
 from sprout_hf.stories.report import comparison, write_report
 from sprout_hf.stories.suite import EvaluationOptions, Suite
@@ -23,34 +25,35 @@ _DRAWS = 16
 
 @command
 def main(argv: Sequence[str]) -> None:
-    parser = Parser("demo", __doc__)
+    parser = Parser("demo", __doc__, Placement)
     parser.add_argument("--output_dir", type=Path, metavar="DIR", help="By default a new folder under runs/.")
-    (args,) = parser.parse(argv)
+    placement, args = parser.parse(argv)
+    step = placed_steps(placement)
     folder = args.output_dir or Path("runs", new_folder_name("demo"))
     require_free(folder)
     train, held_out = folder / "train", folder / "validation"
     tuned, pairs, aligned = folder / "sft", folder / "pairs", folder / "dpo"
 
-    print(f"{NANO} will learn from a few model-written stories, all told by Pip, a garden robot.")
-    run_step("1/6 A story, before", "generate", NANO, **_STORY)
+    show(f"{NANO} will learn from a few model-written stories, all told by Pip, a garden robot.")
+    step("1/6 A story, before", "generate", NANO, **_STORY)
     _split_sample(folder)
-    run_step("2/6 Fine-tune with LoRA", "sft", config="demo/sft", dataset_name=train, output_dir=tuned)
-    run_step("3/6 Rank its own stories", "pairs", tuned, config="demo/pairs", prompts=train, out=pairs)
-    run_step("4/6 DPO", "dpo", config="demo/dpo", model_name_or_path=tuned, dataset_name=pairs, output_dir=aligned)
+    step("2/6 Fine-tune with LoRA", "sft", config="demo/sft", dataset_name=train, output_dir=tuned)
+    step("3/6 Rank its own stories", "pairs", tuned, config="demo/pairs", prompts=train, out=pairs)
+    step("4/6 DPO", "dpo", config="demo/dpo", model_name_or_path=tuned, dataset_name=pairs, output_dir=aligned)
 
     heading("5/6 Before and after, on prompts from stories that were held out")
-    suite = Suite(EvaluationOptions(str(held_out), num_prompts=6 * _DRAWS), Sampling())
+    suite = Suite(EvaluationOptions(str(held_out), num_prompts=6 * _DRAWS), Sampling(), placement)
     stages = {"before": NANO, "after SFT": str(tuned), "after DPO": str(aligned)}
     report = suite.report([suite.evaluate(model, label) for label, model in stages.items()])
     page = write_report(report, folder / "report.json")
     header, *rows = comparison(report)
     voiced = [[sample["story"].startswith(_VOICE) for sample in model["samples"]] for model in report["models"]]
     voice = [f'opens with "{_VOICE}"', *(f"{sum(found) / len(found):.0%}" for found in voiced)]
-    print(f"\n{format_table([header, voice, *rows])}\n\nBrackets are 95% intervals. The losses are on Pip's stories.")
+    show(f"\n{format_table([header, voice, *rows])}\n\nBrackets are 95% intervals. The losses are on Pip's stories.")
 
-    run_step("6/6 The same prompt, after", "generate", aligned, **_STORY)
-    print(f"\nThe report, with every story: {page}")
-    print(f"Next, try your own words:     sprout generate {aligned} --words moon,cake,shy")
+    step("6/6 The same prompt, after", "generate", aligned, **_STORY)
+    show(f"\nThe report, with every story: {page}")
+    show(f"Next, try your own words:     sprout generate {aligned} --words moon,cake,shy")
 
 
 def _split_sample(folder: Path) -> None:

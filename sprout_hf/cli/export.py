@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sprout_hf.cli.arguments import Parser
-from sprout_hf.cli.console import command
+from sprout_hf.cli.console import command, show
 from sprout_hf.interop.export import DTYPES, FORMATS, export
 
 
@@ -18,4 +18,4 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--dtype", choices=DTYPES, help="The weights' type: float32, or with auto, the base's own.")
     (args,) = parser.parse(argv)
     format = args.format or ("gguf" if args.out.suffix == ".gguf" else "sprout")
-    print(f"Wrote {export(args.model, args.out, format, args.half, args.dtype)}")
+    show(f"Wrote {export(args.model, args.out, format, args.half, args.dtype)}")

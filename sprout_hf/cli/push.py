@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sprout_hf.cli.arguments import Parser
-from sprout_hf.cli.console import command
+from sprout_hf.cli.console import command, show
 from sprout_hf.interop.hub import push
 
 
@@ -13,8 +13,15 @@ def main(argv: Sequence[str]) -> None:
     parser = Parser("push", __doc__)
     parser.add_argument("path", type=Path, help="The folder to upload.")
     parser.add_argument("repo", help="USER/NAME on the Hub.")
-    parser.add_argument("--private", action="store_true", default=None, help="Create the repository as private.")
+    parser.add_argument(
+        "--private",
+        action="store_true",
+        default=None,
+        help="Create the repository as private, and refuse a public one.",
+    )
     parser.add_argument("--base_model", metavar="HUB_ID", help="Where an adapter's local base is on the Hub.")
     parser.add_argument("--merge", action="store_true", help="Upload an adapter merged into its base.")
+    parser.add_argument("--overwrite", action="store_true", help="Also replace files that sprout-hf did not upload.")
     (args,) = parser.parse(argv)
-    print(f"Uploaded: {push(args.path, args.repo, base_model=args.base_model, merge=args.merge, private=args.private)}")
+    options = {name: getattr(args, name) for name in ("base_model", "merge", "private", "overwrite")}
+    show(f"Uploaded: {push(args.path, args.repo, **options)}")

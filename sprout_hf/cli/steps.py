@@ -1,13 +1,16 @@
 """For commands that run other commands: each step is shown as the line that would repeat it."""
 
 import shlex
+from collections.abc import Callable
+from functools import partial
 
 from sprout_hf.cli import main
-from sprout_hf.cli.console import printable
+from sprout_hf.cli.console import show
+from sprout_hf.loading.devices import Placement
 
 
 def heading(title: str) -> None:
-    print(f"\n== {title}", flush=True)
+    show(f"\n== {title}")
 
 
 def run_step(title: str, *words: object, **flags: object) -> None:
@@ -16,5 +19,10 @@ def run_step(title: str, *words: object, **flags: object) -> None:
     for flag, value in flags.items():
         argv += [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
     heading(title)
-    print(printable(f"$ sprout {shlex.join(argv)}"), flush=True)
+    show(f"$ sprout {shlex.join(argv)}")
     main(argv)
+
+
+def placed_steps(placement: Placement) -> Callable[..., None]:
+    """`run_step` for the commands that run a model."""
+    return partial(run_step, **{name: value for name, value in vars(placement).items() if value})

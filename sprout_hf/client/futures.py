@@ -38,6 +38,14 @@ class CallQueue:
         return future
 
 
+_ON_MPS = CallQueue()  # its thread starts with its first call
+
+
+def queue_for(device_type: str) -> CallQueue:
+    """MPS aborts the process when two threads use it at once."""
+    return _ON_MPS if device_type == "mps" else CallQueue()
+
+
 def returns_future(method: Callable[Call, Result]) -> Callable[Call, Coroutine[None, None, Result]]:
     """Tinker's `*_async` twin of a training call: it queues the call, and gives its future."""
 

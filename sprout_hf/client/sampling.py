@@ -5,7 +5,7 @@ import secrets
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from sprout_hf.client.futures import APIFuture, CallQueue, returns_result
+from sprout_hf.client.futures import APIFuture, queue_for, returns_result
 from sprout_hf.client.inputs import token_ids
 from sprout_hf.client.types import ModelInput, SampledSequence, SampleResponse, SamplingParams
 from sprout_hf.data.encoding import Document
@@ -19,7 +19,7 @@ class SamplingClient:
     """Get one from `ServiceClient.create_sampling_client` or `save_weights_and_get_sampling_client`."""
 
     def __init__(self, model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._model, self._tokenizer, self._queue = model, tokenizer, CallQueue()
+        self._model, self._tokenizer, self._queue = model, tokenizer, queue_for(model.device.type)
 
     def get_tokenizer(self) -> PreTrainedTokenizerBase:
         return self._tokenizer

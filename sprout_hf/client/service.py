@@ -11,8 +11,9 @@ from sprout_hf.client.futures import in_thread
 from sprout_hf.client.sampling import SamplingClient
 from sprout_hf.client.training import TrainingClient
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.adapters import adapter_config, untie_head
-from sprout_hf.loading.models import load_model, without_peft
+from sprout_hf.loading.adapters import adapter_config, adding_layers, untie_head
+from sprout_hf.loading.devices import Placement
+from sprout_hf.loading.models import load_placed, without_peft
 
 _LORA_ALPHA = 32  # Tinker has no such field, and its cookbook assumes this value
 
@@ -20,8 +21,10 @@ _LORA_ALPHA = 32  # Tinker has no such field, and its cookbook assumes this valu
 class ServiceClient:
     """`root` is the folder under which clients save, each in a subfolder of its own."""
 
-    def __init__(self, *, root: str | Path = "runs/client", device: str | None = None) -> None:
-        self._root, self._device = Path(root).expanduser().resolve(), device
+    def __init__(
+        self, *, root: str | Path = "runs/client", device: str | None = None, dtype: str | None = None
+    ) -> None:
+        self._root, self._placement = Path(root).expanduser().resolve(), Placement(device, dtype)  # type: ignore[arg-type]
 
     def create_lora_training_client(
         self,
@@ -36,7 +39,7 @@ class ServiceClient:
             raise SproutError("LoRA needs a rank of at least 1, and one of train_mlp, train_attn and train_unembed")
         if adapter_config(base_model):
             raise SproutError(f"{base_model} is an adapter; continue it with create_training_client_from_state")
-        model, tokenizer = load_model(base_model, device=self._device)
+        model, tokenizer = load_placed(base_model, self._placement)
         if train_unembed:
             untie_head(without_peft(model))
         parts = {"mlp": train_mlp, "self_attn": train_attn, "lm_head": train_unembed}
@@ -48,8 +51,7 @@ class ServiceClient:
         if not targets - {"lm_head"} and (train_mlp or train_attn):
             raise SproutError(f"{base_model} has no Llama-style `mlp` or `self_attn` layers to put LoRA on")
         config = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=_LORA_ALPHA, target_modules=sorted(targets))
-        with torch.random.fork_rng():
-            torch.manual_seed(secrets.randbits(63) if seed is None else seed)
+        with adding_layers(model, secrets.randbits(63) if seed is None else seed):
             return TrainingClient(get_peft_model(model, config).eval(), tokenizer, self._root)
 
     def create_training_client_from_state(self, path: str) -> TrainingClient:
@@ -63,7 +65,7 @@ class ServiceClient:
         """From saved weights, which name their own base, or else from `base_model` as it is."""
         if not (name := model_path or base_model):
             raise SproutError("give model_path or base_model")
-        return SamplingClient(*load_model(name, device=self._device))
+        return SamplingClient(*load_placed(name, self._placement))
 
     create_lora_training_client_async = in_thread(create_lora_training_client)
     create_training_client_from_state_async = in_thread(create_training_client_from_state)
@@ -73,5 +75,5 @@ class ServiceClient:
     def _restore(self, path: str, optimizer_from: Path | None) -> TrainingClient:
         if not adapter_config(path):
             raise SproutError(f"{path} is not a saved adapter")
-        model, tokenizer = load_model(path, device=self._device, keep_adapter=True)
+        model, tokenizer = load_placed(path, self._placement, keep_adapter=True)
         return TrainingClient(cast(PeftModel, model), tokenizer, self._root, optimizer_from)

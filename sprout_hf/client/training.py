@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from sprout_hf.client.futures import APIFuture, CallQueue, in_thread, returns_future
+from sprout_hf.client.futures import APIFuture, in_thread, queue_for, returns_future
 from sprout_hf.client.inputs import read_data
 from sprout_hf.client.losses import cross_entropy, find_loss
 from sprout_hf.client.sampling import SamplingClient
@@ -26,11 +26,12 @@ from sprout_hf.client.types import (
     TensorData,
 )
 from sprout_hf.data.encoding import Document
-from sprout_hf.engine.forward import balanced_groups, micro_batch_tokens, score, target_logprobs
+from sprout_hf.engine.forward import micro_batches_of, score, target_logprobs
 from sprout_hf.errors import SproutError, blame
-from sprout_hf.loading.adapters import ADAPTER_CONFIG, name_adapter_base
+from sprout_hf.loading.adapters import name_adapter_base
 from sprout_hf.loading.models import context_of
-from sprout_hf.storage import FORMAT_VERSION, new_folder_name, staged_folder
+from sprout_hf.outputs import replaceable_folder
+from sprout_hf.storage import FORMAT_VERSION, new_folder_name
 
 CustomLoss = Callable[[list[Datum], list[Tensor]], tuple[Tensor, dict[str, float]]]
 
@@ -43,7 +44,7 @@ class TrainingClient:
     def __init__(
         self, model: PeftModel, tokenizer: PreTrainedTokenizerBase, root: Path, optimizer_from: Path | None = None
     ) -> None:
-        self._model, self._tokenizer, self._queue = model, tokenizer, CallQueue()
+        self._model, self._tokenizer, self._queue = model, tokenizer, queue_for(model.device.type)
         self._folder = root / new_folder_name("lora")
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._optimizer = torch.optim.AdamW(self._parameters.values())
@@ -138,7 +139,7 @@ class TrainingClient:
         parameters = list(self._parameters.values())
         sums = [torch.zeros_like(parameter) for parameter in parameters]
         results: dict[int, Tensor] = {}
-        for group in balanced_groups([len(document) for document in documents], micro_batch_tokens(self._model)):
+        for group in micro_batches_of(self._model, documents):
             logprobs = dict(zip(group, target_logprobs(self._model, [documents[i] for i in group]), strict=True))
             total = sum(loss(own.cpu(), **inputs[index]) for index, own in logprobs.items())
             torch._foreach_add_(sums, torch.autograd.grad(total, parameters, materialize_grads=True))  # type: ignore[arg-type]
@@ -169,7 +170,7 @@ class TrainingClient:
         target = self._folder / kind / name
         if target.exists() and not overwrite:
             raise SproutError(f"{name} is already saved" + ("; pass overwrite=True" if with_optimizer else ""))
-        with staged_folder(target, overwrite, ADAPTER_CONFIG) as staging, blame(f"cannot save {target}"):
+        with replaceable_folder(target, overwrite, inputs=()) as staging, blame(f"cannot save {target}"):
             self._model.save_pretrained(str(staging), save_embedding_layers=False)
             self._tokenizer.save_pretrained(staging)
             name_adapter_base(self._model, staging)

@@ -17,9 +17,9 @@ from sprout_hf.data.records import Row
 from sprout_hf.data.sources import DROPPED_FILE, SPLITS, STATS_FILE
 from sprout_hf.data.splits import Corpus
 from sprout_hf.data.spool import Spool, features_of
-from sprout_hf.errors import SproutError
 from sprout_hf.markdown import code, table
-from sprout_hf.storage import public_name, sha256_of, staged_folder, write_json
+from sprout_hf.outputs import replaceable_folder
+from sprout_hf.storage import public_name, sha256_of, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -85,11 +85,8 @@ def prepare(
     corpus: Corpus, out: Path, splits: Sequence[str] = SPLITS, overwrite: bool = False
 ) -> dict[str, dict[str, int | None]]:
     """Write `corpus` to `out`, and return the counts of each split."""
-    paths = [source.path for sources in corpus.sources.values() for source in sources if source.path]
-    if inside := [path for path in paths if path.resolve().is_relative_to(out.resolve())]:
-        raise SproutError(f"{inside[0]} lies in the output folder; choose another --out")
 
-    with staged_folder(out, overwrite, marker=STATS_FILE) as staging:
+    with replaceable_folder(out, overwrite, corpus.inputs) as staging:
         with (staging / DROPPED_FILE).open("w", encoding="utf-8") as dropped:
             corpus.on_drop = lambda drop: print(json.dumps(drop.as_dict()), file=dropped)
             rows = {split: (example.row for example in corpus.examples(split)) for split in splits}

@@ -178,6 +178,8 @@ def reasoning_of(turn: Message) -> str:
 
 
 def missing_lines(content: str, text: str) -> list[str]:
+    if content.strip() in text:
+        return []
     lines = (line.strip() for line in re.split(r"</?think>|\n", content))
     return [line for line in lines if line not in text]
 

@@ -21,7 +21,7 @@ from sprout_hf.model import SproutTokenizer
 from sprout_hf.model.tokenization_sprout import CONTROL_TOKENS
 
 IGNORE = -100
-MAX_ANSWERS = 500  # in one conversation, since each is rendered after all that came before it
+MAX_ANSWERS = 256  # in one conversation, since each is rendered after all that came before it
 
 # From the user's last message and the text of each token of the answer, to those tokens' weights in the loss.
 # A token that ends inside a character has no text, and the one that completes the character has all of theirs.

@@ -1,8 +1,8 @@
 """Rows as a `Dataset` on a mapped file that is deleted at once, so that no cache can go stale or be left behind."""
 
+import mmap
 import tempfile
 import uuid
-from pathlib import Path
 from types import TracebackType
 from typing import Self
 
@@ -32,9 +32,7 @@ class MappedRows:
         self._pending: list[Row] = []
 
     def __enter__(self) -> Self:
-        self._folder = tempfile.TemporaryDirectory(prefix="sprout-", ignore_cleanup_errors=True)
-        self._path = str(Path(self._folder.name, "rows.arrow"))
-        self._file = pa.OSFile(self._path, "wb")
+        self._file = tempfile.TemporaryFile()  # on Windows too, it goes with the last handle or mapping
         self._writer = pa.ipc.new_stream(self._file, self._schema)
         return self
 
@@ -44,12 +42,14 @@ class MappedRows:
             self._flush()
 
     def __exit__(self, error: type | None, value: BaseException | None, traceback: TracebackType | None) -> None:
-        with self._folder, self._file:
+        with self._file:
             if error:
                 return
             self._flush()
             self._writer.close()
-            table = pa.ipc.open_stream(pa.memory_map(self._path)).read_all()
+            self._file.flush()
+            mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+            table = pa.ipc.open_stream(pa.py_buffer(mapped)).read_all()
             # A table that names no file: what `map` makes of it is not written beside one that is gone.
             self.dataset = Dataset(InMemoryTable(table), fingerprint=uuid.uuid4().hex) if len(table) else None
 

@@ -12,7 +12,7 @@ def omissions(chat: ChatFormat, messages: list[Message], row: Row, text: str) ->
     """A row whose tool calls or their results are left out makes no sense, so that is `Unusable`."""
     for turn in messages:
         content = turn["content"]
-        if content not in text and json.dumps(content, ensure_ascii=False)[1:-1] not in text:
+        if content.strip() not in text and json.dumps(content, ensure_ascii=False)[1:-1] not in text:
             removed = missing_lines(content, text)
             if removed and turn["role"] == "tool":
                 _require_use(chat, messages, row, turn, {"content": ""}, "a tool's result")

@@ -103,8 +103,10 @@ def _supervised(turns: list[Message]) -> Row:
         if not end:
             raise Unusable("every answer is marked as not to be trained", "untrained")
     start = end - 1
-    while start > 1 and turns[start - 1]["role"] == "tool":
-        start = max((index for index in range(start) if turns[index]["role"] != "tool"), default=0)
+    while (
+        start > 1 and "tool" in (turns[start - 1]["role"], turns[start]["role"]) and turns[start - 1]["role"] != "user"
+    ):
+        start -= 1
     completion = turns[start:end]
     if completion[-1].get("weight") == 1:
         del completion[-1]["weight"]

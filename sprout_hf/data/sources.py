@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from sprout_hf.data.files import MARKDOWN, SUFFIXES, Source, dataset_source, fil
 from sprout_hf.data.settings import ReadOptions
 from sprout_hf.data.split_names import are_defaults, choose_splits
 from sprout_hf.errors import SproutError, blame
+from sprout_hf.overriding import overriding
 from sprout_hf.storage import read_json
 
 STATS_FILE, DROPPED_FILE = "stats.json", "dropped.jsonl"
@@ -38,6 +40,11 @@ def looks_like_hub_id(name: str) -> bool:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         return False
     return not Path(name).parent.exists() and Path(name).suffix not in (*SUFFIXES, ".gz", ".pt", ".model")
+
+
+def uncounted_downloads() -> AbstractContextManager:
+    """`datasets` would report every load, even of a local file."""
+    return overriding(datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=False)
 
 
 def find_sources(name: str, options: ReadOptions, splits: Collection[str] = SPLITS) -> Sources:
@@ -108,9 +115,9 @@ def _configs_in_card(folder: Path) -> list[str]:
 
 
 def _load_dataset(name: str, options: ReadOptions) -> Sources:
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
-        found = datasets.load_dataset(name, options.dataset_config)
+        with uncounted_downloads():
+            found = datasets.load_dataset(name, options.dataset_config)
     except ValueError as error:
         if options.dataset_config or len(configs := datasets.get_dataset_config_names(name)) < 2:
             raise

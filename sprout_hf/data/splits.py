@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -97,6 +98,12 @@ class Corpus:
         """From one name, or from rows in memory."""
         return cls([data if isinstance(data, str) else memory_source(data)], purpose, **settings)  # type: ignore[arg-type]
 
+    @property
+    def inputs(self) -> list[str | Path | None]:
+        """All that it reads."""
+        paths = (source.path for source in chain(*self.sources.values()))
+        return [*paths, self.options.exclude, self.encoder.tokenizer.name_or_path if self.encoder else None]
+
     def examples(self, split: str, limit: int | None = None) -> Iterator[Example]:
         """The split's rows in the order of the files, from at most `limit` records."""
         tally, seen = self.tallies[split], self._seen[split]
@@ -185,8 +192,7 @@ class Corpus:
         if not isinstance(record.value, dict):
             raise record.value if isinstance(record.value, Unusable) else TypeError(record)
         row = self.shapes[record.file].convert(record.value, unused)
-        for text in strings_in(row):
-            self._check(text)
+        self._check("\n".join(strings_in(row)))
         return version_1.tidied(row) if self.options.as_version_1 else row
 
     def _rows(self, sources: Iterable[Source]) -> Iterator[Row]:

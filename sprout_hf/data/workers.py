@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -21,8 +22,10 @@ def usable_cores() -> int:
 
 
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
-    """Workers are forked, so they share the tokenizer and cost no imports. That is safe on Linux only."""
-    if workers == 1 or sys.platform != "linux":
+    """Workers are forked, so they share the tokenizer and cost no imports. That is safe only on Linux,
+    and not from a thread of an application, whose other threads may hold locks.
+    """
+    if workers == 1 or sys.platform != "linux" or threading.current_thread() is not threading.main_thread():
         yield from map(function, items)
         return
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start, (function,)) as pool:

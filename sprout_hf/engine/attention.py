@@ -68,11 +68,19 @@ def enable_unpadded(model: CausalLM) -> bool:
 def hidden_states(model: CausalLM, attend: Attend, input_ids: Tensor, position_ids: Tensor) -> Tensor:
     """What the head reads, with `attend` in place of the model's attention."""
     model = without_peft(model)
-    no_mask = input_ids.new_empty((1, 1, 0, 0), dtype=torch.bool)  # a 4-D mask stops the model from building its own
     with fast_matmul(model, input_ids.numel()):
-        return model.base_model(
-            input_ids=input_ids, position_ids=position_ids, attention_mask=no_mask, use_cache=False, attend=attend
-        ).last_hidden_state
+        return model.base_model(**backbone_inputs(attend, input_ids, position_ids), use_cache=False).last_hidden_state
+
+
+def backbone_inputs(attend: Attend, input_ids: Tensor, position_ids: Tensor) -> dict[str, Tensor | Attend]:
+    no_mask = input_ids.new_empty((1, 1, 0, 0), dtype=torch.bool)  # a 4-D mask stops the model from building its own
+    return {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": no_mask, "attend": attend}
+
+
+def has_flash(device: torch.device) -> bool:
+    """Windows' builds have none, whatever the GPU."""
+    built_in = device.type == "cuda" and torch.backends.cuda.is_flash_attention_available()
+    return built_in and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def flatten(sequences: Sequence[Sequence[int] | np.ndarray], device: torch.device) -> Tensor:
@@ -85,16 +93,22 @@ class WithinDocuments:
 
     def __init__(self, lengths: list[int], device: torch.device) -> None:
         self.lengths = lengths
-        has_flash = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-        self.bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device) if has_flash else None
+        starts = [0, *accumulate(lengths)]
+        self.bounds = torch.tensor(starts, dtype=torch.int32, device=device) if has_flash(device) else None
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        options: dict = {"scale": scale, "enable_gqa": key.shape[1] != query.shape[1]}
-        if self.bounds is not None and value.dtype != torch.float32 and query.shape[-1] % 8 == 0:
-            q, k, v = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
+        groups, kind = query.shape[1] // key.shape[1], query.device.type
+        options: dict = {"scale": scale, "enable_gqa": groups > 1}
+        # Not the states' own type: bitsandbytes returns float32 under autocast too.
+        dtype = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else value.dtype
+        if self.bounds is not None and dtype != torch.float32 and query.shape[-1] in range(8, 257, 8):
+            q, k, v = (states[0].transpose(0, 1).to(dtype) for states in (query, key, value))
             longest = max(self.lengths)
             flat = varlen_attn(q, k, v, self.bounds, self.bounds, longest, longest, window_size=(-1, 0), **options)
             return cast(Tensor, flat)[None]
+        if groups > 1 and kind != "cpu":  # without Flash, shared heads would get the kernel whose memory is quadratic
+            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+            options["enable_gqa"] = False
         # Split in the projections' own layout, so that the backward pass joins the gradients with one plain copy.
         documents = zip(*(states.transpose(1, 2).split(self.lengths, 1) for states in (query, key, value)), strict=True)
         outputs = [

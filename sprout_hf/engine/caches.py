@@ -9,9 +9,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedConfig
 
 from sprout_hf.engine.attention import WithinDocuments, flatten, hidden_states
-from sprout_hf.engine.forward import balanced_groups, micro_batch_tokens
+from sprout_hf.engine.forward import balanced_groups, micro_batch_tokens, only_last_logits
 from sprout_hf.engine.head import logits_of
 from sprout_hf.loading.models import CausalLM
+
+_GROWTH = 128  # positions, at least
 
 
 def cache_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
@@ -22,18 +24,26 @@ def cache_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
 
 
 class BatchDecoder:
-    """One preallocated cache for all rows. Each row starts at position 0, and the running rows are the first ones."""
+    """One growing cache for all rows. Each row starts at position 0, and the running rows are the first ones."""
 
-    def __init__(self, model: CausalLM, rows: int, length: int) -> None:
-        self.model, self.device = model, model.device
-        layers, heads, head_dim = cache_shape(model.config)
-        self.keys, self.values = torch.empty(
-            (2, layers, rows, heads, length, head_dim), dtype=model.dtype, device=self.device
-        )
+    def __init__(self, model: CausalLM, longest: int) -> None:
+        self.model, self.device, self.longest = model, model.device, longest
         self.lengths: list[int] = []
+
+    def _allocate(self, needed: int) -> Tensor:
+        layers, heads, head_dim = cache_shape(self.model.config)
+        length = min(max(needed * 3 // 2, needed + _GROWTH), self.longest)
+        shape = (layers, len(self.lengths), heads, length, head_dim)
+        return torch.empty(shape, dtype=self.model.dtype, device=self.device)
+
+    def _grown(self, cache: Tensor, needed: int) -> Tensor:
+        larger = self._allocate(needed)
+        larger[..., : cache.shape[3], :] = cache[:, : len(self.lengths)]
+        return larger
 
     def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         self.lengths = [len(prompt) for prompt in prompts]
+        self.keys, self.values = (self._allocate(max(self.lengths)) for _ in range(2))
         # Masked places still enter the matmuls, so they must hold numbers. They are cleared as they come into reach.
         self.keys[..., : max(self.lengths), :] = 0
         self.values[..., : max(self.lengths), :] = 0
@@ -63,6 +73,9 @@ class BatchDecoder:
 
     def step(self, tokens: list[int]) -> Tensor:
         count, reach = len(tokens), max(self.lengths) + 1
+        if reach > self.keys.shape[3]:
+            self.keys = self._grown(self.keys, reach)
+            self.values = self._grown(self.values, reach)
         rows = torch.arange(count, device=self.device)
         positions = torch.tensor(self.lengths, device=self.device)
         self.keys[:, :count, :, reach - 1] = 0
@@ -100,9 +113,10 @@ class SingleDecoder:
 
     def __init__(self, model: CausalLM) -> None:
         self.model, self.cache = model, None
+        self._options = {"use_cache": True, **only_last_logits(model, 1)}
 
     def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        output = self.model(torch.tensor(prompts, device=self.model.device), cache=self.cache, use_cache=True)
+        output = self.model(torch.tensor(prompts, device=self.model.device), cache=self.cache, **self._options)
         self.cache = output.cache
         return output.logits[:, -1]
 

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from sprout_hf.data.encoding import Document
-from sprout_hf.engine.forward import balanced_groups, unpadded_scores
+from sprout_hf.engine.forward import balanced_groups, scores_from_trl, unpadded_scores
 from sprout_hf.engine.head import Head, Scores, join
 from sprout_hf.engine.lanes import count_lanes, in_lanes
 
@@ -30,7 +31,8 @@ class _Lane:
 class MicroBatches:
     """With `slopes`, each micro-batch's backward pass follows its forward pass at once, and frees its activations.
 
-    Without, they all wait for `backward`. With no `parameters`, nothing is differentiated.
+    Without, they all wait for `backward`. With no `parameters`, nothing is differentiated. With `trls_forward`, its
+    head is used.
     """
 
     def __init__(
@@ -41,7 +43,9 @@ class MicroBatches:
         parameters: Sequence[Tensor],
         slopes: Slopes | None,
         before_each: Callable[[], None],
+        trls_forward: Callable[..., ModelOutput] | None = None,
     ) -> None:
+        self.trls_forward = trls_forward
         self.model, self.documents, self.head, self.parameters = model, documents, head, parameters
         self.slopes, self.before_each = slopes if parameters else None, before_each
         count = count_lanes(model)
@@ -78,11 +82,14 @@ class MicroBatches:
         for group, places in zip(lane.groups, lane.places, strict=True):
             self.before_each()
             with torch.set_grad_enabled(bool(self.parameters)):
-                keep_probs = self.slopes is not None or not lane.scores
-                scores = unpadded_scores(self.model, [self.documents[i] for i in group], self.head, keep_probs)
+                documents, keep_probs = [self.documents[i] for i in group], self.slopes is not None or not lane.scores
+                if self.trls_forward:
+                    scores = scores_from_trl(self.trls_forward, documents, self.head, self.model.device)
+                else:
+                    scores = unpadded_scores(self.model, documents, self.head, keep_probs)
             if self.slopes:
                 self._differentiate(lane, [scores], [self.slopes(scores["log_probs"].detach(), self._weights[places])])
-                scores["log_probs"] = scores["log_probs"].detach()
+                scores = {name: values.detach() for name, values in scores.items()}
             lane.scores.append(scores)
 
     def _differentiate(self, lane: _Lane, scores: list[Scores], slopes: list[Tensor]) -> None:

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from sprout_hf.engine.attention import enable_unpadded
 from sprout_hf.engine.caches import BatchDecoder, SingleDecoder, cache_shape
-from sprout_hf.errors import SproutError
+from sprout_hf.errors import SproutError, if_out_of_memory
 from sprout_hf.loading.models import CausalLM, context_of
 from sprout_hf.options import option
 from sprout_hf.progress import progress_bar
 
+DEFAULT_NEW_TOKENS = 1024
 _CACHE_BYTES = 2 << 30
 _MAX_ROWS = 256
 
@@ -25,13 +26,16 @@ class Sampling:
     temperature: float = option(0.8, "0 is greedy.")
     top_k: int = option(50, "Sample among this many likeliest tokens; 0 keeps them all.")
     top_p: float = option(1.0, "Sample among the likeliest tokens that add up to this probability.")
-    max_new_tokens: int | None = option(None, "By default up to the end of the context.")
+    max_new_tokens: int | None = option(None, f"By default {DEFAULT_NEW_TOKENS:,}, or up to the end of the context.")
+    batch_size: int | None = option(None, "Answers written at once. By default as many as fit in 2 GB.")
 
     def __post_init__(self) -> None:
         if not (0 <= self.temperature < float("inf") and self.top_k >= 0 and 0 < self.top_p <= 1):
             raise SproutError("temperature and top_k cannot be negative, and top_p must be above 0 and at most 1")
         if self.max_new_tokens is not None and self.max_new_tokens < 1:
             raise SproutError("the number of new tokens must be at least 1")
+        if self.batch_size is not None and self.batch_size < 1:
+            raise SproutError("--batch_size must be at least 1")
 
 
 @dataclass
@@ -58,10 +62,10 @@ def sample(
     for prompt in prompts:
         if not 0 < len(prompt) < context:
             raise SproutError(f"a prompt has {len(prompt)} tokens; this model can continue 1 to {context - 1}")
-    room = [min(context - len(prompt), sampling.max_new_tokens or context) for prompt in prompts]
+    room = [min(context - len(prompt), sampling.max_new_tokens or DEFAULT_NEW_TOKENS) for prompt in prompts]
     length = max((len(prompt) + new for prompt, new in zip(prompts, room, strict=True)), default=1)
     batched = enable_unpadded(model)
-    size = _batch_size(model, length) if batched else 1
+    size = (sampling.batch_size or _batch_size(model, length)) if batched else 1
     completions = [Completion() for _ in prompts]
     if any(np.min(seed) < 0 for seed in seeds):
         raise SproutError("a seed cannot be negative")
@@ -69,8 +73,12 @@ def sample(
     by_length = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
 
     # A single prompt may be streaming to the terminal.
-    with progress_bar("Sampling" if len(prompts) > 1 else None, len(prompts), "answer") as bar:
-        decoder = BatchDecoder(model, min(size, len(prompts)), length) if batched else SingleDecoder(model)
+    at_once = min(size, len(prompts))
+    with (
+        progress_bar("Sampling" if len(prompts) > 1 else None, len(prompts), "answer") as bar,
+        if_out_of_memory(f"lower --batch_size, now {at_once}" if at_once > 1 else "lower --max_new_tokens"),
+    ):
+        decoder = BatchDecoder(model, length) if batched else SingleDecoder(model)
         for first in range(0, len(prompts), size):
             running = by_length[first : first + size]
             logits = decoder.start([prompts[row] for row in running])

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from transformers import PreTrainedModel
+from transformers.utils import is_triton_available
 from trl.trainer.utils import FusedCausalLMOutput
 
 from sprout_hf.data.encoding import IGNORE
@@ -97,7 +98,8 @@ class Seam:
             return list(torch.autograd.grad(ends, parameters, list(slopes.values()), allow_unused=True))
 
         with self.autocast():
-            work = MicroBatches(model, documents, self.head, parameters, self.slopes, self.before_micro_batch)
+            kernel = trls if trl_has_kernel(model.device) else None
+            work = MicroBatches(model, documents, self.head, parameters, self.slopes, self.before_micro_batch, kernel)
             flat = _OneNode.apply(work, redo, *parameters)
         mask = (given["labels"][:, 1:] != IGNORE).to(model.device)
         names = ("log_probs", *self.head.metrics)
@@ -106,6 +108,10 @@ class Seam:
         }
         loss = -flat[0].sum() / given.get("num_items_in_batch", len(flat[0]))
         return FusedCausalLMOutput(loss=loss, label_mask=mask, **scores)
+
+
+def trl_has_kernel(device: torch.device) -> bool:
+    return device.type == "cuda" and is_triton_available()
 
 
 class _OneNode(torch.autograd.Function):

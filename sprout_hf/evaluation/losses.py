@@ -1,8 +1,8 @@
 """A model's loss on text and on answers, in nats for each token."""
 
+import logging
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 import torch
@@ -15,11 +15,13 @@ from sprout_hf.evaluation.intervals import Estimate, mean
 from sprout_hf.evaluation.prompts import Prompt
 from sprout_hf.loading.models import CausalLM, context_of, encoder_of
 
+logger = logging.getLogger(__name__)
+
 _LONGEST_WINDOW = 2048  # a longer context would only cost memory
 
 
 def _encoder(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> Encoder:
-    return encoder_of(model, tokenizer, min(context_of(model.config), _LONGEST_WINDOW) + 1)
+    return encoder_of(model, tokenizer, context_of(model.config) + 1)
 
 
 def _total(model: CausalLM, sequences: Sequence[Tokens], description: str) -> tuple[float, int]:
@@ -30,7 +32,7 @@ def _total(model: CausalLM, sequences: Sequence[Tokens], description: str) -> tu
 def base_loss(model: CausalLM, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> dict[str, float]:
     """The original's measure: texts, each followed by the separator, in consecutive context-sized windows."""
     encoder = _encoder(model, tokenizer)
-    windows = list(encoder.windows(texts))
+    windows = list(encoder.windows(texts, min(encoder.max_length, _LONGEST_WINDOW + 1)))
     nats, targets = _total(model, windows, "Base loss")
     # Separators count no bytes, and nor does the first token, which is no target.
     first = str(tokenizer.convert_ids_to_tokens(int(windows[0].ids[0])))
@@ -46,10 +48,14 @@ def instruction_loss(
     """The loss on the data's own answers and their stop tokens, for the rows that fit the context."""
     encoder = _encoder(model, tokenizer)
     rows: list[Tokens] = []
+    causes = []
     for prompt in prompts:
-        if prompt.answer:
-            with suppress(Unusable):
-                rows += encoder.row(prompt.row(completion=prompt.answer))
+        try:
+            rows += encoder.row(prompt.row(completion=prompt.answer)) if prompt.answer else ()
+        except Unusable as problem:
+            causes.append(problem.cause)
+    if causes:
+        logger.warning("Dropped from the loss on answers: %d rows (first: %s)", len(causes), causes[0])
     if not rows:
         return {}
     nats, targets = _total(model, rows, "Instruction loss")

@@ -8,7 +8,8 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel, PreTrai
 from sprout_hf.errors import SproutError
 from sprout_hf.interop.gguf_file import write_gguf
 from sprout_hf.loading.models import load_config, load_model, without_peft
-from sprout_hf.storage import staged_file, staged_folder
+from sprout_hf.outputs import require_replaceable_file, staged_folder
+from sprout_hf.storage import staged_file
 
 FORMATS = ("sprout", "llama", "gguf")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -21,8 +22,7 @@ def export(name: str, out: Path, format: str = "sprout", half: bool = False, dty
     if dtype and (half or format == "gguf"):
         raise SproutError(f"--dtype cannot be used with {'--half' if half else 'GGUF, which takes --half'}")
     if format == "gguf" and out.suffix == ".gguf":
-        if out.exists():
-            raise SproutError(f"{out} already exists; choose another name")
+        require_replaceable_file(out, is_ours=lambda path: False, inputs=())
         with staged_file(out) as staging:
             write_gguf(*_load(name, format, half), staging)
         return out

@@ -5,7 +5,6 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from huggingface_hub import HfApi, get_token
 from huggingface_hub.utils import filter_repo_objects
 
 from sprout_hf.assets import NANO, nano_path
@@ -13,6 +12,7 @@ from sprout_hf.data.sources import STATS_FILE, looks_like_hub_id
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.interop.cards import RUN_FILE, model_card
 from sprout_hf.interop.export import export
+from sprout_hf.interop.remote import Remote
 from sprout_hf.loading.adapters import ADAPTER_CONFIG, BASE_RECORD
 from sprout_hf.loading.names import locate
 from sprout_hf.storage import read_json, write_text
@@ -22,6 +22,7 @@ _MODEL_FILES = f"""README.md config.json generation_config.json model.safetensor
     tokenizer.model tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json merges.txt
     chat_template.jinja configuration_sprout.py modeling_sprout.py tokenization_sprout.py model.gguf
     {RUN_FILE} metrics.jsonl""".split()
+REPLACED_FILES = [name for name in _MODEL_FILES if name not in ("README.md", "model.gguf")]  # by other weights
 _DATA_FILES = ["README.md", STATS_FILE, "data/*.parquet"]  # not the dropped rows, which name local files
 
 
@@ -34,6 +35,7 @@ def push(
     private: bool | None = None,
     token: str | None = None,
     revision: str | None = None,
+    overwrite: bool = False,
 ) -> str:
     """Return the address of the commit. An adapter with a local base needs `base_model` or `merge`."""
     path = Path(locate(path)) if str(path) == NANO else path
@@ -42,6 +44,9 @@ def push(
     is_data = (path / STATS_FILE).is_file()
     if not is_data and not any((path / name).is_file() for name in ("config.json", ADAPTER_CONFIG, "model.gguf")):
         raise SproutError(f"{path} holds no finished model, adapter or prepared dataset")
+    remote = Remote(repo, "dataset" if is_data else "model", private, token, revision, overwrite)
+    with blame(f"cannot upload to {repo}"):
+        remote.files()  # so that a refusal comes before the work
     with tempfile.TemporaryDirectory(prefix="sprout-") as scratch:
         staging = Path(scratch, "upload")
         if merge:
@@ -57,8 +62,9 @@ def push(
             # A card that the user has edited is theirs.
             if merge or not card.exists() or card.read_text("utf-8") == model_card(record):
                 record["adapter"] &= not merge
-                write_text(card, model_card(record, repo, base_model))
-        return upload(staging, repo, "dataset" if is_data else "model", private=private, token=token, revision=revision)
+                write_text(card, model_card(record, remote.repo, base_model))
+        with blame(f"cannot upload to {repo}"):
+            return _upload(staging, remote)
 
 
 def require_public_base(base: str, choice: str) -> None:
@@ -75,30 +81,16 @@ def make_portable(folder: Path, base_model: str | None) -> None:
         write_text(file, json.dumps(config, indent=2))
 
 
-def upload(
-    folder: Path,
-    repo: str,
-    repo_type: str = "model",
-    path_in_repo: str = "",
-    private: bool | None = None,
-    token: str | None = None,
-    revision: str | None = None,
-) -> str:
-    """One commit, which also removes what an earlier upload of ours left and this one does not replace."""
-    if not (token := token or get_token()):
-        raise SproutError("no Hub token: run `hf auth login`, or set HF_TOKEN")
-    stale = ["*"] if path_in_repo else _DATA_FILES[1:] if repo_type == "dataset" else _MODEL_FILES[1:]
-    api = HfApi(token=token)
-    with blame(f"cannot upload to {repo}"):
-        repo = api.create_repo(repo, repo_type=repo_type, private=private, exist_ok=True).repo_id
-        if revision:
-            api.create_branch(repo, repo_type=repo_type, branch=revision, exist_ok=True)
-        commit = api.upload_folder(
-            repo_id=repo,
-            revision=revision,
-            repo_type=repo_type,
-            folder_path=folder,
-            path_in_repo=path_in_repo,
-            delete_patterns=stale,
+def _upload(folder: Path, remote: Remote) -> str:
+    """Only what the new files stand in for is deleted."""
+    if remote.repo_type == "dataset":
+        return remote.upload(folder, outdated=_DATA_FILES[1:])
+    if (folder / ADAPTER_CONFIG).exists():
+        if "config.json" in remote.files() and not remote.overwrite:
+            raise SproutError(f"{remote.repo} holds a whole model; push the adapter elsewhere, or pass --overwrite")
+        return remote.upload(folder, REPLACED_FILES, hiding=["config.json"])
+    if (folder / "config.json").exists():
+        return remote.upload(
+            folder, REPLACED_FILES, [ADAPTER_CONFIG, "model.safetensors", "model.safetensors.index.json"]
         )
-    return commit.commit_url
+    return remote.upload(folder, outdated=[])

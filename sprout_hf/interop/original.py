@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from sprout_hf.data.sources import looks_like_hub_id
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.model import SproutConfig, SproutForCausalLM, SproutTokenizer
-from sprout_hf.storage import Json, read_json, sha256_of, staged_folder
+from sprout_hf.outputs import staged_folder
+from sprout_hf.storage import Json, read_json, sha256_of
 
 TOKENIZER_FILE = "tokenizer.model"
 WEIGHTS_FILE = "model.safetensors"

@@ -1,21 +1,28 @@
 """Adapters: their base, merging, and the record that ties one to its base."""
 
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 import torch
 from peft import LoraModel, PeftConfig, PeftModel, load_peft_weights
+from peft.tuners.lora import model as lora_model
+from peft.utils import quantization_utils
 from transformers import GenerationConfig, PreTrainedModel
 
 from sprout_hf.assets import NANO, nano_path
 from sprout_hf.errors import SproutError, blame
+from sprout_hf.guest import own_torch_randomness
 from sprout_hf.loading.names import has_file, locate
+from sprout_hf.overriding import overriding
 from sprout_hf.storage import read_json, sha256_of, write_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_RECORD = "adapter_base.json"
+_ASK_FOR_BITSANDBYTES = (lora_model, quantization_utils)
 
 
 def adapter_config(name: str | Path, revision: str | None = None) -> PeftConfig | None:
@@ -34,18 +41,45 @@ def base_of(name: str | Path, adapter: PeftConfig) -> str:
     except SproutError as error:
         raise SproutError(f"the base of the adapter {name} is gone ({error}); set it in {ADAPTER_CONFIG}") from error
     record = Path(name, BASE_RECORD)
-    if record.is_file() and Path(base).is_dir() and read_json(record)["sha256"] != _weight_files_hash(base):
+    # The first release recorded the hash of nothing for a base in PyTorch's own format.
+    known = read_json(record)["sha256"] if record.is_file() and Path(base).is_dir() else sha256_of()
+    if known != sha256_of() and known != _weight_files_hash(base):
         raise SproutError(f"{base} is no longer the model that the adapter {name} was trained on")
     return base
 
 
-def changes_one_end(adapter: PeftConfig) -> bool:
+def with_adapter(
+    model: PreTrainedModel, name: str | Path, adapter: PeftConfig, revision: str | None, trainable: bool
+) -> PeftModel:
+    with adding_layers(model):
+        rows = _embedding_rows(name, revision)
+        if rows and rows != len(_ends(model)[1].weight):  # the adapter added tokens
+            model.resize_token_embeddings(rows, mean_resizing=False)
+        if _changes_one_end(adapter):
+            untie_head(model)
+        return PeftModel.from_pretrained(model, locate(name), revision=revision, is_trainable=trainable)
+
+
+@contextmanager
+def adding_layers(model: torch.nn.Module, seed: int | None = None) -> Iterator[None]:
+    """Around PEFT's work on `model`.
+
+    PEFT imports bitsandbytes wherever it is installed, and on some CPUs that import asks the Hub for a kernel.
+    """
+    absent = {"is_bnb_available": lambda: False, "is_bnb_4bit_available": lambda: False}
+    with own_torch_randomness(seed), ExitStack() as hidden:
+        for module in () if getattr(model, "hf_quantizer", None) else _ASK_FOR_BITSANDBYTES:
+            hidden.enter_context(overriding(module, **absent))
+        yield
+
+
+def _changes_one_end(adapter: PeftConfig) -> bool:
     names = [*(getattr(adapter, "modules_to_save", None) or []), str(getattr(adapter, "target_modules", ""))]
     touches = any(end in name for name in names for end in ("lm_head", "embed_tokens"))
     return touches and not getattr(adapter, "ensure_weight_tying", False)
 
 
-def embedding_rows(name: str | Path, revision: str | None) -> int | None:
+def _embedding_rows(name: str | Path, revision: str | None) -> int | None:
     """How many tokens the adapter's own embedding or head has, if it has either."""
     weights = load_peft_weights(locate(name), device="cpu", revision=revision)
     ends = re.compile(
@@ -100,4 +134,4 @@ def stops_unknown_to_base(model: PeftModel) -> bool:
 
 
 def _weight_files_hash(folder: str) -> str:
-    return sha256_of(*sorted(Path(folder).glob("*.safetensors")))
+    return sha256_of(*sorted(Path(folder).glob("*.safetensors")) or sorted(Path(folder).glob("pytorch_model*.bin")))

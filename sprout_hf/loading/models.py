@@ -22,9 +22,11 @@ import sprout_hf.model  # noqa: F401  (registers the Auto classes)
 from sprout_hf.data.chat import ChatFormat
 from sprout_hf.data.encoding import Encoder
 from sprout_hf.data.records import Unusable
-from sprout_hf.errors import SproutError, blame
-from sprout_hf.loading.adapters import adapter_config, base_of, changes_one_end, embedding_rows, merge, untie_head
-from sprout_hf.loading.names import has_file, locate
+from sprout_hf.errors import SproutError, blame, if_out_of_memory
+from sprout_hf.guest import TURN
+from sprout_hf.loading.adapters import adapter_config, base_of, merge, with_adapter
+from sprout_hf.loading.devices import Placement, best_device, has_bfloat16
+from sprout_hf.loading.names import has_file, locate, require_reachable
 
 DEFAULT_CONTEXT = 512
 
@@ -40,10 +42,6 @@ def count_embeddings(model: CausalLM) -> int:
     return len(cast(torch.nn.Embedding, model.get_input_embeddings()).weight)
 
 
-def best_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-
-
 def load_tokenizer(
     name: str | Path, revision: str | None = None, trust_remote_code: bool = False
 ) -> PreTrainedTokenizerBase:
@@ -53,6 +51,7 @@ def load_tokenizer(
             return load_tokenizer(base_of(name, adapter), adapter.revision, trust_remote_code)
         hint = "; `sprout convert` makes one from it" if Path(location, "tokenizer.model").exists() else ""
         if not has_file(location, "tokenizer.json", revision):
+            require_reachable(location, revision)
             raise SproutError(f"{name} holds no Transformers tokenizer{hint}")
     with blame(f"cannot load the tokenizer of {name}"):
         return AutoTokenizer.from_pretrained(location, revision=revision, trust_remote_code=trust_remote_code)
@@ -106,14 +105,17 @@ def load_model(
     if quantization is not None:  # an explicit None would replace that of a model which was saved quantized
         options["quantization_config"] = quantization
     tokenizer, adapter = load_tokenizer(name, revision, trust_remote_code), adapter_config(name, revision)
-    with blame(f"cannot load the model {name}"):
-        loaded = AutoModelForCausalLM.from_pretrained(
-            base_of(name, adapter) if adapter else locate(name),
-            revision=adapter.revision if adapter else revision,
-            output_loading_info=True,
-            trust_remote_code=trust_remote_code,
-            **{"dtype": torch.float32, "device_map": {"": device or best_device()}, **options},
-        )
+    location, base_revision = (base_of(name, adapter), adapter.revision) if adapter else (locate(name), revision)
+    source: dict = {"revision": base_revision, "trust_remote_code": trust_remote_code}
+    advice = "use a smaller model, --dtype bfloat16, or to train, --use_peft --load_in_4bit"
+    with blame(f"cannot load the model {name}"), if_out_of_memory(advice), TURN:
+        config = AutoConfig.from_pretrained(location, **source)
+        device = str(device or best_device(config))
+        quantized = quantization is not None or hasattr(config, "quantization_config")
+        # Converting weights on MPS races in Transformers' loading threads, and crashes.
+        first = "cpu" if device.startswith("mps") and not quantized else device
+        options = {"dtype": torch.float32, "device_map": {"": first}, **options}
+        loaded = AutoModelForCausalLM.from_pretrained(location, output_loading_info=True, **source, **options)
         model, report = cast(tuple[CausalLM, dict[str, set[str]]], loaded)
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{len(missing)} of its weights are missing, such as {missing[0]}")
@@ -122,18 +124,31 @@ def load_model(
             if hasattr(module, "support_avx512bf16_for_cpu"):
                 vars(module)["support_avx512bf16_for_cpu"] = False
         complete_stop_tokens(model, tokenizer)
-        if dequantize and is_quantized(model):
-            model = model.dequantize()
+        if dequantize and quantized:
+            model = without_peft(model).dequantize()
         if adapter:
-            rows = embedding_rows(name, revision) or count_embeddings(model)
-            if rows != count_embeddings(model):  # the adapter added tokens
-                model.resize_token_embeddings(rows, mean_resizing=False)
-            if changes_one_end(adapter):
-                untie_head(without_peft(model))
-            model = PeftModel.from_pretrained(model, locate(name), revision=revision, is_trainable=keep_adapter)
+            model = with_adapter(without_peft(model), name, adapter, revision, trainable=keep_adapter)
             if not keep_adapter and not is_quantized(model):
                 model = merge(model)
+        if first != device:
+            cast(torch.nn.Module, model).to(device)
     return model.eval(), tokenizer
+
+
+def load_placed(
+    name: str | Path, placement: Placement, keep_adapter: bool = False
+) -> tuple[CausalLM, PreTrainedTokenizerBase]:
+    """`load_model` with the machine's defaults. An adapter is merged in float32, where none of it is rounded away."""
+    dtype = placement.dtype or ("bfloat16" if has_bfloat16(placement.device or best_device()) else "float32")
+    if dtype == "float32" or keep_adapter or not adapter_config(name):
+        return load_model(name, device=placement.device, dtype=dtype, keep_adapter=keep_adapter)
+    model, tokenizer = load_model(name, device="cpu", dequantize=True)
+    narrow = (load_config(name).dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
+    for parameter in model.parameters():  # not the buffers: rotary frequencies must keep their precision
+        parameter.data = parameter.data.to(narrow)
+    with if_out_of_memory("use a smaller model, or --device cpu"):
+        cast(torch.nn.Module, model).to(placement.device or best_device(model.config))
+    return model, tokenizer
 
 
 def stop_tokens(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -161,8 +176,10 @@ def encoder_of(model: CausalLM, tokenizer: PreTrainedTokenizerBase, max_length: 
     return Encoder(tokenizer, max_length or context_of(model.config), embeddings=count_embeddings(model))
 
 
-def weights_hash(model: torch.nn.Module) -> str:
+def weights_hash(model: torch.nn.Module, only_trainable: bool = False) -> str:
+    """Of a sharded model, every rank must ask."""
     digest = hashlib.sha256()
-    for parameter in model.parameters():
-        digest.update(parameter.data.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    for parameter in (own.data for own in model.parameters() if own.requires_grad or not only_trainable):
+        whole = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
+        digest.update(whole.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from transformers.utils import cached_file
 
 from sprout_hf.assets import NANO, nano_path
@@ -26,3 +28,14 @@ def locate(name: str | Path) -> str:
 def has_file(location: str, file: str, revision: str | None = None) -> bool:
     with blame(f"{location} is no local folder, and the Hub did not give it"):
         return bool(cached_file(location, file, revision=revision, _raise_exceptions_for_missing_entries=False))
+
+
+def require_reachable(location: str, revision: str | None = None) -> None:
+    """To `has_file`, a Hub that cannot be reached has no files."""
+    if not Path(location).is_dir():
+        try:
+            hf_hub_download(location, "config.json", revision=revision)
+        except LocalEntryNotFoundError as error:
+            raise SproutError(f"{location} is not in the cache, and the Hub cannot be reached") from error
+        except EntryNotFoundError:
+            return

@@ -9,6 +9,7 @@ from pathlib import Path
 from transformers import TrainerState
 
 from sprout_hf.errors import SproutError
+from sprout_hf.outputs import files_in
 from sprout_hf.storage import Json, flush_to_disk, read_json, sha256_of, staging_path, write_json
 
 logger = logging.getLogger(__name__)
@@ -64,15 +65,25 @@ def best_of(checkpoints: Iterable[Path], state: TrainerState) -> Path | None:
     return min(validated, key=lambda checkpoint: losses[step_of(checkpoint)], default=None)
 
 
-def discard(checkpoint: Path) -> None:
-    """Renamed first, so that a half-deleted checkpoint is never seen."""
-    shutil.rmtree(checkpoint.rename(staging_path(checkpoint)), ignore_errors=True)
+def record_in(checkpoint: Path) -> Json | None:
+    """Of the run that sealed it."""
+    try:
+        return read_json(checkpoint / MANIFEST)["run"]
+    except (SproutError, KeyError):
+        return None
 
 
-def rotate(folder: Path, state: TrainerState, keep: int) -> None:
+def _holds_only_ours(checkpoint: Path, run: str) -> bool:
+    if checkpoint.is_symlink() or (record_in(checkpoint) or {}).get("id") != run:
+        return False
+    return set(files_in(checkpoint)) <= {MANIFEST, *read_json(checkpoint / MANIFEST)["files"]}
+
+
+def rotate(folder: Path, state: TrainerState, keep: int, run: str) -> None:
     """The best one stays too: by `metric_for_best_model` where that is set, and else by the validation loss."""
     checkpoints = list_checkpoints(folder)
     best = best_of(checkpoints, state)
     for checkpoint in checkpoints[:-keep]:
-        if checkpoint != best:
-            discard(checkpoint)
+        if checkpoint != best and _holds_only_ours(checkpoint, run):
+            # Renamed first, so that a half-deleted checkpoint is never seen.
+            shutil.rmtree(checkpoint.rename(staging_path(checkpoint)), ignore_errors=True)

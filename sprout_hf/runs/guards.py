@@ -22,12 +22,22 @@ class FiniteGuard(TrainerCallback):
         step = self.trainer.schedule.step
         _require_finite("loss", step["loss"] + step.get("replay_loss", 0), state.global_step + 1)
         gradients = [parameter.grad for parameter in self.trainer.model.parameters() if parameter.grad is not None]
-        _require_finite("gradient", float(torch.nn.utils.get_total_norm(gradients)), state.global_step + 1)
+        _require_finite("gradient", _norm(gradients), state.global_step + 1)
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Metrics
     ) -> None:
         _require_finite("validation loss", given["metrics"].get("eval_loss", 0), state.global_step)
+
+
+def is_finite(tensors: list[torch.Tensor]) -> bool:
+    return math.isfinite(_norm(tensors))
+
+
+def _norm(tensors: list[torch.Tensor]) -> float:
+    """The same on every rank, of sharded tensors too."""
+    norm = torch.nn.utils.get_total_norm(tensors)
+    return float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
 
 
 def _require_finite(what: str, value: float, step: int) -> None:

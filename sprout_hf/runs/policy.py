@@ -5,20 +5,22 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import cast
 
-import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl import clone_chat_template, get_peft_config, get_quantization_config
 
 from sprout_hf.data.encoding import no_embedding
 from sprout_hf.data.sources import SPLITS
 from sprout_hf.errors import SproutError, blame
+from sprout_hf.guest import own_torch_randomness
+from sprout_hf.loading.adapters import adding_layers
 from sprout_hf.loading.models import (
     CausalLM,
     complete_stop_tokens,
     count_embeddings,
     is_quantized,
+    load_config,
     load_model,
     load_tokenizer,
     stop_tokens,
@@ -48,6 +50,9 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
         "trust_remote_code": args.trust_remote_code,
     } | cast(dict, args.model_init_kwargs or {})
     args.model_init_kwargs = None
+    _name_unused(model_args)
+    if args.device.type == "mps":
+        args.fit_the_model(load_config(model_args.model_name_or_path, args.trust_remote_code))
     model, tokenizer = load_model(
         model_args.model_name_or_path,
         device=args.device,
@@ -55,7 +60,28 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
         keep_adapter=model_args.use_peft,
         **options,
     )
-    set_seed(args.seed)
+    with adding_layers(model, args.seed):
+        return _trainable(model, tokenizer, model_args, args, options["revision"]), tokenizer
+
+
+def _name_unused(model_args: ModelArguments) -> None:
+    defaults = ModelArguments()
+    needs = {"--use_peft": ("lora_", "use_rslora", "use_dora"), "--load_in_4bit": ("bnb_4bit", "use_bnb")}
+    for flag, prefixes in needs.items():
+        given = [name for name, value in vars(model_args).items() if value != getattr(defaults, name, value)]
+        if not getattr(model_args, flag[2:]) and (
+            unused := [f"--{name}" for name in given if name.startswith(prefixes)]
+        ):
+            logger.warning("Note: without %s, %s has no effect.", flag, ", ".join(unused))
+
+
+def _trainable(
+    model: CausalLM,
+    tokenizer: PreTrainedTokenizerBase,
+    model_args: ModelArguments,
+    args: RecipeConfig,
+    revision: str | None,
+) -> CausalLM:
     added_tokens = _set_chat_format(model, tokenizer, args)
     if (embeddings := count_embeddings(model)) < len(tokenizer):
         if model_args.resize_token_embeddings:
@@ -72,10 +98,10 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
             raise SproutError("the new tokens need embeddings, which this adapter cannot train; merge it first")
         logger.info("Training the adapter further, with its own rank and targets.")
     elif model_args.use_peft:
-        model = _add_lora(model, model_args, options["revision"], added_tokens)
+        model = _add_lora(model, model_args, revision, added_tokens)
     if isinstance(model.get_output_embeddings(), BaseTunerLayer):
         raise SproutError("TRL cannot train LoRA on the head; merge such an adapter first with `sprout export`")
-    return model, tokenizer
+    return model
 
 
 def _set_chat_format(model: CausalLM, tokenizer: PreTrainedTokenizerBase, args: RecipeConfig) -> list[int]:
@@ -144,6 +170,8 @@ def new_policy(
         with blame("cannot train the tokenizer"):
             tokenizer = SproutTokenizer.from_texts(splits["train"], size.vocab_size, size.max_position_embeddings)
         logger.info("Trained a tokenizer of %s tokens on %s texts.", f"{len(tokenizer):,}", f"{len(splits['train']):,}")
-    torch.manual_seed(args.seed)
     sizes["vocab_size"] = len(tokenizer)
-    return SproutForCausalLM(SproutConfig(**sizes)), tokenizer
+    config = SproutConfig(**sizes)
+    args.fit_the_model(config)
+    with own_torch_randomness(args.seed):
+        return SproutForCausalLM(config), tokenizer

@@ -140,7 +140,8 @@ def _no_other_labels(trainer: SproutTrainer, answered: Answered, rows: list[Row]
 
 def _is_exact(trainer: SproutTrainer) -> bool:
     """Whether results are free of the rounding that depends on a batch's shape."""
-    return trainer.model.dtype == torch.float32 and not getattr(trainer.model, "is_loaded_in_8bit", False)
+    narrowed = trainer.args.bf16 or trainer.args.fp16 or trainer.model.dtype != torch.float32
+    return not narrowed and not getattr(trainer.model, "is_loaded_in_8bit", False)
 
 
 @torch.no_grad()
@@ -152,8 +153,9 @@ def _isolation(trainer: SproutTrainer, rows: list[Row]) -> str | None:
     if not documents:
         return "the rows have no labels that can be scored"
     model, first, second = trainer.model.eval(), documents[0], documents[-1]
-    packed = target_logprobs(model, [first, second])[1].cpu()
-    alone = model(input_ids=torch.from_numpy(second.inputs)[None].to(model.device)).logits[0].float().cpu()
+    with trainer.accelerator.autocast():  # which decides the attention's kernel
+        packed = target_logprobs(model, [first, second])[1].cpu()
+        alone = model(input_ids=torch.from_numpy(second.inputs)[None].to(model.device)).logits[0].float().cpu()
     scored = torch.from_numpy(second.targets != IGNORE)
     expected = -torch.nn.functional.cross_entropy(alone, torch.from_numpy(second.targets), reduction="none")[scored]
     gap = (packed - expected).abs().mean().item()
@@ -163,7 +165,10 @@ def _isolation(trainer: SproutTrainer, rows: list[Row]) -> str | None:
 def _accumulation(trainer: SproutTrainer, rows: list[Row]) -> str | None:
     gradients = []
     for tokens in (1, 2**31):
-        with overriding(trainer.seam, head=replace(trainer.seam.head, chunk_tokens=tokens), slopes=None):
+        with (
+            overriding(trainer.seam, head=replace(trainer.seam.head, chunk_tokens=tokens), slopes=None),
+            overriding(trainer.accelerator, scaler=None),  # its first scale overflows on purpose
+        ):
             trainer.accumulate(trainer.model, [rows])
         gradients.append(torch.cat([p.grad.flatten() for p in trainer.model.parameters() if p.grad is not None]))
         trainer.model.zero_grad()

@@ -7,6 +7,7 @@ from collections.abc import Sequence, Sized
 from itertools import chain, islice
 from pathlib import Path
 
+from peft import PeftModel
 from tqdm import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import has_length
@@ -83,6 +84,15 @@ def announce(trainer: SproutTrainer, base: str, examples: Examples) -> None:
         isinstance(turn, dict) and is_trained(turn) and "weight" not in turn for turn in chain(*prompts)
     ):
         logger.warning("Only each conversation's last answer is trained; --assistant_only_loss trains them all.")
+
+
+def memory_advice(trainer: SproutTrainer) -> str:
+    args = trainer.args
+    flag, now = "micro_batch_tokens", trainer.seam.head.chunk_tokens
+    if args.keeps_batches:
+        flag, now = "per_device_train_batch_size", args.per_device_train_batch_size
+    others = "--max_length" if isinstance(trainer.model, PeftModel) else "--max_length, or pass --use_peft"
+    return f"lower --{flag}, now {now}, or {others}"
 
 
 def _count(dataset: Sized | None) -> str:

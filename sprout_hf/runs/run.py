@@ -15,31 +15,30 @@ from transformers import PrinterCallback, ProgressCallback, TrainerState
 
 from sprout_hf.data.sources import DROPPED_FILE
 from sprout_hf.engine.lanes import close_lanes
-from sprout_hf.errors import SproutError, blame
+from sprout_hf.errors import SproutError, if_out_of_memory
 from sprout_hf.interop.cards import RUN_FILE
 from sprout_hf.interop.hub import require_public_base
-from sprout_hf.loading.models import without_peft
+from sprout_hf.loading.models import weights_hash, without_peft
 from sprout_hf.overriding import overriding
 from sprout_hf.runs import checkpoints
 from sprout_hf.runs.examples import Examples
 from sprout_hf.runs.folder import claimed
 from sprout_hf.runs.guards import FiniteGuard
-from sprout_hf.runs.record import describe_run, final_results, origin_of, require_same_run
-from sprout_hf.runs.reporting import Console, MetricsFile, announce
+from sprout_hf.runs.record import describe_run, final_results
+from sprout_hf.runs.reporting import Console, MetricsFile, announce, memory_advice
+from sprout_hf.runs.resuming import STATE_FILE, Start
 from sprout_hf.runs.saving import Saver
 from sprout_hf.runs.settings import ModelSettings
 from sprout_hf.runs.stopping import StepAbandoned, Stopper
 from sprout_hf.runs.uploads import Uploader
 from sprout_hf.runs.version_1 import keeping_row_order
-from sprout_hf.storage import Json, public_name, read_json, write_json, write_text
+from sprout_hf.storage import Json, public_name, read_json, write_text
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.configs import Origin, RecipeConfig
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-
-_STATE_FILE = "trainer_state.json"
 
 
 class Interrupted(KeyboardInterrupt):
@@ -58,9 +57,7 @@ class Run:
         self.args, self.model_args, self.folder = args, model_args, args.folder
         self.writes: bool = args.process_index == 0
         self.record: Json = {}
-        asked = str(args.resume_from_checkpoint or "")
-        self._asked_for = None if asked.lower() in ("", "true", "false") else Path(asked).expanduser()
-        self._resumes = args.resume or asked.lower() == "true" or self._is_own(self._asked_for)
+        self._start = Start(args)
         self._uploader = Uploader(args) if args.push_to_hub and self.writes else None
         self._cleanup = ExitStack()
 
@@ -89,6 +86,8 @@ class Run:
         self.trainer = trainer
         if self._uploader and isinstance(trainer.model, PeftModel) and not self.args.hub_base_model:
             require_public_base(str(without_peft(trainer.model).name_or_path), "pass --hub_base_model HUB_ID")
+        trainer.try_the_optimizer()
+        untrained = weights_hash(trainer.model, only_trainable=True)
         checkpoint = self._on_writer(lambda: self._begin(examples))
         self.record = read_json(self.folder / RUN_FILE)
         if self.record["results"]:
@@ -98,14 +97,13 @@ class Run:
         saver, (per_epoch, total) = Saver(trainer, self.record, self._uploader), trainer.planned_steps()
         stopper = Stopper(saver, cancelled)
         with stopper.catching_signals():
-            if (
-                checkpoint
-                and (state := TrainerState.load_from_json(str(checkpoint / _STATE_FILE))).global_step >= total
-            ):
+            if checkpoint and (state := TrainerState.load_from_json(str(checkpoint / STATE_FILE))).global_step >= total:
                 self._load_last_step(checkpoint, state)
             else:
                 self._run_steps(checkpoint, saver, stopper)
             if not stopper.paused:
+                if weights_hash(trainer.model, only_trainable=True) == untrained:
+                    raise SproutError("the run has changed no weight, so no model is saved; raise --learning_rate")
                 return self._finish(saver, per_epoch)
         step = max(trainer.state.global_step, state.global_step if checkpoint else 0)
         logger.info("Paused at step %d of %d; continue with --resume --output_dir %s", step, total, self.folder)
@@ -115,17 +113,10 @@ class Run:
 
     def _claim(self) -> Origin:
         """Take the folder, and see whether this run began earlier. Its data is read as it was then."""
-        self._cleanup.enter_context(claimed(self.folder, self._resumes))
-        if self._uploader and self._resumes and not (self.folder / RUN_FILE).exists():
-            self._uploader.fetch_checkpoint(self.folder)
-        if (path := self.folder / RUN_FILE).exists():
-            return origin_of(read_json(path), path)
-        if self._asked_for and (path := self._asked_for / checkpoints.MANIFEST).exists():
-            return origin_of(read_json(path).get("run", {}), path)
-        return self.args.origin
-
-    def _is_own(self, checkpoint: Path | None) -> bool:
-        return checkpoint is not None and checkpoint.resolve().parent == self.folder.resolve()
+        self._cleanup.enter_context(claimed(self.folder, self._start.resumes))
+        if self._uploader:
+            self._uploader.open(self.folder, fetch=self._start.resumes and not self._start.saved_record())
+        return self._start.origin()
 
     def _on_writer(self, action: Callable[[], Result]) -> Result:
         """Run `action` on the process that writes, and give its result or its refusal to all."""
@@ -145,55 +136,12 @@ class Run:
         """Write or check the record, and return the checkpoint to continue from."""
         name = getattr(self.model_args, "model_name_or_path", None)
         record = describe_run(self.trainer, name and public_name(name), self.model_args, examples)
-        if resumed := (self.folder / RUN_FILE).exists():
-            with blame(f"{self.folder / RUN_FILE} is not a run's record"):
-                require_same_run(read_json(self.folder / RUN_FILE), record, self.args.rare_settings(), self.folder)
+        record, checkpoint = self._start.check(record)
         announce(self.trainer, record["base_model"] or "a new Sprout model", examples)
-        if resumed:
-            return self._continue(record)
-        checkpoint = self._checkpoint_elsewhere(record)
-        write_json(self.folder / RUN_FILE, record)
-        if examples.drops:
+        if not record["results"]:
+            self._start.prepare(record, checkpoint)
+        if examples.drops and not (self.folder / DROPPED_FILE).exists():
             write_text(self.folder / DROPPED_FILE, "".join(f"{json.dumps(d.as_dict())}\n" for d in examples.drops))
-        return checkpoint
-
-    def _continue(self, record: Json) -> Path | None:
-        saved = read_json(self.folder / RUN_FILE)
-        checkpoint = None if saved["results"] else checkpoints.newest_complete(self.folder)
-        if (
-            self._asked_for
-            and self._is_own(self._asked_for)
-            and self._asked_for.name != (checkpoint and checkpoint.name)
-        ):
-            raise SproutError(
-                f"{self._asked_for} is not where this run stands; to go on from it, choose a new --output_dir"
-            )
-        if saved["results"]:
-            return None
-        if checkpoint and (getattr(self.args, "sync_ref_model", False) or not _has_optimizer(checkpoint)):
-            raise SproutError(
-                f"cannot resume {self.folder}: its checkpoints lack the optimizer or the synced reference"
-            )
-        step = checkpoints.step_of(checkpoint) if checkpoint else 0
-        for damaged in checkpoints.list_checkpoints(self.folder):
-            if checkpoints.step_of(damaged) > step:
-                checkpoints.discard(damaged)
-        checkpoint = checkpoint or self._checkpoint_elsewhere(record)
-        logger.info("Resuming from %s.", checkpoint or "the start, since there is no complete checkpoint")
-        return checkpoint
-
-    def _checkpoint_elsewhere(self, record: Json) -> Path | None:
-        """`resume_from_checkpoint` may name one of another folder, or one that TRL wrote, which has no seal."""
-        if (checkpoint := self._asked_for) is None:
-            return None
-        if not (checkpoint / _STATE_FILE).is_file():
-            raise SproutError(f"{checkpoint} is no checkpoint")
-        if (checkpoint / checkpoints.MANIFEST).exists():
-            if damage := checkpoints.find_damage(checkpoint):
-                raise SproutError(f"{checkpoint} is damaged: {damage}")
-            saved = read_json(checkpoint / checkpoints.MANIFEST)["run"]
-            require_same_run(saved, record, self.args.rare_settings(), checkpoint)
-            record["settings"] = saved["settings"]
         return checkpoint
 
     def _run_steps(self, checkpoint: Path | None, saver: Saver, stopper: Stopper) -> None:
@@ -214,6 +162,7 @@ class Run:
             overriding(trainer.seam, before_micro_batch=stopper.check),
             keeping_row_order(trainer),
             self._tracker_run(),
+            if_out_of_memory(memory_advice(trainer)),
             saver.in_charge(),
         ):
             try:
@@ -277,10 +226,6 @@ class Run:
         if self._uploader:
             self._uploader.send_model(self.folder)
         return results
-
-
-def _has_optimizer(checkpoint: Path) -> bool:
-    return any(path.name.startswith(("optimizer", "global_step")) for path in checkpoint.iterdir())  # or DeepSpeed's
 
 
 def _prints(callback: object) -> bool:

@@ -1,5 +1,6 @@
 """`Trainer` writes a checkpoint, and this seals it. It also writes the final model."""
 
+import filecmp
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,11 +9,13 @@ from pathlib import Path
 from peft import PeftModel
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from sprout_hf.errors import SproutError, first_line
+from sprout_hf.errors import SproutError, first_line, is_out_of_memory
 from sprout_hf.interop.cards import RUN_FILE, model_card
 from sprout_hf.loading.adapters import name_adapter_base
 from sprout_hf.overriding import overriding
 from sprout_hf.runs import checkpoints
+from sprout_hf.runs.folder import set_aside
+from sprout_hf.runs.guards import is_finite
 from sprout_hf.runs.uploads import Uploader
 from sprout_hf.storage import STAGING_PREFIX, Json, flush_to_disk, write_json, write_text
 from sprout_hf.trainers.base import SproutTrainer
@@ -40,7 +43,7 @@ class Saver(TrainerCallback):
                 if not self.checkpoint.exists() or (self.checkpoint / checkpoints.MANIFEST).exists():
                     raise
                 shutil.rmtree(self.checkpoint, ignore_errors=True)
-                if isinstance(error, SproutError) and error.__cause__ is None:
+                if is_out_of_memory(error) or (isinstance(error, SproutError) and error.__cause__ is None):
                     raise
                 raise self._failure(f"step {trainer.state.global_step}", error) from error
 
@@ -51,7 +54,7 @@ class Saver(TrainerCallback):
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         trainer, step = self.trainer, state.global_step
-        if not all(parameter.isfinite().all() for parameter in trainer.model.parameters() if parameter.requires_grad):
+        if not is_finite([parameter.data for parameter in trainer.model.parameters() if parameter.requires_grad]):
             raise SproutError(f"the weights are not finite after step {step}; no checkpoint holds them")
         trainer.accelerator.wait_for_everyone()
         if self.writes:
@@ -59,7 +62,7 @@ class Saver(TrainerCallback):
             unlogged = trainer.schedule.unlogged_steps
             checkpoints.seal(self.checkpoint, {"step": step, "unlogged_steps": unlogged, "run": self.record})
             if self.keep:
-                checkpoints.rotate(self.folder, state, self.keep)
+                checkpoints.rotate(self.folder, state, self.keep, self.record["id"])
         trainer.accelerator.wait_for_everyone()
         self.saved_step = step
         if self.uploader:
@@ -85,7 +88,9 @@ class Saver(TrainerCallback):
                 for path in sorted(
                     staging.iterdir(), key=lambda own: own.name in ("config.json", "adapter_config.json")
                 ):
-                    path.replace(self.folder / path.name)
+                    if (old := self.folder / path.name).exists() and not filecmp.cmp(old, path, shallow=False):
+                        set_aside(old)
+                    path.replace(old)
                 write_json(self.folder / RUN_FILE, self.record)
         except Exception as error:
             raise self._failure("the final model", error) from error

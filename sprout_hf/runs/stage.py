@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from sprout_hf.data.records import Row
+from sprout_hf.guest import own_python_randomness
 from sprout_hf.runs.examples import Examples, load_examples
 from sprout_hf.runs.policy import load_policy, new_policy
 from sprout_hf.runs.run import Run
@@ -31,7 +32,8 @@ def build_trainer(
     )
     examples = load_examples(data_args, args, model, tokenizer, rows=rows, limit=limit)
     datasets = (examples.train, examples.validation, examples.replay)
-    return _TRAINERS[args.method](model, args, *datasets, processing_class=tokenizer), examples
+    with own_python_randomness():
+        return _TRAINERS[args.method](model, args, *datasets, processing_class=tokenizer), examples
 
 
 def train_stage(model_args: ModelSettings, data_args: DatasetOptions, args: RecipeConfig) -> Json | None:

@@ -9,6 +9,7 @@ from trl import DatasetMixtureConfig, get_dataset
 from trl.scripts.utils import DatasetConfig
 
 from sprout_hf.data.settings import ReadOptions
+from sprout_hf.data.sources import uncounted_downloads
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.runs.settings import DatasetOptions
 
@@ -19,8 +20,7 @@ _FOR_TRL |= {field.name for field in fields(DatasetOptions)} - {field.name for f
 
 
 def load_mixture(options: DatasetOptions, seed: int) -> Splits:
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    with blame("cannot load `datasets`"):
+    with uncounted_downloads(), blame("cannot load `datasets`"):
         listed = [DatasetConfig(**own) for own in options.datasets or []]
         whole = get_dataset(DatasetMixtureConfig(listed, options.streaming))["train"]
         if options.test_split_size is None:
@@ -40,8 +40,7 @@ def load_unchecked(options: DatasetOptions, seed: int) -> Splits:
         raise SproutError("TRL's preparation needs --dataset_name")
     path = Path(name).expanduser().absolute()
     where = {"path": str(path.parent), "data_files": path.name} if path.is_file() else {"path": name}
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    with blame(f"cannot load {name}"):
+    with uncounted_downloads(), blame(f"cannot load {name}"):
         found = datasets.load_dataset(**where, name=options.dataset_config, streaming=options.dataset_streaming)
     names = {"train": "train", "validation": "test"} | options.named_splits
     if missing := [own for own in names.values() if own not in found and own != "test"]:

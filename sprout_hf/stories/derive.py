@@ -13,7 +13,7 @@ DRILL_TASK = "Write a few sentences."
 WORDS_PER_STORY = 3
 
 _WORD = re.compile(r"(?<![\w'’-])[^\W\d_]{3,}(?![\w'’-])")
-_PADDED_WORD = re.compile(r"(\w+) (?=([^\W\d_]{3,})( \w+|[.,!?]))")
+_PADDED_WORD = re.compile(r"(?<!\w)(\w++) (?=([^\W\d_]{3,})( \w+|[.,!?]))")
 _OPENING = re.compile(r"^(Once upon a time|Once|One day),? (there (was|were|lived) )?")
 _OTHER_FEATURES = ("BadEnding", "Conflict", "Foreshadowing", "MoralValue", "Twist")  # TinyStoriesInstruct's tags
 _FUNCTION_WORDS = frozenset(
@@ -57,7 +57,7 @@ class WordSlots:
 
     def stand_in(self, word: str, story: str, rng: random.Random) -> str | None:
         """A word that is not in `story` and fits the place where `word` first stands."""
-        slot = re.search(rf"(\w+) {re.escape(word)}( \w+|[.,!?])", story)
+        slot = re.search(rf"(?<!\w)(\w++) {re.escape(word)}( \w+|[.,!?])", story)
         candidates = self._slots.get((slot[1], slot[2]), []) if slot else []
         other = rng.choice(candidates) if candidates else None
         return other if other and not word_pattern(other).search(story) else None

@@ -7,7 +7,8 @@ from functools import lru_cache
 FIELDS = {"summary": "Summary", "words": "Words", "sentence": "Random sentence", "features": "Features"}
 STORY_TASK = "Write a short story."
 
-_SENTENCE = re.compile(r"""\S[^\n]*?(?:[.!?]+["”’']?(?=\s+["“]?[A-Z]|\s*$)|$)""", re.MULTILINE)
+_END = r"""[.!?]++["”’']?(?=\s++["“]?[A-Z]|\s*$)"""
+_SENTENCE = re.compile(rf"\S(?:{_END}|[^\n]*?(?:(?<![.!?]){_END}|$))", re.MULTILINE)  # a run of dots is tried once
 
 
 def format_instruction(fields: Mapping[str, str], task: str = STORY_TASK) -> str:

@@ -17,10 +17,12 @@ from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.evaluation.pairs import best_against_worst
 from sprout_hf.evaluation.prompts import Answer, Prompt, as_prompt, fitting, read_rows, write_answers
-from sprout_hf.loading.models import context_of, load_model
+from sprout_hf.loading.devices import Placement
+from sprout_hf.loading.models import context_of, load_placed
 from sprout_hf.markdown import code, table
 from sprout_hf.options import option
-from sprout_hf.storage import public_name, staged_folder, write_json
+from sprout_hf.outputs import replaceable_folder
+from sprout_hf.storage import public_name, write_json
 from sprout_hf.stories.prompts import mix_words, open_whole, sentence_of, words_of
 from sprout_hf.stories.scoring import score_story
 
@@ -47,14 +49,14 @@ def make_pairs(
     sampling: Sampling,
     seed: int = 0,
     overwrite: bool = False,
+    placement: Placement | None = None,
 ) -> dict[str, float]:
     """Write a TRL preference dataset with the scores to `out`, and return its counts."""
     reward = _load_reward(options.reward) if options.reward else _default_reward
-    with staged_folder(out, overwrite, marker=STATS_FILE) as staging:
-        rows = islice(read_rows(open_whole(prompts, "prompts", "train", seed), "train"), _PROMPT_POOL)
-        pool = [as_prompt(row) for row in rows]
+    with replaceable_folder(out, overwrite, inputs=[prompts, name]) as staging:
+        pool = prompt_pool(prompts, seed)
         drawn = random.Random(seed).sample(pool, min(options.num_prompts, len(pool)))
-        model, tokenizer = load_model(name)
+        model, tokenizer = load_placed(name, placement or Placement())
         drawn = fitting(mix_words(drawn, seed) if options.mix_words else drawn, model, tokenizer)
         encoder = Encoder(tokenizer, context_of(model.config) + 1)
 
@@ -81,6 +83,10 @@ def make_pairs(
         )
         write_card(staging, files, ["preference", "program-scored"], f"{body}\n\n{table([['fact', 'value'], *facts])}")
     return counts
+
+
+def prompt_pool(prompts: str, seed: int) -> list[Prompt]:
+    return list(map(as_prompt, islice(read_rows(open_whole(prompts, "prompts", "train", seed), "train"), _PROMPT_POOL)))
 
 
 def _default_reward(prompt: Prompt, story: Answer) -> float:

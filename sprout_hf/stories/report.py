@@ -7,7 +7,8 @@ from statistics import fmean
 
 from jinja2 import Environment
 
-from sprout_hf.storage import Json, write_json, write_text
+from sprout_hf.outputs import Inputs, require_replaceable_file
+from sprout_hf.storage import Json, read_json, write_json, write_text
 from sprout_hf.stories.format import word_pattern
 
 _ROWS = {
@@ -47,8 +48,18 @@ def _cell(score: Json | float | None, form: str) -> str:
     return f"{form.format(score['value'])} [{low}, {high}]"
 
 
+def require_report_place(path: Path, inputs: Inputs) -> None:
+    """An earlier report may be replaced."""
+    inputs = list(inputs)
+    require_replaceable_file(path, lambda own: {"format_version", "data_sha256"} <= read_json(own).keys(), inputs)
+    require_replaceable_file(
+        path.with_suffix(".html"), lambda own: b"<title>Sprout evaluation</title>" in own.read_bytes()[:1000], inputs
+    )
+
+
 def write_report(report: Json, path: Path) -> Path:
     """Write the JSON to `path` and the page beside it, and return the page's path."""
+    require_report_place(path, inputs=())
     write_json(path, report)
     # Autoescaping is what keeps stories and prompts text.
     template = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(

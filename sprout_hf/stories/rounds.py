@@ -4,26 +4,32 @@ import copy
 import json
 import logging
 from dataclasses import asdict, dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
+from sprout_hf.evaluation.prompts import read_rows
 from sprout_hf.interop.cards import RUN_FILE
+from sprout_hf.loading.devices import Placement
 from sprout_hf.loading.models import load_model, weights_hash
 from sprout_hf.options import option
+from sprout_hf.outputs import require_free
 from sprout_hf.runs.settings import DatasetOptions, ModelArguments
 from sprout_hf.runs.stage import train_stage
-from sprout_hf.storage import Json, public_name, read_json, require_free, write_json
-from sprout_hf.stories.pairs import PairOptions, make_pairs
+from sprout_hf.storage import Json, public_name, read_json, write_json
+from sprout_hf.stories.pairs import PairOptions, make_pairs, prompt_pool
+from sprout_hf.stories.prompts import open_whole
 from sprout_hf.stories.report import write_report
-from sprout_hf.stories.suite import EvaluationOptions, Suite
+from sprout_hf.stories.suite import EvaluationOptions, Suite, content_hash
 from sprout_hf.trainers.configs import RecipeConfig
 
 logger = logging.getLogger(__name__)
 
 ROUNDS_FILE = "rounds.json"
+_HASHED_TEXTS = 50_000
 
 
 @dataclass
@@ -48,8 +54,9 @@ def run_rounds(
         require_free(folder)
     elif not args.resume:
         raise SproutError(f"{folder} holds rounds; pass --resume to continue them, or choose another folder")
+    placement = Placement(args.device_name or ("cpu" if args.use_cpu else None), model_args.dtype)  # type: ignore[arg-type]
     evaluation = EvaluationOptions(options.eval_prompts or options.prompts, num_prompts=options.num_eval_prompts)
-    suite = Suite(replace(evaluation, mix_words=options.mix_words), Sampling())
+    suite = Suite(replace(evaluation, mix_words=options.mix_words), Sampling(), placement)
     if not options.eval_prompts and not suite.held_out:
         raise SproutError(f"{options.prompts} has no validation split to evaluate on; pass --eval_prompts")
     _record_settings(folder / ROUNDS_FILE, model_args, options, args, suite)
@@ -64,8 +71,12 @@ def _record_settings(
     path: Path, model_args: ModelArguments, options: RoundOptions, args: RecipeConfig, suite: Suite
 ) -> None:
     settings = args.result_settings() | asdict(model_args) | asdict(options) | suite.report([])["data_sha256"]
-    settings["model_name_or_path"] = weights_hash(load_model(model_args.model_name_or_path)[0])
+    settings["model_name_or_path"] = weights_hash(load_model(model_args.model_name_or_path, device="cpu")[0])
     settings |= {key: public_name(settings[key]) for key in ("eval_prompts", "replay_dataset") if settings[key]}
+    settings["training prompts"] = content_hash([own.messages for own in prompt_pool(str(options.prompts), args.seed)])
+    if options.replay_dataset:
+        texts = read_rows(open_whole(options.replay_dataset, "text", "train"), "train")
+        settings["replay data"] = content_hash([row["text"] for row in islice(texts, _HASHED_TEXTS)])
     del settings["rounds"]
     settings = json.loads(json.dumps(settings))
     if not path.exists():
@@ -90,7 +101,8 @@ def _run(
             logger.info("\nRound %d of %d", number, options.rounds)
             if not (home / "pairs").exists():
                 pair_options = PairOptions(options.num_prompts, options.num_samples, options.mix_words, options.reward)
-                make_pairs(model, str(options.prompts), home / "pairs", pair_options, Sampling(), args.seed + number)
+                inputs = (model, str(options.prompts), home / "pairs", pair_options, Sampling(), args.seed + number)
+                make_pairs(*inputs, placement=suite.placement)
             own = copy.copy(args)
             own.output_dir, own.resume = str(trained), True
             pairs = replace(data_args, dataset_name=str(home / "pairs"), replay_dataset=options.replay_dataset)

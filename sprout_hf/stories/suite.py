@@ -14,7 +14,8 @@ from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.evaluation.losses import base_loss, instruction_loss, judge_loss
 from sprout_hf.evaluation.prompts import Prompt, as_prompt, fitting, read_rows, write_answers
-from sprout_hf.loading.models import load_model, weights_hash
+from sprout_hf.loading.devices import Placement
+from sprout_hf.loading.models import load_placed, weights_hash
 from sprout_hf.loading.names import locate
 from sprout_hf.options import option
 from sprout_hf.storage import Json, public_name
@@ -48,10 +49,10 @@ class EvaluationOptions:
 
 
 class Suite:
-    def __init__(self, options: EvaluationOptions, sampling: Sampling) -> None:
+    def __init__(self, options: EvaluationOptions, sampling: Sampling, placement: Placement | None = None) -> None:
         if options.num_prompts < 1:
             raise SproutError("--num_prompts must be at least 1")
-        self.options, self.sampling = options, sampling
+        self.options, self.sampling, self.placement = options, sampling, placement or Placement()
         self.source = options.prompts or options.stories or str(SAMPLE_STORIES)
         derivation = {name: getattr(options, name) for name in ("sentence_rate", "extra_fields_rate")}
         corpus = open_whole(self.source, "prompts", "validation", options.seed, **derivation)
@@ -73,8 +74,8 @@ class Suite:
             rows = read_rows(open_whole(options.stories, "text", "validation"), "validation")
             self.stories = list(self._part(row["text"] for row in rows))
         else:
-            self.stories = [prompt.answer[0]["content"] for prompt in self.answered if prompt.answer]
-        self.judge = load_model(options.judge) if options.judge else None
+            self.stories = [prompt.answer[-1]["content"] for prompt in self.answered if prompt.answer]
+        self.judge = load_placed(options.judge, self.placement) if options.judge else None
 
     def _part(self, items: Iterable[Item]) -> Iterable[Item]:
         if self.options.half is None:
@@ -84,7 +85,7 @@ class Suite:
 
     def evaluate(self, name: str, label: str | None = None) -> Json:
         logger.info("Evaluating %s on %d prompts.", label or name, len(self.prompts))
-        model, tokenizer = load_model(name)
+        model, tokenizer = load_placed(name, self.placement)
         prompts = fitting(self.prompts, model, tokenizer)
         stories = [own[0] for own in write_answers(model, tokenizer, prompts, self.sampling, self.options.seed)]
         texts = [story.text for story in stories]
@@ -121,11 +122,14 @@ class Suite:
                 result["scores"]["base_loss_change"] = result["scores"]["bits_per_byte"] / first - 1
         settings = asdict(self.sampling) | asdict(self.options) | {"prompts": self.source}
         settings |= {key: public_name(settings[key]) for key in ("prompts", "stories", "judge") if settings[key]}
-        hashes = {"prompts": _hash([prompt.messages for prompt in self.prompts]), "stories": _hash(self.stories)}
+        hashes = {
+            "prompts": content_hash([prompt.messages for prompt in self.prompts]),
+            "stories": content_hash(self.stories),
+        }
         return {"settings": settings, "data_sha256": hashes, "models": list(results)}
 
 
-def _hash(content: object) -> str:
+def content_hash(content: object) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 

@@ -1,10 +1,11 @@
 """What the three trainers share: their parent's arguments, the engine, and a recipe's set-up."""
 
 import inspect
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from datasets import Dataset, IterableDataset
@@ -14,11 +15,13 @@ from transformers import (
     PreTrainedTokenizerBase,
     ProcessorMixin,
     TrainingArguments,
+    get_scheduler,
 )
+from transformers.training_args import OptimizerNames
 
 from sprout_hf.assets import NANO, nano_path
-from sprout_hf.errors import SproutError
-from sprout_hf.loading.models import CausalLM, complete_stop_tokens, context_of, load_config
+from sprout_hf.errors import SproutError, blame, first_line
+from sprout_hf.loading.models import CausalLM, complete_stop_tokens, context_of, load_config, without_peft
 from sprout_hf.overriding import overriding
 from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.trainers.muon import MuonWithAdamW
@@ -26,6 +29,8 @@ from sprout_hf.trainers.schedule import Schedule
 from sprout_hf.trainers.speed import attach_seam
 from sprout_hf.trainers.tokens import Tokenizing
 from sprout_hf.trainers.updates import WholeUpdates
+
+logger = logging.getLogger(__name__)
 
 Given = dict[str, Any]  # the arguments of the parent's constructor, by name
 
@@ -59,8 +64,13 @@ class SproutTrainer(WholeUpdates):
             args.eval_strategy = IntervalStrategy.NO
         args.eval_on_start &= args.eval_strategy != "no"
         # Without its own seed, the order of the rows would follow the last call of `torch.manual_seed`.
-        with overriding(args, data_seed=data_seed(args)), self.setting_up(args, given):
-            super().__init__(**given)
+        with overriding(args, data_seed=data_seed(args)), self.setting_up(args, given), _master_weights(model, args):
+            try:
+                super().__init__(**given)
+            except SproutError:
+                raise
+            except (ValueError, ImportError, NotImplementedError) as error:  # how the libraries refuse settings
+                raise SproutError(first_line(error)) from error
         if isinstance(self.processing_class, PreTrainedTokenizerBase):
             complete_stop_tokens(self.model, self.processing_class)
         attach_seam(self, args.micro_batch_tokens, even_if_uncovered=True)
@@ -110,8 +120,38 @@ class SproutTrainer(WholeUpdates):
             self.optimizer = MuonWithAdamW(model or self.model, self.args)
         return super().create_optimizer(model)
 
+    def try_the_optimizer(self) -> None:
+        """Refuse its settings now, and not after the run's folder is written."""
+        args, weight = self.args, torch.nn.Parameter(torch.zeros(2, 2))
+        name = getattr(args.optim, "value", args.optim)
+        with blame(f"cannot set up --optim {name} with its schedule"):
+            if self.optimizer is None and self.optimizer_cls_and_kwargs is None and name != "muon":
+                # The layerwise ones would put hooks on the model.
+                with overriding(args, optim=OptimizerNames(name.removesuffix("_layerwise"))):
+                    cls, options = self.get_optimizer_cls_and_kwargs(args, without_peft(self.model))
+                if not options.keys() & {"params", "model"}:
+                    cls([weight], **options)
+            if self.lr_scheduler is None:
+                trial = torch.optim.SGD([weight], args.learning_rate)
+                get_scheduler(args.lr_scheduler_type, trial, 1, 9, cast(dict, args.lr_scheduler_kwargs))
+
     def _send_telemetry(self) -> None:
         pass
+
+
+@contextmanager
+def _master_weights(model: CausalLM | str, args: RecipeConfig) -> Iterator[None]:
+    """In 16 bits, most steps are too small to move a weight. TRL would also narrow an adapter on a quantized base."""
+    keeps = args.master_weights and not args.origin.version_1 and not isinstance(model, str)
+    trained = [own for own in cast(CausalLM, model).parameters() if own.requires_grad] if keeps else []
+    before = [own.data for own in trained]
+    yield
+    still = [(own, data) for own, data in zip(trained, before, strict=True) if own.requires_grad]
+    if any(data.dtype != torch.float32 for _, data in still):
+        logger.warning("Note: the trained weights are kept in float32; --master_weights false leaves them in --dtype.")
+    for own, data in still:
+        if own.dtype != torch.float32:
+            own.data = data.to(own.device, torch.float32)
 
 
 def data_seed(args: TrainingArguments) -> int:

@@ -1,24 +1,27 @@
 """The recipes' configs: all of TRL's settings, with defaults for a small model on the machine at hand."""
 
+import logging
 import math
 import os
 from dataclasses import dataclass, field, fields
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
-import torch
-from transformers import TrainingArguments
+from transformers import PreTrainedConfig, TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
 from transformers.training_args import OptimizerNames
 from trl import DPOConfig, SFTConfig
 
 from sprout_hf.data.encoding import TokenWeigher
 from sprout_hf.data.shapes import Purpose
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.models import best_device
+from sprout_hf.loading.devices import best_device, has_bfloat16, require_device
 from sprout_hf.options import option
 from sprout_hf.storage import Json, new_folder_name
 from sprout_hf.trainers.experimental import ORPOConfig
+
+logger = logging.getLogger(__name__)
 
 # The settings that shape a run's result.
 _MAIN_SETTINGS = (
@@ -32,13 +35,15 @@ _RARE_SETTINGS = (
     *("length_column_name", "packing", "packing_strategy", "shuffle_dataset", "completion_only_loss", "ld_alpha"),
     *("f_divergence_type", "f_alpha_divergence_coef", "label_smoothing", "use_weighting", "discopop_tau"),
     *("sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps", "router_aux_loss_coef", "disable_dropout"),
-    *("average_over", "dataset_preparation"),
+    *("average_over", "dataset_preparation", "master_weights"),
 )
 _POSITIVE = (
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "num_train_epochs"),
     *("stop_after", "eval_steps", "micro_batch_tokens", "save_total_limit", "replay_rows", "beta"),
+    *("learning_rate", "adam_epsilon"),
 )
-_NOT_NEGATIVE = ("learning_rate", "weight_decay", "warmup_steps", "replay_weight")
+_NOT_NEGATIVE = ("weight_decay", "warmup_steps", "replay_weight", "dataloader_num_workers")
+_BELOW = {"seed": 2**32, "data_seed": 2**32, "adam_beta1": 1, "adam_beta2": 1, "label_smoothing_factor": 1}
 _CHOICES = {
     "average_over": ("update", "batch"),
     "dataset_preparation": ("sprout", "trl"),
@@ -100,10 +105,19 @@ class RecipeConfig(TrainingArguments):
     replay_weight: float = option(0.2, "The weight of the replay loss beside the task's.")
     hub_base_model: str | None = option(None, "The Hub id that a pushed adapter names, where its base is local.")
     license: str = option("unknown", "The licence in the model card, such as mit.")
+    device_name: str | None = field(
+        default=None,
+        kw_only=True,
+        metadata={"help": "cpu, cuda or mps. By default the best for this machine and model.", "aliases": ["--device"]},
+    )
+    master_weights: bool = field(
+        default=True, kw_only=True, metadata={"help": "Keep the trained weights in float32, whatever --dtype is."}
+    )
 
     def __post_init__(self) -> None:
         self._validate()
         self.origin = Origin()
+        self.license = "-".join(self.license.lower().split())  # the Hub's spelling
         self.output_dir = str(Path(self.output_dir or self._new_output_dir()).expanduser())
         self._fit_the_device()
         if self.activation_checkpointing is None and self.gradient_checkpointing is None:
@@ -125,6 +139,17 @@ class RecipeConfig(TrainingArguments):
         self.optim = "adamw_torch" if muon else self.optim
         super().__post_init__()
         self.optim = "muon" if muon else self.optim
+        installed = get_available_reporting_integrations() if self.report_to else []
+        if missing := [name for name in self.report_to or () if name not in installed]:
+            raise SproutError(
+                f"--report_to {missing[0]} is not installed; here there is: {', '.join(installed or ['none'])}"
+            )
+        if super().n_gpu > 1:
+            logger.warning(
+                "Using one of %d GPUs. For all of them: accelerate launch --multi_gpu recipes/%s.py ...",
+                super().n_gpu,
+                self.method,
+            )
 
     def _validate(self) -> None:
         for name in _POSITIVE:
@@ -133,6 +158,9 @@ class RecipeConfig(TrainingArguments):
         for name in _NOT_NEGATIVE:
             if not 0 <= getattr(self, name) < math.inf:
                 raise SproutError(f"--{name} must be 0 or more, not {getattr(self, name)}")
+        for name, limit in _BELOW.items():
+            if not 0 <= (value := getattr(self, name) or 0) < limit:
+                raise SproutError(f"--{name} must be at least 0 and below {limit:,}, not {value}")
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise SproutError(f"--{name} is {' or '.join(filter(None, choices))}, not {getattr(self, name)}")
@@ -151,14 +179,34 @@ class RecipeConfig(TrainingArguments):
         return f"runs/{new_folder_name(self.method)}"
 
     def _fit_the_device(self) -> None:
-        device = "cpu" if self.use_cpu else best_device()
+        require_device(self.device_name)
+        if self.device_name not in (None, "cpu", "cuda", "cuda:0", "mps"):
+            raise SproutError(f"to train on {self.device_name}, set CUDA_VISIBLE_DEVICES={self.device_name[5:]}")
+        if self.use_cpu and self.device_name not in (None, "cpu"):
+            raise SproutError(f"--use_cpu contradicts --device {self.device_name}")
+        device = "cpu" if self.use_cpu else (self.device_name or best_device()).removesuffix(":0")
         self.use_cpu = device == "cpu"  # also what joins CPU ranks into one job
         if self.fp16 and self.use_cpu:
             raise SproutError("--fp16 needs a GPU")
         if self.bf16 is None:
-            has_bf16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+            has_bf16 = has_bfloat16(device)
             self.bf16 = has_bf16 and not self.fp16
             self.fp16 = self.fp16 or (device == "cuda" and not has_bf16)
+
+    def fit_the_model(self, config: PreTrainedConfig) -> None:
+        """Move to the CPU, if no device was asked for and the model is better off there."""
+        if not (self.device_name or self.use_cpu) and best_device(config) == "cpu":
+            self.use_cpu = True
+            vars(self).pop("_setup_devices", None)  # Transformers' cache of the choice
+
+    @property
+    def n_gpu(self) -> int:
+        """With more, `Trainer` would use `DataParallel`, which TRL's head cannot run under."""
+        return min(super().n_gpu, 1)
+
+    def get_warmup_steps(self, num_training_steps: int) -> int:
+        """A warm-up starts at a rate of 0, so a run of one step can have none."""
+        return super().get_warmup_steps(num_training_steps) if num_training_steps > 1 else 0
 
     @property
     def folder(self) -> Path:
@@ -223,6 +271,14 @@ class PretrainRecipeConfig(SFTRecipeConfig):
     learning_rate: float = option(3e-3, "The peak learning rate.")
     per_device_train_batch_size: int = option(8, "Context-sized windows in each update, for each process.")
     weight_decay: float = option(0.1, "Weight decay on matrices, the embedding too.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = field(
+        default="auto", kw_only=True, metadata={"help": "The type to compute in. The weights are float32."}
+    )
+
+    def __post_init__(self) -> None:
+        if self.dtype != "auto":
+            self.bf16, self.fp16 = self.dtype == "bfloat16", self.dtype == "float16"
+        super().__post_init__()
 
 
 @dataclass

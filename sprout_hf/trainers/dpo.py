@@ -86,7 +86,7 @@ class SproutDPOTrainer(SproutTrainer, DPOTrainer):
     # In a recipe the reference waits for `train`, so that a run is checked, and can be stopped, before the long work.
 
     def _defers_reference(self) -> bool:
-        return self.as_recipe and self.precompute_ref_logps and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
+        return self.as_recipe and self.precompute_ref_logps and not self.is_deepspeed_enabled
 
     def _precompute_ref_logps(self, dataset: Dataset, name: str, batch_size: int) -> Dataset:
         if not self._defers_reference():

@@ -64,7 +64,9 @@ def attach_seam(trainer: Any, micro_batch_tokens: int | None, even_if_uncovered:
     """Sets `trainer.seam`."""
     family = next((cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")), "")
     metrics = _METRICS.get(family, ()) + ("log_sum_sq_probs",) * getattr(trainer, "use_weighting", False)
-    tokens = micro_batch_tokens or (forward.micro_batch_tokens(trainer.model) if family in _METRICS else 1)
+    tokens = micro_batch_tokens or (
+        forward.micro_batch_tokens(trainer.model, training=True) if family in _METRICS else 1
+    )
     head = Head(tokens, getattr(trainer, "temperature", 1.0), metrics)
     trainer.seam = seam = Seam(head, trainer.accelerator.autocast)
     if reason := _uncovered(trainer) if family in _METRICS else type(trainer).__name__:
@@ -96,6 +98,7 @@ def _uncovered(trainer: Any) -> str | None:
         **{name: getattr(args, name, None) for name in _UNCOVERED_SETTINGS},
         "a sharded model": trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or args.parallelism_config,
         "a model on several devices": len({parameter.device for parameter in model.parameters()}) > 1,
+        "DataParallel": args.n_gpu > 1,
         "model_init": trainer.model_init,
         "reentrant checkpointing": args.activation_checkpointing
         and (args.activation_checkpointing_kwargs or {}).get("use_reentrant"),

@@ -24,7 +24,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from trl.trainer.utils import FusedCausalLMOutput
 
 from sprout_hf.data.records import Row
-from sprout_hf.engine.forward import balanced_groups
+from sprout_hf.engine.forward import balanced_groups, similar_groups
 from sprout_hf.engine.lanes import count_lanes
 from sprout_hf.engine.seam import Seam
 from sprout_hf.loading.models import CausalLM
@@ -93,7 +93,8 @@ class WholeUpdates(Trainer):
             return [rows for rows in batches if rows]
         rows = list(chain(*batches))
         sizes = [sum(len(row.get(name) or ()) for name in self.token_columns) or 1 for row in rows]
-        groups = balanced_groups(sizes, int(min(self.part_tokens(), sum(sizes) + 1)))
+        share_out = similar_groups if self.seam.uncovered and not self.args.origin.version_1 else balanced_groups
+        groups = share_out(sizes, int(min(self.part_tokens(), sum(sizes) + 1)))
         return [[rows[index] for index in sorted(group)] for group in groups]
 
     def _parts(self, batches: Sequence[list[Row]]) -> list[Part]:

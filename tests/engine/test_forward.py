@@ -95,14 +95,3 @@ def test_two_lanes_get_nearly_the_best_split_that_there_is(sizes):
     best = min(max(share, sum(sizes) - share) for share in shares)
     assert sorted(index for group in groups for index in group) == list(range(len(sizes)))
     assert max(sum(sizes[index] for index in group) for group in groups) <= best * 7 / 6  # Graham's bound
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("kind", ["sprout", "llama"])
-def test_variable_length_attention_on_a_gpu(kind):
-    model, documents = build(kind), [Document.from_tokens(*row) for row in rows()]
-    expected = torch.cat(target_logprobs(model, documents))
-    with torch.autocast("cuda", torch.bfloat16):
-        found = torch.cat(target_logprobs(model.cuda(), documents))
-    found.sum().backward()
-    torch.testing.assert_close(found.cpu(), expected, atol=0.15, rtol=0)

@@ -15,6 +15,8 @@ from loopback_hub import TOKEN, Hub
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from sprout_hf.outputs import WRITTEN_FILE
+
 
 @pytest.fixture
 def hub(monkeypatch):
@@ -130,6 +132,73 @@ def test_hub_strategy(hub, repo, tiny, strategy, places):
     sprout("sft", model_name_or_path=tiny, output_dir="out", max_steps=2, save_steps=1, **flags)
     assert [os.path.commonpath(paths) for _, paths in hub.commits] == places
     assert hub.repos[repo]["model.safetensors"] == Path("out/model.safetensors").read_bytes()
+
+
+def test_a_push_deletes_only_what_it_replaces(hub, repo, tiny, tuned, adapter, refused):
+    sprout("push", tuned, repo)
+    hub.repos[repo] |= {"notes.txt": b"mine", "README.md": b"My own card."}
+    model = dict(hub.repos[repo])
+    sprout("export", tiny, "gguf", format="gguf")
+    sprout("push", "gguf", repo)
+    assert {name for name in hub.repos[repo] if hub.repos[repo][name] != model.get(name)} == {
+        "model.gguf",
+        WRITTEN_FILE,
+    }
+    assert model.keys() < hub.repos[repo].keys()
+    assert "holds a whole model" in refused("push", adapter, repo, base_model="me/base")
+    sprout("push", tiny, repo)
+    assert model.keys() - hub.repos[repo].keys() == {"run.json", "metrics.jsonl"}  # they told of the other weights
+    assert hub.repos[repo]["README.md"] == b"My own card."
+
+
+def test_another_tools_model_is_replaced_only_when_asked(hub, repo, tiny, refused):
+    hub.repos[repo] = dict(theirs := {"config.json": b"{}", "model.safetensors": b"theirs"})
+    assert "did not upload" in refused("push", tiny, repo)
+    flags = {"model_name_or_path": tiny, "output_dir": "out", "push_to_hub": True, "hub_model_id": repo}
+    assert "did not upload" in refused("sft", **flags) and hub.repos[repo] == theirs and not Path("out").exists()
+    sprout("push", tiny, repo, overwrite=True)
+    assert hub.repos[repo]["model.safetensors"] == (tiny / "model.safetensors").read_bytes()
+
+
+def test_private_never_goes_to_a_public_repository(hub, repo, tiny, refused):
+    hub.repos[repo] = {}
+    assert "is public" in refused("push", tiny, repo, private=True)
+    flags = {"model_name_or_path": tiny, "push_to_hub": True, "hub_model_id": repo, "hub_private_repo": True}
+    assert "is public" in refused("sft", **flags) and not hub.commits
+    sprout("push", tiny, f"{repo}-new", private=True)
+    assert hub.private == {f"{repo}-new"}
+
+
+def test_a_resume_from_the_hub_never_starts_afresh_over_its_checkpoint(hub, repo, tiny, refused, monkeypatch, capsys):
+    flags = {"model_name_or_path": tiny, "max_steps": 9, "push_to_hub": True, "resume": True, "stop_after": 2}
+    flags |= {"hub_model_id": repo.removeprefix("me/"), "hub_private_repo": True}
+    sprout("sft", output_dir="here", **flags)
+    sprout("sft", output_dir="there", **flags)
+    assert json.loads(hub.repos[repo]["last-checkpoint/checkpoint.json"])["step"] == 4
+    monkeypatch.setenv("HF_TOKEN", "hf_expired")
+    assert "Invalid user token" in refused("sft", output_dir="expired", **flags | {"hub_model_id": repo})
+    monkeypatch.delenv("HF_TOKEN")
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", os.devnull)
+    assert "no Hub token" in refused("sft", output_dir="nowhere", **flags)
+    assert len(hub.commits) == 2
+
+
+def test_the_licence_is_settled_before_training(hub, repo, tiny, refused):
+    flags = {"model_name_or_path": tiny, "max_steps": 1, "push_to_hub": True, "hub_model_id": repo, "output_dir": "out"}
+    assert "--license mine" in refused("sft", license="mine", **flags) and not Path("out").exists()
+    sprout("sft", license="MIT", **flags)
+    assert ModelCard(hub.repos[repo]["README.md"].decode()).data.license == "mit"
+
+
+def test_checkpoints_do_not_flood_the_history(hub, repo, tiny, capsys):
+    sprout("sft", model_name_or_path=tiny, max_steps=8, save_steps=1, push_to_hub=True, hub_model_id=repo)
+    assert [os.path.commonpath(paths) for _, paths in hub.commits] == ["last-checkpoint", "last-checkpoint", ""]
+    assert "stays in the history" in capsys.readouterr().out
+
+
+def test_an_uncached_model_offline(refused, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "the Hub cannot be reached" in refused("generate", "me/not-cached")
 
 
 def test_a_dataset_goes_up_and_comes_back(hub, repo):

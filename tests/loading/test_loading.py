@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import sprout, tiny_model, weights
 from safetensors.torch import save_file
 
@@ -16,6 +17,14 @@ def test_an_adapter_finds_its_base_from_anywhere_and_notices_a_change(tiny, refu
     assert "no longer the model" in refused("generate", ".")
     shutil.rmtree("../base")
     assert "base of the adapter . is gone" in refused("generate", ".")
+
+
+def test_an_adapter_notices_a_change_of_a_base_in_pytorchs_format(tiny, refused):
+    shutil.copytree(tiny, "base", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(weights(tiny), "base/pytorch_model.bin")
+    sprout("sft", model_name_or_path="base", use_peft=True, max_steps=1, output_dir="adapter")
+    torch.save(tiny_model(800, seed=1).state_dict(), "base/pytorch_model.bin")
+    assert "no longer the model" in refused("generate", "adapter")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,9 @@ from helpers import (
     answer_logprobs,
     losses,
     read_jsonl,
+    same_weights,
     sprout,
+    uneven_pairs,
     uneven_rows,
     user,
     write_jsonl,
@@ -89,6 +91,12 @@ def test_long_rows_are_dropped_and_counted_and_the_longest_valid_one_trains(tiny
         ({"dataset_preparation": "trl", "draws": 2}, "--draws is for the package's own reader"),
         ({"packing": True, "word_weight": 2}, "token weights cannot"),
         ({"config": "bad.yaml"}, "bad.yaml: unknown key 'epochs'"),
+        ({"seed": -1}, "--seed must be at least 0"),
+        ({"adam_beta1": 1.5}, "--adam_beta1 must be"),
+        ({"report_to": "tensorboard"}, "tensorboard is not installed"),
+        ({"optim": "galore_adamw"}, "cannot set up --optim galore_adamw"),
+        ({"lr_scheduler_kwargs": '{"nope": 1}'}, "nope"),
+        ({"device": "tpu"}, "has no device 'tpu'"),
     ],
 )
 def test_bad_input_leaves_nothing_behind(tiny, refused, flags, cause):
@@ -96,6 +104,19 @@ def test_bad_input_leaves_nothing_behind(tiny, refused, flags, cause):
     Path("bad.yaml").write_text("epochs: 3")
     assert cause in refused("sft", **{"model_name_or_path": tiny, "output_dir": "runs/out"} | flags)
     assert not Path("runs").exists()
+
+
+def test_a_run_that_succeeds_has_changed_the_weights(tiny, refused):
+    flags = {"model_name_or_path": tiny, "dataset_name": write_jsonl("a.jsonl", uneven_pairs(12))}
+    sprout("dpo", output_dir="out", **flags)
+    assert losses("out")[-1]["step"] == 1 and not same_weights("out", tiny)
+    assert "changed no weight" in refused("dpo", output_dir="still", learning_rate=1e-30, **flags)
+    assert not list(Path("still").glob("*.safetensors"))
+
+
+def test_a_setting_without_effect_is_named(tiny, capsys):
+    sprout("sft", model_name_or_path=tiny, max_steps=1, lora_r=4)
+    assert "without --use_peft, --lora_r has no effect" in capsys.readouterr().err
 
 
 def test_config_and_flags_in_either_spelling(tiny):

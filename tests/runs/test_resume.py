@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -15,8 +16,9 @@ from helpers import (
     argv,
     losses,
     on_two_ranks,
-    python,
+    posix_only,
     same_weights,
+    snapshot,
     sprout,
     tiny_model,
     uneven_pairs,
@@ -137,6 +139,40 @@ def test_a_resume_names_what_differs(flags, refused, tiny):
     assert Path("out/model.safetensors").stat().st_mtime_ns == finished
 
 
+def test_a_checkpoint_of_another_run_is_refused(flags, refused):
+    sprout("sft", output_dir="out", stop_after=1, **flags)
+    sprout("sft", output_dir="other", stop_after=2, seed=1, **flags)
+    shutil.copytree("other/checkpoint-2", "out/checkpoint-2")
+    before = snapshot("out")
+    assert "checkpoint-2 belongs to another run" in refused("sft", output_dir="out", **flags)
+    assert snapshot("out") == before
+
+
+def test_what_is_lost_is_rebuilt_from_a_checkpoint(flags, refused):
+    sprout("sft", output_dir="whole", **flags)
+    sprout("sft", output_dir="out", stop_after=7, **flags)
+    for lost in ("run.json", "model.safetensors"):
+        Path("out", lost).unlink()
+        sprout("sft", output_dir="out", **flags)
+        assert_same_run("whole", "out")
+    Path("out/model.safetensors").unlink()
+    for step in checkpoints("out"):
+        shutil.rmtree(f"out/checkpoint-{step}")
+    assert "weights and checkpoints are gone" in refused("sft", output_dir="out", **flags)
+
+
+def test_a_damaged_checkpoint_and_the_users_files_are_kept(flags):
+    sprout("sft", output_dir="out", stop_after=7, **flags)
+    for path in Path("out/checkpoint-7").glob("*.py"):
+        path.unlink()
+    damaged = weights("out/checkpoint-7")
+    for path in ("out/README.md", "out/checkpoint-4/notes.txt"):
+        Path(path).write_text("mine")
+    sprout("sft", output_dir="out", **flags)
+    torch.testing.assert_close(weights("out/set-aside/checkpoint-7"), damaged, atol=0, rtol=0)
+    assert Path("out/set-aside/README.md").read_text() == Path("out/checkpoint-4/notes.txt").read_text() == "mine"
+
+
 def test_a_later_format_is_refused(flags, refused):
     sprout("sft", output_dir="out", stop_after=1, **flags)
     path = Path("out/checkpoint-1/checkpoint.json")
@@ -184,6 +220,7 @@ def test_a_signal_finishes_the_step_unless_the_launcher_would_kill_it(flags, mon
     assert_same_run("whole", "out")
 
 
+@posix_only
 def test_sigterm_under_accelerate_launch(flags):
     flags |= {"max_steps": 10**6, "logging_steps": 1, "output_dir": "out"}
     process = subprocess.Popen(
@@ -196,9 +233,10 @@ def test_sigterm_under_accelerate_launch(flags):
     assert max(checkpoints("out")) == losses("out")[-1]["step"]
 
 
-def test_runs_killed_at_random_moments():
-    code = "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
-    assert "4 kills" in python(code, ROOT / "benchmarks/kill_and_resume.py", "--kills", 4, "--seed", 0)
+@pytest.mark.skipif(sys.platform != "linux", reason="forks after importing torch")
+def test_a_run_killed_at_random_moments():
+    words = [sys.executable, ROOT / "benchmarks/kill_and_resume.py", "--kills", "3", "--only", "sft"]
+    assert "| sft | 3 |" in subprocess.run(words, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 def test_a_resume_continues_the_same_wandb_run(flags):

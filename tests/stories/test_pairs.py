@@ -58,6 +58,8 @@ def test_rounds_can_be_paused_resumed_and_extended(tuned, refused):
     sprout("rounds", output_dir="out", rounds=1, stop_after=1, **flags)
     assert "pass --resume" in refused("rounds", output_dir="out", **flags)
     assert "beta changed" in refused("rounds", output_dir="out", resume=True, beta=0.5, **flags)
+    sprout("prepare", SAMPLE_STORIES, out="more", validation_fraction=0.1, draws=2)  # the same held-out prompts
+    assert "training prompts changed" in refused("rounds", output_dir="out", resume=True, **flags | {"prompts": "more"})
     sprout("rounds", output_dir="out", rounds=2, resume=True, **flags)
     assert same_weights("whole/round-2/model", "out/round-2/model")
     assert not same_weights("out/round-1/model", "out/round-2/model")

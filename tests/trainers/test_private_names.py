@@ -3,10 +3,11 @@
 import inspect
 
 import pytest
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from transformers import Trainer
 from trl import DPOTrainer, SFTTrainer
 
-from sprout_hf.training import SproutDPOTrainer, SproutORPOTrainer, SproutSFTTrainer
+from sprout_hf.training import SFTArguments, SproutDPOTrainer, SproutORPOTrainer, SproutSFTTrainer
 
 OVERRIDDEN = {
     SproutSFTTrainer: {"_prepare_dataset", "_send_telemetry"},
@@ -38,7 +39,15 @@ def test_these_are_all_the_private_overrides_and_the_libraries_still_call_them(c
         (DPOTrainer, "_save_checkpoint", ["model", "trial"]),
         (Trainer, "_load_from_checkpoint", ["resume_from_checkpoint"]),  # where only the final save was missing
         (Trainer, "_prepare_inputs", ["inputs"]),
+        (Trainer, "_load_rng_state", ["checkpoint"]),  # which would reseed an application
     ],
 )
 def test_the_private_methods_that_are_called(cls, name, first):
     assert parameters(getattr(cls, name))[1 : 1 + len(first)] == first
+
+
+def test_where_a_process_keeps_its_device():
+    args = SFTArguments(use_cpu=True)
+    assert vars(args)["_setup_devices"] == args.device
+    assert all(vars(cls()) is cls._shared_state for cls in (PartialState, GradientState))
+    assert "self.__dict__ = self._shared_state" in inspect.getsource(AcceleratorState)

@@ -1,12 +1,14 @@
 """Sprout: a pre-norm decoder with SwiGLU, no biases, and rotary or learned positions. Names follow Llama's."""
 
 import math
+import os
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers import initialization as init
+from transformers.dynamic_module_utils import custom_object_save
 from transformers.masking_utils import create_causal_mask
 from transformers.modeling_layers import GenericForSequenceClassification, GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
@@ -27,8 +29,11 @@ class SproutRMSNorm(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         wide = hidden_states.float()
-        scale = torch.rsqrt(torch.linalg.vecdot(wide, wide).unsqueeze(-1) / wide.shape[-1] + self.eps)
-        return self.weight * (wide * scale).to(hidden_states.dtype)
+        if wide.is_cpu and not torch.is_autocast_enabled("cpu"):  # faster there, but autocast would narrow `vecdot`
+            wide = wide * torch.rsqrt(torch.linalg.vecdot(wide, wide).unsqueeze(-1) / wide.shape[-1] + self.eps)
+        else:
+            wide = nn.functional.rms_norm(wide, wide.shape[-1:], eps=self.eps)
+        return self.weight * wide.to(hidden_states.dtype)
 
 
 class SproutRotaryEmbedding(nn.Module):
@@ -132,6 +137,15 @@ class SproutPreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
     _supports_attention_backend = True
     _can_record_outputs = {"hidden_states": SproutDecoderLayer, "attentions": SproutAttention}
+
+    def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
+        own: Any = next(cls for cls in type(self).__mro__ if not cls.__module__.startswith("torch."))
+        if own is not type(self) and own.is_remote_code():
+            # FSDP made a subclass, and Transformers would save that one's source file in place of this.
+            type(self)._auto_class = None
+            os.makedirs(save_directory, exist_ok=True)  # noqa: PTH103
+            custom_object_save(own.__new__(own), save_directory, self.config)  # type: ignore[arg-type]
+        super().save_pretrained(save_directory, *args, **kwargs)
 
     @torch.no_grad()
     def _init_weights(self, module: Any) -> None:

@@ -40,7 +40,7 @@ def find_dialect(file: TextFile, known: Collection[str]) -> Dialect:
 
 def read_cells(file: TextFile, dialect: Dialect, quoting: str | None) -> Iterator[tuple[int, Cells | Unusable | Note]]:
     """`quoting` is the user's word, `standard` or `none`, for a file that leaves it in doubt."""
-    csv.field_size_limit(MAX_RECORD_CHARS)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))  # the module has one limit for all readers
     head = list(_parse(io.StringIO(file.peek()), dialect))
     # An escaped quote, or a cell of several lines that are plainly no rows, shows that a program did the quoting.
     trusted = quoting == "standard" or any(own.shows_quoting(dialect) for own in head)

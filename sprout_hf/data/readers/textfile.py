@@ -17,6 +17,7 @@ _ENCODINGS = (
     *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
     *("gb18030", "big5hkscs", "mac-roman"),
 )
+MAX_EXPANSION = 400
 _SAMPLE_BYTES = 1 << 15
 
 
@@ -44,13 +45,26 @@ class TextFile:
         return start
 
 
+class _BoundedGzip(gzip.GzipFile):
+    def read(self, size: int | None = -1) -> bytes:
+        return self._bounded(super().read(size))
+
+    def read1(self, size: int = -1) -> bytes:
+        return self._bounded(super().read1(size))
+
+    def _bounded(self, content: bytes) -> bytes:
+        if self.tell() > max(MAX_EXPANSION * cast(IO[bytes], self.fileobj).tell(), 1 << 21):
+            raise ValueError(f"it unpacks to over {MAX_EXPANSION} times its size; if that is meant, unpack it first")
+        return content
+
+
 @contextmanager
 def open_bytes(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     """The file as it is stored, and its content with any gzip undone."""
     with path.open("rb") as raw:
         zipped = raw.read(2) == b"\x1f\x8b"
         raw.seek(0)
-        yield raw, cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if zipped else raw
+        yield raw, cast(IO[bytes], _BoundedGzip(fileobj=raw)) if zipped else raw
 
 
 def encoding_of(path: Path) -> str:

@@ -1,0 +1,135 @@
+"""A repository on the Hub. An upload replaces or deletes only what an earlier one can be shown to have written."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatch
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, get_token
+from huggingface_hub.errors import EntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
+
+from sprout_hf.errors import SproutError, blame
+from sprout_hf.outputs import WRITTEN_FILE, hashes_of
+from sprout_hf.storage import FORMAT_VERSION, Json, sha256_of
+
+logger = logging.getLogger(__name__)
+
+_CARD = "README.md"
+_FIRST_RELEASES_MARKS = ("run.json", "stats.json")
+
+
+class Remote:
+    def __init__(
+        self,
+        repo: str,
+        repo_type: str = "model",
+        private: bool | None = None,
+        token: str | None = None,
+        revision: str | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """With `overwrite`, it also replaces files that others wrote."""
+        if not (token := token or get_token()):
+            raise SproutError("no Hub token: run `hf auth login`, or set HF_TOKEN")
+        self.api, self.private, self.overwrite = HfApi(token=token), private, overwrite
+        self.repo_type, self.revision = repo_type, revision
+        with blame(f"cannot ask the Hub whose {repo} would be"):
+            self.repo = repo if "/" in repo else f"{self.api.whoami()['name']}/{repo}"
+
+    def files(self) -> dict[str, RepoFile]:
+        """Those that it has now. It refuses a repository that is less private than was asked for."""
+        try:
+            if self.private and self.api.repo_info(self.repo, repo_type=self.repo_type).private is False:
+                raise SproutError(
+                    f"{self.repo} exists and is public; make it private on the Hub, or choose another name"
+                )
+            tree = self.api.list_repo_tree(self.repo, recursive=True, repo_type=self.repo_type, revision=self.revision)
+            return {own.path: own for own in tree if isinstance(own, RepoFile)}
+        except (RepositoryNotFoundError, RevisionNotFoundError, EntryNotFoundError):
+            return {}
+
+    def require_replaceable(self, patterns: Collection[str], listing: str = WRITTEN_FILE) -> None:
+        files = self.files()
+        self._require_ours(_matching(files, patterns), files, self._written(files, listing))
+
+    def upload(self, folder: Path, outdated: Collection[str], hiding: Collection[str] = ()) -> str:
+        """One commit, whose address it returns.
+
+        It deletes our files that match `outdated`. Any that match `hiding` would be loaded in place of the new ones.
+        """
+        new, files = hashes_of(folder), self.files()
+        written = self._written(files, WRITTEN_FILE)
+        if _CARD in new and _CARD in files and not self.overwrite and not self._is_ours(files[_CARD], written, new):
+            logger.warning("Note: %s keeps its card, which is not the one that was uploaded.", self.repo)
+            del new[_CARD]
+        self._require_ours([name for name in files if name in new or _matching([name], hiding)], files, written, new)
+        stale = [name for name in _matching(files, [*outdated, *hiding]) if name not in new]
+        stale = [name for name in stale if _matching([name], hiding) or self._is_ours(files[name], written)]
+        kept = {name: digest for name, digest in written.items() if digest and name in files and name not in stale}
+        listing = json.dumps({"format_version": FORMAT_VERSION, "files": kept | new}, indent=2).encode()
+        return self._commit({name: folder / name for name in new} | {WRITTEN_FILE: listing}, stale)
+
+    def upload_sealed(self, folder: Path, place: str, seal: str) -> str:
+        """For a folder that lists its own files in `seal`. It takes the place of an earlier one."""
+        new, files = {f"{place}/{name}": folder / name for name in hashes_of(folder)}, self.files()
+        written = self._written(files, f"{place}/{seal}")
+        self._require_ours([name for name in new if name in files], files, written)
+        stale = [name for name in files if name not in new and self._is_ours(files[name], written)]
+        return self._commit(new, stale)
+
+    def _commit(self, new: Mapping[str, Path | bytes], stale: list[str]) -> str:
+        self.api.create_repo(self.repo, repo_type=self.repo_type, private=self.private, exist_ok=True)
+        if self.revision:
+            self.api.create_branch(self.repo, repo_type=self.repo_type, branch=self.revision, exist_ok=True)
+        operations: list = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*own) for own in new.items())]
+        where: dict = {"repo_type": self.repo_type, "revision": self.revision}
+        return self.api.create_commit(self.repo, operations, commit_message="Upload with sprout-hf", **where).commit_url
+
+    def _written(self, files: Mapping[str, RepoFile], listing: str) -> dict[str, str | None]:
+        """The hash of each file that the package uploaded, or None where it kept no hash."""
+        if listing in files:
+            place = listing.removesuffix(Path(listing).name)
+            listed = self._json(listing).get("files", {})
+            return {place + name: digest for name, digest in listed.items()} | {listing: None} if listed else {}
+        marked = any(name in files and "format_version" in self._json(name) for name in _FIRST_RELEASES_MARKS)
+        return dict.fromkeys(name for name in files if marked and listing == WRITTEN_FILE and name != _CARD)
+
+    def _is_ours(self, file: RepoFile, written: Mapping[str, str | None], new: Mapping[str, str] | None = None) -> bool:
+        """Or the same as the `new` one, so that nothing is lost."""
+        if file.path in written and written[file.path] is None:
+            return True
+        if not (known := {written.get(file.path), (new or {}).get(file.path)} - {None}):
+            return False
+        with tempfile.TemporaryDirectory(prefix="sprout-") as scratch:
+            return (file.lfs.sha256 if file.lfs else sha256_of(self._download(file.path, scratch))) in known
+
+    def _require_ours(
+        self,
+        names: list[str],
+        files: Mapping[str, RepoFile],
+        written: Mapping[str, str | None],
+        new: Mapping[str, str] | None = None,
+    ) -> None:
+        if foreign := [name for name in names if not self.overwrite and not self._is_ours(files[name], written, new)]:
+            raise SproutError(
+                f"{self.repo} has a {foreign[0]} that sprout-hf did not upload; "
+                "choose another repository, or replace it with `sprout push --overwrite`"
+            )
+
+    def _json(self, name: str) -> Json:
+        with tempfile.TemporaryDirectory(prefix="sprout-") as scratch:
+            try:
+                content = json.loads(self._download(name, scratch).read_bytes())
+            except ValueError:
+                return {}
+        return content if isinstance(content, dict) else {}
+
+    def _download(self, name: str, folder: str) -> Path:
+        where: dict = {"repo_type": self.repo_type, "revision": self.revision}
+        return Path(self.api.hf_hub_download(self.repo, name, local_dir=folder, **where))
+
+
+def _matching(names: Collection[str], patterns: Collection[str]) -> list[str]:
+    return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]

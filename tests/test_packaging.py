@@ -1,0 +1,32 @@
+import ast
+import re
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+
+from helpers import ROOT
+
+
+def normal(name):
+    return re.match(r"[\w.-]+", name)[0].lower().replace("_", "-")
+
+
+def test_every_imported_package_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [own for name, listed in project["optional-dependencies"].items() if name != "dev" for own in listed]
+    declared, imported = set(map(normal, project["dependencies"] + extras)), set()
+    for path in [*ROOT.glob("sprout_hf/**/*.py"), *ROOT.glob("recipes/*.py")]:
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.partition(".")[0])
+    owners = packages_distributions()
+    outside = imported - sys.stdlib_module_names - {"sprout_hf"}
+    assert "yaml" in outside and not {name for name in outside if not declared & set(map(normal, owners[name]))}
+
+
+def test_every_folder_is_packaged():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("sprout_hf/**/__init__.py")}
+    assert set(listed) == folders | {"sprout_hf.recipes"}
