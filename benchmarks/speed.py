@@ -143,6 +143,16 @@ def _against(count: int, ours: Measurement, stock: Measurement) -> list[str]:
     return [*rates, f"{stock.seconds / ours.seconds:.2f}x", f"{ours.peak_gb:.2f} GB against {stock.peak_gb:.2f} GB"]
 
 
+def predict(bench: Bench) -> Table:
+    common = ("predicting", SMOLLM2, ROOT / "examples/guest-messages.csv")
+    ours, rows = bench.contender(*common), []
+    for size in (16, 64):
+        stock = bench.contender(*common, "--pipeline", size)
+        same = [one == other for one, other in zip(ours.log[0]["answers"], stock.log[0]["answers"], strict=True)]
+        rows.append([f"batches of {size}", *_against(len(same), ours, stock), f"{sum(same)} of {len(same)}"])
+    return [["rows/s, SmolLM2-135M", "`sprout predict`", "`pipeline`", "ratio", "peak memory", "same answers"], *rows]
+
+
 def smollm2(bench: Bench) -> Table:
     data = bench.work.conversations(8 * 3)
     results = {
@@ -189,7 +199,7 @@ def quantized(bench: Bench) -> Table:
 
 FOR_EACH_SIZE: dict[str, Callable[[Bench, str], Table]] = {f.__name__: f for f in (sft, preference, sampling)}
 ONCE: dict[str, Callable[[Bench], Table]] = {
-    f.__name__: f for f in (drop_in, smollm2, optimizers, more_data, quantized)
+    f.__name__: f for f in (drop_in, predict, smollm2, optimizers, more_data, quantized)
 }
 
 

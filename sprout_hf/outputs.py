@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from sprout_hf.errors import SproutError, blame, first_line
 from sprout_hf.storage import flush_to_disk, read_json, sha256_of, staging_path, write_json
 
@@ -54,6 +56,22 @@ def require_replaceable_file(file: Path, is_ours: Callable[[Path], bool], inputs
             if is_ours(file):
                 return
         raise SproutError(f"{file} already exists, and is nothing that sprout-hf may replace; choose another name")
+
+
+@contextmanager
+def one_writer(lock_file: Path, target: Path) -> Iterator[None]:
+    lock = FileLock(lock_file, timeout=0, thread_local=False)
+    with blame(f"cannot write to {target}"):
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise SproutError(f"another run is writing to {target}") from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows deletes it on release
+            lock_file.unlink()
+        lock.release()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 import os
 import tempfile
+from itertools import cycle
 from pathlib import Path
 
 # Before any library reads them: no network, no telemetry, and none of the user's caches or tokens.
@@ -13,7 +14,7 @@ if not os.environ.get("SPROUT_TEST_HUB"):
 
 import pytest
 import torch
-from helpers import STORIES, sprout, tiny_model
+from helpers import KINDS, STORIES, sprout, tiny_model
 
 from sprout_hf import SproutTokenizer
 from sprout_hf.assets import SAMPLE_STORIES
@@ -60,6 +61,17 @@ def adapter(tmp_path_factory, tuned):
     folder = tmp_path_factory.mktemp("models") / "adapter"
     sprout("sft", model_name_or_path=tuned, output_dir=folder, max_steps=4, learning_rate=1e-2, use_peft=True, lora_r=4)
     return folder
+
+
+@pytest.fixture(scope="session")
+def labeller(tmp_path_factory, tiny):
+    """The folder of a run that labels most rows of its `data.csv`, which lies beside it."""
+    folder = tmp_path_factory.mktemp("models")
+    rows = [f"{n},The {word} {n},{kind}" for n, (word, kind) in zip(range(40), cycle(KINDS.items()))]
+    (folder / "data.csv").write_text("\n".join(["ID,Thing,Kind", *rows]))
+    sprout("sft", model_name_or_path=tiny, dataset_name=folder / "data.csv", columns="prompt=Thing,completion=Kind",
+           output_dir=folder / "labeller", learning_rate=1e-2, max_steps=60)  # fmt: skip
+    return folder / "labeller"
 
 
 @pytest.fixture(params=[1, 2], ids=["one thread", "two lanes"])

@@ -20,6 +20,8 @@ from sprout_hf.training import DataArguments, DPOArguments, ModelArguments, ORPO
 ROOT = Path(__file__).parent.parent
 ACCELERATE = str(Path(sys.executable).with_name("accelerate"))
 STORIES = [story.strip() for story in SAMPLE_STORIES.read_text().split("<|endoftext|>") if story.strip()]
+AWKWARD = "Beep  boop! I'LL pay 12345 for a café…\n\n 🐱 wait...!!!\nnext  "
+KINDS = {"cat": "animal", "rose": "plant", "dog": "animal", "box": "=thing"}
 WITHOUT_PACKAGE = "import sys; sys.modules['sprout_hf'] = None\n"  # makes every import of it fail
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links, signals or fork")
 
@@ -161,6 +163,13 @@ def gradients(model):
     model.zero_grad()
     assert found
     return found
+
+
+def greedy_answer(model, tokenizer, messages, most=20):
+    """By Transformers alone."""
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    output = model.generate(**inputs, do_sample=False, max_new_tokens=most)
+    return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
 def answer_logprobs(model, tokenizer, prompt, answer):

@@ -1,10 +1,12 @@
 import ast
 import re
+import runpy
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
 
-from helpers import ROOT
+import pytest
+from helpers import ROOT, posix_only
 
 
 def normal(name):
@@ -30,3 +32,10 @@ def test_every_folder_is_packaged():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     folders = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("sprout_hf/**/__init__.py")}
     assert set(listed) == folders | {"sprout_hf.recipes"}
+
+
+@posix_only
+@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/**/*.py")), ids=lambda path: path.stem)
+def test_a_benchmark_finds_what_it_imports(path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    assert any(map(callable, runpy.run_path(str(path)).values()))

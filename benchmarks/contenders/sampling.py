@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from sprout_hf.cli.process import tune_process
 from sprout_hf.engine.sampler import Sampling, sample
 from sprout_hf.loading.models import load_model
-from sprout_hf.runs.machine import tune_process
 
 
 def with_sampler(model: Any, prompts: list[list[int]], lengths: list[int]) -> None:

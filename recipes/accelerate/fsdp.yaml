@@ -1,4 +1,4 @@
-# Shards weights, gradients and optimizer state over one machine's GPUs. Not run: on a CPU it is silently plain DDP.
+# Shards weights, gradients and optimizer state over one machine's GPUs. On a CPU it is silently plain DDP.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 num_machines: 1

@@ -45,6 +45,7 @@ class Parser(HfArgumentParser):
             hints.keys() - _EXPLAINED - {n for base in owners for n in vars(base).get("__annotations__", ())}
         )
         self._listed: list[str] = []
+        self.given: set[str] = set()  # the settings that the last `parse` found, as flags or in a config
         options = {"allow_abbrev": False, "formatter_class": _Help, "usage": argparse.SUPPRESS}
         super().__init__(cast(list, list(classes)), prog=f"sprout {name}", description=description, **options)
         self.usage = None if not classes else f"sprout {name} [options]"
@@ -91,6 +92,8 @@ class Parser(HfArgumentParser):
             )
             argv = [*known, "--config", name, *argv]
         namespace, unknown = self.parse_known_intermixed_args(argv)
+        actions = (self._option_string_actions.get(word.partition("=")[0]) for word in argv)
+        self.given = {action.dest for action in actions if action}
         if flags := [
             word.lstrip("-").split("=")[0] for word in unknown if word.startswith("-") and not word[1:2].isdigit()
         ]:

@@ -14,8 +14,7 @@ from sprout_hf.loading.devices import Placement
 from sprout_hf.outputs import require_free
 from sprout_hf.storage import new_folder_name
 from sprout_hf.stories.reading import StoryCorpus, StoryOptions
-from sprout_hf.stories.report import comparison, write_report
-from sprout_hf.stories.suite import EvaluationOptions, Suite
+from sprout_hf.stories.suite import EvaluationOptions, StorySuite
 
 _STORY = {"words": "bird,river,brave", "seed": 0}
 _VOICE = "Beep boop"
@@ -42,11 +41,11 @@ def main(argv: Sequence[str]) -> None:
     step("4/6 DPO", "dpo", config="demo/dpo", model_name_or_path=tuned, dataset_name=pairs, output_dir=aligned)
 
     heading("5/6 Before and after, on prompts from stories that were held out")
-    suite = Suite(EvaluationOptions(str(held_out), num_prompts=6 * _DRAWS), Sampling(), placement)
+    suite = StorySuite(EvaluationOptions(str(held_out), num_prompts=6 * _DRAWS), Sampling(), placement)
     stages = {"before": NANO, "after SFT": str(tuned), "after DPO": str(aligned)}
     report = suite.report([suite.evaluate(model, label) for label, model in stages.items()])
-    page = write_report(report, folder / "report.json")
-    header, *rows = comparison(report)
+    page = suite.layout.write(report, folder / "report.json")
+    header, *rows = suite.layout.comparison(report)
     voiced = [[sample["story"].startswith(_VOICE) for sample in model["samples"]] for model in report["models"]]
     voice = [f'opens with "{_VOICE}"', *(f"{sum(found) / len(found):.0%}" for found in voiced)]
     show(f"\n{format_table([header, voice, *rows])}\n\nBrackets are 95% intervals. The losses are on Pip's stories.")

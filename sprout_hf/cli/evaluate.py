@@ -1,4 +1,4 @@
-"""Measure how well models follow instructions, and what that cost them, side by side."""
+"""Measure models side by side, with the scores that suit the data: labels, JSON, text, pairs or stories."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,12 +6,16 @@ from pathlib import Path
 from sprout_hf.assets import NANO
 from sprout_hf.cli.arguments import Parser
 from sprout_hf.cli.console import command, format_table, show
+from sprout_hf.cli.decoding import greedy_by_default
 from sprout_hf.cli.process import tune_process
 from sprout_hf.engine.sampler import Sampling
+from sprout_hf.evaluation.report import confusion_table, require_report_place
+from sprout_hf.evaluation.suite import Suite
 from sprout_hf.loading.devices import Placement
 from sprout_hf.loading.names import locate
-from sprout_hf.stories.report import comparison, require_report_place, write_report
-from sprout_hf.stories.suite import EvaluationOptions, Suite
+from sprout_hf.stories.suite import STORY_FLAGS, EvaluationOptions, StorySuite
+
+_SHOWN_LABELS = 12
 
 
 @command
@@ -26,10 +30,19 @@ def main(argv: Sequence[str]) -> None:
         require_report_place(args.out, [options.prompts, options.stories, args.config])
     for model in args.models:
         locate(model)  # a mistyped name should not wait for the models before it
-
     tune_process()
-    suite = Suite(options, sampling, placement)
+    if options.is_for_stories():
+        suite: Suite = StorySuite(options, sampling, placement)
+    else:
+        for flag in parser.given.intersection(STORY_FLAGS):
+            show(f"Note: --{flag} has no effect, since these prompts do not ask for stories.")
+        suite = Suite(options, greedy_by_default(sampling, parser), placement)
     report = suite.report([suite.evaluate(model) for model in args.models])
-    show(f"\n{format_table(comparison(report))}\n\nBrackets are 95% intervals.")
+    show(f"\n{format_table(suite.layout.comparison(report))}\n\nBrackets are 95% intervals.")
+    last = report["models"][-1]
+    if 0 < len(last.get("confusion", ())) <= _SHOWN_LABELS:
+        show(f"\nThe labels of {last['name']}:\n{format_table(confusion_table(last['confusion']))}")
+    for sentence in suite.layout.verdicts(report):
+        show(f"\n{sentence}")
     if args.out:
-        show(f"Wrote {args.out} and {write_report(report, args.out)}")
+        show(f"\nWrote {args.out} and {suite.layout.write(report, args.out)}")

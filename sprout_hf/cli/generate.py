@@ -1,18 +1,15 @@
 """Stream a story from a model or an adapter."""
 
-import random
 from collections.abc import Sequence
-
-from tokenizers.decoders import DecodeStream
-from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.assets import NANO
 from sprout_hf.cli.arguments import Parser
 from sprout_hf.cli.console import command, show
 from sprout_hf.data.messages import message
-from sprout_hf.engine.sampler import Sampling, sample
+from sprout_hf.engine.sampler import Sampling
+from sprout_hf.evaluation.streaming import Stream
 from sprout_hf.loading.devices import Placement
-from sprout_hf.loading.models import CausalLM, encoder_of, load_placed, stop_tokens
+from sprout_hf.loading.models import encoder_of, load_placed
 from sprout_hf.stories.format import FIELDS, story_instruction
 
 
@@ -42,16 +39,10 @@ def main(argv: Sequence[str]) -> None:
         )
         fields = {"summary": args.summary, "words": words, "sentence": args.sentence, "features": features}
         prompt = encoder.prompt([message("user", args.prompt or story_instruction(**fields))])
-    stream_story(model, tokenizer, prompt, random.getrandbits(32) if args.seed is None else args.seed, sampling)
+    show_stream(Stream(model, tokenizer, prompt, sampling, args.seed))
 
 
-def stream_story(
-    model: CausalLM, tokenizer: PreTrainedTokenizerBase, prompt: list[int], seed: int, sampling: Sampling
-) -> None:
-    decoder = DecodeStream(skip_special_tokens=True)
-
-    def write(row: int, tokens: list[int]) -> None:
-        show(decoder.step(tokenizer.backend_tokenizer, tokens[-1]) or "", end="")
-
-    (story,) = sample(model, [prompt], [seed], sampling, stop_tokens(model, tokenizer), write)
-    show("" if story.stopped else f" [cut off after {len(story.tokens)} tokens]")
+def show_stream(stream: Stream) -> None:
+    for piece in stream:
+        show(piece, end="")
+    show("" if stream.ended else f" [cut off after {stream.length} tokens]")

@@ -17,6 +17,7 @@ from sprout_hf.data.records import Row
 from sprout_hf.data.sources import DROPPED_FILE, SPLITS, STATS_FILE
 from sprout_hf.data.splits import Corpus
 from sprout_hf.data.spool import Spool, features_of
+from sprout_hf.data.writers import in_chunks
 from sprout_hf.markdown import code, table
 from sprout_hf.outputs import replaceable_folder
 from sprout_hf.storage import public_name, sha256_of, write_json
@@ -41,7 +42,7 @@ class SproutDatasetBuilder(datasets.ArrowBasedBuilder):
                 yield datasets.SplitGenerator(split, gen_kwargs={"rows": chain(first, rest)})
 
     def _generate_tables(self, rows: Iterator[Row]) -> Iterator[tuple[datasets.builder.Key, pa.Table]]:
-        for index, batch in enumerate(iter(lambda: list(islice(rows, 1000)), [])):
+        for index, batch in enumerate(in_chunks(rows, 1000)):
             yield datasets.builder.Key(0, index), as_table(batch, self._features.arrow_schema)
 
 

@@ -25,7 +25,7 @@ class Holdout:
         for count, row in enumerate(islice(rows, HEAD_ROWS), 1):  # noqa: B007
             positions.add(split_position(row))
             longest = max(longest, len(row.get("text", "")))
-        share = fraction or max(0.01, min(0.1, 100 / max(count, 1)))
+        share = fraction or max(0.01, min(0.2, 100 / max(count, 1)))
         if count == HEAD_ROWS:
             return cls(share)
         # Chance would often leave a small file with no validation row, so it gets its exact share.

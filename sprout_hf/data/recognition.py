@@ -46,9 +46,11 @@ _PASSAGES = ("text", "story", "article", "document", "paragraph")
 class Columns:
     """The user's `--columns ours=theirs,...`. With any given, no other column supplies text."""
 
-    def __init__(self, option: str | None, more_names: Sequence[str], more_aliases: Mapping[str, str]) -> None:
+    def __init__(
+        self, option: str | None, more_names: Sequence[str] = (), more_aliases: Mapping[str, str] | None = None
+    ) -> None:
         self.mapping: dict[str, str] = {}
-        self._aliases = {**_ALIASES, **more_aliases}
+        self._aliases = {**_ALIASES, **(more_aliases or {})}
         for pair in option.split(",") if option else []:
             ours, _, theirs = map(normal_key, pair.partition("="))
             if not theirs or ours not in (*_NAMES, *more_names):
@@ -224,6 +226,10 @@ def _guess_columns(records: Sequence[Row]) -> str:
     answer = answer or next(key for key in reversed(texts) if key != prompt)
     prompt = prompt or max((key for key in texts if key != answer), key=lambda key: lengths[key])
     return _flag({"prompt": prompt, "completion": answer})
+
+
+def guess_prompt_column(cells: Mapping[str, Sequence[object]]) -> str:
+    return _flag({"prompt": max(cells, key=lambda key: sum(len(as_text(value)) for value in cells[key]))})
 
 
 def _flag(naming: Mapping[str, str]) -> str:

@@ -1,6 +1,7 @@
 """What every reader yields, and how a record is refused."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -18,6 +19,26 @@ class Unusable(Exception):
     def __init__(self, cause: str, reason: str = "malformed") -> None:
         super().__init__(cause, reason)
         self.cause, self.reason = cause, reason
+        self.written: Row = {}  # as much of the record as could be read, under the file's own names
+
+
+class Renamed(dict):
+    """A record whose keys are not spelt as in its file."""
+
+    __slots__ = ("names",)
+    names: Sequence[str]
+
+
+def with_names(row: Row, names: Sequence[str]) -> Row:
+    renamed = Renamed(row)
+    renamed.names = names
+    return renamed
+
+
+def as_written(record: Row | Unusable) -> Row:
+    if isinstance(record, Unusable):
+        return record.written
+    return dict(zip(record.names, record.values(), strict=False)) if isinstance(record, Renamed) else record
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,4 +73,8 @@ def as_row(value: object) -> Row | Unusable:
     if not isinstance(value, dict):
         return Unusable("the record is neither an object nor a list of messages")
     row = {normal_key(key): cell for key, cell in value.items()}
-    return row if len(row) == len(value) else Unusable(f"two keys differ only in case or spacing: {list(value)}")
+    if len(row) < len(value):
+        problem = Unusable(f"two keys differ only in case or spacing: {list(value)}")
+        problem.written = value
+        return problem
+    return row if row.keys() == value.keys() else with_names(row, list(value))

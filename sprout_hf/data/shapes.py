@@ -182,6 +182,19 @@ def _prompt_alone(key: str, fields: Fields) -> Row:
     return {"prompt": check_exchange(read_prompt(fields, key))}
 
 
+def read_request(fields: Fields) -> Row:
+    """The prompt of a record of any shape, whether or not it has an answer."""
+    if not all(is_blank(fields.left.get(key, "")) for key in MEDIA_COLUMNS):
+        raise Unusable(*MEDIA)
+    if "chosen" in fields.left:
+        turns = _sides(fields, "chosen")[0]
+    elif not (turns := read_prompt(fields) or read_prompt(fields, fields.first("text"))):
+        raise Unusable("it has no prompt")
+    if turns[-1]["role"] == "assistant":
+        turns = _supervised(turns)["prompt"]
+    return {"prompt": check_exchange(turns), **_for_the_template(fields)}
+
+
 def _is_conversation(key: str, row: Row) -> bool:
     """A `dialogue` column may also be text to summarise."""
     value = row[key]
@@ -208,6 +221,7 @@ def _exchanges() -> list[Shape]:
     return shapes
 
 
+REQUEST_KEYS = (*_ANY_PROMPT, "chosen", "text")
 TEXT = Shape("text", "text", 8, ("text",), _text)
 SHAPES = (
     Shape("preference pairs", "preference", 0, ("chosen", "rejected"), _pair),

@@ -33,7 +33,6 @@ Expand = Callable[[Row], list[Row]]
 _SHAPE_RECORDS = 200  # looked at to recognise a file
 _PARALLEL_BYTES = 4_000_000
 _CHUNK_RECORDS = 250
-_FILE_SETTINGS = {"sheet": "a workbook", "encoding": "a text file", "quoting": "a table in text"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +71,7 @@ class Corpus:
         self.tallies, self.notes = {split: Tally() for split in SPLITS}, Notes()
         self.on_drop: Callable[[Drop], object] = lambda drop: None
         self.share_read, self._workers = 0.0, workers
-        self._columns = Columns(self.options.columns, task.columns, task.aliases)
+        self.columns = Columns(self.options.columns, task.columns, task.aliases)
         self._check = encoder.check if encoder else TextCheck()
         self._seen: dict[str, set[int]] = {split: set() for split in SPLITS}
 
@@ -86,9 +85,7 @@ class Corpus:
             self.sources["validation"] = named.validation or named.train
         self.notes.general += [note for sources in found for note in sources.notes]
         sources = list(chain(*self.sources.values()))
-        for name, kind in _FILE_SETTINGS.items():
-            if getattr(self.options, name) and not any(name in source.settings for source in sources):
-                raise SproutError(f"--{name} is for {kind}, and the data has none")
+        self.options.require_use({name for source in sources for name in source.settings})
         self.shapes = {source.name: self._recognise(source) for source in sources}
         self._require_one_kind()
         self._excluded = self._read_excluded(self.options.exclude) if self.options.exclude else set()
@@ -149,11 +146,11 @@ class Corpus:
         self.on_drop(drop)
 
     def _records(self, source: Source) -> Iterator[Record]:
-        for record in source.read(self._columns.known):
+        for record in source.read(self.columns.known):
             if isinstance(record.value, Note):
                 self.notes.add_to_file(record.file, record.value)
             elif self.options.as_version_1 and isinstance(record.value, dict):
-                yield replace(record, value=version_1.as_seen(record.value, self._columns.mapping, self.task.columns))
+                yield replace(record, value=version_1.as_seen(record.value, self.columns.mapping, self.task.columns))
             else:
                 yield record
 
@@ -164,7 +161,7 @@ class Corpus:
             raise SproutError(f"{source.name} is empty")
         if not rows and isinstance(first := records[0].value, Unusable):
             raise SproutError(f"{source.name}: no usable row; line {records[0].line}: {first.cause}")
-        reading = recognise(source.name, rows, self._columns, self.purpose, self.task.shapes, self.options.as_version_1)
+        reading = recognise(source.name, rows, self.columns, self.purpose, self.task.shapes, self.options.as_version_1)
         if advice := reading.advice or self.task.advice(reading.shape, rows, self.purpose):
             self.notes.add_to_file(source.name, Note(advice))
         return reading

@@ -55,8 +55,8 @@ class Tally:
 class Notes:
     """What was not used of the rows, and whatever else the user should know."""
 
-    def __init__(self) -> None:
-        self.general: list[str] = []
+    def __init__(self, general: Iterable[str] = ()) -> None:
+        self.general = list(general)
         self._unused: dict[str, set[str]] = {}
         self._counts: Counter[str] = Counter()
         self._firsts: dict[str, str] = {}

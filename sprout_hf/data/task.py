@@ -48,6 +48,10 @@ class Task:
         """What makes a text's final rows. `texts` are the first ones of the training split."""
         return lambda row: [row]
 
+    def example_request(self, row: Row) -> str | None:
+        """For a row of this task, a request of its kind that a card may show."""
+        return None
+
     def origin(self, row: Row) -> Row:
         """The text that a row was made from, if it was, or else the row."""
         return row

@@ -1,7 +1,7 @@
 """What the sampler decodes with: each takes the prompts, then one token for each row that is still running."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from sprout_hf.engine.head import logits_of
 from sprout_hf.loading.models import CausalLM
 
 _GROWTH = 128  # positions, at least
+_LEAST_SHARED = 16
+_LONGEST_REST = 1024  # its mask grows with its square
 
 
 def cache_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
@@ -21,6 +23,14 @@ def cache_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return config.num_hidden_layers, heads, head_dim
+
+
+def _shared_length(prompts: Sequence[Sequence[int]]) -> int:
+    """Of a start that is worth reading once for all, such as a system prompt."""
+    shared = sum(takewhile(bool, (len(set(tokens)) == 1 for tokens in zip(*prompts, strict=False))))
+    shared = min(shared, min(map(len, prompts)) - 1)
+    worth_it = len(prompts) > 1 and shared >= _LEAST_SHARED and max(map(len, prompts)) - shared <= _LONGEST_REST
+    return shared if worth_it else 0
 
 
 class BatchDecoder:
@@ -51,25 +61,42 @@ class BatchDecoder:
         for row, prompt in enumerate(prompts):
             rows_of.setdefault(tuple(prompt), []).append(row)
         distinct = list(rows_of)
+        if shared := _shared_length(distinct):
+            self._prefill([distinct[0][:shared]], [list(range(len(prompts)))])
         logits: dict[tuple[int, ...], Tensor] = {}
-        for group in balanced_groups([len(prompt) for prompt in distinct], micro_batch_tokens(self.model)):
+        for group in balanced_groups([len(prompt) - shared for prompt in distinct], micro_batch_tokens(self.model)):
             batch = [distinct[index] for index in group]
-            logits.update(zip(batch, self._prefill(batch, [rows_of[prompt] for prompt in batch]), strict=True))
+            logits.update(zip(batch, self._prefill(batch, [rows_of[own] for own in batch], shared), strict=True))
         return torch.stack([logits[tuple(prompt)] for prompt in prompts])
 
-    def _prefill(self, prompts: list[tuple[int, ...]], rows: list[list[int]]) -> Tensor:
-        lengths = [len(prompt) for prompt in prompts]
+    def _prefill(self, prompts: list[tuple[int, ...]], rows: list[list[int]], start: int = 0) -> Tensor:
+        """The cache already has their first `start` positions."""
+        lengths = [len(prompt) - start for prompt in prompts]
         within = WithinDocuments(lengths, self.device)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             for cache, states in ((self.keys[layer], key), (self.values[layer], value)):
                 for sharing, own in zip(rows, states.to(cache.dtype).split(lengths, 2), strict=True):
-                    cache[sharing, :, : own.shape[2]] = own
-            return within(layer, query, key, value, scale)
+                    cache[sharing, :, start : start + own.shape[2]] = own
+            if not start:
+                return within(layer, query, key, value, scale)
+            queries = zip(rows, query.split(lengths, 2), strict=True)
+            return torch.cat([self._after(start, layer, sharing[0], own, scale) for sharing, own in queries], 1)
 
         last = torch.tensor(list(accumulate(lengths)), device=self.device) - 1
-        ids, positions = flatten(prompts, self.device), flatten([range(n) for n in lengths], self.device)
+        ids = flatten([prompt[start:] for prompt in prompts], self.device)
+        positions = flatten([range(start, len(prompt)) for prompt in prompts], self.device)
         return logits_of(self.model, hidden_states(self.model, attend, ids, positions)[0, last])
+
+    def _after(self, start: int, layer: int, row: int, query: Tensor, scale: float) -> Tensor:
+        """Causal attention to a row's cache, from the positions that follow `start`."""
+        length = query.shape[2]
+        keys, values = (cache[layer, row : row + 1, :, : start + length] for cache in (self.keys, self.values))
+        seen = torch.ones(length, start + length, dtype=torch.bool, device=self.device).tril(start)
+        grouped = query.reshape(1, keys.shape[1], -1, query.shape[-1]).to(keys.dtype)
+        mask = seen.repeat(query.shape[1] // keys.shape[1], 1)
+        output = scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale)
+        return output.reshape(query.shape).transpose(1, 2)
 
     def step(self, tokens: list[int]) -> Tensor:
         count, reach = len(tokens), max(self.lengths) + 1

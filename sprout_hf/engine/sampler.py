@@ -1,11 +1,13 @@
 """The sampler under generation, evaluation, pairs and the client."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from sprout_hf.engine.attention import enable_unpadded
 from sprout_hf.engine.caches import BatchDecoder, SingleDecoder, cache_shape
@@ -23,7 +25,7 @@ _MAX_ROWS = 256
 class Sampling:
     """The defaults are the original's."""
 
-    temperature: float = option(0.8, "0 is greedy.")
+    temperature: float = option(0.8, "0 is greedy, the default of `predict`, and of `evaluate` but for stories.")
     top_k: int = option(50, "Sample among this many likeliest tokens; 0 keeps them all.")
     top_p: float = option(1.0, "Sample among the likeliest tokens that add up to this probability.")
     max_new_tokens: int | None = option(None, f"By default {DEFAULT_NEW_TOKENS:,}, or up to the end of the context.")
@@ -40,12 +42,16 @@ class Sampling:
 
 @dataclass
 class Completion:
+    room: int  # for tokens
     tokens: list[int] = field(default_factory=list)  # with the stop token, if there was one
     logprobs: list[float] = field(default_factory=list)  # the model's own, before temperature and top-k
     stopped: bool = False
 
+    @property
+    def done(self) -> bool:
+        return self.stopped or len(self.tokens) == self.room
 
-@torch.inference_mode()
+
 def sample(
     model: CausalLM,
     prompts: Sequence[Sequence[int]],
@@ -53,52 +59,75 @@ def sample(
     sampling: Sampling,
     stop_tokens: Collection[int],
     on_token: Callable[[int, list[int]], bool | None] | None = None,
+    bar: tqdm | None = None,
 ) -> list[Completion]:
     """Complete each prompt from its own random stream, so that the rest of the batch has no say in it.
 
     `on_token` gets a row's index and its tokens so far, and can stop that row by returning True.
     """
+    completions: dict[int, Completion] = {}
+    with progress_bar("Sampling", len(prompts), "answer") if bar is None else nullcontext(bar) as shown:
+        for row, completion in decode(model, prompts, seeds, sampling, stop_tokens):
+            completion.stopped |= bool(on_token and on_token(row, completion.tokens))
+            if completion.done:
+                completions[row] = completion
+                shown.update()
+    return [completions[row] for row in range(len(prompts))]
+
+
+def continuation_logprobs(
+    model: CausalLM, prompts: Sequence[Sequence[int]], continuations: Sequence[Sequence[int]], batch_size: int | None
+) -> list[float]:
+    """Of each continuation as a whole. A prompt that several of them share is read once."""
+    steps = decode(model, prompts, [0] * len(prompts), Sampling(batch_size=batch_size), (), continuations)
+    totals = {row: sum(completion.logprobs) for row, completion in steps if completion.done}
+    return [totals[row] for row in range(len(prompts))]
+
+
+@torch.inference_mode()
+def decode(
+    model: CausalLM,
+    prompts: Sequence[Sequence[int]],
+    seeds: Sequence[int | Sequence[int]],
+    sampling: Sampling,
+    stop_tokens: Collection[int],
+    forced: Sequence[Sequence[int]] | None = None,
+) -> Iterator[tuple[int, Completion]]:
+    """A row's index and its completion after each new token. The caller may set `stopped`."""
     context = context_of(model.config)
     for prompt in prompts:
         if not 0 < len(prompt) < context:
             raise SproutError(f"a prompt has {len(prompt)} tokens; this model can continue 1 to {context - 1}")
-    room = [min(context - len(prompt), sampling.max_new_tokens or DEFAULT_NEW_TOKENS) for prompt in prompts]
-    length = max((len(prompt) + new for prompt, new in zip(prompts, room, strict=True)), default=1)
-    batched = enable_unpadded(model)
-    size = (sampling.batch_size or _batch_size(model, length)) if batched else 1
-    completions = [Completion() for _ in prompts]
     if any(np.min(seed) < 0 for seed in seeds):
         raise SproutError("a seed cannot be negative")
+    room = [min(context - len(prompt), sampling.max_new_tokens or DEFAULT_NEW_TOKENS) for prompt in prompts]
+    completions = list(map(Completion, map(len, forced) if forced else room))
+    length = max((len(prompt) + own.room for prompt, own in zip(prompts, completions, strict=True)), default=1)
+    batched = enable_unpadded(model)
+    size = (sampling.batch_size or _batch_size(model, length)) if batched else 1
     streams = [np.random.default_rng(seed) for seed in seeds]
     by_length = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
-
-    # A single prompt may be streaming to the terminal.
     at_once = min(size, len(prompts))
-    with (
-        progress_bar("Sampling" if len(prompts) > 1 else None, len(prompts), "answer") as bar,
-        if_out_of_memory(f"lower --batch_size, now {at_once}" if at_once > 1 else "lower --max_new_tokens"),
-    ):
+    with if_out_of_memory(f"lower --batch_size, now {at_once}" if at_once > 1 else "lower --max_new_tokens"):
         decoder = BatchDecoder(model, length) if batched else SingleDecoder(model)
         for first in range(0, len(prompts), size):
             running = by_length[first : first + size]
             logits = decoder.start([prompts[row] for row in running])
             while running:
-                tokens, logprobs = _choose(logits, sampling, [streams[row].random() for row in running])
+                given = [forced[row][len(completions[row].tokens)] for row in running] if forced else None
+                tokens, logprobs = _choose(logits, sampling, [streams[row].random() for row in running], given)
                 for slot in reversed(range(len(running))):
-                    row = running[slot]
-                    completion = completions[row]
+                    completion = completions[running[slot]]
                     completion.tokens.append(tokens[slot])
                     completion.logprobs.append(logprobs[slot])
-                    asked_to_stop = on_token and on_token(row, completion.tokens)
-                    completion.stopped = bool(asked_to_stop) or tokens[slot] in stop_tokens
-                    if completion.stopped or len(completion.tokens) == room[row]:
+                    completion.stopped = tokens[slot] in stop_tokens
+                    yield running[slot], completion
+                    if completion.done:
                         decoder.remove(slot)
                         running[slot] = running[-1]
                         running.pop()
-                        bar.update()
                 if running:
                     logits = decoder.step([completions[row].tokens[-1] for row in running])
-    return completions
 
 
 def _batch_size(model: CausalLM, length: int) -> int:
@@ -106,12 +135,16 @@ def _batch_size(model: CausalLM, length: int) -> int:
     return int(np.clip(_CACHE_BYTES // row_bytes, 1, _MAX_ROWS))
 
 
-def _choose(logits: Tensor, sampling: Sampling, uniforms: list[float]) -> tuple[list[int], list[float]]:
+def _choose(
+    logits: Tensor, sampling: Sampling, uniforms: list[float], given: list[int] | None
+) -> tuple[list[int], list[float]]:
     """One token for each row, by where its uniform number falls in the cumulative distribution."""
     logprobs = torch.log_softmax(logits, -1, dtype=torch.float32)
     if logprobs[:, 0].isnan().any():
         raise SproutError("the model gave non-finite logits; its weights are damaged")
-    if sampling.temperature == 0:
+    if given:
+        tokens = torch.tensor(given, device=logits.device)[:, None]
+    elif sampling.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
     else:
         ranked, order = logprobs, None

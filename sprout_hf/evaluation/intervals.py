@@ -1,10 +1,13 @@
 """Estimates with 95% intervals."""
 
 import math
-from collections.abc import Iterable
-from statistics import NormalDist, fmean, stdev
+from collections.abc import Callable, Iterable
+from statistics import NormalDist, fmean, pstdev, stdev
 from typing import TypedDict
 
+import numpy as np
+
+_RESAMPLES = 1000
 _Z = NormalDist().inv_cdf(0.975)
 
 
@@ -34,3 +37,25 @@ def mean(values: Iterable[float | None], low: float = -math.inf, high: float = m
     value = fmean(known)
     margin = _Z * stdev(known) / math.sqrt(n) if n > 1 else 0.0
     return Estimate(value=value, low=max(low, value - margin), high=min(high, value + margin), n=n)
+
+
+def difference(pairs: Iterable[tuple[float | None, float | None]]) -> Estimate | None:
+    """The mean of the second less the first, over the same rows.
+
+    As in Bonett and Price's interval for paired shares, a difference of 1 and one of -1 are added, so that a few rows
+    that all agree prove nothing.
+    """
+    known = [float(second) - float(first) for first, second in pairs if first is not None and second is not None]
+    if not (n := len(known)):
+        return None
+    value, padded = fmean(known), [*known, 1, -1]
+    centre, margin = fmean(padded), _Z * pstdev(padded) / math.sqrt(n + 2)
+    low, high = max(centre - margin, min(padded)), min(centre + margin, max(padded))
+    return Estimate(value=value, low=min(low, value), high=max(high, value), n=n)
+
+
+def bootstrap(statistic: Callable[[np.ndarray], float], n: int) -> Estimate:
+    """`statistic` takes the indices of rows."""
+    value, rng = statistic(np.arange(n)), np.random.default_rng(0)
+    low, high = np.percentile([statistic(rng.integers(n, size=n)) for _ in range(_RESAMPLES)], [2.5, 97.5]).tolist()
+    return Estimate(value=value, low=min(low, value), high=max(high, value), n=n)

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from sprout_hf.engine.forward import score
 from sprout_hf.evaluation.intervals import Estimate, mean
 from sprout_hf.evaluation.prompts import Prompt
 from sprout_hf.loading.models import CausalLM, context_of, encoder_of
+from sprout_hf.storage import Json
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +62,23 @@ def instruction_loss(
         return {}
     nats, targets = _total(model, rows, "Instruction loss")
     return {"instruction_loss": nats / targets, "instruction_rows": len(rows)}
+
+
+def chosen_wins(model: CausalLM, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Prompt]) -> list[Json]:
+    """For each pair, whether its chosen answer is the likelier one: in all, and for each token."""
+    encoder, sides = _encoder(model, tokenizer), {}
+    for index, prompt in enumerate(prompts):
+        if prompt.answer and prompt.rejected:
+            with suppress(Unusable):
+                sides[index] = encoder.row(prompt.row(chosen=prompt.answer, rejected=prompt.rejected))
+    if dropped := sum(bool(prompt.rejected) for prompt in prompts) - len(sides):
+        logger.warning("Dropped from the pairs: %d that this model cannot take", dropped)
+    scores = score(model, [side.document() for pair in sides.values() for side in pair], "Pairs") if sides else []
+    wins = {
+        index: {"chosen_wins": bool(a.sum() > b.sum()), "chosen_wins_per_token": bool(a.mean() > b.mean())}
+        for index, a, b in zip(sides, scores[::2], scores[1::2], strict=True)
+    }
+    return [wins.get(index, {}) for index in range(len(prompts))]
 
 
 def judge_loss(judge: CausalLM, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> Estimate | None:

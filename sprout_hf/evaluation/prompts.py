@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.data.records import Message, Row
@@ -22,6 +23,7 @@ class Prompt:
     messages: list[Message]
     answer: list[Message] | None = None  # the data's own, if it has one
     for_template: Row = field(default_factory=dict)  # its tools, documents and `chat_template_kwargs`
+    rejected: list[Message] | None = None
 
     def row(self, **answers: list[Message]) -> Row:
         return {"prompt": self.messages, **answers, **self.for_template}
@@ -54,7 +56,7 @@ def read_rows(corpus: Corpus, split: str) -> Iterator[Row]:
 
 def as_prompt(row: Row) -> Prompt:
     for_template = {key: row[key] for key in TEMPLATE_COLUMNS if key in row}
-    return Prompt(row["prompt"], row.get("completion") or row.get("chosen"), for_template)
+    return Prompt(row["prompt"], row.get("completion") or row.get("chosen"), for_template, row.get("rejected"))
 
 
 def fitting(prompts: Sequence[Prompt], model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> list[Prompt]:
@@ -79,13 +81,15 @@ def write_answers(
     sampling: Sampling,
     seed: int,
     each: int = 1,
+    first: int = 0,
+    bar: tqdm | None = None,
 ) -> list[list[Answer]]:
-    """`each` answers for every prompt. Answer j of prompt i has the seed `[seed, i, j]`."""
+    """`each` answers for every prompt. Answer j of prompt i has the seed `[seed, first + i, j]`."""
     encoder, stops = encoder_of(model, tokenizer), stop_tokens(model, tokenizer)
     ids = [tokens for prompt in prompts for tokens in [encoder.prompt(prompt.messages, prompt.for_template)] * each]
-    seeds = [[seed, index, draw] for index in range(len(prompts)) for draw in range(each)]
+    seeds = [[seed, first + index, draw] for index in range(len(prompts)) for draw in range(each)]
     answers = []
-    for completion, own_seed in zip(sample(model, ids, seeds, sampling, stops), seeds, strict=True):
+    for completion, own_seed in zip(sample(model, ids, seeds, sampling, stops, bar=bar), seeds, strict=True):
         text = tokenizer.decode(completion.tokens[:-1] if completion.stopped else completion.tokens)
         # A base model's <|endoftext|> stops the sampling, but it is not the end of an answer.
         plain_end = completion.tokens[-1] == encoder.separator != tokenizer.eos_token_id

@@ -1,15 +1,27 @@
 """The model card of a run, from its record."""
 
 import re
+from pathlib import Path
 
 from huggingface_hub import ModelCardData
 
 from sprout_hf.assets import EXAMPLE_REQUEST
 from sprout_hf.markdown import code, table
-from sprout_hf.storage import Json
+from sprout_hf.storage import Json, read_json
 
 RUN_FILE = "run.json"
 _METHODS = {"pretrain": "pretraining", "sft": "supervised fine-tuning", "dpo": "DPO", "orpo": "ORPO"}
+
+
+def task_of(model: str | Path) -> Json:
+    """What the run in this folder was trained to do, if it is a run and says so."""
+    path = Path(model, RUN_FILE).expanduser()
+    return (read_json(path).get("task") or {}) if path.is_file() else {}
+
+
+def has_one_answer(task: Json) -> bool:
+    """Whether sampling could only do harm."""
+    return task.get("answers", {}).get("name") in ("labels", "json")
 
 
 def model_card(record: Json, repo: str | None = None, base: str | None = None) -> str:
@@ -44,6 +56,7 @@ def model_card(record: Json, repo: str | None = None, base: str | None = None) -
             f"# {code(repo) if repo else kind}",
             f"{kind} with {record['trainable_parameters']:,} trained parameters, made {origin} by "
             f"{_METHODS[record['method']]} with sprout-hf {record['versions']['sprout-hf']}.",
+            *(["## Task", _describe_task(record["task"])] if record.get("task") else []),
             "## Use",
             *([] if repo else ["In this folder:"]),
             f"```python\n{_snippet(record, repo or '.', base)}\n```",
@@ -63,12 +76,28 @@ def model_card(record: Json, repo: str | None = None, base: str | None = None) -
     ) + "\n"  # fmt: skip
 
 
+def _describe_task(task: Json) -> str:
+    """It quotes no row, since the data may be private."""
+    answers, columns = task["answers"], task["columns"]
+    if task["request"]:
+        return f"It writes stories to order, for a request such as {code(task['request'])}."
+    prompt = f"a {code(columns['prompt'])}" if "prompt" in columns else "a message"
+    answer = {
+        "labels": f"one of {len(answers['labels'])} labels: {', '.join(map(code, answers['labels']))}",
+        "json": "JSON" + f" that has the keys {', '.join(map(code, answers['keys']))}" * bool(answers["keys"]),
+        "text": "text",
+    }[answers["name"]]
+    column = f"its {code(columns['completion'])}, which is " if "completion" in columns else ""
+    return f"Given {prompt}, it answers with {column}{answer}."
+
+
 def _is_hub_id(name: str | None) -> bool:
     return bool(name and re.fullmatch(r"[\w.-]+/[\w.-]+", name))
 
 
 def _snippet(record: Json, source: str, base: str | None) -> str:
-    sprout = record["model_type"] == "sprout"
+    sprout, task = record["model_type"] == "sprout", record.get("task") or {}
+    sampling = "do_sample=False" if has_one_answer(task) else "do_sample=True, temperature=0.8"
     lines = ["import sprout_hf  # or, without the package, pass trust_remote_code=True below"] if sprout else []
     if record["adapter"] and base == "sprout-nano":
         lines = ["import sprout_hf", "from peft import PeftModel"]
@@ -83,7 +112,10 @@ def _snippet(record: Json, source: str, base: str | None) -> str:
     if record["method"] == "pretrain":
         inputs = ['inputs = tokenizer("<|endoftext|>Once upon a time", return_tensors="pt")']
     else:
-        request = EXAMPLE_REQUEST.replace("\n", "\\n") if sprout else "Say hello."
+        request = EXAMPLE_REQUEST if sprout else "Say hello."
+        if task:
+            request = task["request"] or re.sub(r"[\W_]+", " ", f"Your {task['columns'].get('prompt', 'message')} here")
+        request = request.replace("\n", "\\n")
         inputs = [
             f'messages = [{{"role": "user", "content": "{request}"}}]',
             'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
@@ -95,7 +127,7 @@ def _snippet(record: Json, source: str, base: str | None) -> str:
             f"tokenizer = AutoTokenizer.from_pretrained({source!r})",
             *loading,
             *inputs,
-            "output = model.generate(**inputs, max_new_tokens=400, do_sample=True, temperature=0.8)",
+            f"output = model.generate(**inputs, max_new_tokens=400, {sampling})",
             'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
         ]
     )

@@ -6,7 +6,9 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel, PreTrainedTokenizerBase, TokenizersBackend
 
 from sprout_hf.errors import SproutError
-from sprout_hf.interop.gguf_file import write_gguf
+from sprout_hf.interop.cards import has_one_answer, task_of
+from sprout_hf.interop.gguf_file import require_gguf_form, write_gguf
+from sprout_hf.interop.modelfile import modelfile, write_modelfile
 from sprout_hf.loading.models import load_config, load_model, without_peft
 from sprout_hf.outputs import require_replaceable_file, staged_folder
 from sprout_hf.storage import staged_file
@@ -18,22 +20,13 @@ _SHARED_FIELDS = """vocab_size hidden_size intermediate_size num_hidden_layers n
 
 
 def export(name: str, out: Path, format: str = "sprout", half: bool = False, dtype: str | None = None) -> Path:
-    """Return what was written. For GGUF, `out` is a .gguf file or a folder for `model.gguf`."""
-    if dtype and (half or format == "gguf"):
-        raise SproutError(f"--dtype cannot be used with {'--half' if half else 'GGUF, which takes --half'}")
-    if format == "gguf" and out.suffix == ".gguf":
-        require_replaceable_file(out, is_ours=lambda path: False, inputs=())
-        with staged_file(out) as staging:
-            write_gguf(*_load(name, format, half), staging)
-        return out
+    if dtype and half:
+        raise SproutError("--dtype cannot be used with --half")
     with staged_folder(out) as staging:
-        model, tokenizer = _load(name, format, half)
-        if format == "gguf":
-            write_gguf(model, tokenizer, staging / "model.gguf")
-            return out / "model.gguf"
+        model, tokenizer = _load(name, as_llama=format == "llama")
         if dtype:  # only now, so that an adapter was merged in float32
             model.to((load_config(name).dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype))
-        model.save_pretrained(staging)
+        (model.half() if half else model).save_pretrained(staging)
         if half:  # stored in half the space, but still loaded as float32, which a CPU runs far faster
             model.config.dtype = "float32"
             model.config.save_pretrained(staging)
@@ -41,14 +34,32 @@ def export(name: str, out: Path, format: str = "sprout", half: bool = False, dty
     return out
 
 
-def _load(name: str, format: str, half: bool) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+def export_gguf(name: str, out: Path, outtype: str) -> tuple[Path, Path | None]:
+    """`out` is a .gguf file or a folder for `model.gguf`. The result is that file, and its Modelfile."""
+
+    def write(path: Path, final_name: str) -> str:
+        require_gguf_form(config := load_config(name))
+        model, tokenizer = _load(name, as_llama=config.model_type == "sprout")
+        write_gguf(model, tokenizer, path, outtype)
+        return modelfile(model, tokenizer, final_name, greedy=has_one_answer(task_of(name)))
+
+    if out.suffix != ".gguf":
+        with staged_folder(out) as staging:
+            write_modelfile(staging / "Modelfile", write(staging / "model.gguf", "model.gguf"))
+        return out / "model.gguf", out / "Modelfile"
+    require_replaceable_file(out, is_ours=lambda path: False, inputs=())
+    with staged_file(out) as staging:
+        text = write(staging, out.name)
+    beside = out.with_suffix(".Modelfile")
+    return out, beside if write_modelfile(beside, text) else None
+
+
+def _load(name: str, as_llama: bool) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     merged, tokenizer = load_model(name, device="cpu", dequantize=True)
     model = without_peft(merged)
-    if format == "gguf" and model.config.model_type != "sprout":
-        raise SproutError(f"GGUF export is for Sprout models; for {model.config.model_type}, use llama.cpp's converter")
-    if format != "sprout" and model.config.model_type != "llama":
-        model, tokenizer = _as_llama(name, model), _stock_tokenizer(tokenizer)
-    return model.half() if half else model, tokenizer
+    if as_llama and model.config.model_type != "llama":
+        return _as_llama(name, model), _stock_tokenizer(tokenizer)
+    return model, tokenizer
 
 
 def _as_llama(name: str, model: PreTrainedModel) -> LlamaForCausalLM:

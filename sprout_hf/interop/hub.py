@@ -20,9 +20,11 @@ from sprout_hf.storage import read_json, write_text
 _MODEL_FILES = f"""README.md config.json generation_config.json model.safetensors model-*.safetensors
     model.safetensors.index.json adapter_model.safetensors {ADAPTER_CONFIG} {BASE_RECORD} tokenizer.json
     tokenizer.model tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json merges.txt
-    chat_template.jinja configuration_sprout.py modeling_sprout.py tokenization_sprout.py model.gguf
+    chat_template.jinja configuration_sprout.py modeling_sprout.py tokenization_sprout.py model.gguf Modelfile
     {RUN_FILE} metrics.jsonl""".split()
-REPLACED_FILES = [name for name in _MODEL_FILES if name not in ("README.md", "model.gguf")]  # by other weights
+REPLACED_FILES = [
+    name for name in _MODEL_FILES if name not in ("README.md", "model.gguf", "Modelfile")
+]  # by other weights
 _DATA_FILES = ["README.md", STATS_FILE, "data/*.parquet"]  # not the dropped rows, which name local files
 
 

@@ -20,9 +20,11 @@ from sprout_hf.data.sources import SPLITS, Sources
 from sprout_hf.data.splits import Corpus, Example
 from sprout_hf.data.spool import Spool, features_of
 from sprout_hf.data.tally import Drop, Notes, Tally
+from sprout_hf.data.task import Task
 from sprout_hf.errors import SproutError
 from sprout_hf.loading.models import CausalLM
 from sprout_hf.runs.settings import DatasetOptions
+from sprout_hf.runs.small_data import fit_to_data
 from sprout_hf.runs.stock_data import load_mixture, load_unchecked
 from sprout_hf.storage import public_name
 from sprout_hf.trainers.base import data_seed
@@ -50,6 +52,8 @@ class Examples:
     drops: list[Drop] = field(default_factory=list)
     share_read: float = 1.0
     notes: list[str] = field(default_factory=list)
+    columns: dict[str, str] = field(default_factory=dict)  # `--columns`
+    task: Task = field(default_factory=Task)
 
     def note(self, drop: Drop) -> None:
         if len(self.drops) < _LISTED_DROPS:
@@ -84,6 +88,8 @@ def load_examples(
             examples.share_read = min(1.0, limit / len(found["train"]))
     else:
         _read_splits(examples, open_corpus(data_args, args, tokenizing.encoder, rows), tokenizing, limit)
+        if examples.share_read == 1 and (note := fit_to_data(args, examples.tallies["train"], model)):
+            examples.notes.append(note)
     if data_args.replay_dataset:
         # The same share is held out as in pretraining, so that replay does not train on the base's validation set.
         options = _as_the_run_began(type(data_args)(exclude=data_args.exclude), args)
@@ -142,6 +148,7 @@ def _data_name(data_args: DatasetOptions, rows: Collection[Row] | None) -> str:
 
 def _read_splits(examples: Examples, corpus: Corpus, tokenizing: Tokenizing, limit: int | None) -> None:
     corpus.on_drop, examples.tallies = examples.note, corpus.tallies
+    examples.columns, examples.task = corpus.columns.mapping, corpus.task
     examples.read_as = ", ".join(dict.fromkeys(shape.name for shape in corpus.shapes.values()))
     for split in SPLITS:
         dataset, examples.hashes[split] = _read(corpus, split, tokenizing, limit)

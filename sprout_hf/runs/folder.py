@@ -7,10 +7,9 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.interop.cards import RUN_FILE
+from sprout_hf.outputs import one_writer
 from sprout_hf.runs.checkpoints import MANIFEST, list_checkpoints
 from sprout_hf.storage import is_staging
 
@@ -34,22 +33,15 @@ def _require_ours(folder: Path, resume: bool) -> None:
 def claimed(folder: Path, resume: bool) -> Iterator[None]:
     _require_ours(folder, resume=True)  # before a lock is put in it
     created = [path for path in (folder, *folder.parents) if not path.exists()]
-    lock = FileLock(folder / _LOCK_FILE, timeout=0, thread_local=False)
     with blame(f"cannot write to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire()
-        except Timeout as error:
-            raise SproutError(f"another run is writing to {folder}") from error
     try:
-        _require_ours(folder, resume)
-        for path in filter(is_staging, list(folder.iterdir())):
-            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-        yield
+        with one_writer(folder / _LOCK_FILE, folder):
+            _require_ours(folder, resume)
+            for path in filter(is_staging, list(folder.iterdir())):
+                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+            yield
     finally:
-        with suppress(OSError):
-            (folder / _LOCK_FILE).unlink()
-        lock.release()
         with suppress(OSError):  # succeeds only on folders that stayed empty
             for path in created:
                 path.rmdir()

@@ -19,6 +19,7 @@ import sprout_hf
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.loading.adapters import stops_unknown_to_base
 from sprout_hf.loading.models import weights_hash
+from sprout_hf.runs.aftermath import describe_task
 from sprout_hf.runs.examples import Examples
 from sprout_hf.runs.machine import describe_device
 from sprout_hf.runs.reporting import summarise
@@ -54,6 +55,7 @@ def describe_run(trainer: SproutTrainer, base: str | None, model_args: ModelSett
         "trainable_parameters": model.num_parameters(only_trainable=True),
         "license": args.license,
         "data": {"name": examples.name, **{split: t.stats() for split, t in examples.tallies.items()}},
+        "task": describe_task(examples),
         "settings": args.result_settings() | model_settings,
         "hashes": {
             **{f"{split} data": digest for split, digest in examples.hashes.items()},

@@ -21,6 +21,7 @@ from sprout_hf.interop.hub import require_public_base
 from sprout_hf.loading.models import weights_hash, without_peft
 from sprout_hf.overriding import overriding
 from sprout_hf.runs import checkpoints
+from sprout_hf.runs.aftermath import evaluation_command, keep_rows
 from sprout_hf.runs.examples import Examples
 from sprout_hf.runs.folder import claimed
 from sprout_hf.runs.guards import FiniteGuard
@@ -57,6 +58,7 @@ class Run:
         self.args, self.model_args, self.folder = args, model_args, args.folder
         self.writes: bool = args.process_index == 0
         self.record: Json = {}
+        self._base: str | None = getattr(model_args, "model_name_or_path", None)
         self._start = Start(args)
         self._uploader = Uploader(args) if args.push_to_hub and self.writes else None
         self._cleanup = ExitStack()
@@ -104,7 +106,7 @@ class Run:
             if not stopper.paused:
                 if weights_hash(trainer.model, only_trainable=True) == untrained:
                     raise SproutError("the run has changed no weight, so no model is saved; raise --learning_rate")
-                return self._finish(saver, per_epoch)
+                return self._finish(saver, per_epoch, examples)
         step = max(trainer.state.global_step, state.global_step if checkpoint else 0)
         logger.info("Paused at step %d of %d; continue with --resume --output_dir %s", step, total, self.folder)
         if stopper.signal:
@@ -134,8 +136,7 @@ class Run:
 
     def _begin(self, examples: Examples) -> Path | None:
         """Write or check the record, and return the checkpoint to continue from."""
-        name = getattr(self.model_args, "model_name_or_path", None)
-        record = describe_run(self.trainer, name and public_name(name), self.model_args, examples)
+        record = describe_run(self.trainer, self._base and public_name(self._base), self.model_args, examples)
         record, checkpoint = self._start.check(record)
         announce(self.trainer, record["base_model"] or "a new Sprout model", examples)
         if not record["results"]:
@@ -201,10 +202,10 @@ class Run:
             for name in added:
                 del os.environ[name]
 
-    def _finish(self, saver: Saver, steps_per_epoch: int) -> Json:
+    def _finish(self, saver: Saver, steps_per_epoch: int, examples: Examples) -> Json:
         state = self.trainer.state
         results = self.record["results"] = final_results(state.log_history, steps_per_epoch)
-        saver.save_final_model()
+        saver.save_final_model(lambda folder: keep_rows(folder, examples, self._base))
 
         summary = (
             f"{results['steps']:,} steps, {results['seconds']:,.0f} s, {results['tokens_per_second']:,.0f} tokens/s"
@@ -217,6 +218,8 @@ class Run:
         if best and checkpoints.step_of(best) != results["steps"]:
             note = f" (from {best})" if self.args.load_best_model_at_end else f" (validation was best at {best})"
         logger.info("%-9s %s%s", "saved", self.folder, note)
+        if self.writes and (command := evaluation_command(self.folder, self._base)):
+            logger.info("%-9s %s", "next", command)
         if stops := self.record.get("stop_tokens"):
             logger.warning(
                 "Note: Transformers gives an adapter its base's stop tokens; "

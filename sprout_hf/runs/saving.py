@@ -2,7 +2,7 @@
 
 import filecmp
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -75,13 +75,14 @@ class Saver(TrainerCallback):
             trainer._save_checkpoint(trainer.model_wrapped, None)
             self.on_save(trainer.args, trainer.state, TrainerControl(should_training_stop=True))
 
-    def save_final_model(self) -> None:
+    def save_final_model(self, add_files: Callable[[Path], None]) -> None:
         staging = self.folder / f"{STAGING_PREFIX}save"
         self.trainer.model.config.use_cache = True  # Trainer turned it off
         try:
             self.trainer.save_model(str(staging))
             if self.writes:
                 self._complete_model(staging)
+                add_files(staging)
                 write_text(staging / "README.md", model_card(self.record))
                 flush_to_disk(staging.iterdir())
                 # The config last: until it is there, no loader takes the folder for a model.

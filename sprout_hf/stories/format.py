@@ -30,6 +30,11 @@ def parse_instruction(instruction: str) -> dict[str, str]:
     return {key: lines[label].strip() for key, label in FIELDS.items() if label in lines}
 
 
+def asks_for_a_story(instruction: str) -> bool:
+    """A `Summary:` or `Features:` line alone is too common to tell."""
+    return instruction.startswith(STORY_TASK) or bool(parse_instruction(instruction).keys() & {"words", "sentence"})
+
+
 def split_words(words: str) -> list[str]:
     return [word.strip() for word in words.split(",") if word.strip()]
 

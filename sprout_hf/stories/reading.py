@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from sprout_hf.assets import SAMPLE_PAIRS, SAMPLE_STORIES
+from sprout_hf.assets import EXAMPLE_REQUEST, SAMPLE_PAIRS, SAMPLE_STORIES
 from sprout_hf.data.messages import as_content, check_exchange, message
 from sprout_hf.data.readers.textfile import TextFile
 from sprout_hf.data.records import Entry, Row, Unusable
@@ -17,7 +17,7 @@ from sprout_hf.errors import SproutError
 from sprout_hf.options import option
 from sprout_hf.stories.derive import Deriver, WordSlots
 from sprout_hf.stories.files import read_stories
-from sprout_hf.stories.format import FIELDS, STORY_TASK, format_instruction
+from sprout_hf.stories.format import FIELDS, STORY_TASK, asks_for_a_story, format_instruction
 
 
 @dataclass
@@ -124,6 +124,9 @@ class StoryTask(Task):
                 derive, draws=options.draws, drills=options.drills, swap_rate=options.swap_rate, slots=slots
             )
         return partial(self._expand, purpose, derive)
+
+    def example_request(self, row: Row) -> str | None:
+        return EXAMPLE_REQUEST if asks_for_a_story(row["prompt"][-1]["content"]) else None
 
     def origin(self, row: Row) -> Row:
         instructed = "completion" in row and row["prompt"][-1]["content"].startswith(STORY_TASK)

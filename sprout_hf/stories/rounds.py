@@ -7,23 +7,21 @@ from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
 from sprout_hf.evaluation.prompts import read_rows
+from sprout_hf.evaluation.suite import Suite, content_hash
 from sprout_hf.interop.cards import RUN_FILE
 from sprout_hf.loading.devices import Placement
 from sprout_hf.loading.models import load_model, weights_hash
 from sprout_hf.options import option
-from sprout_hf.outputs import require_free
+from sprout_hf.outputs import one_writer, require_free
 from sprout_hf.runs.settings import DatasetOptions, ModelArguments
 from sprout_hf.runs.stage import train_stage
 from sprout_hf.storage import Json, public_name, read_json, write_json
 from sprout_hf.stories.pairs import PairOptions, make_pairs, prompt_pool
 from sprout_hf.stories.prompts import open_whole
-from sprout_hf.stories.report import write_report
-from sprout_hf.stories.suite import EvaluationOptions, Suite, content_hash
+from sprout_hf.stories.suite import EvaluationOptions, StorySuite
 from sprout_hf.trainers.configs import RecipeConfig
 
 logger = logging.getLogger(__name__)
@@ -56,15 +54,12 @@ def run_rounds(
         raise SproutError(f"{folder} holds rounds; pass --resume to continue them, or choose another folder")
     placement = Placement(args.device_name or ("cpu" if args.use_cpu else None), model_args.dtype)  # type: ignore[arg-type]
     evaluation = EvaluationOptions(options.eval_prompts or options.prompts, num_prompts=options.num_eval_prompts)
-    suite = Suite(replace(evaluation, mix_words=options.mix_words), Sampling(), placement)
+    suite = StorySuite(replace(evaluation, mix_words=options.mix_words), Sampling(), placement)
     if not options.eval_prompts and not suite.held_out:
         raise SproutError(f"{options.prompts} has no validation split to evaluate on; pass --eval_prompts")
     _record_settings(folder / ROUNDS_FILE, model_args, options, args, suite)
-    try:
-        with FileLock(folder / ".lock", timeout=0):
-            return _run(folder, model_args, options, data_args, args, suite)
-    except Timeout as error:
-        raise SproutError(f"another run is writing to {folder}") from error
+    with one_writer(folder / ".lock", folder):
+        return _run(folder, model_args, options, data_args, args, suite)
 
 
 def _record_settings(
@@ -115,5 +110,5 @@ def _run(
         results.append(read_json(home / "scores.json"))
         logger.info("%s: reward %.2f", results[-1]["name"], results[-1]["scores"]["reward"]["value"])
         report = suite.report(results)
-        write_report(report, folder / "report.json")
+        suite.layout.write(report, folder / "report.json")
     return report

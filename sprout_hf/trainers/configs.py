@@ -51,6 +51,13 @@ _CHOICES = {
 }
 
 
+class _Default(float):
+    """Told from the same number given by the user, which the data must not change."""
+
+    def __str__(self) -> str:
+        return f"{self:g}"
+
+
 @dataclass(frozen=True)
 class Origin:
     """When a run began, and whether under the first release. A resumed run keeps both."""
@@ -115,6 +122,10 @@ class RecipeConfig(TrainingArguments):
     )
 
     def __post_init__(self) -> None:
+        self._unset = {}
+        for name, kind in (("learning_rate", float), ("num_train_epochs", float), ("per_device_train_batch_size", int)):
+            if isinstance(value := getattr(self, name), _Default):
+                self._unset[name] = vars(self)[name] = kind(value)
         self._validate()
         self.origin = Origin()
         self.license = "-".join(self.license.lower().split())  # the Hub's spelling
@@ -193,6 +204,9 @@ class RecipeConfig(TrainingArguments):
             self.bf16 = has_bf16 and not self.fp16
             self.fp16 = self.fp16 or (device == "cuda" and not has_bf16)
 
+    def is_unset(self, name: str) -> bool:
+        return self._unset.get(name) == getattr(self, name)
+
     def fit_the_model(self, config: PreTrainedConfig) -> None:
         """Move to the CPU, if no device was asked for and the model is better off there."""
         if not (self.device_name or self.use_cpu) and best_device(config) == "cpu":
@@ -248,7 +262,11 @@ class SFTRecipeConfig(RecipeConfig, SFTConfig):
     method: ClassVar[str] = "sft"
     purpose: ClassVar[Purpose] = "supervised"
 
-    learning_rate: float = option(2e-4, "The peak learning rate.")
+    learning_rate: float = option(_Default(2e-4), "The peak learning rate. LoRA on a small file gets more.")
+    num_train_epochs: float = option(_Default(3), "Passes over the data. A small file gets more.")
+    per_device_train_batch_size: int = option(
+        _Default(16), "Rows in each update, for each process and accumulation step. A small file gets fewer."
+    )
     assistant_only_loss: bool = option(False, "Train on every assistant turn of a conversation, not only the last.")
 
     def __post_init__(self) -> None:

@@ -55,8 +55,9 @@ def test_unpadded_equals_the_models_own_padded_loss_and_gradient(kind):
 
 
 @every_kind
-def test_greedy_sampling_equals_generate_and_its_logprobs_the_trainers(kind):
-    model, prompts = build(kind), [tokens.tolist() for tokens, _ in rows()] * 2
+@pytest.mark.parametrize("shared", [0, 20])
+def test_greedy_sampling_equals_generate_and_its_logprobs_the_trainers(kind, shared):
+    model, prompts = build(kind), [[*range(1, shared + 1), *tokens.tolist()] for tokens, _ in rows()] * 2
     expected = [
         model.generate(torch.tensor([p]), max_new_tokens=14, eos_token_id=None)[0, len(p) :].tolist() for p in prompts
     ]

@@ -23,7 +23,7 @@ from helpers import (
 from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments
 
 from sprout_hf import SproutForCausalLM, SproutModel
-from sprout_hf.assets import SAMPLE_STORIES
+from sprout_hf.assets import SAMPLE_PAIRS, SAMPLE_STORIES
 from sprout_hf.client.futures import queue_for
 from sprout_hf.data.encoding import Document
 from sprout_hf.engine import attention, caches, forward, seam
@@ -188,6 +188,7 @@ COMMANDS = {
     "generate": lambda model: ([model], {}),
     "evaluate": lambda model: ([model], {"num_prompts": 2}),
     "pairs": lambda model: ([model], {"prompts": SAMPLE_STORIES, "out": "pairs"}),
+    "predict": lambda model: ([model, SAMPLE_PAIRS], {"out": "out.csv"}),
     "sft": lambda model: ([], {"model_name_or_path": model}),
     "check": lambda model: ([], {"model_name_or_path": model}),
 }
@@ -199,6 +200,7 @@ COMMANDS = {
         ("generate", "max_new_tokens"),
         ("evaluate", "batch_size"),
         ("pairs", "batch_size"),
+        ("predict", "batch_size"),
         ("sft", "micro_batch_tokens"),
         ("check", "micro_batch_tokens"),
     ],

@@ -36,3 +36,10 @@ def test_sampling_stays_inside_the_context():
     assert [len(c.tokens) for c in sample(model, [[1], [1] * 15], [0, 0], Sampling(), [])] == [15, 1]
     with pytest.raises(SproutError, match="16 tokens"):
         sample(model, [[1] * 16], [0], Sampling(), [])
+
+
+def test_a_start_that_all_prompts_share_is_read_once():
+    model, read = tiny_model(), []
+    model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: read.append(inputs[0].numel()))
+    sample(model, [[*range(50), own, own] for own in range(8)], range(8), Sampling(max_new_tokens=1), ())
+    assert sum(read) == 50 + 8 * 2

@@ -1,17 +1,11 @@
 import json
-import os
-import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import WITHOUT_PACKAGE, logits_of, python, sprout, tiny_model, user, weights
+from helpers import AWKWARD, WITHOUT_PACKAGE, logits_of, python, sprout, tiny_model, user, weights
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-AWKWARD = "Beep  boop! I'LL pay 12345 for a café…\n\n 🐱 wait...!!!\nnext  "
+from transformers import AutoModelForCausalLM
 
 
 def live(base, adapter):
@@ -55,38 +49,3 @@ def test_learned_positions_have_no_llama_form(tokenizer, refused):
     for format in ("llama", "gguf"):
         assert "learned positions" in refused("export", "m", "out", format=format)
     assert not Path("out").exists()
-
-
-def test_gguf_holds_every_weight(tuned):
-    gguf = pytest.importorskip("gguf")
-    sprout("export", tuned, "m.gguf")
-    tensors = {tensor.name: torch.tensor(tensor.data) for tensor in gguf.GGUFReader("m.gguf").tensors}
-    saved = weights(tuned)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
-    expected = {names.get_name(name, try_suffixes=[".weight"]): weight for name, weight in saved.items()}
-    # llama.cpp rotates neighbouring channels, where Sprout pairs each with the one half a head away.
-    neighbours = [16 * head + 8 * half + channel for head in range(2) for channel in range(8) for half in range(2)]
-    expected |= {name: weight[neighbours] for name, weight in expected.items() if re.search(r"attn_[qk]\.", name)}
-    torch.testing.assert_close(tensors, expected, atol=0, rtol=0)
-
-
-@pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp on PATH")
-def test_llama_cpp_gives_the_same_ids_and_greedy_story():
-    def run(*command):
-        done = subprocess.run([*command, "-m", "m.gguf"], capture_output=True, stdin=subprocess.DEVNULL, check=True)
-        return done.stdout.decode()
-
-    from sprout_hf import nano_path
-
-    sprout("export", "sprout-nano", "m.gguf")
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(nano_path()), AutoTokenizer.from_pretrained(nano_path())
-    text = f"<|user|>\n{AWKWARD}<|end|>{os.linesep}" + Path(__file__).read_text("utf-8")
-    Path("text").write_text(text, "utf-8")
-    assert json.loads(run("llama-tokenize", "-f", "text", "--ids", "--no-escape")) == tokenizer.encode(text)
-
-    prompt = "<|user|>\nWrite a short story.\nWords: cat, river, brave<|end|>\n<|assistant|>\n"
-    ids = tokenizer(prompt, return_tensors="pt").input_ids
-    story = tokenizer.decode(model.generate(ids, do_sample=False)[0, ids.shape[1] :], skip_special_tokens=True)
-    exact = ["--temp", "0", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-n", str(512 - ids.shape[1])]
-    written = run("llama-completion", "-p", prompt, "-no-cnv", "--no-display-prompt", "--no-escape", *exact)
-    assert written.replace("[end of text]", "").strip() == story.strip()

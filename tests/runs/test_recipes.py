@@ -14,6 +14,7 @@ from helpers import (
     read_jsonl,
     same_weights,
     sprout,
+    trainer_for,
     uneven_pairs,
     uneven_rows,
     user,
@@ -112,6 +113,21 @@ def test_a_run_that_succeeds_has_changed_the_weights(tiny, refused):
     assert losses("out")[-1]["step"] == 1 and not same_weights("out", tiny)
     assert "changed no weight" in refused("dpo", output_dir="still", learning_rate=1e-30, **flags)
     assert not list(Path("still").glob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "given", "expected"),
+    [
+        (uneven_rows(8), {}, (4, 6, 1e-3)),
+        (uneven_rows(8), {"per_device_train_batch_size": 16, "learning_rate": 2e-4}, (16, 6, 2e-4)),
+        (uneven_rows(8), {"max_steps": 5}, (16, 3, 1e-3)),
+        ([{"prompt": "Go.", "completion": story} for story in STORIES], {}, (16, 3, 2e-4)),
+        ([{"prompt": f"{n}?", "completion": "No."} for n in range(1000)], {}, (16, 3, 2e-4)),
+    ],
+)
+def test_few_rows_with_short_answers_change_only_the_settings_that_were_left_alone(tiny, rows, given, expected):
+    args = trainer_for("sft", tiny, rows, {"use_peft": True}, **given)[0].args
+    assert (args.per_device_train_batch_size, args.num_train_epochs, args.learning_rate) == expected
 
 
 def test_a_setting_without_effect_is_named(tiny, capsys):

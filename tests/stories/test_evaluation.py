@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.evaluation import InstructionFollowing, StoryQuality
 from sprout_hf.evaluation.intervals import mean, proportion
-from sprout_hf.stories.report import write_report
+from sprout_hf.stories.report import LAYOUT
 from sprout_hf.stories.scoring import score_story
 
 
@@ -117,7 +117,7 @@ def test_stories_and_prompts_stay_text_in_the_page(tiny):
     report["models"][0]["name"] = report["models"][0]["samples"][0]["story"] = hostile
     tags, texts, parser = [], [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
-    page = write_report(report, Path("again.json")).read_text()
+    page = LAYOUT.write(report, Path("again.json")).read_text()
     parser.feed(page)
     assert not {"script", "img", "link"} & set(tags) and "".join(texts).count(hostile) == 4
     assert '<mark class="word">cat</mark>' in page

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, count, islice
 
-from sprout_hf.data.records import Entry, Note, Unusable, normal_key
+from sprout_hf.data.records import Entry, Note, Unusable, normal_key, with_names
 from sprout_hf.errors import SproutError
 
 HEAD_ROWS = 60  # looked at to find the header
@@ -24,7 +24,7 @@ def read_rows(
     index = find_header(table, known)
     titles = list(map(normal_key, table[index]))
     header = [title or f"unnamed_{number}" for number, title in enumerate(titles, 1)]
-    if repeated := [title for title, count in Counter(header).items() if count > 1]:
+    if repeated := [title for title, times in Counter(header).items() if times > 1]:
         raise SproutError(f"{name}, line {head[index][0]}: the column {repeated[0]!r} appears twice")
     width = max(number for number, title in enumerate(titles, 1) if title)
 
@@ -35,17 +35,24 @@ def read_rows(
             yield line, Unusable(f"it stands above the header in line {head[index][0]}")
         else:
             yield line, Note(f"the title above the header in line {head[index][0]} is not read")
+    names = [written if title else name for written, title, name in zip(table[index], titles, header, strict=True)]
+
+    def unusable(cause: str, cells: Cells) -> Unusable:
+        problem, beyond = Unusable(cause), (f"unnamed_{number}" for number in count(len(names) + 1))
+        problem.written = dict(zip(chain(names, beyond), cells, strict=False))
+        return problem
+
     for line, cells in chain(head[index + 1 :], rows):
         if not isinstance(cells, list):
             yield line, cells
         elif filled(cells[len(header) :]) or len(cells) < width:
-            yield line, Unusable(f"{len(cells)} cells under a header of {len(header)}")
+            yield line, unusable(f"{len(cells)} cells under a header of {len(header)}", cells)
         elif len(cells[width - 1]) < 80 and all(
             normal_key(a) == b for a, b in zip(cells[::-1], titles[::-1], strict=False)
         ):
-            yield line, Unusable("the header again")
+            yield line, unusable("the header again", cells)
         else:
-            yield line, dict(zip(header, cells, strict=False))
+            yield line, with_names(dict(zip(header, cells, strict=False)), names)
 
 
 def find_header(rows: Sequence[Cells], known: Collection[str]) -> int:
@@ -61,7 +68,7 @@ def find_header(rows: Sequence[Cells], known: Collection[str]) -> int:
     if any(counts[: first + 1]):
         return max(range(first + 1), key=lambda index: counts[index])
     enough = min(2, len(known), usual)
-    return next((index for index, count in enumerate(counts) if count >= enough), first)
+    return next((index for index, found in enumerate(counts) if found >= enough), first)
 
 
 def count_known(cells: Cells, known: Collection[str]) -> int:

@@ -1,0 +1,48 @@
+"""Answer each `Message` of a CSV file greedily. Loading the model counts, and the imports do not."""
+
+import argparse
+import csv
+import json
+from pathlib import Path
+
+from transformers import pipeline
+
+from sprout_hf.cli import predict
+
+TOKENS = 8
+
+
+def with_pipeline(model: str, data: Path, batch_size: int) -> list[str]:
+    writer = pipeline("text-generation", model, dtype="float32", device="cpu")
+    writer.tokenizer.padding_side = "left"
+    with data.open(encoding="utf-8") as file:
+        chats = [[{"role": "user", "content": row["Message"]}] for row in csv.DictReader(file)]
+    outputs = writer(chats, batch_size=batch_size, do_sample=False, max_new_tokens=TOKENS)
+    return [output[0]["generated_text"][-1]["content"].strip() for output in outputs]
+
+
+def with_command(model: str, data: Path, out: Path) -> list[str]:
+    predict.main(
+        [model, data, "--columns", "prompt=Message", "--max_new_tokens", TOKENS, "--device", "cpu", "--out", out]
+    )
+    return [json.loads(line)["prediction"] for line in out.read_text("utf-8").splitlines()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--pipeline", type=int, metavar="BATCH", help="Use Transformers' pipeline.")
+    args = parser.parse_args()
+    args.out.mkdir()
+    (args.out / "run.json").touch()
+    if args.pipeline:
+        answers = with_pipeline(args.model, args.data, args.pipeline)
+    else:
+        answers = with_command(args.model, args.data, args.out / "answers.jsonl")
+    (args.out / "metrics.jsonl").write_text(json.dumps({"tokens": 0, "answers": answers}) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""A file of prompts to answer, read so that every row and column can be written out again."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from sprout_hf.data.files import file_source
+from sprout_hf.data.readers.documents import SEPARATOR, read_documents
+from sprout_hf.data.readers.textfile import TextFile
+from sprout_hf.data.recognition import Columns, guess_prompt_column
+from sprout_hf.data.records import Entry, Note, Row, Unusable, as_written
+from sprout_hf.data.settings import FileOptions, ReadOptions
+from sprout_hf.data.shapes import ANSWERS, REQUEST_KEYS, read_request
+from sprout_hf.data.tally import Notes
+from sprout_hf.data.task import Task
+from sprout_hf.data.values import Fields
+from sprout_hf.errors import SproutError
+
+_SHAPE_RECORDS = 200
+
+
+class _Lines(Task):
+    def read_text(self, file: TextFile) -> Iterator[Entry]:
+        lines = ((number, line.rstrip("\n")) for number, line in enumerate(file.lines(), 1) if line.strip())
+        return ((line, {"text": text}) for line, text in (read_documents(file) if SEPARATOR in file.peek() else lines))
+
+
+@dataclass
+class _RequestOptions(ReadOptions):
+    @property
+    def task(self) -> Task:
+        return _Lines()
+
+
+class Requests:
+    def __init__(self, path: Path, columns: str | None, options: FileOptions, trained: Mapping[str, str]) -> None:
+        """Without `columns`, those that the model was `trained` on are read, if the file has them."""
+        if not path.is_file():
+            raise SproutError(f"{path} is a folder; name one file in it" if path.is_dir() else f"{path}: no such file")
+        self.path, self.notes, self.options = path, Notes(), options
+        inputs = ",".join(f"{ours}={theirs}" for ours, theirs in trained.items() if ours not in (*ANSWERS, "label"))
+        if not columns and inputs and set(Columns(inputs).mapping.values()) <= self._open(inputs).keys():
+            columns = inputs
+            self.notes.general.append(f"read with --columns {inputs}, as in training")
+        self.notes = Notes(self.notes.general)
+        found = self._open(columns)
+        options.require_use(self._source.settings)
+        if not found:
+            raise SproutError(f"{path} has no rows")
+        keys = ", ".join(islice(found, 20))
+        if absent := [column for column in self.columns.mapping.values() if column not in found]:
+            raise SproutError(f"{path} has no column {absent[0]!r}; its keys are: {keys}")
+        if not self.columns.rename(found)[0].keys() & REQUEST_KEYS:
+            raise SproutError(f"{path} has no prompt among {keys}; name it with --columns {guess_prompt_column(found)}")
+
+    def __iter__(self) -> Iterator[tuple[int, Row | Unusable]]:
+        for record in self._source.read(self.columns.known):
+            if isinstance(record.value, Note):
+                self.notes.add_to_file(record.file, record.value)
+            else:
+                yield record.line, record.value
+
+    def written(self) -> Iterator[Row]:
+        return (as_written(record) for _, record in self)
+
+    def request(self, record: Row | Unusable) -> Row:
+        """Its `prompt`, with any tools and the like."""
+        if isinstance(record, Unusable):
+            raise record
+        return read_request(Fields(self.columns.rename(record)[0], set()))
+
+    def _open(self, columns: str | None) -> dict[str, list[object]]:
+        """The first cells of each column."""
+        self.columns, found = Columns(columns), dict[str, list[object]]()
+        self._source = file_source(self.path, _RequestOptions(columns=columns, **vars(self.options)))
+        for _, record in islice(self, _SHAPE_RECORDS):
+            for key, value in record.items() if isinstance(record, dict) else ():
+                found.setdefault(key, []).append(value)
+        return found

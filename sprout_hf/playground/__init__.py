@@ -1,0 +1,1 @@
+"""A web page for trying and comparing models. It needs the `playground` extra."""

@@ -1,0 +1,165 @@
+"""The page, and its server."""
+
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+import gradio as gr
+from starlette.middleware import Middleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+
+from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling
+from sprout_hf.errors import SproutError, blame
+from sprout_hf.playground.arena import Contender, Duel, as_text
+from sprout_hf.playground.votes import Votes
+from sprout_hf.stories.format import story_instruction
+
+_SECONDS_BETWEEN_UPDATES = 0.05
+_EMPTY = '<div class="answer"></div>'
+_CSS = """
+.answer { white-space: pre-wrap; overflow-wrap: anywhere; min-height: 8rem; padding: .8rem; line-height: 1.5;
+          border: 1px solid var(--border-color-primary); border-radius: var(--radius-lg); }
+.answer mark { color: inherit; border-radius: .2rem; }
+.answer .word { background: #f5c51888; font-weight: 600; }
+.answer .sentence { background: #3b82f644; }
+#status { min-height: 1.5rem; overflow-wrap: anywhere; }
+"""
+
+
+class Page:
+    def __init__(self, contenders: Mapping[str, Contender], sampling: Sampling, votes: Votes) -> None:
+        self.contenders, self.sampling, self.votes = contenders, sampling, votes
+        with gr.Blocks(title="Sprout playground", analytics_enabled=False) as self.blocks:
+            self.duel = gr.State()
+            self._add_prompt()
+            self._add_settings()
+            self._add_answers()
+            self._connect()
+
+    def serve(self, port: int | None) -> str:
+        """Start the server, on loopback, and return its address."""
+        # Another site could point a name of its own at this address.
+        only_local = Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
+        theme = gr.themes.Base(primary_hue="green", font=["system-ui", "sans-serif"], font_mono=["monospace"])
+        with blame(f"cannot listen on {f'port {port}' if port else 'any port'}", only=OSError):
+            return self.blocks.launch(
+                server_name="127.0.0.1",
+                server_port=port,
+                share=False,
+                ssr_mode=False,
+                mcp_server=False,
+                enable_monitoring=False,
+                run_history=False,
+                footer_links=[],
+                quiet=True,
+                prevent_thread_lock=True,
+                theme=theme,
+                css=_CSS,
+                app_kwargs={"middleware": [only_local]},
+            )[1]
+
+    def _add_prompt(self) -> None:
+        stories = [own.writes_stories for own in self.contenders.values()]
+        gr.HTML("<h1>Sprout playground</h1>", padding=False)
+        with gr.Tabs(selected="story" if any(stories) else "message"):
+            with gr.Tab("Story", id="story", visible=any(stories)):
+                with gr.Row():
+                    words = gr.Textbox(label="Words", placeholder="cat, river, brave")
+                    features = gr.Textbox(label="Features", placeholder="Dialogue")
+                with gr.Row():
+                    sentence = gr.Textbox(label="Sentence", placeholder="A sentence to include")
+                    summary = gr.Textbox(label="Summary", placeholder="What should happen")
+                self.fields = {"words": words, "features": features, "sentence": sentence, "summary": summary}
+                with gr.Row():
+                    self.write = gr.Button("Write", variant="primary", min_width=100)
+                    self.stops = [gr.Button("Stop", min_width=100)]
+            with gr.Tab("Message", id="message"):
+                self.message = gr.Textbox(label="Your message", lines=3)
+                with gr.Row():
+                    self.send = gr.Button("Send", variant="primary", min_width=100)
+                    self.stops.append(gr.Button("Stop", min_width=100))
+
+    def _add_settings(self) -> None:
+        given = self.sampling
+        with gr.Accordion("Settings", open=False):
+            self.system = gr.Textbox(label="System message")
+            with gr.Row():
+                self.settings = {
+                    "temperature": gr.Slider(0, max(2, given.temperature), given.temperature, label="Temperature"),
+                    "top_k": gr.Slider(0, max(200, given.top_k), given.top_k, step=1, label="Top-k"),
+                    "top_p": gr.Slider(min(0.01, given.top_p), 1, given.top_p, label="Top-p"),
+                    "max_new_tokens": gr.Number(
+                        given.max_new_tokens or DEFAULT_NEW_TOKENS, label="Most tokens", precision=0
+                    ),
+                }
+                self.seed = gr.Textbox(label="Seed", placeholder="A new one each time")
+
+    def _add_answers(self) -> None:
+        names, self.pickers, self.answers, self.buttons = list(self.contenders), [], [], []
+        with gr.Row():
+            for side, name in zip("AB", (names[0], names[:2][-1]), strict=True):
+                with gr.Column(min_width=280):
+                    self.pickers.append(gr.Dropdown(names, value=name, label=f"Model {side}", filterable=False))
+                    self.answers.append(gr.HTML(_EMPTY, elem_id=f"answer-{side}", padding=False))
+                    self.buttons.append(gr.Button(f"{side} is better", interactive=False))
+        self.status = gr.HTML(elem_id="status", padding=False)
+
+    def _connect(self) -> None:
+        shared = {self.system, self.seed, *self.settings.values(), *self.pickers}
+        outputs = [self.duel, *self.answers, *self.buttons, self.status]
+        quiet: dict = {"api_visibility": "private", "show_progress": "hidden"}
+        starts: list[tuple[list, set]] = [
+            ([self.write.click, *(own.submit for own in self.fields.values())], shared | set(self.fields.values())),
+            ([self.send.click, self.message.submit], shared | {self.message}),
+        ]
+        running = [
+            gr.on(events, self._answer, inputs, outputs, concurrency_id="models", **quiet) for events, inputs in starts
+        ]
+        gr.on([own.click for own in self.stops], lambda: "Stopped.", None, self.status, cancels=running, **quiet)
+        for side, button in enumerate(self.buttons):
+            button.click(
+                partial(self._vote, side),
+                self.duel,
+                [self.duel, *self.buttons, self.status],
+                concurrency_id="votes",
+                **quiet,
+            )
+
+    def _answer(self, given: dict) -> Iterator[list[object]]:
+        yield [None, _EMPTY, _EMPTY, *_can_vote(False), ""]
+        try:
+            duel, shown = self._start(given), 0.0
+            for _ in duel:
+                if time.monotonic() - shown > _SECONDS_BETWEEN_UPDATES:
+                    yield [None, *duel.as_html(), gr.skip(), gr.skip(), gr.skip()]
+                    shown = time.monotonic()
+        except SproutError as error:
+            yield [None, _EMPTY, _EMPTY, *_can_vote(False), as_text(f"Error: {error}")]
+        else:
+            yield [duel, *duel.as_html(), *_can_vote(True), ""]
+
+    def _start(self, given: dict) -> Duel:
+        text = given.get(self.message)
+        if self.message not in given:
+            text = story_instruction(**{name: given[box] or "" for name, box in self.fields.items()})
+        if (seed := (given[self.seed] or "").strip()) and not seed.isdecimal():
+            raise SproutError("the seed is a whole number, or empty")
+        sampling = replace(self.sampling, **{name: given[own] for name, own in self.settings.items()})
+        contenders = [self.contenders[given[picker]] for picker in self.pickers]
+        return Duel.of(contenders, given[self.system] or "", text or "", sampling, int(seed) if seed else None)
+
+    def _vote(self, side: int, duel: Duel | None) -> list[object]:
+        if duel is None:  # a second click
+            return [gr.skip()] * 4
+        chosen, rejected = duel.streams[side], duel.streams[1 - side]
+        try:
+            status = f"Saved vote {self.votes.add(duel.prompt, chosen.text, rejected.text)} to {self.votes.path}."
+        except SproutError as error:
+            return [duel, *_can_vote(True), as_text(f"Not saved: {error}.")]
+        warning = "" if chosen.ended else " That answer was cut off, and training would teach it to stop there."
+        return [None, *_can_vote(False), as_text(status + warning)]
+
+
+def _can_vote(can: bool) -> list[dict]:
+    return [gr.update(interactive=can) for _ in "AB"]

@@ -1,0 +1,85 @@
+"""What a finished run leaves for its evaluation: its task, its held-out rows, and a fingerprint of each trained one."""
+
+import json
+import shlex
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from datasets import Dataset
+
+from sprout_hf.data.answers import AnswerKind, answer_of
+from sprout_hf.data.holdout import text_hash
+from sprout_hf.data.records import Row
+from sprout_hf.data.shapes import TEMPLATE_COLUMNS
+from sprout_hf.errors import SproutError, blame
+from sprout_hf.loading.models import load_tokenizer
+from sprout_hf.loading.names import locate
+from sprout_hf.runs.examples import Examples
+from sprout_hf.storage import Json
+
+VALIDATION_FILE = "validation.jsonl"
+TRAINED_FILE = "trained-rows.npy"
+_KEPT_ROWS = 2000
+_TELLING_ANSWER = 200  # characters
+_COLUMNS = ("prompt", "completion", "chosen", "rejected", *TEMPLATE_COLUMNS)
+
+
+def describe_task(examples: Examples) -> Json | None:
+    """None for plain text, and for rows that TRL prepared."""
+    if not (rows := list(islice(_exchanges(examples.train), _KEPT_ROWS))):
+        return None
+    kind = AnswerKind.of([answer for answer in map(answer_of, rows) if answer])
+    request = next(filter(None, map(examples.task.example_request, rows[:20])), None)
+    return {"columns": examples.columns, "answers": asdict(kind), "request": request}
+
+
+def keep_rows(folder: Path, examples: Examples, base: str | None) -> None:
+    if not len(trained := _fingerprints(_exchanges(examples.train))):
+        return
+    np.save(folder / TRAINED_FILE, np.union1d(trained, _trained_by(base) if base else trained))
+    if rows := list(islice(_exchanges(examples.validation), _KEPT_ROWS)):
+        lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+        (folder / VALIDATION_FILE).write_text("".join(lines), "utf-8")
+
+
+def count_trained(model: str, rows: Iterable[Row]) -> int:
+    """How many of `rows` the run in the folder `model`, or one that it continued, was trained on."""
+    return int(np.isin(_fingerprints(rows), _trained_by(model)).sum())
+
+
+def evaluation_command(folder: Path, base: str | None) -> str | None:
+    if not base or not (folder / TRAINED_FILE).exists():
+        return None
+    models: list[object] = [folder]
+    with suppress(SproutError):
+        models = [base, folder] if load_tokenizer(base).chat_template else models
+    prompts = folder / VALIDATION_FILE if (folder / VALIDATION_FILE).exists() else "YOUR_TEST_FILE"
+    return shlex.join(map(str, ["sprout", "evaluate", *models, "--prompts", prompts, "--out", folder / "report.json"]))
+
+
+def _exchanges(dataset: object) -> Iterator[Row]:
+    if isinstance(dataset, Dataset) and "prompt" in dataset.column_names:
+        for row in dataset:
+            if isinstance(row["prompt"], list) and row["prompt"] and isinstance(row["prompt"][-1]["content"], str):
+                yield {name: row[name] for name in _COLUMNS if row.get(name)}
+
+
+def _fingerprints(rows: Iterable[Row]) -> np.ndarray:
+    """A row is known by its question. Many long answers may share one, so those are known by themselves."""
+
+    def fingerprint(row: Row) -> int:
+        text = answer_of(row) or ""
+        if len(text) < _TELLING_ANSWER:
+            text = " ".join(turn["content"] for turn in row["prompt"] if turn["role"] != "system")
+        return text_hash(" ".join(text.casefold().split()))
+
+    return np.fromiter(map(fingerprint, rows), np.uint64)
+
+
+def _trained_by(model: str) -> np.ndarray:
+    with blame(f"cannot read {(path := Path(locate(model), TRAINED_FILE))}"):
+        return np.load(path) if path.is_file() else np.empty(0, np.uint64)

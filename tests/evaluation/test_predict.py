@@ -1,0 +1,138 @@
+import csv
+import datetime
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from helpers import answer_logprobs, assistant, greedy_answer, read_jsonl, snapshot, sprout, user, write_jsonl
+from transformers import AutoModelForCausalLM
+
+from sprout_hf.data.writers import TableWriter
+from sprout_hf.evaluation import predicting
+
+
+def read_csv(path):
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.reader(file))
+
+
+def test_every_row_and_column_comes_back_in_order(labeller, tokenizer, capsys):
+    header = ["Ticket ID", "Thing", "Note"]
+    rows = [["007", "The box 3", "-1 °C"], ["2", "", "empty"], ["3", "The cat 4", 'a,\n"b"'], ["007", "The box 3", ""]]
+    rows += [["5", "<|end|>", ""], ["6", "long " * 300, ""], ["7", "short"]]
+    with Path("in.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([header, *rows])
+    sprout("predict", labeller, "in.csv", out="out.csv")
+    model = AutoModelForCausalLM.from_pretrained(labeller)
+    assert [greedy_answer(model, tokenizer, [user(rows[n][1])]) for n in (0, 2)] == ["=thing", "animal"]
+    predictions = ["'=thing", "", "animal", "'=thing", "", "", ""]
+    expected = [[*[*row, ""][:3], own] for row, own in zip(rows, predictions, strict=True)]
+    assert read_csv("out.csv") == [[*header, "prediction"], *expected]
+    assert "4 rows: no prediction (first: line 3" in capsys.readouterr().err
+    assert sorted(path.name for path in Path().iterdir()) == ["in.csv", "out.csv"]
+
+
+def test_values_keep_their_types(labeller):
+    rows = [
+        {"Prompt": "The cat 0", "n": 1, "tags": ["a"], "mixed": 1},
+        {"Prompt": "The rose 1", "n": 2.5, "mixed": "x", "Late": {"a": 1}},
+    ]
+    for out in ("out.jsonl", "out.parquet"):
+        sprout("predict", labeller, write_jsonl("in.jsonl", rows), out=out)
+    assert read_jsonl("out.jsonl") == [rows[0] | {"prediction": "animal"}, rows[1] | {"prediction": "plant"}]
+    assert pq.read_table("out.parquet").to_pydict() == {
+        **{"Prompt": ["The cat 0", "The rose 1"], "n": [1.0, 2.5], "tags": [["a"], None], "mixed": ["1", "x"]},
+        **{"Late": [None, {"a": 1}], "prediction": ["animal", "plant"]},
+    }
+    pq.write_table(table := pa.table({"text": ["The cat 0"], "day": [datetime.date(2020, 1, 2)]}), "in.parquet")
+    sprout("predict", labeller, "in.parquet", out="again.parquet")
+    assert pq.read_table("again.parquet") == table.append_column("prediction", [["animal"]])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps({"messages": [user("The rose 1"), assistant("?")]}),
+        json.dumps({"prompt": "The rose 1", "completion": ""}),
+        json.dumps({"chosen": [user("The rose 1"), assistant("a")], "rejected": [user("The rose 1"), assistant("b")]}),
+        "The rose 1\n\nThe rose 5\n",
+    ],
+)
+def test_a_rows_own_answer_is_no_part_of_its_prompt(labeller, text):
+    Path("in.txt").write_text(text)
+    sprout("predict", labeller, "in.txt", out="out.jsonl")
+    assert {row["prediction"] for row in read_jsonl("out.jsonl")} == {"plant"}
+
+
+@torch.no_grad()
+def test_choices_get_their_share_of_the_probability(tiny, tokenizer):
+    prompts, choices = [f"Here is a long start that all share. Thing {n}?" for n in (1, 22)], ["cat", "cat, dog", "x"]
+    sprout(
+        "predict", tiny, write_jsonl("in.jsonl", [{"prompt": own} for own in prompts]), out="out.jsonl", choices=choices
+    )
+    model = AutoModelForCausalLM.from_pretrained(tiny)
+    for row in read_jsonl("out.jsonl"):
+        shares = torch.stack([answer_logprobs(model, tokenizer, row["prompt"], own).sum() for own in choices]).softmax(
+            0
+        )
+        assert row["prediction"] == choices[shares.argmax()]
+        assert row["probability"] == pytest.approx(shares.max().item(), abs=1e-4)
+
+
+def test_no_cell_opens_as_a_formula():
+    formulas, others = ["=1+1", "+cmd", "-2+3", "@SUM(A1)", " =1", "\t1", "\r=1", "＝1"], ["-3", "+1.5e3", "a=b", ""]
+    writer, rows = TableWriter(".csv"), [{"=name": own} for own in formulas + others]
+    writer.survey(rows)
+    writer.write(Path("a.csv"), rows)
+    assert [cell for (cell,) in read_csv("a.csv")] == [f"'{own}" for own in ["=name", *formulas]] + others
+
+
+def test_a_stopped_job_goes_on_to_the_same_file(tiny, labeller, refused, monkeypatch, capsys):
+    words, flags = ("predict", tiny, labeller.with_name("data.csv")), {"columns": "prompt=thing", "max_new_tokens": 3}
+    flags |= {"temperature": 1}
+    monkeypatch.setattr(predicting, "_CHUNK_ROWS", 16)
+    sprout(*words, out="whole.csv", **flags)
+    write_answers, firsts = predicting.write_answers, []
+
+    def interrupted(*args, first, bar):
+        firsts.append(first)
+        if firsts == [0, 16]:
+            raise KeyboardInterrupt
+        return write_answers(*args, first=first, bar=bar)
+
+    monkeypatch.setattr(predicting, "write_answers", interrupted)
+    with pytest.raises(SystemExit):
+        sprout(*words, out="out.csv", **flags)
+    assert not Path("out.csv").exists()
+    with Path("out.csv.partial").open("a") as file:
+        file.write('[{"text": "torn')
+    assert "--seed changed" in refused(*words, out="out.csv", seed=1, **flags)
+    assert "the model changed" in refused("predict", labeller, words[2], out="out.csv", **flags)
+    sprout(*words, out="out.csv", **flags)
+    assert firsts == [0, 16, 16, 32] and Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"columns": []}, "name it with --columns prompt=ticket"),
+        ({"columns": "prompt=nope"}, "no column 'nope'"),
+        ({"out": "in.csv"}, "is the input"),
+        ({"out": "mine.csv"}, "already exists"),
+        ({"out": "other.csv"}, "other.csv.partial is in the way"),
+        ({"out": "out.xlsx"}, "must end in .csv, .jsonl, .parquet"),
+        ({"prediction_column": "id"}, "already has a column 'id'"),
+        ({"choices": "a"}, "two or more"),
+        ({"choices": "a,b", "temperature": 1}, "no use for --temperature"),
+        ({"sheet": "A"}, "--sheet is for a workbook"),
+    ],
+)
+def test_what_is_refused_changes_nothing(tiny, refused, flags, cause):
+    for name in ("in.csv", "mine.csv", "other.csv.partial"):
+        Path(name).write_text("ID,Ticket\n1,It is broken\n")
+    before, flags = snapshot(), {"columns": "prompt=ticket", "out": "out.csv"} | flags
+    assert cause in refused("predict", tiny, "in.csv", **{name: own for name, own in flags.items() if own})
+    assert snapshot() == before

@@ -1,0 +1,142 @@
+import json
+import shlex
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import answer_logprobs, read_jsonl, sprout, uneven_pairs, write_jsonl
+from transformers import AutoModelForCausalLM
+
+from sprout_hf.data.answers import AnswerKind, without_thought
+from sprout_hf.evaluation.intervals import difference
+from sprout_hf.evaluation.scores import score_answer, score_labels, token_f1
+
+
+def evaluate(*models, **flags):
+    sprout("evaluate", *models, **{"out": "report.json", "max_new_tokens": 12} | flags)
+    return json.loads(Path("report.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("answers", "kind"),
+    [
+        (["bug", "Bug", "login", "billing"], "labels"),
+        ([f"intent number {n % 77} of many" for n in range(200)], "labels"),
+        (["Paris", "Rome", "Oslo"], "text"),
+        (["yes"] * 9, "text"),
+        (["1", "0", "1"], "labels"),
+        (['{"a": 1}', '{"a": 1}', "[]", "none"], "json"),
+        ([], "text"),
+    ],
+)
+def test_the_kind_of_answers(answers, kind):
+    assert AnswerKind.of(answers).name == kind
+
+
+def test_token_f1():
+    assert token_f1("The cat, the hat!", "a hat for the cat") == pytest.approx(2 * (3 / 4 * 3 / 5) / (3 / 4 + 3 / 5))
+    assert (token_f1("黒い猫", "白い猫"), token_f1("", "a"), token_f1("?", "?")) == (pytest.approx(2 / 3), 0, 1)
+    assert without_thought("<think>\nbug?\n</think>\n\nlogin\n") == "login"
+
+
+@pytest.mark.parametrize(
+    ("prediction", "expected"),
+    [
+        ('{"b":null,\n "a":1.0}', [True, True, True, True]),
+        ('{"a": true, "b": null}', [True, False, False, True]),
+        ('{"a": 1}', [True, False, True, False]),
+        ('Sure: {"a": 1, "b": null}', [False] * 4),
+        ('{"a": NaN}', [False] * 4),
+        ("[1]", [True, False, False, False]),
+    ],
+)
+def test_json_scores(prediction, expected):
+    scores = score_answer(prediction, answer := '{"a": 1, "b": null}', AnswerKind.of([answer]))
+    assert [scores[name] for name in ("json_parses", "json_equal", "key_accuracy/a", "key_accuracy/b")] == expected
+
+
+def test_label_scores():
+    scores, confusion = score_labels(["a", "A.", "b", "b", "what?", "a"], list("aaabbc"), list("abc"))
+    assert scores["macro_f1"]["value"] == pytest.approx((2 / 3 + 1 / 2 + 0) / 3)
+    assert scores["macro_f1"]["low"] < scores["macro_f1"]["value"] < scores["macro_f1"]["high"]
+    assert scores["majority_baseline"]["value"] == 0.5 and confusion["b"] == {"a": 0, "b": 1, "c": 0, "(other)": 1}
+
+
+@pytest.mark.parametrize(("gains", "losses"), [(0.1, 0.1), (0.3, 0.05), (0.02, 0)])
+def test_the_paired_interval_covers_the_truth(gains, losses):
+    draws = np.random.default_rng(0).choice([1, -1, 0], (1000, 30), p=[gains, losses, 1 - gains - losses])
+    intervals = [difference((own < 0, own > 0) for own in draw) for draw in draws]
+    assert np.mean([own["low"] <= gains - losses <= own["high"] for own in intervals]) > 0.93
+    assert np.mean([own["high"] - own["low"] for own in intervals]) < 0.45
+
+
+def test_the_command_that_a_run_prints_evaluates_it(tiny, labeller, capsys):
+    flags = {"dataset_name": labeller.with_name("data.csv"), "columns": "prompt=Thing,completion=Kind"}
+    sprout("sft", model_name_or_path=labeller, output_dir="my run", max_steps=1, **flags)
+    words = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    assert words[:3] == ["next", "sprout", "evaluate"]
+    sprout(*words[2:])
+    output, report = capsys.readouterr(), json.loads(Path("my run/report.json").read_text())
+    assert "could be noise" in output.out and "always the commonest label" in output.out and not output.err
+    assert "reward" not in output.out and report["settings"]["temperature"] == 0
+    assert [model["scores"]["exact_match"]["n"] for model in report["models"]] == [8, 8]
+
+
+def test_the_scores_equal_a_count_from_predicts_file(tiny, labeller, capsys):
+    data = Path("data.csv")  # with a repeated row, and one that no model gets right
+    data.write_text(labeller.with_name("data.csv").read_text() + "\n0,The cat 0,animal\n99,The <b>cat</b>,plant")
+    report = evaluate(tiny, labeller, prompts=data, columns="prompt=Thing,completion=Kind")
+    output = capsys.readouterr()
+    sprout("predict", labeller, data, out="out.jsonl")
+    right = [row["prediction"] == row["Kind"] for row in read_jsonl("out.jsonl")]
+    tuned = report["models"][1]
+    assert (tuned["scores"]["exact_match"]["value"], tuned["scores"]["exact_match"]["n"]) == (sum(right) / 42, 42)
+    assert 0.7 < sum(right) / 42 < 1 and tuned["differences"]["exact_match"]["value"] == sum(right) / 42
+    assert sum(row[label] for label, row in tuned["confusion"].items()) == sum(right)
+    assert "is more than noise" in output.out
+    assert "trained on 33 of these 42 rows" in output.err and "validation.jsonl" in output.err
+
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
+    parser.feed(Path("report.html").read_text("utf-8"))
+    marks = [text for text in texts if text in ("right", "wrong")][1::2]
+    assert marks == ["wrong"] * right.count(False) + ["right"] * sum(right) and "The <b>cat</b>" in texts
+
+
+@torch.no_grad()
+def test_pairs_give_the_share_that_the_chosen_answer_wins(tiny, tokenizer):
+    pairs, model = uneven_pairs(), AutoModelForCausalLM.from_pretrained(tiny)
+    scores = evaluate(tiny, prompts=write_jsonl("a.jsonl", pairs), max_new_tokens=1)["models"][0]["scores"]
+    sides = [
+        [answer_logprobs(model, tokenizer, own["prompt"], own[key]) for key in ("chosen", "rejected")] for own in pairs
+    ]
+    assert scores["chosen_wins"]["value"] == np.mean([a.sum() > b.sum() for a, b in sides])
+    assert scores["chosen_wins_per_token"]["value"] == np.mean([a.mean() > b.mean() for a, b in sides])
+
+
+@pytest.mark.parametrize("feature", ['Value("string")', 'Value("int32")'])
+def test_any_evaluate_metric(labeller, refused, feature):
+    Path("agree.py").write_text(f"""
+import evaluate
+from datasets import Features, Value
+
+class Agree(evaluate.Metric):
+    def _info(self):
+        features = Features(predictions={feature}, references={feature})
+        return evaluate.MetricInfo(description="", citation="", features=features)
+
+    def _compute(self, predictions, references):
+        return {{"count": sum(a == b for a, b in zip(predictions, references)), "notes": ["text"]}}
+""")
+    flags = {"prompts": labeller / "validation.jsonl"}
+    scores = evaluate(labeller, metric="./agree.py", **flags)["models"][0]["scores"]
+    assert scores["agree/count"] == 8 * scores["accuracy"]["value"] > 0
+    assert "cannot load the metric" in refused("evaluate", labeller, metric="./absent.py", **flags)
+
+
+def test_the_card_describes_the_users_task(labeller):
+    card = (labeller / "README.md").read_text("utf-8")
+    assert "Given a `thing`, it answers with its `kind`, which is one of 3 labels: `=thing`, `animal`, `plant`." in card
+    assert "stor" not in card.lower() and "The cat" not in card and "do_sample=False" in card
