@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 from forking import fork
+from transformers.utils.logging import disable_progress_bar
 
 from sprout_hf import SproutConfig, SproutForCausalLM, SproutTokenizer, nano_path
 from sprout_hf.markdown import table
@@ -75,7 +76,7 @@ CASES: dict[str, tuple[int, Callable[[int], str]]] = {
     "validation rows": (3_000, lambda count: f"{TRAIN} {exchanges(16)} --validation {exchanges(count, 'v.jsonl')}"),
     "columns": (1_000, columns),
     "turns": (100, turns),
-    "turns, all trained": (50, lambda count: turns(count, "--assistant_only_loss")),
+    "turns, all trained": (100, lambda count: turns(count, "--assistant_only_loss")),
     "dots in a row": (30_000, lambda count: run_of(".", count)),
     "letters in a word": (30_000, lambda count: run_of("a", count)),
     "tokens in a row, vocabulary 128k": (1_200, long_row),
@@ -124,6 +125,7 @@ def main() -> None:
     names, rows = parser.parse_args().only, [["input", "size", "at that size", "at ten times it"]]
     with tempfile.TemporaryDirectory(prefix="sprout-bench-") as folder, chdir(folder):
         sys.modules["torch"].set_num_threads(1)  # a forked process could not use this one's threads
+        disable_progress_bar()
         save_models()
         for name in names:
             size, case = CASES[name]

@@ -27,7 +27,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-latest, macos-latest, windows-latest]
-        python: ["3.11", "3.14"]
+        python: ["3.11", "3.14"]  # the newest that the pinned torch has; 3.15 needs torch 2.15
     runs-on: ${{ matrix.os }}
     timeout-minutes: 45
     steps:

@@ -3,10 +3,11 @@
 import inspect
 import json
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, lru_cache
-from itertools import takewhile
+from itertools import accumulate, pairwise, takewhile
 
 from transformers import PreTrainedTokenizerBase
 
@@ -14,6 +15,8 @@ from sprout_hf.data.messages import REASONING, message
 from sprout_hf.data.records import Message, Row, Unusable
 from sprout_hf.errors import SproutError, first_line
 
+MAX_ANSWERS = 256  # in one conversation, where each must be rendered after all that came before it
+_FEW_ANSWERS = 16
 _MARK = "Zq7mark7qZ"  # stands in for a text, to see where the template puts it
 _QUESTION, _ANSWER = message("user", "Zq7ask7qZ"), message("assistant", _MARK)
 _CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _MARK, "arguments": {"a": 1}}}
@@ -47,6 +50,10 @@ class Exchange:
     prompt: str
     answer: str  # it ends with a stop token
 
+    @property
+    def text(self) -> str:
+        return self.prompt + self.answer
+
 
 class ChatFormat:
     """`row` arguments supply a conversation's `tools`, `documents` and `chat_template_kwargs`."""
@@ -73,6 +80,27 @@ class ChatFormat:
         else:
             answer = self._apart(messages, row, prompt)
         return Exchange(prompt, self._ended(answer.replace(_MARK, turn["content"]), "tool_calls" in turn))
+
+    def exchanges(self, messages: list[Message], ends: list[int], row: Row) -> Iterable[Exchange]:
+        """One for each answer that stands just before one of `ends`."""
+        if len(ends) > _FEW_ANSWERS and (pieced := self._pieced(messages, ends, row)):
+            return pieced
+        if len(ends) > MAX_ANSWERS:
+            cause = f"{len(ends):,} answers, over the limit of {MAX_ANSWERS} for a template that rewrites earlier turns"
+            raise Unusable(cause, "over_context")
+        return (self.exchange(messages[:end], row) for end in ends)
+
+    def _pieced(self, messages: list[Message], ends: list[int], row: Row) -> Iterator[Exchange] | None:
+        """Each exchange is rendered after the first alone. That holds if the pieces add up to the whole."""
+        first, pieces = self.exchange(head := messages[: ends[0]], row), []
+        for start, end in pairwise(ends):
+            own = self.exchange(head + messages[start:end], row)
+            if not own.prompt.startswith(first.text):
+                return None
+            pieces.append(Exchange(own.prompt.removeprefix(first.text), own.answer))
+        if "".join(own.text for own in (first, *pieces)) != self.exchange(messages[: ends[-1]], row).text:
+            return None
+        return accumulate(pieces, lambda last, own: Exchange(last.text + own.prompt, own.answer), initial=first)
 
     @cached_property
     def stop_tokens(self) -> list[str]:

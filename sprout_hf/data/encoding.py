@@ -21,7 +21,6 @@ from sprout_hf.model import SproutTokenizer
 from sprout_hf.model.tokenization_sprout import CONTROL_TOKENS
 
 IGNORE = -100
-MAX_ANSWERS = 256  # in one conversation, since each is rendered after all that came before it
 
 # From the user's last message and the text of each token of the answer, to those tokens' weights in the loss.
 # A token that ends inside a character has no text, and the one that completes the character has all of theirs.
@@ -200,11 +199,9 @@ class Encoder:
             return is_trained(turn) and (index >= first or asked)
 
         ends = [index + 1 for index, turn in enumerate(messages) if has_span(index, turn)]
-        if len(ends) > MAX_ANSWERS:
-            raise Unusable(f"{len(ends):,} answers to train, over the limit of {MAX_ANSWERS}", "over_context")
         chains = [_Chain()]
-        for end in ends:
-            if not self._extend(chains[-1], exchange := self.chat.exchange(messages[:end], row)):
+        for exchange in self.chat.exchanges(messages, ends, row):
+            if not self._extend(chains[-1], exchange):
                 chains.append(_Chain())
                 self._extend(chains[-1], exchange)
             if len(chains[-1].ids) > self.max_length and not self.truncation:
@@ -226,7 +223,8 @@ class Encoder:
         if ids[: len(prompt)] != prompt:  # a token formed across the boundary, which inference never sees
             ids, chain.natural = prompt + self._after([self.separator], exchange.answer), False
         chain.spans.append(slice(len(chain.ids) + len(prompt), len(chain.ids) + len(ids)))
-        chain.text, chain.ids = exchange.prompt + exchange.answer, chain.ids + ids
+        chain.text = exchange.text
+        chain.ids += ids
         return True
 
     def _after(self, ids: list[int], text: str) -> list[int]:

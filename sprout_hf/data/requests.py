@@ -11,13 +11,22 @@ from sprout_hf.data.readers.textfile import TextFile
 from sprout_hf.data.recognition import Columns, guess_prompt_column
 from sprout_hf.data.records import Entry, Note, Row, Unusable, as_written
 from sprout_hf.data.settings import FileOptions, ReadOptions
-from sprout_hf.data.shapes import ANSWERS, REQUEST_KEYS, read_request
+from sprout_hf.data.shapes import (
+    CONTEXTS,
+    CONVERSATIONS,
+    PROMPTS,
+    REQUEST_KEYS,
+    SYSTEMS,
+    TEMPLATE_COLUMNS,
+    read_request,
+)
 from sprout_hf.data.tally import Notes
 from sprout_hf.data.task import Task
 from sprout_hf.data.values import Fields
 from sprout_hf.errors import SproutError
 
 _SHAPE_RECORDS = 200
+_INPUTS = (*PROMPTS, *CONVERSATIONS, *CONTEXTS, *SYSTEMS, *TEMPLATE_COLUMNS, "history")
 
 
 class _Lines(Task):
@@ -39,7 +48,7 @@ class Requests:
         if not path.is_file():
             raise SproutError(f"{path} is a folder; name one file in it" if path.is_dir() else f"{path}: no such file")
         self.path, self.notes, self.options = path, Notes(), options
-        inputs = ",".join(f"{ours}={theirs}" for ours, theirs in trained.items() if ours not in (*ANSWERS, "label"))
+        inputs = ",".join(f"{ours}={theirs}" for ours, theirs in trained.items() if ours in _INPUTS)
         if not columns and inputs and set(Columns(inputs).mapping.values()) <= self._open(inputs).keys():
             columns = inputs
             self.notes.general.append(f"read with --columns {inputs}, as in training")

@@ -23,6 +23,7 @@ _CSS = """
 .answer mark { color: inherit; border-radius: .2rem; }
 .answer .word { background: #f5c51888; font-weight: 600; }
 .answer .sentence { background: #3b82f644; }
+.html-container { padding: 0 !important; }
 #status { min-height: 1.5rem; overflow-wrap: anywhere; }
 """
 
@@ -90,10 +91,10 @@ class Page:
                     "top_k": gr.Slider(0, max(200, given.top_k), given.top_k, step=1, label="Top-k"),
                     "top_p": gr.Slider(min(0.01, given.top_p), 1, given.top_p, label="Top-p"),
                     "max_new_tokens": gr.Number(
-                        given.max_new_tokens or DEFAULT_NEW_TOKENS, label="Most tokens", precision=0
+                        given.max_new_tokens or DEFAULT_NEW_TOKENS, label="Max new tokens", precision=0
                     ),
                 }
-                self.seed = gr.Textbox(label="Seed", placeholder="A new one each time")
+                self.seed = gr.Textbox(label="Seed", placeholder="random")
 
     def _add_answers(self) -> None:
         names, self.pickers, self.answers, self.buttons = list(self.contenders), [], [], []

@@ -29,7 +29,7 @@ _COLUMNS = ("prompt", "completion", "chosen", "rejected", *TEMPLATE_COLUMNS)
 
 
 def describe_task(examples: Examples) -> Json | None:
-    """None for plain text, and for rows that TRL prepared."""
+    """None where the rows are no conversations."""
     if not (rows := list(islice(_exchanges(examples.train), _KEPT_ROWS))):
         return None
     kind = AnswerKind.of([answer for answer in map(answer_of, rows) if answer])
@@ -64,8 +64,16 @@ def evaluation_command(folder: Path, base: str | None) -> str | None:
 def _exchanges(dataset: object) -> Iterator[Row]:
     if isinstance(dataset, Dataset) and "prompt" in dataset.column_names:
         for row in dataset:
-            if isinstance(row["prompt"], list) and row["prompt"] and isinstance(row["prompt"][-1]["content"], str):
-                yield {name: row[name] for name in _COLUMNS if row.get(name)}
+            own = {name: row[name] for name in _COLUMNS if row.get(name)}
+            if "prompt" in own and all(_is_chat(own[name]) for name in own.keys() - set(TEMPLATE_COLUMNS)):
+                yield own
+
+
+def _is_chat(turns: object) -> bool:
+    """Rows that were edited, or that TRL prepares, may hold anything."""
+    return isinstance(turns, list) and all(
+        isinstance(turn, dict) and "role" in turn and isinstance(turn.get("content"), str) for turn in turns
+    )
 
 
 def _fingerprints(rows: Iterable[Row]) -> np.ndarray:

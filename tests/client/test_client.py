@@ -11,7 +11,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from sprout_hf import SproutError
-from sprout_hf.client import AdamParams, Datum, ModelInput, SamplingParams, ServiceClient, TensorData, training
+from sprout_hf.client import AdamParams, Datum, ModelInput, SamplingParams, ServiceClient, TensorData
 
 ADAM = AdamParams(learning_rate=1e-2, eps=1e-8, weight_decay=0.1)
 PROMPT = ModelInput.from_ints([797, 10, 66, 101])
@@ -38,7 +38,7 @@ def train_step(client):
 
 @pytest.fixture
 def client(tiny, monkeypatch):
-    monkeypatch.setattr(training, "micro_batch_tokens", lambda model: 25)
+    monkeypatch.setattr("sprout_hf.engine.forward.micro_batch_tokens", lambda *model: 25)
     client = ServiceClient(device="cpu").create_lora_training_client(tiny, rank=4, seed=0)
     train_step(client)  # so that both halves of each LoRA pair have gradients
     return client

@@ -1,5 +1,6 @@
 """Inputs far larger than usual are read, or refused at a stated limit. `benchmarks/limits.py` times them."""
 
+import copy
 import gzip
 import json
 from pathlib import Path
@@ -9,6 +10,11 @@ import torch
 from datasets import load_dataset
 from helpers import STORIES, answer_logprobs, assistant, sprout, tiny_model, user, write_jsonl
 from openpyxl import Workbook
+from templates import tokenizer_for
+
+from sprout_hf.data.chat import ChatFormat
+from sprout_hf.data.encoding import Encoder
+from sprout_hf.data.records import Unusable
 
 
 @pytest.fixture
@@ -33,13 +39,28 @@ def test_a_very_long_run_of_one_character(filler):
     assert filler in load_dataset("data")["train"][0]["completion"][0]["content"]
 
 
-def test_a_thousand_turns(roomy, refused):
-    data = write_jsonl("a.jsonl", [{"messages": [user("Hi"), assistant("Ho")] * 500}])
-    sprout("prepare", data, out="data", model=roomy)
-    assert json.loads(Path("data/stats.json").read_text())["train"]["kept"] == 1
-    assert "over the limit of 256" in refused(
-        "sft", model_name_or_path=roomy, dataset_name=data, assistant_only_loss=True
+def conversation(turns):
+    return [(user, assistant)[number % 2](f"Turn {number}.") for number in range(turns)]
+
+
+def test_a_thousand_turns_are_trained_unless_each_answer_needs_all_before_it():
+    *prompt, answer = conversation(1000)
+    row, tokenizer = {"prompt": prompt, "completion": [answer]}, tokenizer_for("qwen2_5")
+    (tokens,) = Encoder(tokenizer, 10**6, every_turn=True).row(row)
+    assert tokenizer.decode(tokens.ids[tokens.weights > 0]) == "".join(
+        f"Turn {n}.<|im_end|>" for n in range(1, 1000, 2)
     )
+    with pytest.raises(Unusable, match="over the limit of 256"):
+        Encoder(tokenizer_for("qwen3"), 10**6, every_turn=True).row(row)
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "llama3_1_v2", "phi3", "deepseek_r1_distill", "numbered"])
+def test_a_long_conversation_has_the_prompts_of_inference(template):
+    tokenizer = copy.deepcopy(tokenizer_for("qwen2_5" if template == "numbered" else template))
+    if template == "numbered":
+        tokenizer.chat_template = "{% for m in messages %}{{ loop.index }} {{ m.content }}<|im_end|>{% endfor %}"
+    chat, messages, ends = ChatFormat(tokenizer), conversation(40), list(range(2, 41, 2))
+    assert list(chat.exchanges(messages, ends, {})) == [chat.exchange(messages[:end], {}) for end in ends]
 
 
 @pytest.mark.parametrize("form", ["[{}]", "{{<<: [{}]}}"], ids=["lists", "merges"])

@@ -11,7 +11,6 @@ from accelerate.utils import DistributedType
 from helpers import (
     losses,
     on_two_ranks,
-    same_weights,
     sprout,
     uneven_pairs,
     write_jsonl,
@@ -60,15 +59,19 @@ def rank(model):
         sprout(recipe, output_dir=f"{name}-paused", **adam)
 
 
+def loaded(folder):
+    return dict(AutoModelForCausalLM.from_pretrained(folder).named_parameters())
+
+
 def test_sft_and_dpo_train_save_and_resume(tiny):
     write_jsonl("pairs.jsonl", uneven_pairs(16))
     on_two_ranks(__file__, tiny)
     for name, (recipe, more) in RUNS.items():
         sprout(recipe, output_dir=name, model_name_or_path=tiny, per_device_train_batch_size=6, **FLAGS | more)
-        models = (AutoModelForCausalLM.from_pretrained(folder) for folder in (f"{name}-sharded", name))
-        torch.testing.assert_close(*(dict(model.named_parameters()) for model in models), atol=1e-4, rtol=0)
+        torch.testing.assert_close(loaded(f"{name}-sharded"), loaded(name), atol=1e-4, rtol=0)
         assert losses(f"{name}-sharded") == [pytest.approx(line, abs=2e-3) for line in losses(name)]
-        assert same_weights(f"{name}-whole", f"{name}-paused") and losses(f"{name}-whole") == losses(f"{name}-paused")
+        torch.testing.assert_close(loaded(f"{name}-paused"), loaded(f"{name}-whole"), atol=0, rtol=0)
+        assert losses(f"{name}-whole") == losses(f"{name}-paused")
     for file in ("config.json", "modeling_sprout.py"):  # which is what loads it without the package
         assert Path("sft-sharded", file).read_text() == Path("sft", file).read_text()
 

@@ -142,7 +142,9 @@ def test_config_and_flags_in_either_spelling(tiny):
     sprout("sft", "--config", "a.yaml", "--max-steps=2", "--model-name-or-path", tiny, "--output_dir", "out")
     record = json.loads(Path("out/run.json").read_text())
     assert (record["settings"]["learning_rate"], record["results"]["steps"]) == (1e-3, 2)
-    assert record["trainable_parameters"] == 2 * 2 * 16 * 64 and record["versions"]["torch"] == torch.__version__
+    assert record["trainable_parameters"] == 2 * 2 * 16 * 64 and torch.__version__.startswith(
+        record["versions"]["torch"]
+    )
 
 
 @pytest.mark.parametrize("flags", [{"load_in_8bit": True}, {"load_in_4bit": True}, {"activation_checkpointing": True}])
@@ -172,7 +174,7 @@ def test_precision_fits_the_device(monkeypatch, device, has_bf16, expected):
     monkeypatch.setattr(arguments, "best_device", lambda: device)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
     monkeypatch.setattr(arguments.SFTConfig, "__post_init__", lambda self: None)  # it would look for the real device
-    args = SFTArguments()
+    args = SFTArguments(report_to=[])
     assert (args.bf16, args.fp16, args.use_cpu) == (expected == "bf16", expected == "fp16", False)
 
 

@@ -30,6 +30,9 @@ from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.runs import stopping
 from sprout_hf.training import ModelArguments, Run, SFTArguments, SproutSFTTrainer
 
+# Any other kind imports the libraries again, for each epoch and each validation.
+QUICK_WORKERS = {"dataloader_multiprocessing_context": "fork"} if sys.platform == "linux" else {}
+
 
 @pytest.fixture
 def flags(tiny):
@@ -56,7 +59,7 @@ def assert_same_run(one, other):
         ("dpo", {"use_peft": True}),
         ("sft", {"packing": True, "max_length": 128, "per_device_train_batch_size": 2, "neftune_noise_alpha": 5}),
         ("sft", {"train_sampling_strategy": "group_by_length", "eval_strategy": "epoch", "save_strategy": "no"}),
-        ("sft", {"logging_strategy": "epoch", "save_strategy": "epoch", "dataloader_num_workers": 1}),
+        ("sft", {"logging_strategy": "epoch", "save_strategy": "epoch", "dataloader_num_workers": 1, **QUICK_WORKERS}),
         ("dpo", {"use_peft": True, "precompute_ref_log_probs": "false", "loss_type": "aot"}),
         ("orpo", {}),
         ("pretrain", {"optim": "muon", "hidden_size": 16, "max_position_embeddings": 64, "vocab_size": 300}),
@@ -166,11 +169,11 @@ def test_a_damaged_checkpoint_and_the_users_files_are_kept(flags):
     for path in Path("out/checkpoint-7").glob("*.py"):
         path.unlink()
     damaged = weights("out/checkpoint-7")
-    for path in ("out/README.md", "out/checkpoint-4/notes.txt"):
+    for path in ("out/README.md", "out/checkpoint-5/notes.txt"):
         Path(path).write_text("mine")
     sprout("sft", output_dir="out", **flags)
     torch.testing.assert_close(weights("out/set-aside/checkpoint-7"), damaged, atol=0, rtol=0)
-    assert Path("out/set-aside/README.md").read_text() == Path("out/checkpoint-4/notes.txt").read_text() == "mine"
+    assert Path("out/set-aside/README.md").read_text() == Path("out/checkpoint-5/notes.txt").read_text() == "mine"
 
 
 def test_a_later_format_is_refused(flags, refused):
