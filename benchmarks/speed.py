@@ -23,6 +23,7 @@ BATCH, PAIR_BATCH, STORIES = 16, 8, 256
 STEPS = {"1.6M": 12, "29M": 3}
 PRETRAIN_STEPS = 80
 REPEATS = 3
+METHODS = ["sft", "dpo", "orpo"]
 RATES = {"adamw_torch_fused": (1e-3, 3e-3, 8e-3), "muon": (3e-3, 8e-3, 2e-2)}
 Table = list[list[str]]
 
@@ -99,11 +100,11 @@ def preference(bench: Bench, size: str) -> Table:
     return rows
 
 
-def against(bench: Bench, other: Bench, size: str) -> Table:
+def against(bench: Bench, other: Bench, size: str, methods: list[str]) -> Table:
     """The recipes of two checkouts, turn about. Whole runs, so that DPO's pass over the reference counts."""
     rows = [[f"tokens/s, {size}", "this checkout", "the other", "ratio", "peak memory"]]
     work, pairs = bench.work, PAIR_BATCH * (STEPS[size] * 2 // 3)
-    for method in ("sft", "dpo", "orpo"):
+    for method in methods:
         data, batch = (
             (work.conversations(BATCH * STEPS[size]), BATCH) if method == "sft" else (work.pairs(pairs), PAIR_BATCH)
         )
@@ -210,11 +211,14 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--only", nargs="+", choices=[*FOR_EACH_SIZE, *ONCE], default=[*FOR_EACH_SIZE, *ONCE])
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="Only compare the recipes with its own.")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS, help="Those to compare with it.")
     args = parser.parse_args(argv)
     with tempfile.TemporaryDirectory(prefix="sprout-bench-") as folder:
         bench = Bench(Workload(args.stories, Path(folder)))
         for size in args.sizes if args.against else ():
-            print(f"\n{table(against(bench, Bench(bench.work, args.against.resolve()), size))}", flush=True)
+            print(
+                f"\n{table(against(bench, Bench(bench.work, args.against.resolve()), size, args.methods))}", flush=True
+            )
         for name in () if args.against else args.only:
             tables = (FOR_EACH_SIZE[name](bench, size) for size in args.sizes) if name in FOR_EACH_SIZE else None
             for rows in tables or [ONCE[name](bench)]:

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from itertools import cycle
@@ -18,6 +19,10 @@ from helpers import KINDS, STORIES, sprout, tiny_model
 
 from sprout_hf import SproutTokenizer
 from sprout_hf.assets import SAMPLE_STORIES
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every run starts with a full collection, which would walk all the libraries
 
 
 @pytest.fixture(autouse=True)

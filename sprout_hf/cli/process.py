@@ -1,8 +1,10 @@
 """Fit a command's own process to its machine: its threads and its memory allocator."""
 
 import ctypes
+import gc
 import os
 import platform
+from functools import cache
 
 import psutil
 import torch
@@ -18,6 +20,7 @@ def tune_process() -> None:
     if _launcher_chose_one_thread():
         cores = min(psutil.cpu_count(logical=False) or 1, usable_cores())
         torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    _freeze_imports()
     # oneDNN keeps a kernel for each shape, and no two micro-batches have the same. By default they take 400 MB.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
@@ -27,6 +30,12 @@ def tune_process() -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
         mallopt(_M_TOP_PAD, 64 << 20)
+
+
+@cache
+def _freeze_imports() -> None:
+    """Each full collection would walk the libraries' objects, for a quarter of a second."""
+    gc.freeze()
 
 
 def _launcher_chose_one_thread() -> bool:
