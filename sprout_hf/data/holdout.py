@@ -11,6 +11,7 @@ from sprout_hf.data.records import Row
 
 HEAD_ROWS = 20_000  # looked at to size the validation split
 _FEWEST_ROWS = 20
+_TAIL = 0.1
 _LONG_TEXT = 5_000  # characters
 
 
@@ -32,7 +33,7 @@ class Holdout:
         enough = len(positions) >= _FEWEST_ROWS
         held = min(max(round(share * len(positions)), enough), len(positions) - 1) if fraction or enough else 0
         if held < 1:
-            return cls(tail=share if cuts_texts and (fraction or longest >= _LONG_TEXT) else 0.0)
+            return cls(tail=(fraction or _TAIL) if cuts_texts and (fraction or longest >= _LONG_TEXT) else 0.0)
         return cls(sorted(positions)[held])
 
     def __bool__(self) -> bool:

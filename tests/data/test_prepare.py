@@ -141,7 +141,7 @@ def test_a_file_with_no_usable_row(refused, rows, cause):
     assert not Path("out").exists()
 
 
-@pytest.mark.parametrize(("rows", "held_out"), [(19, 0), (20, 2), (150, 15), (3000, 100), (15_000, 150)])
+@pytest.mark.parametrize(("rows", "held_out"), [(19, 0), (20, 4), (150, 30), (3000, 100), (15_000, 150)])
 def test_the_default_validation_split_is_large_enough_to_say_something(rows, held_out):
     sprout("prepare", write_jsonl("a.jsonl", [{"text": f"row {i}"} for i in range(rows)]), out="out")
     assert stats().get("validation", {"kept": 0})["kept"] == held_out == rows - stats()["train"]["kept"]

@@ -142,6 +142,7 @@ def test_a_push_deletes_only_what_it_replaces(hub, repo, tiny, tuned, adapter, r
     sprout("push", "gguf", repo)
     assert {name for name in hub.repos[repo] if hub.repos[repo][name] != model.get(name)} == {
         "model.gguf",
+        "Modelfile",
         WRITTEN_FILE,
     }
     assert model.keys() < hub.repos[repo].keys()
