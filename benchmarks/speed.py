@@ -22,6 +22,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, PAIR_BATCH, STORIES = 16, 8, 256
 STEPS = {"1.6M": 12, "29M": 3}
 PRETRAIN_STEPS = 80
+PREDICTIONS = 600
 REPEATS = 3
 METHODS = ["sft", "dpo", "orpo"]
 RATES = {"adamw_torch_fused": (1e-3, 3e-3, 8e-3), "muon": (3e-3, 8e-3, 2e-2)}
@@ -145,9 +146,9 @@ def _against(count: int, ours: Measurement, stock: Measurement) -> list[str]:
 
 
 def predict(bench: Bench) -> Table:
-    common = ("predicting", SMOLLM2, ROOT / "examples/guest-messages.csv")
+    common = ("predicting", SMOLLM2, bench.work.messages(PREDICTIONS))
     ours, rows = bench.contender(*common), []
-    for size in (16, 64):
+    for size in (64, 128):
         stock = bench.contender(*common, "--pipeline", size)
         same = [one == other for one, other in zip(ours.log[0]["answers"], stock.log[0]["answers"], strict=True)]
         rows.append([f"batches of {size}", *_against(len(same), ours, stock), f"{sum(same)} of {len(same)}"])

@@ -1,8 +1,9 @@
 """The models and rows that every contender gets."""
 
+import csv
 import json
 from collections.abc import Iterable
-from itertools import islice, pairwise
+from itertools import cycle, islice, pairwise
 from pathlib import Path
 
 import torch
@@ -61,6 +62,13 @@ class Workload:
             if len(self.encoder.prompt(one.row["prompt"])) + other.tokens[0].weights.sum() <= CONTEXT
         )
         return self._write("pairs", rows, count)
+
+    def messages(self, count: int) -> Path:
+        """Short prompts, all different."""
+        with (Path(__file__).parents[1] / "examples/guest-messages.csv").open(encoding="utf-8") as file:
+            texts = cycle([row["Message"] for row in csv.DictReader(file)])
+        rows = ({"prompt": f"{text} ({number // 150})"} for number, text in enumerate(texts))
+        return self._write("messages", rows, count)
 
     def flops_per_token(self, size: str, count: int) -> float:
         """The useful work of a training step on the first `count` rows."""

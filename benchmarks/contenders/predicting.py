@@ -1,7 +1,6 @@
-"""Answer each `Message` of a CSV file greedily. Loading the model counts, and the imports do not."""
+"""Answer each `prompt` of a file greedily. Loading the model counts, and the imports do not."""
 
 import argparse
-import csv
 import json
 from pathlib import Path
 
@@ -15,16 +14,13 @@ TOKENS = 8
 def with_pipeline(model: str, data: Path, batch_size: int) -> list[str]:
     writer = pipeline("text-generation", model, dtype="float32", device="cpu")
     writer.tokenizer.padding_side = "left"
-    with data.open(encoding="utf-8") as file:
-        chats = [[{"role": "user", "content": row["Message"]}] for row in csv.DictReader(file)]
+    chats = [[{"role": "user", "content": json.loads(line)["prompt"]}] for line in data.read_text().splitlines()]
     outputs = writer(chats, batch_size=batch_size, do_sample=False, max_new_tokens=TOKENS)
     return [output[0]["generated_text"][-1]["content"].strip() for output in outputs]
 
 
 def with_command(model: str, data: Path, out: Path) -> list[str]:
-    predict.main(
-        [model, data, "--columns", "prompt=Message", "--max_new_tokens", TOKENS, "--device", "cpu", "--out", out]
-    )
+    predict.main([model, data, "--max_new_tokens", TOKENS, "--device", "cpu", "--out", out])
     return [json.loads(line)["prediction"] for line in out.read_text("utf-8").splitlines()]
 
 

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedConfig
 
 from sprout_hf.engine.attention import WithinDocuments, flatten, hidden_states
-from sprout_hf.engine.forward import balanced_groups, micro_batch_tokens, only_last_logits
+from sprout_hf.engine.forward import balanced_groups, micro_batch_tokens, only_last_logits, similar_groups
 from sprout_hf.engine.head import logits_of
 from sprout_hf.loading.models import CausalLM
 
@@ -23,6 +23,14 @@ def cache_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return config.num_hidden_layers, heads, head_dim
+
+
+def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Query heads that share a key head become the rows of one matmul."""
+    grouped = query.reshape(*keys.shape[:2], -1, query.shape[-1]).to(keys.dtype)
+    if mask is not None and mask.shape[-2] > 1:
+        mask = mask.repeat(query.shape[1] // keys.shape[1], 1)
+    return scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale).reshape(query.shape)
 
 
 def _shared_length(prompts: Sequence[Sequence[int]]) -> int:
@@ -57,46 +65,45 @@ class BatchDecoder:
         # Masked places still enter the matmuls, so they must hold numbers. They are cleared as they come into reach.
         self.keys[..., : max(self.lengths), :] = 0
         self.values[..., : max(self.lengths), :] = 0
-        rows_of: dict[tuple[int, ...], list[int]] = {}
-        for row, prompt in enumerate(prompts):
-            rows_of.setdefault(tuple(prompt), []).append(row)
-        distinct = list(rows_of)
+        firsts: dict[tuple[int, ...], int] = {}
+        twins = [firsts.setdefault(tuple(prompt), row) for row, prompt in enumerate(prompts)]
+        distinct, rows = list(firsts), list(firsts.values())
         if shared := _shared_length(distinct):
-            self._prefill([distinct[0][:shared]], [list(range(len(prompts)))])
-        logits: dict[tuple[int, ...], Tensor] = {}
-        for group in balanced_groups([len(prompt) - shared for prompt in distinct], micro_batch_tokens(self.model)):
-            batch = [distinct[index] for index in group]
-            logits.update(zip(batch, self._prefill(batch, [rows_of[own] for own in batch], shared), strict=True))
-        return torch.stack([logits[tuple(prompt)] for prompt in prompts])
+            self._prefill([distinct[0][:shared]], [0])
+            for cache in (self.keys, self.values):
+                cache[:, 1:, :, :shared] = cache[:, :1, :, :shared]
+        logits: dict[int, Tensor] = {}
+        share_out = similar_groups if shared else balanced_groups
+        for group in share_out([len(prompt) - shared for prompt in distinct], micro_batch_tokens(self.model)):
+            own = [rows[index] for index in group]
+            logits.update(zip(own, self._prefill([distinct[index] for index in group], own, shared), strict=True))
+        for row, twin in enumerate(twins):
+            for cache in (self.keys, self.values) if row != twin else ():
+                cache[:, row, :, shared : self.lengths[row]] = cache[:, twin, :, shared : self.lengths[row]]
+        return torch.stack([logits[twin] for twin in twins])
 
-    def _prefill(self, prompts: list[tuple[int, ...]], rows: list[list[int]], start: int = 0) -> Tensor:
+    def _prefill(self, prompts: list[tuple[int, ...]], rows: list[int], start: int = 0) -> Tensor:
         """The cache already has their first `start` positions."""
         lengths = [len(prompt) - start for prompt in prompts]
-        within = WithinDocuments(lengths, self.device)
+        within, longest = WithinDocuments(lengths, self.device), max(lengths)
+        ids = flatten([prompt[start:] for prompt in prompts], self.device)
+        positions = flatten([range(start, len(prompt)) for prompt in prompts], self.device)
+        owners = flatten([[index] * length for index, length in enumerate(lengths)], self.device)[0]
+        places, cached = positions[0], torch.tensor(rows, device=self.device)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             for cache, states in ((self.keys[layer], key), (self.values[layer], value)):
-                for sharing, own in zip(rows, states.to(cache.dtype).split(lengths, 2), strict=True):
-                    cache[sharing, :, start : start + own.shape[2]] = own
+                cache[cached[owners], :, places] = states[0].transpose(0, 1).to(cache.dtype)
             if not start:
                 return within(layer, query, key, value, scale)
-            queries = zip(rows, query.split(lengths, 2), strict=True)
-            return torch.cat([self._after(start, layer, sharing[0], own, scale) for sharing, own in queries], 1)
+            padded = self.keys.new_zeros(len(rows), query.shape[1], longest, query.shape[-1])
+            padded[owners, :, places - start] = query[0].transpose(0, 1).to(padded.dtype)
+            keys, values = (cache[layer, cached, :, : start + longest] for cache in (self.keys, self.values))
+            seen = torch.ones(longest, start + longest, dtype=torch.bool, device=self.device).tril(start)
+            return _attend(padded, keys, values, seen, scale)[owners, :, places - start][None]
 
         last = torch.tensor(list(accumulate(lengths)), device=self.device) - 1
-        ids = flatten([prompt[start:] for prompt in prompts], self.device)
-        positions = flatten([range(start, len(prompt)) for prompt in prompts], self.device)
         return logits_of(self.model, hidden_states(self.model, attend, ids, positions)[0, last])
-
-    def _after(self, start: int, layer: int, row: int, query: Tensor, scale: float) -> Tensor:
-        """Causal attention to a row's cache, from the positions that follow `start`."""
-        length = query.shape[2]
-        keys, values = (cache[layer, row : row + 1, :, : start + length] for cache in (self.keys, self.values))
-        seen = torch.ones(length, start + length, dtype=torch.bool, device=self.device).tril(start)
-        grouped = query.reshape(1, keys.shape[1], -1, query.shape[-1]).to(keys.dtype)
-        mask = seen.repeat(query.shape[1] // keys.shape[1], 1)
-        output = scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale)
-        return output.reshape(query.shape).transpose(1, 2)
 
     def step(self, tokens: list[int]) -> Tensor:
         count, reach = len(tokens), max(self.lengths) + 1
@@ -116,10 +123,7 @@ class BatchDecoder:
             keys, values = self.keys[layer, :count, :, :reach], self.values[layer, :count, :, :reach]
             keys[rows, :, positions] = key[:, :, 0].to(keys.dtype)
             values[rows, :, positions] = value[:, :, 0].to(keys.dtype)
-            # Query heads that share a key head become the rows of one matmul.
-            grouped = query.reshape(count, keys.shape[1], -1, query.shape[-1]).to(keys.dtype)
-            output = scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale)
-            return output.reshape(count, 1, -1, query.shape[-1])
+            return _attend(query, keys, values, mask, scale).transpose(1, 2)
 
         self.lengths = [length + 1 for length in self.lengths]
         ids = torch.tensor(tokens, device=self.device)[:, None]

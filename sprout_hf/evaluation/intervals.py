@@ -1,7 +1,7 @@
 """Estimates with 95% intervals."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from statistics import NormalDist, fmean, pstdev, stdev
 from typing import TypedDict
 
@@ -21,12 +21,16 @@ class Estimate(TypedDict):
 def proportion(outcomes: Iterable[bool | None]) -> Estimate | None:
     """Wilson's interval, which stays sound at 0 and 1. Outcomes that are None do not count."""
     known = [outcome for outcome in outcomes if outcome is not None]
-    if not (n := len(known)):
-        return None
-    share, spread = sum(known) / n, _Z**2 / n
+    return _wilson(sum(known) / len(known), len(known)) if known else None
+
+
+def _wilson(share: float, n: int) -> Estimate:
+    spread = _Z**2 / n
     centre = (share + spread / 2) / (1 + spread)
     margin = _Z * math.sqrt(share * (1 - share) / n + spread / (4 * n)) / (1 + spread)
-    return Estimate(value=share, low=max(0.0, centre - margin), high=min(1.0, centre + margin), n=n)
+    return Estimate(
+        value=share, low=min(max(0.0, centre - margin), share), high=max(min(1.0, centre + margin), share), n=n
+    )
 
 
 def mean(values: Iterable[float | None], low: float = -math.inf, high: float = math.inf) -> Estimate | None:
@@ -39,23 +43,27 @@ def mean(values: Iterable[float | None], low: float = -math.inf, high: float = m
     return Estimate(value=value, low=max(low, value - margin), high=min(high, value + margin), n=n)
 
 
-def difference(pairs: Iterable[tuple[float | None, float | None]]) -> Estimate | None:
-    """The mean of the second less the first, over the same rows.
+def bounded_mean(values: Sequence[float]) -> Estimate:
+    """Of values from 0 to 1. As in Agresti and Coull's interval, two of each end are added."""
+    return _padded(values, [0, 0, 1, 1])
 
-    As in Bonett and Price's interval for paired shares, a difference of 1 and one of -1 are added, so that a few rows
-    that all agree prove nothing.
-    """
+
+def difference(pairs: Iterable[tuple[float | None, float | None]]) -> Estimate | None:
+    """The mean of the second less the first, over the same rows. For shares, Bonett and Price's interval."""
     known = [float(second) - float(first) for first, second in pairs if first is not None and second is not None]
-    if not (n := len(known)):
-        return None
-    value, padded = fmean(known), [*known, 1, -1]
-    centre, margin = fmean(padded), _Z * pstdev(padded) / math.sqrt(n + 2)
+    return _padded(known, [1, -1]) if known else None
+
+
+def _padded(values: Sequence[float], padding: Sequence[float]) -> Estimate:
+    """The padding keeps a few rows that all agree from proving anything."""
+    value, padded = fmean(values), [*values, *padding]
+    centre, margin = fmean(padded), _Z * pstdev(padded) / math.sqrt(len(padded))
     low, high = max(centre - margin, min(padded)), min(centre + margin, max(padded))
-    return Estimate(value=value, low=min(low, value), high=max(high, value), n=n)
+    return Estimate(value=value, low=min(low, value), high=max(high, value), n=len(values))
 
 
 def bootstrap(statistic: Callable[[np.ndarray], float], n: int) -> Estimate:
-    """`statistic` takes the indices of rows."""
+    """Of a score from 0 to 1. `statistic` takes the indices of rows."""
     value, rng = statistic(np.arange(n)), np.random.default_rng(0)
     low, high = np.percentile([statistic(rng.integers(n, size=n)) for _ in range(_RESAMPLES)], [2.5, 97.5]).tolist()
-    return Estimate(value=value, low=min(low, value), high=max(high, value), n=n)
+    return Estimate(value=value, low=min(low, value), high=max(high, value), n=n) if low < high else _wilson(value, n)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sprout_hf.data.answers import AnswerKind, as_json, as_label
-from sprout_hf.evaluation.intervals import Estimate, bootstrap, mean, proportion
+from sprout_hf.evaluation.intervals import Estimate, bootstrap, bounded_mean, proportion
 from sprout_hf.storage import Json
 
 NO_LABEL = "(other)"
@@ -38,7 +38,7 @@ def score_answer(prediction: str, answer: str, kind: AnswerKind) -> dict[str, bo
 def summarise(rows: Sequence[Json]) -> dict[str, Estimate | None]:
     """Of scores from 0 to 1. A row may lack some."""
     columns = {name: [row[name] for row in rows if name in row] for name in dict.fromkeys(k for r in rows for k in r)}
-    return {name: proportion(own) if isinstance(own[0], bool) else mean(own, 0, 1) for name, own in columns.items()}
+    return {name: proportion(own) if isinstance(own[0], bool) else bounded_mean(own) for name, own in columns.items()}
 
 
 def score_labels(predictions: Sequence[str], answers: Sequence[str], labels: Sequence[str]) -> tuple[Json, Json]:

@@ -151,7 +151,7 @@ def test_trls_head_gives_what_ours_does(tiny, monkeypatch, method):
 def test_the_cache_grows_as_it_is_used_and_answers_are_bounded(monkeypatch):
     with torch.device("meta"):
         decoder = caches.BatchDecoder(LlamaForCausalLM(LlamaConfig(**LLAMA_1B)), 131_072)
-    monkeypatch.setattr(decoder, "_prefill", lambda prompts, rows, start: torch.zeros(len(prompts), 1))
+    monkeypatch.setattr(decoder, "_prefill", lambda prompts, rows, start=0: torch.zeros(len(prompts), 1))
     decoder.start([[1] * 100])
     assert decoder.keys.nbytes + decoder.values.nbytes < 20e6  # the whole context takes 8.6 GB
 

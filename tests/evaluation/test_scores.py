@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from sprout_hf.data.answers import AnswerKind, without_thought
 from sprout_hf.evaluation.intervals import difference
-from sprout_hf.evaluation.scores import score_answer, score_labels, token_f1
+from sprout_hf.evaluation.scores import score_answer, score_labels, summarise, token_f1
 
 
 def evaluate(*models, **flags):
@@ -62,6 +62,12 @@ def test_label_scores():
     assert scores["macro_f1"]["value"] == pytest.approx((2 / 3 + 1 / 2 + 0) / 3)
     assert scores["macro_f1"]["low"] < scores["macro_f1"]["value"] < scores["macro_f1"]["high"]
     assert scores["majority_baseline"]["value"] == 0.5 and confusion["b"] == {"a": 0, "b": 1, "c": 0, "(other)": 1}
+
+
+def test_rows_that_are_all_right_leave_room_for_doubt():
+    scores = summarise([{"token_f1": 1.0, "exact_match": True}] * 10) | score_labels("ab" * 5, "ab" * 5, "ab")[0]
+    for name in ("token_f1", "exact_match", "macro_f1"):
+        assert scores[name] == {"value": 1, "low": pytest.approx(0.7, abs=0.03), "high": 1, "n": 10}
 
 
 @pytest.mark.parametrize(("gains", "losses"), [(0.1, 0.1), (0.3, 0.05), (0.02, 0)])
