@@ -74,6 +74,10 @@ def blank_lines(count: int) -> str:
 CASES: dict[str, tuple[int, Callable[[int], str]]] = {
     "rows": (20_000, lambda count: f"{PREPARE} {exchanges(count)}"),
     "validation rows": (3_000, lambda count: f"{TRAIN} {exchanges(16)} --validation {exchanges(count, 'v.jsonl')}"),
+    "rows to predict": (
+        5_000,
+        lambda count: f"predict ../model {exchanges(count)} --max_new_tokens 1 --out out.parquet",
+    ),
     "columns": (1_000, columns),
     "turns": (100, turns),
     "turns, all trained": (100, lambda count: turns(count, "--assistant_only_loss")),

@@ -31,6 +31,8 @@ def main(argv: Sequence[str]) -> None:
     choices = [own.strip() for own in (words[0].split(",") if len(words) == 1 else words)]
     if choices and (len(choices) < 2 or len(set(choices)) < len(choices) or not all(choices)):
         parser.error("--choices takes two or more different labels, as in a,b,c")
+    if not args.prediction_column.strip():
+        parser.error("--prediction_column needs a name")
     if choices and (unused := parser.given & {"temperature", "top_k", "top_p", "max_new_tokens", "seed"}):
         parser.error(f"--choices takes the likeliest label, so it has no use for --{min(unused)}")
     requests = Requests(args.file, args.columns, options, task_of(locate(args.model)).get("columns", {}))

@@ -67,6 +67,10 @@ def predict(name: str, requests: Requests, out: Path, job: Predicting, placement
                 bar.update(journal.rows - bar.n)
         if sha256_of(requests.path) != settings["the file"]:
             raise SproutError(f"{requests.path} changed while it was read; delete {journal.path} and start again")
+        if not any("text" in result for result in journal):
+            (first,) = (result["where"] for result in islice(journal, 1))
+            journal.path.unlink()
+            raise SproutError(f"{requests.path} has no usable prompt (first: {first})")
         _write(out, requests, journal, writer, job)
         journal.path.unlink()
     return total

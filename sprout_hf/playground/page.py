@@ -10,7 +10,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling
-from sprout_hf.errors import SproutError, blame
+from sprout_hf.errors import SproutError
 from sprout_hf.playground.arena import Contender, Duel, as_text
 from sprout_hf.playground.votes import Votes
 from sprout_hf.stories.format import story_instruction
@@ -43,7 +43,7 @@ class Page:
         # Another site could point a name of its own at this address.
         only_local = Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
         theme = gr.themes.Base(primary_hue="green", font=["system-ui", "sans-serif"], font_mono=["monospace"])
-        with blame(f"cannot listen on {f'port {port}' if port else 'any port'}", only=OSError):
+        try:
             return self.blocks.launch(
                 server_name="127.0.0.1",
                 server_port=port,
@@ -59,6 +59,10 @@ class Page:
                 css=_CSS,
                 app_kwargs={"middleware": [only_local]},
             )[1]
+        except OSError as error:
+            raise SproutError(
+                f"{f'port {port}' if port else 'every usual port'} is taken; choose another --port"
+            ) from error
 
     def _add_prompt(self) -> None:
         stories = [own.writes_stories for own in self.contenders.values()]

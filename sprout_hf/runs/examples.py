@@ -19,7 +19,7 @@ from sprout_hf.data.records import Row
 from sprout_hf.data.sources import SPLITS, Sources
 from sprout_hf.data.splits import Corpus, Example
 from sprout_hf.data.spool import Spool, features_of
-from sprout_hf.data.tally import Drop, Notes, Tally
+from sprout_hf.data.tally import Drop, Tally
 from sprout_hf.data.task import Task
 from sprout_hf.errors import SproutError
 from sprout_hf.loading.models import CausalLM
@@ -33,6 +33,7 @@ from sprout_hf.trainers.tokens import Sequences, Tokenizing, text_column, worker
 
 logger = logging.getLogger(__name__)
 
+_SAMPLE = "the embedded sample (model-written)"
 _SAMPLE_VALIDATION_FRACTION = 0.15
 _LISTED_DROPS = 1_000_000
 _TRLS_MAX_LENGTH = 1024
@@ -88,6 +89,8 @@ def load_examples(
             examples.share_read = min(1.0, limit / len(found["train"]))
     else:
         _read_splits(examples, open_corpus(data_args, args, tokenizing.encoder, rows), tokenizing, limit)
+        if examples.name == _SAMPLE:
+            examples.notes.clear()  # it is read as it is meant
         if examples.share_read == 1 and (note := fit_to_data(args, examples.tallies["train"], model)):
             examples.notes.append(note)
     if data_args.replay_dataset:
@@ -122,12 +125,9 @@ def open_corpus(
         data = str(options.task.samples[args.purpose])
         if options.validation_fraction is None:
             options.validation_fraction = _SAMPLE_VALIDATION_FRACTION
-    corpus = Corpus(
+    return Corpus(
         [data], args.purpose, _as_the_run_began(options, args), encoder, data_seed(args), workers=workers(args)
     )
-    if rows is None and not options.datasets and options.dataset_name is None:
-        corpus.notes = Notes()  # the sample is read as it is meant
-    return corpus
 
 
 def _as_the_run_began(options: DatasetOptions, args: RecipeConfig) -> DatasetOptions:
@@ -143,7 +143,7 @@ def _data_name(data_args: DatasetOptions, rows: Collection[Row] | None) -> str:
         return "rows in memory"
     if data_args.datasets:
         return " + ".join(public_name(str(own.get("path"))) for own in data_args.datasets)
-    return public_name(data_args.dataset_name) if data_args.dataset_name else "the embedded sample (model-written)"
+    return public_name(data_args.dataset_name) if data_args.dataset_name else _SAMPLE
 
 
 def _read_splits(examples: Examples, corpus: Corpus, tokenizing: Tokenizing, limit: int | None) -> None:

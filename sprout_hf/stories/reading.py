@@ -9,7 +9,7 @@ from sprout_hf.data.messages import as_content, check_exchange, message
 from sprout_hf.data.readers.textfile import TextFile
 from sprout_hf.data.records import Entry, Row, Unusable
 from sprout_hf.data.settings import ReadOptions
-from sprout_hf.data.shapes import Purpose, Shape, read_prompt
+from sprout_hf.data.shapes import TEXT, Purpose, Shape, read_prompt
 from sprout_hf.data.splits import Corpus
 from sprout_hf.data.task import HubFiles, Task
 from sprout_hf.data.values import Fields, as_text, is_blank
@@ -109,6 +109,8 @@ class StoryTask(Task):
         return self._derives(by_default=shape is _STORIES)
 
     def advice(self, shape: Shape, records: Sequence[Row], purpose: Purpose) -> str | None:
+        if purpose == "prompts" and shape is TEXT:
+            return "its texts are taken for stories, and prompts are derived from them"
         instructed = any(not is_blank(record.get(key, "")) for record in records for key in FIELDS)
         asked = self.options.derive_instructions is not None or purpose in ("text", "prompts")
         if shape is not _STORIES or instructed or asked:

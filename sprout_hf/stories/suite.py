@@ -8,6 +8,7 @@ from typing import Literal
 from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.data.splits import Corpus
 from sprout_hf.engine.sampler import Sampling
+from sprout_hf.errors import SproutError
 from sprout_hf.evaluation.prompts import Answer, Prompt, as_prompt
 from sprout_hf.evaluation.suite import Suite, SuiteOptions
 from sprout_hf.loading.devices import Placement
@@ -44,6 +45,11 @@ class EvaluationOptions(SuiteOptions):
 
     def is_for_stories(self) -> bool:
         corpus = self.open_prompts(self.source, keep_duplicates=True)
+        for name, reading in corpus.shapes.items():
+            if reading.advice:  # a text with a label
+                raise SproutError(
+                    f"{name} has no prompts; to score its labels, pass --columns prompt=text,completion=label"
+                )
         examples = corpus.examples("validation" if corpus.sources["validation"] else "train", _TELLING_RECORDS)
         asks = [asks_for_a_story(as_prompt(example.row).instruction) for example in examples]
         return 2 * sum(asks) >= len(asks)

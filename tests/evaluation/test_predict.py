@@ -125,6 +125,7 @@ def test_a_stopped_job_goes_on_to_the_same_file(tiny, labeller, refused, monkeyp
         ({"out": "other.csv"}, "other.csv.partial is in the way"),
         ({"out": "out.xlsx"}, "must end in .csv, .jsonl, .parquet"),
         ({"prediction_column": "id"}, "already has a column 'id'"),
+        ({"columns": "prompt=note"}, "has no usable prompt (first: line 2"),
         ({"choices": "a"}, "two or more"),
         ({"choices": "a,b", "temperature": 1}, "no use for --temperature"),
         ({"sheet": "A"}, "--sheet is for a workbook"),
@@ -132,7 +133,7 @@ def test_a_stopped_job_goes_on_to_the_same_file(tiny, labeller, refused, monkeyp
 )
 def test_what_is_refused_changes_nothing(tiny, refused, flags, cause):
     for name in ("in.csv", "mine.csv", "other.csv.partial"):
-        Path(name).write_text("ID,Ticket\n1,It is broken\n")
+        Path(name).write_text("ID,Ticket,Note\n1,It is broken,\n")
     before, flags = snapshot(), {"columns": "prompt=ticket", "out": "out.csv"} | flags
     assert cause in refused("predict", tiny, "in.csv", **{name: own for name, own in flags.items() if own})
     assert snapshot() == before

@@ -142,6 +142,12 @@ class Agree(evaluate.Metric):
     assert "cannot load the metric" in refused("evaluate", labeller, metric="./absent.py", **flags)
 
 
+def test_labelled_text_is_not_taken_for_stories(tiny, refused):
+    data = write_jsonl("a.jsonl", [{"text": f"The little cat {n}", "label": "ab"[n % 2]} for n in range(4)])
+    columns = refused("evaluate", tiny, prompts=data).split()[-1]
+    assert "macro_f1" in evaluate(tiny, prompts=data, columns=columns)["models"][0]["scores"]
+
+
 def test_the_card_describes_the_users_task(labeller):
     card = (labeller / "README.md").read_text("utf-8")
     assert "Given a `thing`, it answers with its `kind`, which is one of 3 labels: `=thing`, `animal`, `plant`." in card
