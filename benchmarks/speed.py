@@ -22,7 +22,6 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, PAIR_BATCH, STORIES = 16, 8, 256
 STEPS = {"1.6M": 12, "29M": 3}
 PRETRAIN_STEPS = 80
-PREDICTIONS = 600
 REPEATS = 3
 METHODS = ["sft", "dpo", "orpo"]
 RATES = {"adamw_torch_fused": (1e-3, 3e-3, 8e-3), "muon": (3e-3, 8e-3, 2e-2)}
@@ -145,14 +144,23 @@ def _against(count: int, ours: Measurement, stock: Measurement) -> list[str]:
     return [*rates, f"{stock.seconds / ours.seconds:.2f}x", f"{ours.peak_gb:.2f} GB against {stock.peak_gb:.2f} GB"]
 
 
-def predict(bench: Bench) -> Table:
-    common = ("predicting", SMOLLM2, bench.work.messages(PREDICTIONS))
+def predict_labels(bench: Bench) -> Table:
+    return _predict(bench, count=600, tokens=8)
+
+
+def predict_text(bench: Bench) -> Table:
+    return _predict(bench, count=128, tokens=128)
+
+
+def _predict(bench: Bench, count: int, tokens: int) -> Table:
+    common = ("predicting", SMOLLM2, bench.work.messages(count), "--tokens", tokens)
     ours, rows = bench.contender(*common), []
     for size in (64, 128):
         stock = bench.contender(*common, "--pipeline", size)
-        same = [one == other for one, other in zip(ours.log[0]["answers"], stock.log[0]["answers"], strict=True)]
-        rows.append([f"batches of {size}", *_against(len(same), ours, stock), f"{sum(same)} of {len(same)}"])
-    return [["rows/s, SmolLM2-135M", "`sprout predict`", "`pipeline`", "ratio", "peak memory", "same answers"], *rows]
+        same = sum(one == other for one, other in zip(ours.log[0]["answers"], stock.log[0]["answers"], strict=True))
+        rows.append([f"batches of {size}", *_against(count, ours, stock), f"{same} of {count}"])
+    title = f"rows/s, up to {tokens} tokens"
+    return [[title, "`sprout predict`", "`pipeline`", "ratio", "peak memory", "same answers"], *rows]
 
 
 def smollm2(bench: Bench) -> Table:
@@ -201,7 +209,7 @@ def quantized(bench: Bench) -> Table:
 
 FOR_EACH_SIZE: dict[str, Callable[[Bench, str], Table]] = {f.__name__: f for f in (sft, preference, sampling)}
 ONCE: dict[str, Callable[[Bench], Table]] = {
-    f.__name__: f for f in (drop_in, predict, smollm2, optimizers, more_data, quantized)
+    f.__name__: f for f in (drop_in, predict_labels, predict_text, smollm2, optimizers, more_data, quantized)
 }
 
 

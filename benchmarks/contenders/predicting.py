@@ -8,19 +8,17 @@ from transformers import pipeline
 
 from sprout_hf.cli import predict
 
-TOKENS = 8
 
-
-def with_pipeline(model: str, data: Path, batch_size: int) -> list[str]:
+def with_pipeline(model: str, data: Path, tokens: int, batch_size: int) -> list[str]:
     writer = pipeline("text-generation", model, dtype="float32", device="cpu")
     writer.tokenizer.padding_side = "left"
     chats = [[{"role": "user", "content": json.loads(line)["prompt"]}] for line in data.read_text().splitlines()]
-    outputs = writer(chats, batch_size=batch_size, do_sample=False, max_new_tokens=TOKENS)
+    outputs = writer(chats, batch_size=batch_size, do_sample=False, max_new_tokens=tokens)
     return [output[0]["generated_text"][-1]["content"].strip() for output in outputs]
 
 
-def with_command(model: str, data: Path, out: Path) -> list[str]:
-    predict.main([model, data, "--max_new_tokens", TOKENS, "--device", "cpu", "--out", out])
+def with_command(model: str, data: Path, tokens: int, out: Path) -> list[str]:
+    predict.main([model, data, "--max_new_tokens", tokens, "--device", "cpu", "--out", out])
     return [json.loads(line)["prediction"] for line in out.read_text("utf-8").splitlines()]
 
 
@@ -29,14 +27,15 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
+    parser.add_argument("--tokens", type=int, required=True, help="The most in an answer.")
     parser.add_argument("--pipeline", type=int, metavar="BATCH", help="Use Transformers' pipeline.")
     args = parser.parse_args()
     args.out.mkdir()
     (args.out / "run.json").touch()
     if args.pipeline:
-        answers = with_pipeline(args.model, args.data, args.pipeline)
+        answers = with_pipeline(args.model, args.data, args.tokens, args.pipeline)
     else:
-        answers = with_command(args.model, args.data, args.out / "answers.jsonl")
+        answers = with_command(args.model, args.data, args.tokens, args.out / "answers.jsonl")
     (args.out / "metrics.jsonl").write_text(json.dumps({"tokens": 0, "answers": answers}) + "\n")
 
 
