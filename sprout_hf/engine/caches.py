@@ -1,6 +1,7 @@
 """What the sampler decodes with: each takes the prompts, then one token for each row that is still running."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import accumulate, takewhile
 
 import torch
@@ -11,10 +12,12 @@ from transformers import PreTrainedConfig
 from sprout_hf.engine.attention import WithinDocuments, flatten, hidden_states
 from sprout_hf.engine.forward import balanced_groups, micro_batch_tokens, only_last_logits, similar_groups
 from sprout_hf.engine.head import logits_of
-from sprout_hf.loading.models import CausalLM
+from sprout_hf.engine.matmul import PackedWeights, gains_from_packing
+from sprout_hf.loading.models import CausalLM, without_peft
 
 _GROWTH = 128  # positions, at least
 _LEAST_SHARED = 16
+_SHORT_JOB = 16  # steps, which would not repay packing the weights
 _LONGEST_REST = 1024  # its mask grows with its square
 
 
@@ -47,6 +50,7 @@ class BatchDecoder:
     def __init__(self, model: CausalLM, longest: int) -> None:
         self.model, self.device, self.longest = model, model.device, longest
         self.lengths: list[int] = []
+        self._packed, self._steps = PackedWeights(), 0
 
     def _allocate(self, needed: int) -> Tensor:
         layers, heads, head_dim = cache_shape(self.model.config)
@@ -127,7 +131,10 @@ class BatchDecoder:
 
         self.lengths = [length + 1 for length in self.lengths]
         ids = torch.tensor(tokens, device=self.device)[:, None]
-        return logits_of(self.model, hidden_states(self.model, attend, ids, positions[:, None])[:, 0])
+        self._steps += 1
+        packs = self._steps > _SHORT_JOB and gains_from_packing(without_peft(self.model), count)
+        with self._packed if packs else nullcontext():
+            return logits_of(self.model, hidden_states(self.model, attend, ids, positions[:, None])[:, 0])
 
     def remove(self, row: int) -> None:
         """The last row takes this one's place."""

@@ -4,7 +4,7 @@ import torch
 from helpers import tiny_model
 
 from sprout_hf import SproutError
-from sprout_hf.engine import sampler
+from sprout_hf.engine import caches, matmul, sampler
 from sprout_hf.engine.sampler import Sampling, sample
 
 
@@ -43,3 +43,15 @@ def test_a_start_that_all_prompts_share_is_read_once():
     model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: read.append(inputs[0].numel()))
     sample(model, [[*range(50), own, own] for own in range(8)], range(8), Sampling(max_new_tokens=1), ())
     assert sum(read) == 50 + 8 * 2
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_packed_weights_give_the_same_answers(monkeypatch):
+    model, calls, linear, results = tiny_model(), [], matmul.onednn_linear, []
+    monkeypatch.setattr(matmul, "onednn_linear", lambda inputs, weight: calls.append(weight) or linear(inputs, weight))
+    for packs in (False, True):
+        monkeypatch.setattr(caches, "gains_from_packing", lambda model, rows, packs=packs: packs)
+        results.append(sample(model, [[1, 2], [3]], [0, 1], Sampling(max_new_tokens=30), ()))
+    assert len(set(map(id, calls))) == 2 * 7 + 1 < len(calls)  # each matrix was packed once
+    for plain, packed in zip(*results, strict=True):
+        assert packed.tokens == plain.tokens and packed.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
