@@ -25,7 +25,9 @@ def test_every_imported_package_is_declared():
                 imported.add(node.module.partition(".")[0])
     owners = packages_distributions()
     outside = imported - sys.stdlib_module_names - {"sprout_hf"}
-    assert "yaml" in outside and not {name for name in outside if not declared & set(map(normal, owners[name]))}
+    assert "yaml" in outside and not {
+        name for name in outside if not declared & set(map(normal, owners.get(name, [name])))
+    }
 
 
 def test_every_folder_is_packaged():
