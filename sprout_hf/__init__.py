@@ -16,6 +16,8 @@ _HOMES = {
     "SproutSFTTrainer": "training",
     "SproutDPOTrainer": "training",
     "SproutORPOTrainer": "training",
+    "SproutKTOTrainer": "training",
+    "SproutGRPOTrainer": "training",
     "speed_up": "training",
     "SproutError": "errors",
     "nano_path": "assets",

@@ -6,8 +6,16 @@ from typing import ClassVar
 from sprout_hf.runs.settings import ArchitectureArguments, DatasetOptions, ModelArguments
 from sprout_hf.storage import Json
 from sprout_hf.stories.reading import StoryOptions
+from sprout_hf.stories.rewards import StoryRewardOptions
 from sprout_hf.stories.weights import WeightOptions
-from sprout_hf.trainers.configs import DPORecipeConfig, ORPORecipeConfig, PretrainRecipeConfig, SFTRecipeConfig
+from sprout_hf.trainers.methods import (
+    DPORecipeConfig,
+    GRPORecipeConfig,
+    KTORecipeConfig,
+    ORPORecipeConfig,
+    PretrainRecipeConfig,
+    SFTRecipeConfig,
+)
 
 _WEIGHTS = tuple(field.name for field in fields(WeightOptions))
 
@@ -42,9 +50,21 @@ class ORPOArguments(ORPORecipeConfig):
     pass
 
 
+@dataclass
+class KTOArguments(KTORecipeConfig):
+    pass
+
+
+@dataclass
+class GRPOArguments(StoryRewardOptions, GRPORecipeConfig):
+    pass
+
+
 RECIPES: dict[str, tuple[type, ...]] = {
     "sft": (ModelArguments, DataArguments, SFTArguments),
     "dpo": (ModelArguments, DataArguments, DPOArguments),
     "orpo": (ModelArguments, DataArguments, ORPOArguments),
+    "kto": (ModelArguments, DataArguments, KTOArguments),
+    "grpo": (ModelArguments, DataArguments, GRPOArguments),
     "pretrain": (ArchitectureArguments, DataArguments, PretrainArguments),
 }

@@ -28,7 +28,7 @@ from sprout_hf.trainers.schedule import ends_epoch
 
 Cancel = threading.Event | asyncio.Event | None
 
-_METHODS = ("sft", "dpo", "orpo")
+_METHODS = ("sft", "dpo", "orpo", "kto", "grpo")
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Progress:
     learning_rate: float
     tokens_per_second: float
     elapsed: float  # seconds
+    reward: float | None = None  # GRPO's
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Epoch:
     tokens_per_second: float
     model: CausalLM
     tokenizer: PreTrainedTokenizerBase
+    validation_reward: float | None = None  # GRPO's
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Result:
     steps: int
     loss: float | None
     validation_loss: float | None
+    validation_reward: float | None = None
 
 
 def finetune(
@@ -84,7 +87,7 @@ def finetune(
     """Train by iterating over the result, with `for` or `async for`.
 
     `data` is what `--dataset_name` takes, or rows in memory. `settings` are the recipe's other flags, such as
-    `output_dir`, `resume` or `lora_r`. `on_progress` is called after each step, from the training thread.
+    `output_dir`, `resume` or `reward`. `on_progress` is called after each step, from the training thread.
     """
     if method not in _METHODS:
         raise SproutError(f"method must be one of {', '.join(_METHODS)}, not {method!r}")
@@ -171,11 +174,12 @@ class FineTuning:
 
 def _result(run: Run, final: Json | None) -> Result:
     if final:
-        return Result(
-            run.folder, True, final["steps"], final["loss"], final.get("last_validation", {}).get("eval_loss")
-        )
+        last = final.get("last_validation", {})
+        return Result(run.folder, True, final["steps"], final["loss"], last.get("eval_loss"), last.get("eval_reward"))
     state, path = run.trainer.state, next(reversed(list_checkpoints(run.folder)), None)
-    return Result(path, False, state.global_step, _latest(state, "loss"), _latest(state, "eval_loss"))
+    return Result(
+        path, False, state.global_step, *(_latest(state, name) for name in ("loss", "eval_loss", "eval_reward"))
+    )
 
 
 def _latest(state: TrainerState, name: str) -> float | None:
@@ -209,7 +213,7 @@ class _Relay(TrainerCallback):
             speed = (logs["learning_rate"], logs["tokens_per_second"], time.monotonic() - self._began)
             with self.turns.handed_back():
                 try:
-                    self.on_progress(Progress(*position, *losses, *speed))
+                    self.on_progress(Progress(*position, *losses, *speed, logs.get("reward")))
                 except Exception as error:
                     self.failure = error
 
@@ -227,7 +231,7 @@ class _Relay(TrainerCallback):
         if ends_epoch(state) and not self.left.is_set() and not self.failure:
             metrics = {"loss": math.nan, "tokens_per_second": math.nan} | summarise_epoch(state)  # with logging off
             numbers = (metrics["loss"], _latest(state, "eval_loss"), metrics["tokens_per_second"])
-            parts = (self.trainer.model.eval(), self.trainer.processing_class)
+            parts = (self.trainer.model.eval(), self.trainer.processing_class, _latest(state, "eval_reward"))
             with self.turns.handed_back():
                 self.outbox.put(Epoch(math.ceil(state.epoch), state.global_step, *numbers, *parts))
                 self.proceed.acquire()

@@ -6,6 +6,7 @@ NANO = "sprout-nano"
 EXAMPLE_REQUEST = "Write a short story.\nWords: cat, river, brave"  # of the kind that it was trained on
 SAMPLE_STORIES = Path(__file__).with_name("sample-stories.txt")
 SAMPLE_PAIRS = Path(__file__).with_name("sample-pairs.jsonl")
+SAMPLE_PROMPTS = Path(__file__).with_name("sample-prompts.jsonl")
 
 
 def nano_path() -> str:

@@ -27,6 +27,7 @@ _EXPLAINED = {
     *("loss_type", "gradient_accumulation_steps", "activation_checkpointing", "use_cpu", "report_to", "run_name"),
     *("save_steps", "push_to_hub", "hub_private_repo", "hub_model_id", "packing", "trust_remote_code", "use_peft"),
     *("lora_r", "lora_alpha", "lora_target_modules", "load_in_8bit", "load_in_4bit", "dtype", "model_revision"),
+    *("desirable_weight", "undesirable_weight", "num_generations", "max_completion_length", "temperature"),
 }
 
 
@@ -58,6 +59,8 @@ class Parser(HfArgumentParser):
             return None
         if dest in self._switches and "action" not in options:  # Transformers wants a value where the default is None
             options |= {"nargs": "?", "const": True}
+        if options.get("action") == "append":  # one value each time, so that a positional argument may follow
+            options.pop("nargs", None)
         if options.get("type") is Path:  # the shell leaves `--out=~/x` as it is
             options["type"] = lambda text: Path(text).expanduser()
         if "--device" in names:  # its field has another name, since `device` is a property of Transformers' config
@@ -87,13 +90,15 @@ class Parser(HfArgumentParser):
             _set_environment(name, config.pop("env", None) or {})
             strange = [str(key) for key in config if f"--{key}" not in self._option_string_actions or key == "config"]
             problems += [f"{name}: {self._unknown(strange, 'key')}"] if strange else []
-            known = (
-                word for key, value in config.items() if str(key) not in strange for word in self._apply(key, value)
-            )
+            # A flag that can be repeated would add to the config's values.
+            flagged = [own for own in self._actions_in(argv) if isinstance(own, argparse._AppendAction)]
+            kept = [
+                key for key in config if str(key) not in strange and self._actions_in([f"--{key}"])[0] not in flagged
+            ]
+            known = (word for key in kept for word in self._apply(key, config[key]))
             argv = [*known, "--config", name, *argv]
         namespace, unknown = self.parse_known_intermixed_args(argv)
-        actions = (self._option_string_actions.get(word.partition("=")[0]) for word in argv)
-        self.given = {action.dest for action in actions if action}
+        self.given = {action.dest for action in self._actions_in(argv)}
         if flags := [
             word.lstrip("-").split("=")[0] for word in unknown if word.startswith("-") and not word[1:2].isdigit()
         ]:
@@ -107,6 +112,9 @@ class Parser(HfArgumentParser):
                 instances.append(cls(**{name: vars(namespace).pop(name) for name in names}))
         return (*instances, namespace)
 
+    def _actions_in(self, argv: Sequence[str]) -> list[argparse.Action]:
+        return list(filter(None, (self._option_string_actions.get(word.partition("=")[0]) for word in argv)))
+
     def _apply(self, key: str, value: object) -> list[str]:
         """A config's setting becomes flags, so that YAML's `1e-3`, which is a string, is converted as they are.
 
@@ -119,6 +127,8 @@ class Parser(HfArgumentParser):
             value = "no"
         if isinstance(value, list) and value and action.nargs in ("+", "*") and not isinstance(value[0], dict):
             return [f"--{key}", *map(str, value)]
+        if isinstance(value, list) and isinstance(action, argparse._AppendAction):
+            return [f"--{key}={own}" for own in value]
         if value is None and action.dest not in self._optional:
             return []
         takes_anything = action.type not in (int, float) and action.dest not in self._switches

@@ -1,4 +1,4 @@
-"""Check a run before it costs anything: `sprout check [sft|dpo|orpo|pretrain]`, then that recipe's arguments."""
+"""Check a run before it starts: `sprout check [sft|dpo|orpo|kto|grpo|pretrain]`, then the recipe's arguments."""
 
 import sys
 import tempfile
@@ -13,10 +13,14 @@ from sprout_hf.cli.arguments import parse_recipe
 from sprout_hf.cli.console import command, show
 from sprout_hf.data.encoding import Tokens
 from sprout_hf.errors import if_out_of_memory
-from sprout_hf.runs.preflight import estimate_cost, run_checks, sequence_lengths, sequences_of
+from sprout_hf.runs.examples import Examples
+from sprout_hf.runs.preflight import Check, Cost, estimate_cost, run_checks, sequence_lengths, sequences_of
 from sprout_hf.runs.reporting import announce, memory_advice
 from sprout_hf.runs.stage import build_trainer
+from sprout_hf.runs.trial_rollouts import try_rollouts
 from sprout_hf.text import printable
+from sprout_hf.trainers.base import SproutTrainer
+from sprout_hf.trainers.grpo import SproutGRPOTrainer
 
 _RECORDS = 12_000  # read from each split
 
@@ -35,20 +39,12 @@ def main(argv: Sequence[str]) -> None:
         show(f"Only the first {_RECORDS:,} records, about {share:.1%} of the data, were read.")
     if examples.tallies and not any(tally.reasons for tally in examples.tallies.values()):
         show("Nothing would be dropped.")
-
-    print(f"\nAn example, with its trained tokens {_mark('marked')}:\n")  # noqa: T201
-    for sequence in sequences_of(trainer, trainer.train_dataset[0]):
-        print(_highlight(trainer.processing_class, sequence), end="\n\n")  # noqa: T201
-    show(f"Tokens in a row:\n{_histogram(sequence_lengths(trainer, trainer.train_dataset).flatten())}\n")
     with if_out_of_memory(memory_advice(trainer)):
-        checks = run_checks(trainer, examples)
-    for check in checks:
-        show(f"FAILED  {check.name}: {check.problem}" if check.problem else f"ok      {check.name}")
-    if any(check.problem for check in checks):
-        sys.exit(1)
-
-    with if_out_of_memory(memory_advice(trainer)):
-        cost = estimate_cost(trainer, share)
+        cost = (
+            _check_rollouts(trainer, share)
+            if isinstance(trainer, SproutGRPOTrainer)
+            else _check_rows(trainer, examples)
+        )
     minutes = cost.seconds / 60
     duration = (
         f"{minutes / 60:,.1f} h" if minutes > 120 else f"{minutes:.0f} min" if minutes > 2 else f"{cost.seconds:.0f} s"
@@ -57,6 +53,32 @@ def main(argv: Sequence[str]) -> None:
         f"\nEstimate: {cost.steps:,} steps in about {duration}, at {cost.tokens_per_second:,.0f} tokens/s, "
         f"with up to {cost.peak_bytes / 1e9:.1f} GB of memory."
     )
+
+
+def _check_rows(trainer: SproutTrainer, examples: Examples) -> Cost:
+    print(f"\nAn example, with its trained tokens {_mark('marked')}:\n")  # noqa: T201
+    for sequence in sequences_of(trainer, trainer.train_dataset[0]):
+        print(_highlight(trainer.processing_class, sequence), end="\n\n")  # noqa: T201
+    show(f"Tokens in a row:\n{_histogram(sequence_lengths(trainer, trainer.train_dataset).flatten())}\n")
+    _report(run_checks(trainer, examples))
+    return estimate_cost(trainer, examples.share_read)
+
+
+def _check_rollouts(trainer: SproutGRPOTrainer, share_read: float) -> Cost:
+    trial = try_rollouts(trainer, share_read)
+    group = max(trial.groups, key=lambda own: (not own.tied, len(own.scored)))
+    show(f"\nA prompt:\n\n{group.prompt if isinstance(group.prompt, str) else group.prompt[-1]['content']}\n")
+    for name, (reward, text) in zip(("best", "worst"), group.scored[:1] + group.scored[-1:], strict=False):
+        show(f"Its {name} completion, with a reward of {reward:.3g}:\n\n{text}\n")
+    _report(trial.checks)
+    return trial.cost
+
+
+def _report(checks: Sequence[Check]) -> None:
+    for check in checks:
+        show(f"FAILED  {check.name}: {check.problem}" if check.problem else f"ok      {check.name}")
+    if any(check.problem for check in checks):
+        sys.exit(1)
 
 
 def _mark(text: str) -> str:

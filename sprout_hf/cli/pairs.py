@@ -1,4 +1,4 @@
-"""Sample several stories for each prompt, score them, and write the best against the worst as preference data."""
+"""Sample several answers for each prompt, score them, and write the best against the worst as preference data."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +23,6 @@ def main(argv: Sequence[str]) -> None:
     options, sampling, placement, args = parser.parse(argv)
     tune_process()
     counts = make_pairs(args.model, args.prompts, args.out, options, sampling, args.seed, args.overwrite, placement)
-    show(f"Wrote {counts['pairs']} pairs to {args.out}. The stories' mean reward was {counts['mean_reward']:.2f}.")
+    show(f"Wrote {counts['pairs']} pairs to {args.out}. The answers' mean reward was {counts['mean_reward']:.2f}.")
     if counts["skipped"]:
-        show(f"Skipped {counts['skipped']} prompts whose stories were tied or never ended.")
+        show(f"Skipped {counts['skipped']} prompts whose answers were tied or never ended.")

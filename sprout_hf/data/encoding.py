@@ -141,6 +141,14 @@ class Encoder:
                 self.check(turn["content"])
             return self.text(self.chat.prompt(messages, row or {}))
 
+    def request(self, row: Row, notes: list[Note]) -> Tokens:
+        """A row's prompt, if it leaves room for an answer."""
+        ids = self.text(text := self.chat.prompt(row["prompt"], row))
+        if len(ids) + 1 >= self.max_length:
+            raise Unusable(f"its {len(ids)} tokens leave no room under the limit of {self.max_length}", "over_context")
+        notes += omissions(self.chat, row["prompt"], row, text)
+        return Tokens(np.array(ids, np.int32), np.zeros(len(ids), np.float32))
+
     def plain_prompt(self, text: str) -> list[int]:
         with _refusing_prompt():
             self.check(text)

@@ -17,6 +17,7 @@ _KINDS: dict[Purpose, tuple[Kind, ...]] = {
     "any": ("preference", "supervised", "text"),
     "supervised": ("supervised", "text"),
     "preference": ("preference",),
+    "unpaired": ("preference", "supervised"),
     "text": ("supervised", "text"),
     "prompts": ("preference", "supervised", "text", "prompt"),
 }
@@ -105,7 +106,13 @@ class Reading:
 
 
 def recognise(
-    name: str, records: Sequence[Row], columns: Columns, purpose: Purpose, more: Sequence[Shape], keeps_text: bool
+    name: str,
+    records: Sequence[Row],
+    columns: Columns,
+    purpose: Purpose,
+    more: Sequence[Shape],
+    keeps_text: bool,
+    for_reward: bool = False,
 ) -> Reading:
     """How to read the file `name`, from its first `records`. With `keeps_text`, no text is a transcript."""
     found = list(dict.fromkeys(key for record in records for key in record))
@@ -121,6 +128,9 @@ def recognise(
         raise SproutError(f"{name} has prompts and no answers: its only key is {keys}")
     if not fitting:
         flag = "prompt=A,chosen=B,rejected=C" if purpose == "preference" else _guess_columns(records)
+        flag = {"unpaired": "prompt=A,completion=B,label=C", "prompts": flag.removesuffix(",completion=B")}.get(
+            purpose, flag
+        )
         raise SproutError(f"{name}: no usable shape has the keys {keys}; name the columns with --columns {flag}")
     best, *rivals = [shape for shape in fitting if shape.rank == fitting[0].rank]
     if best.kind != "preference" and (chosen := [shape for shape in fitting if "chosen" in shape.keys]):
@@ -128,6 +138,8 @@ def recognise(
         best, rivals = next((own for own in fitting if "output" in own.keys and own.rank < 3), chosen[0]), []
     if purpose != "text" and not columns.mapping:
         _refuse_lost_answer(name, rows, best, columns)
+    if for_reward:  # it gets every candidate for the answer
+        rivals = [shape for shape in rivals if shape.keys[0] != best.keys[0]]
     if rivals:
         flags = [_flag(_naming(shape, found)) for shape in (best, rivals[0])]
         raise SproutError(
@@ -137,6 +149,11 @@ def recognise(
 
     labels = [row["label"] for row in rows if not is_blank(row.get("label", ""))]
     flags_alone = bool(labels) and all(as_flag(label) is not None for label in labels)
+    if purpose == "unpaired" and best.kind != "preference" and not flags_alone:
+        raise SproutError(
+            f"{name} has neither pairs nor a label of true or false among {keys}; "
+            "name one with --columns prompt=A,completion=B,label=C"
+        )
     advice = None
     if labels and best is shapes.TEXT and purpose != "text":
         advice = (

@@ -11,7 +11,7 @@ from sprout_hf.data.transcripts import transcript_messages, waiting_prompt
 from sprout_hf.data.values import Fields, as_structure, as_text, is_blank
 
 Kind = Literal["preference", "supervised", "text", "prompt"]  # what a shape gives; a "prompt" has no answer
-Purpose = Literal["any", "supervised", "preference", "text", "prompts"]  # what the rows are read for
+Purpose = Literal["any", "supervised", "preference", "unpaired", "text", "prompts"]  # what the rows are read for
 
 CONVERSATIONS = ("messages", "conversations", "conversation", "contents", "chat", "dialog", "dialogue")
 PROMPTS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "input", "inputs")
@@ -193,6 +193,12 @@ def read_request(fields: Fields) -> Row:
     if turns[-1]["role"] == "assistant":
         turns = _supervised(turns)["prompt"]
     return {"prompt": check_exchange(turns), **_for_the_template(fields)}
+
+
+def has_text_prompt(record: Row, prompt: list[Message]) -> bool:
+    """Whether `prompt` was written as one string, and not as messages."""
+    written = record.get(Fields(record, set()).first(*_ANY_PROMPT) or "")
+    return isinstance(written, str) and written.strip() in prompt[-1]["content"]
 
 
 def _is_conversation(key: str, row: Row) -> bool:

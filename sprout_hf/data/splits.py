@@ -7,21 +7,23 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 
 from sprout_hf.data import version_1
+from sprout_hf.data.answers import answer_of
+from sprout_hf.data.cases import SOURCE, Case
 from sprout_hf.data.encoding import Encoder, TextCheck, Tokens
 from sprout_hf.data.files import Source, memory_source
 from sprout_hf.data.holdout import HEAD_ROWS, Holdout, text_hash
 from sprout_hf.data.recognition import Columns, Reading, recognise
-from sprout_hf.data.records import Note, Record, Row, Unusable
+from sprout_hf.data.records import Note, Record, Row, Unusable, as_written, normal_key
 from sprout_hf.data.settings import ReadOptions
-from sprout_hf.data.shapes import Purpose
+from sprout_hf.data.shapes import Purpose, has_text_prompt, read_request
 from sprout_hf.data.sources import SPLITS, Sources, find_sources
 from sprout_hf.data.tally import Drop, Notes, Tally
-from sprout_hf.data.values import strings_in
+from sprout_hf.data.values import Fields, strings_in
 from sprout_hf.data.workers import parallel_map, usable_cores
 from sprout_hf.errors import SproutError
 from sprout_hf.progress import progress_bar
@@ -65,7 +67,10 @@ class Corpus:
         seed: int = 0,
         splits: Sequence[str] = SPLITS,
         workers: int | None = None,
+        for_reward: bool = False,
     ) -> None:
+        """`for_reward` gives each prompt its `Case`."""
+        self.for_reward, self._column_names = for_reward, dict[str, None]()
         self.purpose, self.options, self.encoder, self.seed = purpose, options or self.default_options(), encoder, seed
         self.task = task = self.options.task
         self.tallies, self.notes = {split: Tally() for split in SPLITS}, Notes()
@@ -161,7 +166,9 @@ class Corpus:
             raise SproutError(f"{source.name} is empty")
         if not rows and isinstance(first := records[0].value, Unusable):
             raise SproutError(f"{source.name}: no usable row; line {records[0].line}: {first.cause}")
-        reading = recognise(source.name, rows, self.columns, self.purpose, self.task.shapes, self.options.as_version_1)
+        self._column_names |= dict.fromkeys(name for row in rows for name in as_written(row))
+        rules = (self.purpose, self.task.shapes, self.options.as_version_1, self.for_reward)
+        reading = recognise(source.name, rows, self.columns, *rules)
         if advice := reading.advice or self.task.advice(reading.shape, rows, self.purpose):
             self.notes.add_to_file(source.name, Note(advice))
         return reading
@@ -188,7 +195,14 @@ class Corpus:
     def _convert(self, record: Record, unused: set[str]) -> Row:
         if not isinstance(record.value, dict):
             raise record.value if isinstance(record.value, Unusable) else TypeError(record)
-        row = self.shapes[record.file].convert(record.value, unused)
+        try:
+            row = self.shapes[record.file].convert(record.value, unused)
+        except Unusable:
+            if not self.for_reward or self.shapes[record.file].shape.kind == "text":
+                raise
+            row = read_request(Fields(self.columns.rename(record.value)[0], unused))  # a reward needs no answer
+        if self.for_reward:
+            unused -= {name for name in unused if name.startswith("column ")}
         self._check("\n".join(strings_in(row)))
         return version_1.tidied(row) if self.options.as_version_1 else row
 
@@ -244,14 +258,30 @@ class Corpus:
             try:
                 if self._excluded and _identity(self.task.origin(whole)) in self._excluded:
                     raise Unusable("it is in the excluded file", "excluded")
-                outcome.identity = _identity(row)
-                outcome.results = [self._example(own, outcome.notes) for own in self._final_rows(row, expand, outcome)]
+                outcome.identity, rows = _identity(row), self._final_rows(row, expand, outcome)
+                if self.for_reward:
+                    rows = [own | self._case(record, own, derived="text" in row).as_columns() for own in rows]
+                    outcome.identity = _identity({"rows": [own | {SOURCE: ""} for own in rows]})
+                outcome.results = [self._example(own, outcome.notes) for own in rows]
             except Unusable as problem:
                 outcome.results = [problem]
             outcomes.append(outcome)
         return outcomes
 
+    def _case(self, record: Record, row: Row, derived: bool) -> Case:
+        value, source = cast(Row, record.value), f"{record.file}, line {record.line}"
+        written = self._column_names | as_written(value)
+        if derived or self.shapes[record.file].shape in self.task.shapes:
+            read = ("text", *self.task.columns, *self.task.aliases)
+            others = {name: cell for name, cell in written.items() if normal_key(name) not in read}
+            return Case(others | {"prompt": row["prompt"][-1]["content"]}, True, answer_of(row), source)
+        return Case(written, has_text_prompt(self.columns.rename(value)[0], row["prompt"]), answer_of(row), source)
+
     def _final_rows(self, row: Row, expand: Expand, outcome: _Outcome) -> list[Row]:
+        if self.purpose == "unpaired":
+            if len(row.get("completion", ())) > 1:
+                outcome.notes.append(Note("its label counts for the last answer, and not for the tool calls before it"))
+            return _unpaired(row)
         if self.purpose != "any" and not row.pop("label", True):
             if self.purpose != "prompts":
                 raise Unusable("its answer is labelled false", "labelled_false")
@@ -264,10 +294,19 @@ class Corpus:
 
     def _example(self, row: Row, notes: list[Note]) -> Example | Unusable:
         try:
+            if self.encoder and self.for_reward:
+                return Example(row, (self.encoder.request(row, notes),))
             encoded = self.encoder and self.purpose not in ("text", "prompts")
             return Example(row, self.encoder.row(row, notes) if self.encoder and encoded else ())
         except Unusable as problem:
             return problem
+
+
+def _unpaired(row: Row) -> list[Row]:
+    if "label" in row:
+        return [row]
+    shared = {name: value for name, value in row.items() if name not in ("chosen", "rejected")}
+    return [shared | {"completion": row[side], "label": side == "chosen"} for side in ("chosen", "rejected")]
 
 
 def _identity(row: Row) -> int:

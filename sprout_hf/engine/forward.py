@@ -16,6 +16,8 @@ from sprout_hf.engine.head import Head, Scores, score_logits
 from sprout_hf.loading.models import CausalLM, without_peft
 from sprout_hf.progress import progress_bar
 
+_HELD_BYTES = 2 << 30
+
 
 def unpadded_scores(model: CausalLM, documents: Sequence[Document], head: Head, keep_probs: bool = True) -> Scores:
     """The scores of one micro-batch. The model must have passed `enable_unpadded`."""
@@ -72,13 +74,23 @@ def micro_batch_tokens(model: CausalLM, training: bool = False) -> int:
     config = model.config.get_text_config()
     if model.device.type == "cpu":
         return 1024 if config.hidden_size <= 256 else 512
-    bytes_per_token = 64 * config.hidden_size * config.num_hidden_layers + 12 * config.vocab_size
+    bytes_per_token = _activation_bytes(model) + 12 * config.vocab_size
     memory = torch.cuda.get_device_properties(model.device).total_memory if model.device.type == "cuda" else 8 << 30
     # A trained weight also has a gradient, a micro-batch's gradient, and Adam's two moments.
     taken = sum(
         own.numel() * (20 if own.requires_grad and training else own.element_size()) for own in model.parameters()
     )
     return int(np.clip((memory - taken) // 3 // bytes_per_token, 256, 65_536))
+
+
+def held_tokens(model: CausalLM) -> int:
+    """How many tokens' activations may wait for a backward pass. A GPU's micro-batch is already sized to its memory."""
+    return _HELD_BYTES // _activation_bytes(model) if model.device.type == "cpu" else 0
+
+
+def _activation_bytes(model: CausalLM) -> int:
+    config = model.config.get_text_config()
+    return 64 * config.hidden_size * config.num_hidden_layers
 
 
 def balanced_groups(sizes: Sequence[int], budget: int, multiple: int = 1) -> list[list[int]]:

@@ -7,11 +7,12 @@ from itertools import accumulate
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from sprout_hf.data.encoding import Document
-from sprout_hf.engine.forward import balanced_groups, scores_from_trl, unpadded_scores
+from sprout_hf.engine.forward import balanced_groups, held_tokens, scores_from_trl, unpadded_scores
 from sprout_hf.engine.head import Head, Scores, join
 from sprout_hf.engine.lanes import count_lanes, in_lanes
 
@@ -31,8 +32,8 @@ class _Lane:
 class MicroBatches:
     """With `slopes`, each micro-batch's backward pass follows its forward pass at once, and frees its activations.
 
-    Without, they all wait for `backward`. With no `parameters`, nothing is differentiated. With `trls_forward`, its
-    head is used.
+    Without, they wait for `backward`, and those beyond `held_tokens` run again then. With no `parameters`,
+    nothing is differentiated. With `trls_forward`, its head is used.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class MicroBatches:
         starts = [0, *accumulate(len(document.weights) for document in documents)]
         spans = [np.concatenate([np.arange(starts[i], starts[i + 1]) for i in group]) for group in groups]
         places = [torch.from_numpy(span).to(model.device) for span in spans]
+        self._held = max(1, held_tokens(model) // head.chunk_tokens // count)  # micro-batches in each lane
         self._weights = torch.from_numpy(np.concatenate([document.weights for document in documents])).to(model.device)
         self._lanes = [_Lane(groups[lane::count], places[lane::count]) for lane in range(min(count, len(groups)))]
 
@@ -82,15 +84,21 @@ class MicroBatches:
         for group, places in zip(lane.groups, lane.places, strict=True):
             self.before_each()
             with torch.set_grad_enabled(bool(self.parameters)):
-                documents, keep_probs = [self.documents[i] for i in group], self.slopes is not None or not lane.scores
-                if self.trls_forward:
-                    scores = scores_from_trl(self.trls_forward, documents, self.head, self.model.device)
+                documents = [self.documents[i] for i in group]
+                if self.parameters and not self.slopes and len(lane.scores) >= self._held:
+                    alone = len(self._lanes) == 1  # lanes have no dropout, and must leave the random state alone
+                    scores = checkpoint(self._score, documents, True, use_reentrant=False, preserve_rng_state=alone)
                 else:
-                    scores = unpadded_scores(self.model, documents, self.head, keep_probs)
+                    scores = self._score(documents, keep_probs=self.slopes is not None or not lane.scores)
             if self.slopes:
                 self._differentiate(lane, [scores], [self.slopes(scores["log_probs"].detach(), self._weights[places])])
                 scores = {name: values.detach() for name, values in scores.items()}
             lane.scores.append(scores)
+
+    def _score(self, documents: list[Document], keep_probs: bool) -> Scores:
+        if self.trls_forward:
+            return scores_from_trl(self.trls_forward, documents, self.head, self.model.device)
+        return unpadded_scores(self.model, documents, self.head, keep_probs)
 
     def _differentiate(self, lane: _Lane, scores: list[Scores], slopes: list[Tensor]) -> None:
         with torch.autocast(self.model.device.type, enabled=False):  # a backward pass is never autocast

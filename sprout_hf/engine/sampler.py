@@ -19,6 +19,7 @@ from sprout_hf.progress import progress_bar
 DEFAULT_NEW_TOKENS = 1024
 _CACHE_BYTES = 2 << 30
 _MAX_ROWS = 256
+_TOKENS_SHOWN = 500
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,10 @@ def sample(
     """
     completions: dict[int, Completion] = {}
     with progress_bar("Sampling", len(prompts), "answer") if bar is None else nullcontext(bar) as shown:
-        for row, completion in decode(model, prompts, seeds, sampling, stop_tokens):
+        for count, (row, completion) in enumerate(decode(model, prompts, seeds, sampling, stop_tokens), 1):
             completion.stopped |= bool(on_token and on_token(row, completion.tokens))
+            if count % _TOKENS_SHOWN == 0:  # long answers all end late, so their count alone would stand still
+                shown.set_postfix_str(f"{count:,} tokens")
             if completion.done:
                 completions[row] = completion
                 shown.update()

@@ -7,13 +7,16 @@ from dataclasses import dataclass, field
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
+from sprout_hf.data.cases import Case
+from sprout_hf.data.messages import message
 from sprout_hf.data.records import Message, Row
 from sprout_hf.data.shapes import TEMPLATE_COLUMNS
 from sprout_hf.data.sources import SPLITS
 from sprout_hf.data.splits import Corpus
 from sprout_hf.engine.sampler import Sampling, sample
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.models import CausalLM, encoder_of, stop_tokens
+from sprout_hf.loading.models import CausalLM, answer_ends, encoder_of, stop_tokens
+from sprout_hf.rewards.calling import Attempt
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +27,7 @@ class Prompt:
     answer: list[Message] | None = None  # the data's own, if it has one
     for_template: Row = field(default_factory=dict)  # its tools, documents and `chat_template_kwargs`
     rejected: list[Message] | None = None
+    case: Case = field(default_factory=Case)
 
     def row(self, **answers: list[Message]) -> Row:
         return {"prompt": self.messages, **answers, **self.for_template}
@@ -38,6 +42,7 @@ class Answer:
     text: str
     ended: bool
     seed: list[int]
+    ids: list[int] = field(default_factory=list)
 
 
 def read_rows(corpus: Corpus, split: str) -> Iterator[Row]:
@@ -56,7 +61,14 @@ def read_rows(corpus: Corpus, split: str) -> Iterator[Row]:
 
 def as_prompt(row: Row) -> Prompt:
     for_template = {key: row[key] for key in TEMPLATE_COLUMNS if key in row}
-    return Prompt(row["prompt"], row.get("completion") or row.get("chosen"), for_template, row.get("rejected"))
+    answer = row.get("completion") or row.get("chosen")
+    return Prompt(row["prompt"], answer, for_template, row.get("rejected"), Case.of(row))
+
+
+def as_attempt(prompt: Prompt, answer: Answer, tokenizer: PreTrainedTokenizerBase) -> Attempt:
+    """As in TRL, a reward sees no special tokens."""
+    text = str(tokenizer.decode(answer.ids, skip_special_tokens=True))
+    return Attempt(prompt.messages, [message("assistant", text)], answer.ids, answer.ended, prompt.case)
 
 
 def fitting(prompts: Sequence[Prompt], model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> list[Prompt]:
@@ -88,10 +100,8 @@ def write_answers(
     encoder, stops = encoder_of(model, tokenizer), stop_tokens(model, tokenizer)
     ids = [tokens for prompt in prompts for tokens in [encoder.prompt(prompt.messages, prompt.for_template)] * each]
     seeds = [[seed, first + index, draw] for index in range(len(prompts)) for draw in range(each)]
-    answers = []
+    answers, ends = [], answer_ends(model, tokenizer)
     for completion, own_seed in zip(sample(model, ids, seeds, sampling, stops, bar=bar), seeds, strict=True):
         text = tokenizer.decode(completion.tokens[:-1] if completion.stopped else completion.tokens)
-        # A base model's <|endoftext|> stops the sampling, but it is not the end of an answer.
-        plain_end = completion.tokens[-1] == encoder.separator != tokenizer.eos_token_id
-        answers.append(Answer(str(text), completion.stopped and not plain_end, own_seed))
+        answers.append(Answer(str(text), completion.tokens[-1] in ends, own_seed, completion.tokens))
     return [answers[start : start + each] for start in range(0, len(answers), each)]

@@ -14,6 +14,8 @@ Rows = Mapping[str, tuple[str, str]]  # by a score's name: its label and its for
 
 _SHARE = "{:.0%}"
 _ANSWERS: Rows = {
+    "reward": ("reward", "{:.2f}"),
+    "rewards/": ("  ", "{:.2f}"),
     "chosen_wins": ("chosen answer wins", _SHARE),
     "chosen_wins_per_token": ("the same, per token", _SHARE),
     "exact_match": ("exact match", _SHARE),

@@ -14,16 +14,17 @@ from sprout_hf.data.settings import FileOptions, ReadOptions
 from sprout_hf.data.splits import Corpus
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, blame
-from sprout_hf.evaluation.intervals import difference
+from sprout_hf.evaluation.intervals import Estimate, difference, mean, proportion
 from sprout_hf.evaluation.losses import base_loss, chosen_wins, instruction_loss, judge_loss
 from sprout_hf.evaluation.metrics import NamedMetric
-from sprout_hf.evaluation.prompts import Answer, Prompt, as_prompt, fitting, read_rows, write_answers
+from sprout_hf.evaluation.prompts import Answer, Prompt, as_attempt, as_prompt, fitting, read_rows, write_answers
 from sprout_hf.evaluation.report import Layout
 from sprout_hf.evaluation.scores import score_answer, score_labels, summarise
 from sprout_hf.loading.devices import Placement
 from sprout_hf.loading.models import load_placed, weights_hash
 from sprout_hf.loading.names import locate
 from sprout_hf.options import option
+from sprout_hf.rewards.options import RewardOptions, Rewards
 from sprout_hf.runs.aftermath import VALIDATION_FILE, count_trained
 from sprout_hf.storage import Json, public_name
 
@@ -34,7 +35,7 @@ _SHORT_ANSWER = 5  # words
 
 
 @dataclass
-class SuiteOptions(FileOptions):
+class SuiteOptions(FileOptions, RewardOptions):
     prompts: str | None = option(None, "The data to evaluate on: its validation split if it has one, and else all.")
     stories: str | None = option(None, "Plain text for the base loss. For stories, by default the data's own.")
     num_prompts: int = option(200, "How many rows to take from the start.")
@@ -57,7 +58,9 @@ class SuiteOptions(FileOptions):
     def open_prompts(self, name: str, keep_duplicates: bool) -> Corpus:
         names = ("columns", "dataset_config", "dataset_test_split", "sheet", "encoding", "quoting")
         options = replace(self.reading(), keep_duplicates=keep_duplicates, **{own: getattr(self, own) for own in names})
-        return Corpus([name], "prompts", options, seed=self.seed, splits=["validation"])
+        return Corpus(
+            [name], "prompts", options, seed=self.seed, splits=["validation"], for_reward=bool(self.named_rewards)
+        )
 
 
 class Suite:
@@ -86,6 +89,11 @@ class Suite:
         self.metrics = [NamedMetric(name, self.kind.labels) for name in options.metric or ()]
         for metric in self.metrics:
             metric(self.answers, self.answers)  # one that cannot be used should not wait for the models
+        self.rewards = None
+        if options.named_rewards:
+            self.rewards = Rewards(options, [own.instruction for own in self.answered], self.answered[0].case)
+        elif options.reward_weights:
+            raise SproutError("--reward_weights needs --reward")
         self.judge = load_placed(options.judge, self.placement) if options.judge else None
 
     def open(self) -> tuple[str, Corpus]:
@@ -100,6 +108,8 @@ class Suite:
     @property
     def main_score(self) -> str:
         """The one that models are told apart by."""
+        if self.rewards:
+            return "reward"
         if any(prompt.rejected for prompt in self.prompts):
             return "chosen_wins"
         short = all(len(answer.split()) <= _SHORT_ANSWER for answer in self.answers)
@@ -132,6 +142,13 @@ class Suite:
             sample["score"] |= won
         scores = result["scores"] = summarise(wins) | result["scores"]
         both = [(without_thought(own.text), _answer(prompt)) for prompt, own in zip(prompts, written, strict=True)]
+        if self.rewards:
+            totals, each = self.rewards([as_attempt(*own, tokenizer) for own in zip(prompts, written, strict=True)])
+            columns = {"reward": totals} | {f"rewards/{name}": own for name, own in each.items() if len(each) > 1}
+            scores |= {name: _mean_reward(values) for name, values in columns.items()}
+            for index, sample in enumerate(result["samples"]):
+                sample["score"].pop("reward", None)
+                sample["score"] |= {name: own[index] for name, own in columns.items() if own[index] is not None}
         for metric in self.metrics:
             scores |= metric([text for text, answer in both if answer], [answer for _, answer in both if answer])
         if self.judge:
@@ -154,6 +171,7 @@ class Suite:
             result["differences"] = _differences(results[0], result)
         settings = asdict(self.sampling) | asdict(self.options) | {"prompts": self.source}
         settings |= {key: public_name(settings[key]) for key in ("prompts", "stories", "judge") if settings[key]}
+        settings |= {"reward": self.options.reward_settings(), "reward_funcs": None}
         settings["metric"] = [metric.name for metric in self.metrics]
         hashes = {"prompts": content_hash([own.messages for own in self.prompts]), "stories": content_hash(self.texts)}
         return {"settings": settings, "data_sha256": hashes, "main_score": self.main_score, "models": list(results)}
@@ -179,6 +197,12 @@ class Suite:
 
 def content_hash(content: object) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def _mean_reward(values: Sequence[float | None]) -> Estimate | None:
+    """One that is only ever 0 or 1 is a share, whose interval holds at the ends too."""
+    given = [value for value in values if value is not None]
+    return proportion(map(bool, given)) if set(given) <= {0, 1} else mean(given)
 
 
 def _answer(prompt: Prompt) -> str | None:

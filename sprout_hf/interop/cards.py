@@ -10,7 +10,14 @@ from sprout_hf.markdown import code, table
 from sprout_hf.storage import Json, read_json
 
 RUN_FILE = "run.json"
-_METHODS = {"pretrain": "pretraining", "sft": "supervised fine-tuning", "dpo": "DPO", "orpo": "ORPO"}
+_METHODS = {
+    "pretrain": "pretraining",
+    "sft": "supervised fine-tuning",
+    "dpo": "DPO",
+    "orpo": "ORPO",
+    "kto": "KTO",
+    "grpo": "GRPO",
+}
 
 
 def task_of(model: str | Path) -> Json:
@@ -37,9 +44,16 @@ def model_card(record: Json, repo: str | None = None, base: str | None = None) -
         tags=["sprout-hf", "trl", record["method"]],
     )
     measured = [["steps", f"{results['steps']:,}"], ["training loss, last epoch", f"{results['loss']:.4f}"]]
+    if "reward" in results:
+        measured.append(["training reward, last epoch", f"{results['reward']:.4f}"])
     for key, last in results.get("last_validation", {}).items():
         if key.startswith("eval_") and isinstance(last, float | int) and key in results["first_validation"]:
-            measured.append([f"validation {key[5:]}", f"{results['first_validation'][key]:.4f} → {last:.4f}"])
+            measured.append(
+                [
+                    f"validation {key[5:] if re.fullmatch(r'[a-z_/]+', key) else code(key[5:])}",
+                    f"{results['first_validation'][key]:.4f} → {last:.4f}",
+                ]
+            )
     measured.append(["time", f"{results['seconds']:,.0f} s on {record['device']}"])
     measured.append(["speed", f"{results['tokens_per_second']:,.0f} tokens/s"])
     counts = [

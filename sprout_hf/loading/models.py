@@ -158,6 +158,12 @@ def stop_tokens(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> list[int
     return [token for token in dict.fromkeys(ids) if token is not None]
 
 
+def answer_ends(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    """A base model's <|endoftext|> stops the sampling, but it is not the end of an answer."""
+    separator = tokenizer.get_added_vocab().get("<|endoftext|>")
+    return {token for token in stop_tokens(model, tokenizer) if token != separator or token == tokenizer.eos_token_id}
+
+
 def complete_stop_tokens(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> None:
     """Make generation stop where the chat template ends a turn, which a base model's config may not know."""
     ends = []

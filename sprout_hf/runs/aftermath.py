@@ -12,6 +12,7 @@ import numpy as np
 from datasets import Dataset
 
 from sprout_hf.data.answers import AnswerKind, answer_of
+from sprout_hf.data.cases import CASE, Case
 from sprout_hf.data.holdout import text_hash
 from sprout_hf.data.records import Row
 from sprout_hf.data.shapes import TEMPLATE_COLUMNS
@@ -41,7 +42,7 @@ def keep_rows(folder: Path, examples: Examples, base: str | None) -> None:
     if not len(trained := _fingerprints(_exchanges(examples.train))):
         return
     np.save(folder / TRAINED_FILE, np.union1d(trained, _trained_by(base) if base else trained))
-    if rows := list(islice(_exchanges(examples.validation), _KEPT_ROWS)):
+    if rows := [own.get(CASE, own) for own in islice(_exchanges(examples.validation), _KEPT_ROWS)]:
         lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
         (folder / VALIDATION_FILE).write_text("".join(lines), "utf-8")
 
@@ -51,22 +52,34 @@ def count_trained(model: str, rows: Iterable[Row]) -> int:
     return int(np.isin(_fingerprints(rows), _trained_by(model)).sum())
 
 
-def evaluation_command(folder: Path, base: str | None) -> str | None:
+def evaluation_command(folder: Path, base: str | None, record: Json) -> str | None:
     if not base or not (folder / TRAINED_FILE).exists():
         return None
     models: list[object] = [folder]
     with suppress(SproutError):
         models = [base, folder] if load_tokenizer(base).chat_template else models
     prompts = folder / VALIDATION_FILE if (folder / VALIDATION_FILE).exists() else "YOUR_TEST_FILE"
-    return shlex.join(map(str, ["sprout", "evaluate", *models, "--prompts", prompts, "--out", folder / "report.json"]))
+    flags = ["--prompts", prompts, *(_reward_flags(record) if record["method"] == "grpo" else ())]
+    return shlex.join(map(str, ["sprout", "evaluate", *models, *flags, "--out", folder / "report.json"]))
+
+
+def _reward_flags(record: Json) -> list[object]:
+    """Its held-out rows are kept as the file had them, for the reward."""
+    settings, columns = record["settings"], (record["task"] or {}).get("columns")
+    flags: list[object] = [word for name in settings["reward"] or () for word in ("--reward", name)]
+    flags += ["--reward_weights", *settings["reward_weights"]] if settings["reward_weights"] else []
+    flags += ["--columns", ",".join(map("=".join, columns.items()))] if columns else []
+    return [*flags, "--max_new_tokens", settings["max_completion_length"]]
 
 
 def _exchanges(dataset: object) -> Iterator[Row]:
     if isinstance(dataset, Dataset) and "prompt" in dataset.column_names:
         for row in dataset:
             own = {name: row[name] for name in _COLUMNS if row.get(name)}
+            if row.get("label") is False:  # no answer to measure against
+                own.pop("completion", None)
             if "prompt" in own and all(_is_chat(own[name]) for name in own.keys() - set(TEMPLATE_COLUMNS)):
-                yield own
+                yield own | {CASE: Case.of(row).record} if row.get(CASE) else own
 
 
 def _is_chat(turns: object) -> bool:

@@ -57,10 +57,15 @@ def newest_complete(folder: Path) -> Path | None:
     return None
 
 
+def badness(validation: dict[str, float]) -> float:
+    """GRPO's loss says nothing of how good the model is."""
+    return -validation["eval_reward"] if "eval_reward" in validation else validation["eval_loss"]
+
+
 def best_of(checkpoints: Iterable[Path], state: TrainerState) -> Path | None:
     if state.best_model_checkpoint:
         return next((own for own in checkpoints if own.name == Path(state.best_model_checkpoint).name), None)
-    losses = {line["step"]: line["eval_loss"] for line in state.log_history if "eval_loss" in line}
+    losses = {line["step"]: badness(line) for line in state.log_history if "eval_loss" in line}
     validated = [checkpoint for checkpoint in checkpoints if step_of(checkpoint) in losses]
     return min(validated, key=lambda checkpoint: losses[step_of(checkpoint)], default=None)
 
@@ -80,7 +85,7 @@ def _holds_only_ours(checkpoint: Path, run: str) -> bool:
 
 
 def rotate(folder: Path, state: TrainerState, keep: int, run: str) -> None:
-    """The best one stays too: by `metric_for_best_model` where that is set, and else by the validation loss."""
+    """The best one stays too: by `metric_for_best_model` where that is set, and else by validation."""
     checkpoints = list_checkpoints(folder)
     best = best_of(checkpoints, state)
     for checkpoint in checkpoints[:-keep]:

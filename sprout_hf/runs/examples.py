@@ -12,6 +12,7 @@ from datasets import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.data import version_1
+from sprout_hf.data.cases import CASE
 from sprout_hf.data.encoding import Encoder
 from sprout_hf.data.files import Source, dataset_source, memory_source
 from sprout_hf.data.mapped import MappedRows
@@ -125,9 +126,8 @@ def open_corpus(
         data = str(options.task.samples[args.purpose])
         if options.validation_fraction is None:
             options.validation_fraction = _SAMPLE_VALIDATION_FRACTION
-    return Corpus(
-        [data], args.purpose, _as_the_run_began(options, args), encoder, data_seed(args), workers=workers(args)
-    )
+    options, for_reward = _as_the_run_began(options, args), args.purpose == "prompts"
+    return Corpus([data], args.purpose, options, encoder, data_seed(args), workers=workers(args), for_reward=for_reward)
 
 
 def _as_the_run_began(options: DatasetOptions, args: RecipeConfig) -> DatasetOptions:
@@ -169,6 +169,7 @@ def _read(
     def kept() -> Iterator[Example]:
         for example in corpus.examples(split, limit):
             spool.add(example.row)
+            digest.update(example.row.get(CASE, "").encode())
             yield example
 
     def hashed() -> Iterator[Sequences]:

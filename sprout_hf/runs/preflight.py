@@ -23,7 +23,7 @@ from sprout_hf.loading.models import stop_tokens
 from sprout_hf.overriding import overriding
 from sprout_hf.runs.examples import Examples
 from sprout_hf.trainers.base import SproutTrainer
-from sprout_hf.trainers.dpo import SproutDPOTrainer
+from sprout_hf.trainers.reference import AgainstReference
 
 Answered = list[tuple[list[int], Tokens]]  # sequences, each with the ids of its prompt at inference
 
@@ -100,11 +100,11 @@ def _answered(trainer: SproutTrainer, examples: Examples) -> Answered:
 
 
 def _trial_rows(trainer: SproutTrainer, count: int) -> list[Row]:
-    """The first rows, with DPO's reference computed for them alone."""
+    """The first rows, with any reference computed for them alone."""
     with overriding(
         trainer, train_dataset=trainer.train_dataset.take(min(count, len(trainer.train_dataset))), eval_dataset=None
     ):
-        if isinstance(trainer, SproutDPOTrainer):
+        if isinstance(trainer, AgainstReference):
             trainer.compute_reference()
         return list(trainer.train_dataset)
 
@@ -204,16 +204,17 @@ def estimate_cost(trainer: SproutTrainer, share_read: float = 1.0) -> Cost:
             steps * args.replay_rows * np.mean([len(row["labels"]) for row in islice(trainer.replay_dataset, 100)])
         )
     # A pass without gradients costs about a third of one with them.
-    only_forward = rows * row_tokens if getattr(trainer, "precompute_ref_logps", False) else 0
+    passes_each = 1 + getattr(trainer, "calculate_KL", False)
+    only_forward = passes_each * rows * row_tokens if getattr(trainer, "precompute_ref_logps", False) else 0
     if args.eval_strategy != "no":
         interval = args.eval_steps if args.eval_steps >= 1 else args.eval_steps * steps
         validations = 1 + math.ceil(steps / per_epoch) + steps // interval
         only_forward += validations * sequence_lengths(trainer, trainer.eval_dataset).sum()
     seconds = (trained + only_forward / 3) * per_token + steps * float(np.median(updates))
-    return Cost(steps, seconds, trained / seconds, _peak_memory(args.device))
+    return Cost(steps, seconds, trained / seconds, peak_memory(args.device))
 
 
-def _peak_memory(device: torch.device) -> int:
+def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":

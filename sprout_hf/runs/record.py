@@ -20,6 +20,7 @@ from sprout_hf.errors import SproutError, blame
 from sprout_hf.loading.adapters import stops_unknown_to_base
 from sprout_hf.loading.models import weights_hash
 from sprout_hf.runs.aftermath import describe_task
+from sprout_hf.runs.checkpoints import badness
 from sprout_hf.runs.examples import Examples
 from sprout_hf.runs.machine import describe_device
 from sprout_hf.runs.reporting import summarise
@@ -105,7 +106,7 @@ def _hash_tokens(dataset: object) -> str | None:
         return None
     digest = hashlib.sha256()
     columns = sorted(name for name in dataset.column_names if name.endswith(("_ids", "labels", "_weights")))
-    for table in dataset.select_columns(columns).with_format("arrow").iter(1000):
+    for table in dataset.select_columns(columns).with_format("arrow").iter(1000) if columns else ():
         for column in table.columns:
             digest.update(
                 pc.list_value_length(column).to_numpy().tobytes() + pc.list_flatten(column).to_numpy().tobytes()
@@ -117,9 +118,9 @@ def final_results(history: list[dict[str, float]], steps_per_epoch: int) -> Json
     validations = [line for line in history if "eval_loss" in line]
     steps, whole = history[-1]["step"], summarise(history)
     last_epoch = summarise([line for line in history if line["step"] > steps - steps_per_epoch])
-    results: Json = {"steps": steps, **whole, "loss": last_epoch["loss"]}
+    results: Json = {"steps": steps, **whole, **{k: last_epoch[k] for k in ("loss", "reward") if k in last_epoch}}
     if validations:
-        best = min(validations, key=lambda line: line["eval_loss"])
+        best = min(validations, key=badness)
         results |= {"first_validation": validations[0], "last_validation": validations[-1], "best_step": best["step"]}
     return results
 

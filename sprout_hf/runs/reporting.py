@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence, Sized
 from itertools import chain, islice
 from pathlib import Path
+from statistics import fmean
 
 from peft import PeftModel
 from tqdm import tqdm
@@ -26,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 METRICS_FILE = "metrics.jsonl"
 _SHOWN = {
+    "reward": "reward {:.3f}",
+    "completions/mean_length": "{:.0f} tokens long",
     "loss": "loss {:.4f}",
     "rewards/margins": "margin {:.3f}",
     "rewards/accuracies": "accuracy {:.0%}",
@@ -37,7 +40,9 @@ _SHOWN = {
 
 
 def describe_metrics(metrics: Metrics, prefix: str = "") -> str:
-    return ", ".join(form.format(metrics[prefix + name]) for name, form in _SHOWN.items() if prefix + name in metrics)
+    names = [name for name in _SHOWN if metrics.get(prefix + name) is not None]
+    shown = (name for name in names if name != "loss" or "reward" not in names)  # GRPO's loss hovers around 0
+    return ", ".join(_SHOWN[name].format(metrics[prefix + name]) for name in shown)
 
 
 def summarise(lines: Sequence[Metrics]) -> Metrics:
@@ -46,8 +51,10 @@ def summarise(lines: Sequence[Metrics]) -> Metrics:
     if not steps:
         return {}
     tokens, seconds = sum(s["tokens"] for s in steps), sum(s["tokens"] / s["tokens_per_second"] for s in steps)
-    names = [name for name in ("loss", "rewards/margins", "rewards/accuracies") if name in steps[0]]
-    means = {name: sum(step[name] * step["tokens"] for step in steps) / tokens for name in names}
+    means = {}
+    for name in ("loss", "reward", "rewards/margins", "rewards/accuracies"):
+        if own := [step for step in steps if name in step]:  # a long completion's reward counts no more
+            means[name] = fmean([step[name] for step in own], None if name == "reward" else [s["tokens"] for s in own])
     return means | {"tokens": int(tokens), "seconds": seconds, "tokens_per_second": tokens / seconds}
 
 
@@ -60,12 +67,13 @@ def announce(trainer: SproutTrainer, base: str, examples: Examples) -> None:
     args, model = trainer.args, trainer.model
     trainable, total = model.num_parameters(only_trainable=True), model.num_parameters()
     unit = "windows" if args.purpose == "text" else "packed rows" if getattr(args, "packing", False) else "rows"
+    unit, trained = ("prompts", "completions") if args.purpose == "prompts" else (unit, unit)
     train, validation = (_count(dataset) for dataset in (trainer.train_dataset, trainer.eval_dataset))
     lines = {
         "device": describe_device(args),
         "model": f"{base}: {trainable:,} of {total:,} parameters trainable",
         "data": f"{examples.name}, read as {examples.read_as}: {train} {unit} to train, {validation} to validate",
-        "settings": f"{trainer.planned_steps()[1]:,} steps of {args.rows_per_update} {unit}, "
+        "settings": f"{trainer.planned_steps()[1]:,} steps of {args.rows_per_update} {trained}, "
         f"{getattr(args.optim, 'value', args.optim)}, peak learning rate {args.learning_rate:g}, seed {args.seed}",
         "output": args.output_dir,
     }
@@ -89,7 +97,7 @@ def announce(trainer: SproutTrainer, base: str, examples: Examples) -> None:
 def memory_advice(trainer: SproutTrainer) -> str:
     args = trainer.args
     flag, now = "micro_batch_tokens", trainer.seam.head.chunk_tokens
-    if args.keeps_batches:
+    if args.keeps_batches and (trainer.seam.uncovered or args.method not in ("kto", "grpo")):
         flag, now = "per_device_train_batch_size", args.per_device_train_batch_size
     others = "--max_length" if isinstance(trainer.model, PeftModel) else "--max_length, or pass --use_peft"
     return f"lower --{flag}, now {now}, or {others}"

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from sprout_hf.loading.models import weights_hash, without_peft
 from sprout_hf.overriding import overriding
 from sprout_hf.runs import checkpoints
 from sprout_hf.runs.aftermath import evaluation_command, keep_rows
+from sprout_hf.runs.completions import Completions
 from sprout_hf.runs.examples import Examples
 from sprout_hf.runs.folder import claimed
 from sprout_hf.runs.guards import FiniteGuard
@@ -36,6 +38,7 @@ from sprout_hf.runs.version_1 import keeping_row_order
 from sprout_hf.storage import Json, public_name, read_json, write_text
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.configs import Origin, RecipeConfig
+from sprout_hf.trainers.grpo import SproutGRPOTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +108,9 @@ class Run:
                 self._run_steps(checkpoint, saver, stopper)
             if not stopper.paused:
                 if weights_hash(trainer.model, only_trainable=True) == untrained:
-                    raise SproutError("the run has changed no weight, so no model is saved; raise --learning_rate")
+                    tied = not any(line.get("grad_norm") for line in trainer.state.log_history)
+                    cause = "every group tied" if tied and self.args.method == "grpo" else "raise --learning_rate"
+                    raise SproutError(f"the run has changed no weight, so no model is saved; {cause}")
                 return self._finish(saver, per_epoch, examples)
         step = max(trainer.state.global_step, state.global_step if checkpoint else 0)
         logger.info("Paused at step %d of %d; continue with --resume --output_dir %s", step, total, self.folder)
@@ -156,6 +161,8 @@ class Run:
             *([MetricsFile(self.folder), console] if self.writes else []),
         ]:
             trainer.add_callback(callback)
+        if self.writes and isinstance(trainer, SproutGRPOTrainer):
+            trainer.add_callback(Completions(trainer, self.folder))
         if checkpoint and (checkpoint / checkpoints.MANIFEST).exists():
             trainer.schedule.unlogged_steps = read_json(checkpoint / checkpoints.MANIFEST)["unlogged_steps"]
         with (
@@ -211,14 +218,15 @@ class Run:
             f"{results['steps']:,} steps, {results['seconds']:,.0f} s, {results['tokens_per_second']:,.0f} tokens/s"
         )
         if "best_step" in results:
-            first, last = (results[f"{end}_validation"]["eval_loss"] for end in ("first", "last"))
-            summary += f", validation loss {first:.4f} -> {last:.4f}"
+            name = "reward" if "eval_reward" in results["first_validation"] else "loss"
+            first, last = (results[f"{end}_validation"].get(f"eval_{name}", math.nan) for end in ("first", "last"))
+            summary += f", validation {name} {first:.4f} -> {last:.4f}"
         logger.info("%-9s %s", "finished", summary)
         best, note = checkpoints.best_of(checkpoints.list_checkpoints(self.folder), state), ""
         if best and checkpoints.step_of(best) != results["steps"]:
             note = f" (from {best})" if self.args.load_best_model_at_end else f" (validation was best at {best})"
         logger.info("%-9s %s%s", "saved", self.folder, note)
-        if self.writes and (command := evaluation_command(self.folder, self._base)):
+        if self.writes and (command := evaluation_command(self.folder, self._base, self.record)):
             logger.info("%-9s %s", "next", command)
         if stops := self.record.get("stop_tokens"):
             logger.warning(

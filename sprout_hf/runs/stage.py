@@ -12,10 +12,19 @@ from sprout_hf.storage import Json
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.trainers.dpo import SproutDPOTrainer
+from sprout_hf.trainers.grpo import SproutGRPOTrainer
+from sprout_hf.trainers.kto import SproutKTOTrainer
 from sprout_hf.trainers.orpo import SproutORPOTrainer
 from sprout_hf.trainers.sft import SproutSFTTrainer
 
-_TRAINERS = {"pretrain": SproutSFTTrainer, "sft": SproutSFTTrainer, "dpo": SproutDPOTrainer, "orpo": SproutORPOTrainer}
+_TRAINERS: dict[str, type[SproutTrainer]] = {
+    "pretrain": SproutSFTTrainer,
+    "sft": SproutSFTTrainer,
+    "dpo": SproutDPOTrainer,
+    "orpo": SproutORPOTrainer,
+    "kto": SproutKTOTrainer,
+    "grpo": SproutGRPOTrainer,
+}
 
 
 def build_trainer(

@@ -35,6 +35,10 @@ def asks_for_a_story(instruction: str) -> bool:
     return instruction.startswith(STORY_TASK) or bool(parse_instruction(instruction).keys() & {"words", "sentence"})
 
 
+def ask_for_stories(instructions: Sequence[str]) -> bool:
+    return 2 * sum(map(asks_for_a_story, instructions)) >= len(instructions)
+
+
 def split_words(words: str) -> list[str]:
     return [word.strip() for word in words.split(",") if word.strip()]
 

@@ -1,11 +1,7 @@
-"""Preference pairs from a model's own stories: the best of several against the worst, by a program's reward."""
+"""Preference pairs from a model's own answers: the best of several against the worst, by a program's reward."""
 
-import math
 import random
-import sys
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -14,27 +10,28 @@ from sprout_hf.data.builder import write_card, write_splits
 from sprout_hf.data.encoding import Encoder
 from sprout_hf.data.sources import STATS_FILE
 from sprout_hf.engine.sampler import Sampling
-from sprout_hf.errors import SproutError, blame
+from sprout_hf.errors import SproutError
 from sprout_hf.evaluation.pairs import best_against_worst
-from sprout_hf.evaluation.prompts import Answer, Prompt, as_prompt, fitting, read_rows, write_answers
+from sprout_hf.evaluation.prompts import Prompt, as_attempt, as_prompt, fitting, read_rows, write_answers
 from sprout_hf.loading.devices import Placement
 from sprout_hf.loading.models import context_of, load_placed
 from sprout_hf.markdown import code, table
 from sprout_hf.options import option
 from sprout_hf.outputs import replaceable_folder
+from sprout_hf.rewards.options import Rewards
 from sprout_hf.storage import public_name, write_json
-from sprout_hf.stories.prompts import mix_words, open_whole, sentence_of, words_of
-from sprout_hf.stories.scoring import score_story
+from sprout_hf.stories.prompts import mix_words, open_whole
+from sprout_hf.stories.rewards import StoryRewardOptions
 
 _PROMPT_POOL = 50_000  # the prompts of a round are drawn from this many at the start of the data
 
 
 @dataclass
-class PairOptions:
+class PairOptions(StoryRewardOptions):
     num_prompts: int = option(256, "How many prompts to draw.")
-    num_samples: int = option(4, "Stories for each prompt.")
+    num_samples: int = option(4, "Answers for each prompt.")
     mix_words: bool = option(False, "Draw each prompt's words from different stories.")
-    reward: str | None = option(None, "module:function, called with prompt, story and ended; higher is better.")
+    columns: str | None = option(None, "Which columns to read, as in prompt=question,completion=answer.")
 
     def __post_init__(self) -> None:
         if self.num_prompts < 1 or self.num_samples < 2:
@@ -52,9 +49,9 @@ def make_pairs(
     placement: Placement | None = None,
 ) -> dict[str, float]:
     """Write a TRL preference dataset with the scores to `out`, and return its counts."""
-    reward = _load_reward(options.reward) if options.reward else _default_reward
     with replaceable_folder(out, overwrite, inputs=[prompts, name]) as staging:
-        pool = prompt_pool(prompts, seed)
+        pool = prompt_pool(prompts, options, seed)
+        reward = rewards_for(pool, options)
         drawn = random.Random(seed).sample(pool, min(options.num_prompts, len(pool)))
         model, tokenizer = load_placed(name, placement or Placement())
         drawn = fitting(mix_words(drawn, seed) if options.mix_words else drawn, model, tokenizer)
@@ -62,51 +59,36 @@ def make_pairs(
 
         pairs, rewards = [], []
         written = write_answers(model, tokenizer, drawn, sampling, seed, options.num_samples)
-        for prompt, stories in zip(drawn, written, strict=True):
-            scored = [(reward(prompt, story), story) for story in stories]
+        for prompt, answers in zip(drawn, written, strict=True):
+            values, _ = reward([as_attempt(prompt, answer, tokenizer) for answer in answers])
+            scored = [(value, answer) for value, answer in zip(values, answers, strict=True) if value is not None]
             rewards += [value for value, _ in scored]
             if pair := best_against_worst(prompt, scored, encoder):
                 pairs.append(pair)
         if not pairs:
-            raise SproutError(f"no pair: for all {len(drawn)} prompts, the stories were tied or none of them ended")
+            raise SproutError(f"no pair: for all {len(drawn)} prompts, the answers were tied or none of them ended")
 
         counts: dict[str, float] = {"prompts": len(drawn), "pairs": len(pairs), "skipped": len(drawn) - len(pairs)}
         counts["mean_reward"] = round(fmean(rewards), 4)
         files = write_splits(staging, {"train": pairs})
         settings = {"model": public_name(name), "source": public_name(prompts), "seed": seed}
-        settings |= asdict(options) | asdict(sampling)
+        settings |= (
+            asdict(options) | asdict(sampling) | {"reward": [own.name for own in reward.rewards], "reward_funcs": None}
+        )
         write_json(staging / STATS_FILE, {"train": counts, "settings": settings})
         facts = [[key, code(value)] for key, value in (counts | settings).items() if value is not None]
         body = (
-            "# Preference pairs\n\nModel-written stories, program-scored: no person or model labelled them. For each "
-            "prompt, the story with the highest reward is `chosen` and the one with the lowest is `rejected`."
+            "# Preference pairs\n\nModel-written answers, program-scored: no person or model labelled them. For each "
+            "prompt, the answer with the highest reward is `chosen` and the one with the lowest is `rejected`."
         )
         write_card(staging, files, ["preference", "program-scored"], f"{body}\n\n{table([['fact', 'value'], *facts])}")
     return counts
 
 
-def prompt_pool(prompts: str, seed: int) -> list[Prompt]:
-    return list(map(as_prompt, islice(read_rows(open_whole(prompts, "prompts", "train", seed), "train"), _PROMPT_POOL)))
+def prompt_pool(prompts: str, options: PairOptions, seed: int) -> list[Prompt]:
+    corpus = open_whole(prompts, "prompts", "train", seed, options.columns, bool(options.named_rewards))
+    return list(map(as_prompt, islice(read_rows(corpus, "train"), _PROMPT_POOL)))
 
 
-def _default_reward(prompt: Prompt, story: Answer) -> float:
-    return score_story(story.text, words_of(prompt), sentence_of(prompt), story.ended).reward
-
-
-def _load_reward(name: str) -> Callable[[Prompt, Answer], float]:
-    module, _, attribute = name.partition(":")
-    if not attribute:
-        raise SproutError(f"--reward takes module:function, not {name!r}")
-    if str(Path.cwd()) not in sys.path:  # an installed command does not look in the working folder
-        sys.path.append(str(Path.cwd()))
-    with blame(f"cannot load the reward {name}"):
-        function = getattr(import_module(module.removesuffix(".py")), attribute)
-
-    def reward(prompt: Prompt, story: Answer) -> float:
-        with blame(f"the reward {name} failed"):
-            value = float(function(prompt=prompt.instruction, story=story.text, ended=story.ended))
-        if not math.isfinite(value):
-            raise SproutError(f"the reward {name} returned {value}")
-        return value
-
-    return reward
+def rewards_for(pool: list[Prompt], options: PairOptions) -> Rewards:
+    return Rewards(options, [prompt.instruction for prompt in pool], pool[0].case)

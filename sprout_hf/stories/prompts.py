@@ -21,11 +21,11 @@ def sentence_of(prompt: Prompt) -> str:
 
 
 def open_whole(
-    name: str, purpose: Purpose, split: str, seed: int = 0, sentence_rate: float = 0.5, extra_fields_rate: float = 0.0
+    name: str, purpose: Purpose, split: str, seed: int = 0, columns: str | None = None, for_reward: bool = False
 ) -> Corpus:
     """A corpus that keeps the splits that it has, and makes no new one."""
-    options = StoryOptions(validation_fraction=0, sentence_rate=sentence_rate, extra_fields_rate=extra_fields_rate)
-    return Corpus([name], purpose, options, seed=seed, splits=[split])
+    options = StoryOptions(validation_fraction=0, columns=columns)
+    return Corpus([name], purpose, options, seed=seed, splits=[split], for_reward=for_reward)
 
 
 def mix_words(prompts: Sequence[Prompt], seed: int) -> list[Prompt]:
@@ -40,5 +40,7 @@ def mix_words(prompts: Sequence[Prompt], seed: int) -> list[Prompt]:
         line = re.search(r"(?m)^Words: (.*)$", prompt.instruction)
         text = prompt.instruction
         text = text[: line.start(1)] + ", ".join(words) + text[line.end(1) :] if line and words else text
-        mixed.append(Prompt([*prompt.messages[:-1], message("user", text)], for_template=prompt.for_template))
+        mixed.append(
+            Prompt([*prompt.messages[:-1], message("user", text)], None, prompt.for_template, case=prompt.case)
+        )
     return mixed

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from sprout_hf.assets import EXAMPLE_REQUEST, SAMPLE_PAIRS, SAMPLE_STORIES
+from sprout_hf.assets import EXAMPLE_REQUEST, SAMPLE_PAIRS, SAMPLE_PROMPTS, SAMPLE_STORIES
 from sprout_hf.data.messages import as_content, check_exchange, message
 from sprout_hf.data.readers.textfile import TextFile
 from sprout_hf.data.records import Entry, Row, Unusable
@@ -92,7 +92,11 @@ class StoryTask(Task):
             "f54c09fd23315a6f9c86f9dc80f725de7d8f9c64", {"train": "TinyStoriesV2-GPT4-train.txt"}
         ),
     }
-    samples = {"text": SAMPLE_STORIES, "supervised": SAMPLE_STORIES, "preference": SAMPLE_PAIRS}
+    samples = {
+        **dict.fromkeys(("text", "supervised"), SAMPLE_STORIES),
+        **dict.fromkeys(("preference", "unpaired"), SAMPLE_PAIRS),
+        "prompts": SAMPLE_PROMPTS,
+    }
     card_note = " Where a source is plain stories, a program derived the instructions from them."
 
     def __init__(self, options: StoryOptions) -> None:

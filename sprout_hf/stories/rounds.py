@@ -3,23 +3,26 @@
 import copy
 import json
 import logging
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from itertools import islice
 from pathlib import Path
 
+from sprout_hf.data.cases import CASE
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
-from sprout_hf.evaluation.prompts import read_rows
+from sprout_hf.evaluation.prompts import Prompt, read_rows
 from sprout_hf.evaluation.suite import Suite, content_hash
 from sprout_hf.interop.cards import RUN_FILE
 from sprout_hf.loading.devices import Placement
 from sprout_hf.loading.models import load_model, weights_hash
 from sprout_hf.options import option
 from sprout_hf.outputs import one_writer, require_free
+from sprout_hf.rewards.options import RewardOptions
 from sprout_hf.runs.settings import DatasetOptions, ModelArguments
 from sprout_hf.runs.stage import train_stage
-from sprout_hf.storage import Json, public_name, read_json, write_json
-from sprout_hf.stories.pairs import PairOptions, make_pairs, prompt_pool
+from sprout_hf.storage import public_name, read_json, write_json
+from sprout_hf.stories.format import ask_for_stories
+from sprout_hf.stories.pairs import PairOptions, make_pairs, prompt_pool, rewards_for
 from sprout_hf.stories.prompts import open_whole
 from sprout_hf.stories.suite import EvaluationOptions, StorySuite
 from sprout_hf.trainers.configs import RecipeConfig
@@ -40,9 +43,9 @@ class RoundOptions(PairOptions):
 
 
 def run_rounds(
-    model_args: ModelArguments, options: RoundOptions, data_args: DatasetOptions, args: RecipeConfig
-) -> Json | None:
-    """The evaluation of every round, or None if one paused."""
+    model_args: ModelArguments, options: RoundOptions, sampling: Sampling, data_args: DatasetOptions, args: RecipeConfig
+) -> list[list[str]] | None:
+    """The table of every round's scores, or None if one paused."""
     if options.prompts is None or options.rounds < 1:
         raise SproutError("rounds need --prompts, and --rounds of at least 1")
     if args.world_size > 1 or args.push_to_hub:
@@ -53,22 +56,36 @@ def run_rounds(
     elif not args.resume:
         raise SproutError(f"{folder} holds rounds; pass --resume to continue them, or choose another folder")
     placement = Placement(args.device_name or ("cpu" if args.use_cpu else None), model_args.dtype)  # type: ignore[arg-type]
-    evaluation = EvaluationOptions(options.eval_prompts or options.prompts, num_prompts=options.num_eval_prompts)
-    suite = StorySuite(replace(evaluation, mix_words=options.mix_words), Sampling(), placement)
+    pool = prompt_pool(options.prompts, options, args.seed)
+    rewards_for(pool, options)  # refused now, if at all
+    shared = {field.name: getattr(options, field.name) for field in fields(RewardOptions)}
+    evaluation = EvaluationOptions(
+        options.eval_prompts or options.prompts,
+        num_prompts=options.num_eval_prompts,
+        mix_words=options.mix_words,
+        columns=options.columns,
+        **shared,
+    )
+    for_stories = ask_for_stories([prompt.instruction for prompt in pool])
+    suite = (StorySuite if for_stories else Suite)(evaluation, sampling, placement)
     if not options.eval_prompts and not suite.held_out:
         raise SproutError(f"{options.prompts} has no validation split to evaluate on; pass --eval_prompts")
-    _record_settings(folder / ROUNDS_FILE, model_args, options, args, suite)
+    _record_settings(folder / ROUNDS_FILE, model_args, options, args, suite, pool)
     with one_writer(folder / ".lock", folder):
         return _run(folder, model_args, options, data_args, args, suite)
 
 
 def _record_settings(
-    path: Path, model_args: ModelArguments, options: RoundOptions, args: RecipeConfig, suite: Suite
+    path: Path, model_args: ModelArguments, options: RoundOptions, args: RecipeConfig, suite: Suite, pool: list[Prompt]
 ) -> None:
-    settings = args.result_settings() | asdict(model_args) | asdict(options) | suite.report([])["data_sha256"]
+    settings = args.result_settings() | asdict(model_args) | asdict(options) | asdict(suite.sampling)
+    settings |= suite.report([])["data_sha256"]
     settings["model_name_or_path"] = weights_hash(load_model(model_args.model_name_or_path, device="cpu")[0])
     settings |= {key: public_name(settings[key]) for key in ("eval_prompts", "replay_dataset") if settings[key]}
-    settings["training prompts"] = content_hash([own.messages for own in prompt_pool(str(options.prompts), args.seed)])
+    settings["training prompts"] = content_hash([own.messages for own in pool])
+    settings["reward"] = " ".join(options.reward or ()) or None
+    if options.named_rewards:
+        settings["their columns"] = content_hash([own.case.as_columns()[CASE] for own in pool])
     if options.replay_dataset:
         texts = read_rows(open_whole(options.replay_dataset, "text", "train"), "train")
         settings["replay data"] = content_hash([row["text"] for row in islice(texts, _HASHED_TEXTS)])
@@ -76,7 +93,11 @@ def _record_settings(
     settings = json.loads(json.dumps(settings))
     if not path.exists():
         write_json(path, {"settings": settings})
-    elif changed := [key for key, value in read_json(path)["settings"].items() if settings.get(key) != value]:
+        return
+    saved = (
+        asdict(Sampling()) | dict.fromkeys(["reward_funcs", "reward_weights", "columns"]) | read_json(path)["settings"]
+    )
+    if changed := [key for key, value in saved.items() if settings.get(key) != value]:
         raise SproutError(f"cannot resume {path.parent}: {', '.join(changed)} changed")
 
 
@@ -87,7 +108,7 @@ def _run(
     data_args: DatasetOptions,
     args: RecipeConfig,
     suite: Suite,
-) -> Json | None:
+) -> list[list[str]] | None:
     model, results = model_args.model_name_or_path, []
     for number in range(options.rounds + 1):
         home = folder / f"round-{number}"
@@ -95,8 +116,8 @@ def _run(
         if number and not ((trained / RUN_FILE).exists() and read_json(trained / RUN_FILE)["results"]):
             logger.info("\nRound %d of %d", number, options.rounds)
             if not (home / "pairs").exists():
-                pair_options = PairOptions(options.num_prompts, options.num_samples, options.mix_words, options.reward)
-                inputs = (model, str(options.prompts), home / "pairs", pair_options, Sampling(), args.seed + number)
+                own_options = PairOptions(**{field.name: getattr(options, field.name) for field in fields(PairOptions)})
+                inputs = (model, str(options.prompts), home / "pairs", own_options, suite.sampling, args.seed + number)
                 make_pairs(*inputs, placement=suite.placement)
             own = copy.copy(args)
             own.output_dir, own.resume = str(trained), True
@@ -108,7 +129,8 @@ def _run(
         if not (home / "scores.json").exists():
             write_json(home / "scores.json", suite.evaluate(model, f"round {number}" if number else "start"))
         results.append(read_json(home / "scores.json"))
-        logger.info("%s: reward %.2f", results[-1]["name"], results[-1]["scores"]["reward"]["value"])
+        if reward := results[-1]["scores"]["reward"]:
+            logger.info("%s: reward %.2f", results[-1]["name"], reward["value"])
         report = suite.report(results)
         suite.layout.write(report, folder / "report.json")
-    return report
+    return suite.layout.comparison(report)

@@ -14,11 +14,12 @@ from sprout_hf.evaluation.suite import Suite, SuiteOptions
 from sprout_hf.loading.devices import Placement
 from sprout_hf.options import option
 from sprout_hf.storage import Json
-from sprout_hf.stories.format import asks_for_a_story
+from sprout_hf.stories.format import ask_for_stories
 from sprout_hf.stories.metrics import InstructionFollowing, StoryQuality
 from sprout_hf.stories.prompts import mix_words, sentence_of, words_of
 from sprout_hf.stories.reading import StoryOptions
 from sprout_hf.stories.report import LAYOUT
+from sprout_hf.stories.rewards import StoryRewardOptions
 from sprout_hf.stories.scoring import score_story
 
 STORY_FLAGS = ("protocol", "mix_words", "sentence_rate", "extra_fields_rate")
@@ -27,7 +28,7 @@ _TELLING_RECORDS = 50
 
 
 @dataclass
-class EvaluationOptions(SuiteOptions):
+class EvaluationOptions(StoryRewardOptions, SuiteOptions):
     protocol: Literal["default", "original"] = option(
         "default", "original: the first 20 story prompts that have both words and a sentence."
     )
@@ -51,8 +52,7 @@ class EvaluationOptions(SuiteOptions):
                     f"{name} has no prompts; to score its labels, pass --columns prompt=text,completion=label"
                 )
         examples = corpus.examples("validation" if corpus.sources["validation"] else "train", _TELLING_RECORDS)
-        asks = [asks_for_a_story(as_prompt(example.row).instruction) for example in examples]
-        return 2 * sum(asks) >= len(asks)
+        return ask_for_stories([as_prompt(example.row).instruction for example in examples])
 
 
 class StorySuite(Suite):

@@ -1,4 +1,4 @@
-"""What the three trainers share: their parent's arguments, the engine, and a recipe's set-up."""
+"""What the trainers share: their parent's arguments, the engine, and a recipe's set-up."""
 
 import inspect
 import logging
@@ -46,6 +46,9 @@ class SproutTrainer(WholeUpdates):
         if isinstance(given.get("model"), Path) or given.get("model") == NANO:
             given["model"] = nano_path() if given["model"] == NANO else str(given["model"])
         self.as_recipe, self.replay_dataset = isinstance(args, RecipeConfig), None
+        self.in_parts = isinstance(args, RecipeConfig) and args.purpose != "prompts"
+        if replay is not None and self.as_recipe and not self.in_parts:
+            raise SproutError("GRPO takes no replay_dataset; --beta holds it near the starting model")
         if not isinstance(args, RecipeConfig):
             if replay is not None:
                 raise SproutError("replay_dataset needs a recipe's config, such as SFTArguments, in place of TRL's")
@@ -80,7 +83,8 @@ class SproutTrainer(WholeUpdates):
         if replay is not None:
             self.replay_dataset = self.tokenizing(args, self.processing_class)(replay, True, plain_text=True)
         rows = args.per_device_train_batch_size * args.world_size
-        if args.dataloader_drop_last and isinstance(self.train_dataset, Dataset) and len(self.train_dataset) < rows:
+        too_few = self.in_parts and isinstance(self.train_dataset, Dataset) and len(self.train_dataset) < rows
+        if args.dataloader_drop_last and too_few:
             raise SproutError("--dataloader_drop_last leaves no batch: the data has fewer rows than one")
 
     def _name_arguments(self, positional: tuple, keywords: Given) -> Given:

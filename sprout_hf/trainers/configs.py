@@ -6,12 +6,11 @@ import os
 from dataclasses import dataclass, field, fields
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar
 
 from transformers import PreTrainedConfig, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 from transformers.training_args import OptimizerNames
-from trl import DPOConfig, SFTConfig
 
 from sprout_hf.data.encoding import TokenWeigher
 from sprout_hf.data.shapes import Purpose
@@ -19,7 +18,6 @@ from sprout_hf.errors import SproutError
 from sprout_hf.loading.devices import best_device, has_bfloat16, require_device
 from sprout_hf.options import option
 from sprout_hf.storage import Json, new_folder_name
-from sprout_hf.trainers.experimental import ORPOConfig
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +37,7 @@ _RARE_SETTINGS = (
 )
 _POSITIVE = (
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "num_train_epochs"),
-    *("stop_after", "eval_steps", "micro_batch_tokens", "save_total_limit", "replay_rows", "beta"),
+    *("stop_after", "eval_steps", "micro_batch_tokens", "save_total_limit", "replay_rows"),
     *("learning_rate", "adam_epsilon"),
 )
 _NOT_NEGATIVE = ("weight_decay", "warmup_steps", "replay_weight", "dataloader_num_workers")
@@ -51,7 +49,7 @@ _CHOICES = {
 }
 
 
-class _Default(float):
+class Default(float):
     """Told from the same number given by the user, which the data must not change."""
 
     def __str__(self) -> str:
@@ -77,6 +75,9 @@ class RecipeConfig(TrainingArguments):
     method: ClassVar[str]
     purpose: ClassVar[Purpose]
     inapplicable: ClassVar[tuple[str, ...]] = ()  # inherited settings that the recipe refuses
+    own_settings: ClassVar[tuple[str, ...]] = ()  # the method's, that shape its result
+    own_rare_settings: ClassVar[tuple[str, ...]] = ()
+    positive: ClassVar[tuple[str, ...]] = ("beta",)
 
     if TYPE_CHECKING:  # each method's config has these from TRL's
         trust_remote_code: bool = False
@@ -124,7 +125,7 @@ class RecipeConfig(TrainingArguments):
     def __post_init__(self) -> None:
         self._unset = {}
         for name, kind in (("learning_rate", float), ("num_train_epochs", float), ("per_device_train_batch_size", int)):
-            if isinstance(value := getattr(self, name), _Default):
+            if isinstance(value := getattr(self, name), Default):
                 self._unset[name] = vars(self)[name] = kind(value)
         self._validate()
         self.origin = Origin()
@@ -163,7 +164,7 @@ class RecipeConfig(TrainingArguments):
             )
 
     def _validate(self) -> None:
-        for name in _POSITIVE:
+        for name in (*_POSITIVE, *self.positive):
             if (value := getattr(self, name, None)) is not None and not 0 < value < math.inf:
                 raise SproutError(f"--{name} must be above 0, not {value}")
         for name in _NOT_NEGATIVE:
@@ -242,95 +243,17 @@ class RecipeConfig(TrainingArguments):
 
     def result_settings(self) -> Json:
         """What a resumed run must share with its start."""
-        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name in _MAIN_SETTINGS}
+        names = {*_MAIN_SETTINGS, *self.own_settings}
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name in names}
         plain = {name: getattr(value, "value", value) for name, value in values.items()}
         return {"batch_size": self.rows_per_update} | plain | self.rare_settings()
 
     def rare_settings(self) -> Json:
         """Those of `result_settings` that it has only where they are set."""
-        rare = [field for field in fields(self) if field.name in _RARE_SETTINGS]
+        rare = [field for field in fields(self) if field.name in (*_RARE_SETTINGS, *self.own_rare_settings)]
         values = {field.name: value for field in rare if (value := getattr(self, field.name)) != field.default}
         if not self.drops_long_rows:
             values["truncation_mode"] = self.truncation_mode
         if self.keeps_batches:
             values["per_device_train_batch_size"] = self.per_device_train_batch_size
         return values
-
-
-@dataclass
-class SFTRecipeConfig(RecipeConfig, SFTConfig):
-    method: ClassVar[str] = "sft"
-    purpose: ClassVar[Purpose] = "supervised"
-
-    learning_rate: float = option(_Default(2e-4), "The peak learning rate. LoRA on a small file gets more.")
-    num_train_epochs: float = option(_Default(3), "Passes over the data. A small file gets more.")
-    per_device_train_batch_size: int = option(
-        _Default(16), "Rows in each update, for each process and accumulation step. A small file gets fewer."
-    )
-    assistant_only_loss: bool = option(False, "Train on every assistant turn of a conversation, not only the last.")
-
-    def __post_init__(self) -> None:
-        if self.dataset_kwargs:  # they are for TRL's preparation
-            self.dataset_preparation = "trl"
-        super().__post_init__()
-        if self.token_weigher and (self.packing or self.label_smoothing_factor):
-            raise SproutError("token weights cannot be used with --packing or --label_smoothing_factor")
-
-
-@dataclass
-class PretrainRecipeConfig(SFTRecipeConfig):
-    method: ClassVar[str] = "pretrain"
-    purpose: ClassVar[Purpose] = "text"
-    inapplicable: ClassVar[tuple[str, ...]] = (
-        *("assistant_only_loss", "completion_only_loss", "truncation_mode", "packing", "packing_strategy"),
-        *("eval_packing", "eos_token", "chat_template_path", "model_init_kwargs", "trust_remote_code"),
-    )
-
-    learning_rate: float = option(3e-3, "The peak learning rate.")
-    per_device_train_batch_size: int = option(8, "Context-sized windows in each update, for each process.")
-    weight_decay: float = option(0.1, "Weight decay on matrices, the embedding too.")
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = field(
-        default="auto", kw_only=True, metadata={"help": "The type to compute in. The weights are float32."}
-    )
-
-    def __post_init__(self) -> None:
-        if self.dtype != "auto":
-            self.bf16, self.fp16 = self.dtype == "bfloat16", self.dtype == "float16"
-        super().__post_init__()
-
-
-@dataclass
-class DPORecipeConfig(RecipeConfig, DPOConfig):
-    method: ClassVar[str] = "dpo"
-    purpose: ClassVar[Purpose] = "preference"
-
-    learning_rate: float = option(5e-5, "The peak learning rate.")
-    num_train_epochs: float = option(1.0, "Passes over the pairs.")
-    precompute_ref_log_probs: bool | None = option(  # type: ignore[assignment]
-        None, "Score the pairs once, and keep no reference model. By default wherever that is possible."
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.token_weigher and ("sft" not in self.loss_type or self.use_weighting):
-            cure = "drop --use_weighting" if self.use_weighting else "add sft to --loss_type"
-            raise SproutError(f"the token weights apply to the chosen answer's likelihood; {cure}")
-
-    @property
-    def keeps_batches(self) -> bool:
-        sorts_the_batch = any(name.startswith("aot") for name in self.loss_type)
-        return super().keeps_batches or sorts_the_batch or (self.use_weighting and "sft" in self.loss_type)
-
-
-@dataclass
-class ORPORecipeConfig(RecipeConfig, ORPOConfig):
-    method: ClassVar[str] = "orpo"
-    purpose: ClassVar[Purpose] = "preference"
-
-    learning_rate: float = option(5e-5, "The peak learning rate.")
-    num_train_epochs: float = option(1.0, "Passes over the pairs.")
-    completion_only_loss: bool = option(True, "The likelihood term covers the answer alone; TRL's adds the prompt.")
-
-    @property
-    def keeps_batches(self) -> bool:
-        return super().keeps_batches or not self.completion_only_loss

@@ -9,8 +9,8 @@ from datasets import Dataset
 
 from sprout_hf.overriding import overriding
 from sprout_hf.trainers.base import Given, SproutTrainer
-from sprout_hf.trainers.configs import ORPORecipeConfig
 from sprout_hf.trainers.experimental import ORPOTrainer
+from sprout_hf.trainers.methods import ORPORecipeConfig
 from sprout_hf.trainers.parts import Batch
 from sprout_hf.trainers.schedule import Metrics
 from sprout_hf.trainers.speed import fused_concatenated_forward

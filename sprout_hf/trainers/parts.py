@@ -78,6 +78,10 @@ class Means:
         self._sums: dict[tuple[str, str], float] = defaultdict(float)
         self._counts: list[Counts] = []
 
+    @property
+    def parts(self) -> int:
+        return len(self._counts)
+
     def add(self, counts: Counts, means: dict[tuple[str, str], float]) -> None:
         """`means` go by name and unit. Those of one name add up."""
         self._counts.append(counts)

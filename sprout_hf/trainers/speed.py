@@ -77,18 +77,18 @@ def attach_seam(trainer: Any, micro_batch_tokens: int | None, even_if_uncovered:
         add_fused_lm_head(without_peft(trainer.model), outputs=("log_probs", *metrics))
         trainer.concatenated_forward = partial(fused_concatenated_forward, trainer)
     if type(trainer).compute_loss is SFTTrainer.compute_loss and not trainer.args.fp16:  # fp16 scales the loss first
-        seam.slopes = _dft_slopes if trainer.args.loss_type == "dft" else _nll_slopes
+        seam.slopes = _dft_slopes if trainer.args.loss_type == "dft" else weights_as_slopes
     for model in (without_peft(trainer.model), getattr(trainer, "ref_model", None)):
         if isinstance(model, PreTrainedModel):
             seam.attach(model)
 
 
-def _nll_slopes(log_probs: Tensor, weights: Tensor) -> Tensor:
+def weights_as_slopes(log_probs: Tensor, weights: Tensor) -> Tensor:
     return weights / 1024  # any factor would do; a power of two rounds nothing
 
 
 def _dft_slopes(log_probs: Tensor, weights: Tensor) -> Tensor:
-    return _nll_slopes(log_probs, weights) * log_probs.exp()
+    return weights_as_slopes(log_probs, weights) * log_probs.exp()
 
 
 def _uncovered(trainer: Any) -> str | None:

@@ -51,6 +51,13 @@ def _orpo_values(chosen: Tokens, rejected: Tokens) -> tuple[np.ndarray, ...]:
     return *masked, _labels(chosen), _labels(rejected)
 
 
+def _kto_values(sequence: Tokens) -> tuple[np.ndarray, ...]:
+    """An undesirable answer has negative weights. Only the last one is scored."""
+    scored = sequence.weights != 0
+    start = np.flatnonzero(scored[1:] & ~scored[:-1])[-1] + 1
+    return sequence.ids[:start], sequence.ids[start:], sequence.weights[start] > 0
+
+
 _SFT = Layout(("input_ids", "labels"), lambda sequence: (sequence.ids, _labels(sequence)))
 _ORPO_COLUMNS = [
     f"{side}_{name}" for side in ("prompt", "chosen", "rejected") for name in ("input_ids", "attention_mask")
@@ -60,6 +67,8 @@ _LAYOUTS = {
     "sft": _SFT,
     "dpo": Layout(("prompt_ids", "chosen_ids", "rejected_ids"), _dpo_values),
     "orpo": Layout((*_ORPO_COLUMNS, "chosen_labels", "rejected_labels"), _orpo_values),
+    "kto": Layout(("prompt_ids", "completion_ids", "label"), _kto_values),
+    "grpo": Layout(("prompt_ids",), lambda sequence: (sequence.ids,)),
 }
 
 
@@ -87,13 +96,17 @@ class Tokenizing:
     def sequences(self, examples: Iterable[Example], training: bool, plain_text: bool = False) -> Iterator[Sequences]:
         if plain_text or self.args.purpose == "text":
             return ((window,) for window in self.encoder.windows((e.row["text"] for e in examples), self.limit))
+        if self.args.purpose == "unpaired":
+            return ((Tokens(e.tokens[-1].ids, e.tokens[-1].weights * (1 if e.row["label"] else -1)),) for e in examples)
         # Validation is not weighted, so that its loss can be compared between runs.
         rows = (tuple(t if training else Tokens(t.ids, np.sign(t.weights)) for t in e.tokens) for e in examples)
         return rows if self.args.purpose == "preference" else ((sequence,) for row in rows for sequence in row)
 
     def store(self, rows: Iterable[Sequences], training: bool, plain_text: bool = False) -> Dataset | None:
         layout = _SFT if plain_text else _LAYOUTS[self.args.method]
-        features = Features({name: List(Value("int32")) for name in layout.columns})
+        features = Features(
+            {name: Value("bool") if name == "label" else List(Value("int32")) for name in layout.columns}
+        )
         if weighted := training and not plain_text and self.encoder.weigher is not None:
             features[WEIGHTS] = List(Value("float32"))
         with MappedRows(features) as stored:

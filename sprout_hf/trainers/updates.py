@@ -30,19 +30,12 @@ from sprout_hf.engine.seam import Seam
 from sprout_hf.loading.models import CausalLM
 from sprout_hf.overriding import overriding
 from sprout_hf.trainers.configs import RecipeConfig
-from sprout_hf.trainers.parts import ROWS, Batch, KeepingRows, Means, Part, Rows, count, total_over_ranks
+from sprout_hf.trainers.parts import ROWS, Batch, Counts, KeepingRows, Means, Part, Rows, count, total_over_ranks
 from sprout_hf.trainers.schedule import Metrics, Schedule
 from sprout_hf.trainers.tokens import WEIGHTS
 
 Terms = dict[str, Tensor]  # a loss, as a sum of means, each under the unit that it is a mean over
 
-# TRL's metrics that are means over tokens. The others are means over rows.
-_UNITS = {
-    "entropy": "labels",
-    "mean_token_accuracy": "chosen",
-    "logits/chosen": "chosen",
-    "logits/rejected": "rejected",
-}
 _TIMINGS = ("_runtime", "_per_second", "_model_preparation_time")
 
 
@@ -51,6 +44,13 @@ class WholeUpdates(Trainer):
 
     paired: ClassVar[bool] = True
     token_columns: ClassVar[tuple[str, ...]]  # together, about what a row costs
+    # The units of those of TRL's metrics that are not means over rows.
+    metric_units: ClassVar[dict[str, str]] = {
+        "entropy": "labels",
+        "mean_token_accuracy": "chosen",
+        "logits/chosen": "chosen",
+        "logits/rejected": "rejected",
+    }
 
     args: RecipeConfig
     model: CausalLM
@@ -59,6 +59,7 @@ class WholeUpdates(Trainer):
     eval_dataset: Dataset | dict[str, Dataset] | None
     _metrics: dict[str, defaultdict[str, list[float]]]
     as_recipe: bool
+    in_parts: bool
     seam: Seam
     schedule: Schedule
     replay_dataset: Dataset | None
@@ -66,6 +67,13 @@ class WholeUpdates(Trainer):
     def model_inputs(self, batch: Batch) -> Batch:
         """What the model gets for a collator's batch."""
         raise NotImplementedError
+
+    def count(self, batch: Batch, rows: int, weights: Tensor | None) -> Counts:
+        return count(self.model_inputs(batch), rows, self.paired, weights)
+
+    def gather_in_part(self, values: Tensor) -> Tensor:
+        """TRL gathers each metric over the ranks, whose parts differ in size. `Means` does that instead."""
+        return torch.atleast_1d(values)
 
     def loss_terms(self, loss: Tensor, output: FusedCausalLMOutput, part: Part) -> Terms:
         """From TRL's loss on a part, and the model's output that it came from."""
@@ -103,7 +111,7 @@ class WholeUpdates(Trainer):
         for rows in self.cut(batches):
             batch = self.data_collator(rows)
             weights = torch.tensor(list(chain(*(row[WEIGHTS] for row in rows)))) if WEIGHTS in rows[0] else None
-            counts = count(self.model_inputs(batch), len(rows), self.paired, weights)
+            counts = self.count(batch, len(rows), weights)
             if self.args.average_over == "batch" and self.paired:
                 counts |= {unit: 1 for unit in counts if not unit.endswith("tokens")}
             parts.append(Part(batch, counts, weights))
@@ -122,14 +130,13 @@ class WholeUpdates(Trainer):
             terms, name = {"replay": model(**inputs, fused_lm_head=True).loss}, "replay_loss"
         else:
             with (
-                # TRL gathers each metric over the ranks, whose parts differ in size. `Means` does that instead.
-                overriding(self.accelerator, gather=torch.atleast_1d, gather_for_metrics=torch.atleast_1d),
+                overriding(self.accelerator, gather=self.gather_in_part, gather_for_metrics=self.gather_in_part),
                 overriding(self.seam, token_weights=None if self.paired else part.weights),
                 _fused_outputs(model) as outputs,
             ):
                 loss = compute_loss(model, inputs)
             terms, name = self.loss_terms(loss, outputs[0], part) if outputs else {"rows": loss}, "loss"
-        metrics = {(key, _UNITS.get(key, "rows")): value for key, value in self.take_metrics().items()}
+        metrics = {(key, self.metric_units.get(key, "rows")): value for key, value in self.take_metrics().items()}
         means.add(part.counts, {(name, unit): term.item() for unit, term in terms.items()} | metrics)
         return terms
 
@@ -174,7 +181,7 @@ class WholeUpdates(Trainer):
 
     @contextmanager
     def _keeping_rows(self) -> Iterator[None]:
-        with overriding(self, data_collator=KeepingRows(self.data_collator)) if self.as_recipe else nullcontext():
+        with overriding(self, data_collator=KeepingRows(self.data_collator)) if self.in_parts else nullcontext():
             yield
 
     def _without_repeats(self, rows: list[Row], dataset: object) -> list[Row]:
@@ -196,22 +203,25 @@ class WholeUpdates(Trainer):
         self.schedule.step_started = time.perf_counter()
         torch.manual_seed(self.args.seed + int(self.state.epoch or 0))  # a sampler may draw an epoch's order from it
         samples, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
-        if batches := [sample.pop(ROWS).rows for sample in samples]:
+        if batches := [sample.pop(ROWS).rows for sample in samples if self.in_parts]:
             if self.args.train_sampling_strategy != "batch_rebalance":  # which shares out the rows by itself
                 batches[-1] = self._without_repeats(batches[-1], self.train_dataset)
             samples[-1][ROWS] = [Rows(rows) for rows in batches]
         return samples, None
 
+    def seed_step(self) -> list[int]:
+        """Chance depends on the step alone, so that a step can be run again. The result is its windows of replay."""
+        seeds, replay = np.random.default_rng([self.args.seed, self.state.global_step]), self.replay_dataset
+        windows = [] if replay is None else seeds.integers(len(replay), size=self.args.replay_rows).tolist()
+        torch.manual_seed(int(seeds.integers(2**31)) + self.args.process_index)
+        return windows
+
     def training_step(self, model: nn.Module, inputs: dict, num_items_in_batch: Tensor | int | None = None) -> Tensor:
-        if not self.as_recipe:
+        if not self.in_parts:
             return super().training_step(model, inputs, num_items_in_batch)
         loss = 0.0
         if batches := inputs.pop(ROWS, None):
-            # Chance depends on the step alone, so that a step can be run again.
-            seeds = np.random.default_rng([self.args.seed, self.state.global_step])
-            replay = self.replay_dataset
-            windows = [] if replay is None else seeds.integers(len(replay), size=self.args.replay_rows).tolist()
-            torch.manual_seed(int(seeds.integers(2**31)) + self.args.process_index)
+            windows = self.seed_step()
             self.schedule.step = self.accumulate(model, [batch.rows for batch in batches], windows)
             loss = self.schedule.step.setdefault("loss", 0.0)
         return torch.tensor(loss, device=self.args.device)
@@ -233,7 +243,7 @@ class WholeUpdates(Trainer):
     def prediction_step(
         self, model: nn.Module, inputs: dict, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        if not isinstance(inputs.get(ROWS), Rows):
+        if not self.in_parts or not isinstance(inputs.get(ROWS), Rows):
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         (means, dataset), rows = self._validation, inputs.pop(ROWS).rows
         with torch.no_grad():

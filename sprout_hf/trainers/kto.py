@@ -1,0 +1,93 @@
+"""Kahneman-Tversky optimization."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from datasets import Dataset
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+from trl import KTOConfig, KTOTrainer
+from trl.trainer.kto_trainer import DataCollatorForUnpairedPreference
+
+from sprout_hf.loading.models import row_limit
+from sprout_hf.trainers.base import Given
+from sprout_hf.trainers.methods import KTORecipeConfig
+from sprout_hf.trainers.parts import Batch, Counts
+from sprout_hf.trainers.reference import AgainstReference
+
+logger = logging.getLogger(__name__)
+
+_BALANCE = (1, 4 / 3)  # of the desirable rows' total weight to the others', as KTO's paper advises
+
+
+class SproutKTOTrainer(AgainstReference, KTOTrainer):
+    """TRL's `KTOTrainer`, faster. It takes the same arguments, and with `KTOArguments` also a `replay_dataset`."""
+
+    paired = False
+    token_columns = ("prompt_ids", "completion_ids")
+    reference_columns = ("ref_logps", "ref_KL_logps")
+    metric_units = {
+        "entropy": "labels",
+        "rewards/margins": "mixed",
+        **{f"{name}/chosen": "desirable" for name in ("rewards", "logps", "logits")},
+        **{f"{name}/rejected": "undesirable" for name in ("rewards", "logps", "logits")},
+    }
+    args: KTORecipeConfig
+
+    @contextmanager
+    def setting_up(self, args: KTORecipeConfig, given: Given) -> Iterator[None]:  # type: ignore[override]
+        with super().setting_up(args, given):
+            yield
+        if isinstance(self.data_collator, DataCollatorForUnpairedPreference):
+            # A prompt with its neighbour's answer may be longer than either row.
+            self.data_collator.max_length = row_limit(self._context, args.max_length)
+
+    def _prepare_dataset(
+        self,
+        dataset: Dataset,
+        processing_class: PreTrainedTokenizerBase | ProcessorMixin,
+        args: KTOConfig,
+        dataset_name: str,
+    ) -> Dataset:
+        if not self.tokenizes(args, dataset):
+            return super()._prepare_dataset(dataset, processing_class, args, dataset_name)
+        tokens = self.tokenizing(args, processing_class)(dataset, training=dataset_name == "train")
+        if dataset_name == "train":
+            _note_imbalance(sum(tokens["label"]), len(tokens), args)
+        # Validation too, or the neighbour would be the other side of the same pair.
+        tokens = tokens.shuffle(seed=args.seed if args.data_seed is None else args.data_seed)
+        if not self.calculate_KL:
+            return tokens
+        size = args.per_device_train_batch_size
+        return tokens.map(_neighbours, input_columns="completion_ids", batched=True, batch_size=size)
+
+    def count(self, batch: Batch, rows: int, weights: Tensor | None) -> Counts:
+        desirable = int(batch["label"].sum())
+        sides = {"desirable": desirable, "undesirable": rows - desirable, "mixed": rows * (0 < desirable < rows)}
+        return super().count(batch, rows, weights) | sides
+
+    def gather_in_part(self, values: Tensor) -> Tensor:
+        """The baseline is a mean over the batches of all ranks."""
+        return type(self.accelerator).gather(self.accelerator, values.reshape(-1))
+
+    def reference_batch_size(self, split: str) -> int:
+        """The very batches that will be trained: 8-bit matmuls pick their outliers by batch."""
+        return self.args.per_device_train_batch_size if split == "train" else super().reference_batch_size(split)
+
+
+def _neighbours(completions: list[list[int]]) -> dict[str, list[list[int]]]:
+    return {"KL_completion_ids": completions[-1:] + completions[:-1]}
+
+
+def _note_imbalance(desirable: int, rows: int, args: KTOConfig) -> None:
+    undesirable = rows - desirable
+    if not desirable or not undesirable:
+        logger.warning("Note: every row is labelled %s; KTO learns best from both.", str(bool(desirable)).lower())
+        return
+    ratio = desirable * args.desirable_weight / (undesirable * args.undesirable_weight)
+    if not 0.9 * _BALANCE[0] <= ratio <= 1.1 * _BALANCE[1]:
+        logger.warning(
+            "Note: %d rows are labelled true and %d false; --desirable_weight %.3g would balance them.",
+            *(desirable, undesirable, args.desirable_weight / ratio),
+        )
