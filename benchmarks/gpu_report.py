@@ -69,7 +69,10 @@ def main() -> None:
     if (device := chosen or best_device()) == "cpu" and not chosen:
         sys.exit("This machine has no GPU that PyTorch can use.")
     jobs: dict[str, list[object]] = {"tests": ["pytest", "-q", "--tb=line", ROOT / "tests/gpu"]}
-    jobs |= {name: ["sprout_hf", name, "--device", device] for name in ("demo", "pretrain", "sft", "dpo", "orpo")}
+    jobs |= {
+        name: ["sprout_hf", name, "--device", device]
+        for name in ("demo", "pretrain", "sft", "dpo", "orpo", "kto", "grpo")
+    }
     for config in ("ddp", "fsdp") if device == "cuda" and torch.cuda.device_count() > 1 else ():
         launch = ["accelerate.commands.launch", "--config_file", ROOT / f"recipes/accelerate/{config}.yaml"]
         jobs[config] = [*launch, "--num_processes", 2, ROOT / "recipes/dpo.py", "--output_dir", config]

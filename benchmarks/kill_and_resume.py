@@ -90,6 +90,8 @@ def setups(base: Path) -> dict[str, Setup]:
         "dpo-lora": Setup(["dpo", *model, *pairs, "--use_peft"]),
         "two-ranks": Setup(["sft", *model, "--use_peft", "--lora_dropout", 0.1], ranks=2),
         "orpo": Setup(["orpo", *model, *pairs]),
+        "kto": Setup(["kto", *model, *pairs]),
+        "grpo": Setup(["grpo", *model, "--reward", "regex:e.*e", "--max_completion_length", 8, "--num_generations", 2]),
     }
 
 

@@ -23,6 +23,8 @@ BATCH, PAIR_BATCH, STORIES = 16, 8, 256
 STEPS = {"1.6M": 12, "29M": 3}
 PRETRAIN_STEPS = 80
 REPEATS = 3
+ROUNDS, TIMED_STEPS = 2, 5  # steps in each round
+_STEP_HEADER = ["seconds a step", "ours", "stock TRL", "ratio", "peak memory"]
 METHODS = ["sft", "dpo", "orpo"]
 RATES = {"adamw_torch_fused": (1e-3, 3e-3, 8e-3), "muon": (3e-3, 8e-3, 2e-2)}
 Table = list[list[str]]
@@ -100,6 +102,46 @@ def preference(bench: Bench, size: str) -> Table:
     return rows
 
 
+def kto(bench: Bench) -> Table:
+    """Whole runs, so that our pass over the reference counts."""
+    data = bench.work.pairs(BATCH * TIMED_STEPS // 2)
+    runs = _turn_about(
+        lambda: bench.tune("kto", nano_path(), data),
+        lambda: bench.contender("stock_trl", nano_path(), data, "--method", "kto"),
+    )
+    ours, stock = ([run.seconds / len(run.steps) for run in own] for own in runs)
+    return [_STEP_HEADER, _step_row("KTO, sprout-nano", ours, stock, runs)]
+
+
+def grpo(bench: Bench) -> Table:
+    return _grpo(bench, "sprout-nano", nano_path(), 256, [], [])
+
+
+def grpo_smollm2(bench: Bench) -> Table:
+    return _grpo(bench, "SmolLM2-135M with LoRA", SMOLLM2, 64, ["--use_peft"], ["--lora"])
+
+
+def _grpo(bench: Bench, title: str, model: str, length: int, our_flags: list[str], their_flags: list[str]) -> Table:
+    """Two prompts a step, with eight completions each. The rate is TRL's, so that they stay as long."""
+    data, most = bench.work.prompts(2 * (TIMED_STEPS + 1)), ("--max_completion_length", length)
+    reward = ("--reward", f"{ROOT}/benchmarks/contenders/reward.py:variety", "--learning_rate", 1e-6)
+    runs = _turn_about(
+        lambda: bench.tune("grpo", model, data, *most, *reward, *our_flags),
+        lambda: bench.contender("stock_trl", model, data, "--method", "grpo", *most, *their_flags),
+    )
+    ours, stock = ([seconds for run in own for seconds in run.step_seconds] for own in runs)
+    return [_STEP_HEADER, _step_row(f"GRPO, {title}, up to {length} tokens", ours, stock, runs)]
+
+
+def _turn_about(*contenders: Callable[[], Measurement]) -> list[tuple[Measurement, ...]]:
+    return list(zip(*([run() for run in contenders] for _ in range(ROUNDS)), strict=True))
+
+
+def _step_row(title: str, ours: list[float], stock: list[float], runs: list[tuple[Measurement, ...]]) -> list[str]:
+    peaks = " against ".join(f"{max(run.peak_gb for run in own):.2f} GB" for own in runs)
+    return [title, _spread(ours, 2), _spread(stock, 2), f"{median(stock) / median(ours):.2f}x", peaks]
+
+
 def against(bench: Bench, other: Bench, size: str, methods: list[str]) -> Table:
     """The recipes of two checkouts, turn about. Whole runs, so that DPO's pass over the reference counts."""
     rows = [[f"tokens/s, {size}", "this checkout", "the other", "ratio", "peak memory"]]
@@ -127,8 +169,8 @@ def drop_in(bench: Bench) -> Table:
     return [header, ["SFT", _spread(ours), _spread(stock), f"{median(ours) / median(stock):.2f}x"]]
 
 
-def _spread(rates: list[float]) -> str:
-    return f"{median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
+def _spread(values: list[float], digits: int = 0) -> str:
+    return f"{median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 
 def sampling(bench: Bench, size: str) -> Table:
@@ -209,7 +251,8 @@ def quantized(bench: Bench) -> Table:
 
 FOR_EACH_SIZE: dict[str, Callable[[Bench, str], Table]] = {f.__name__: f for f in (sft, preference, sampling)}
 ONCE: dict[str, Callable[[Bench], Table]] = {
-    f.__name__: f for f in (drop_in, predict_labels, predict_text, smollm2, optimizers, more_data, quantized)
+    f.__name__: f
+    for f in (drop_in, kto, grpo, grpo_smollm2, predict_labels, predict_text, smollm2, optimizers, more_data, quantized)
 }
 
 

@@ -41,6 +41,10 @@ class Measurement:
         return median(tokens / (end - start) for (start, _), (end, tokens) in pairwise(self.steps))
 
     @property
+    def step_seconds(self) -> list[float]:
+        return [end - start for (start, _), (end, _) in pairwise(self.steps)]
+
+    @property
     def seconds(self) -> float:
         return self.steps[-1][0] - self.began
 

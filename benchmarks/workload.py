@@ -46,6 +46,9 @@ class Workload:
         rows = ({key: example.row[key] for key in ("prompt", "completion")} for example in self.examples)
         return self._write("conversations", rows, count)
 
+    def prompts(self, count: int) -> Path:
+        return self._write("prompts", ({"prompt": example.row["prompt"]} for example in self.examples), count)
+
     def tokens(self, count: int) -> Path:
         sequences = ((e.tokens[0].ids.tolist(), e.tokens[0].weights) for e in self.examples)
         rows = (

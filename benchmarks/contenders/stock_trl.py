@@ -7,13 +7,15 @@ from pathlib import Path
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from reward import variety
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 import sprout_hf
 
 METHODS = {"sft": (SFTTrainer, SFTConfig), "dpo": (DPOTrainer, DPOConfig), "orpo": (ORPOTrainer, ORPOConfig)}
+METHODS |= {"kto": (KTOTrainer, KTOConfig), "grpo": (GRPOTrainer, GRPOConfig)}
 
 
 class LogSteps(TrainerCallback):
@@ -35,6 +37,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--micro_batch", type=int)
     parser.add_argument("--packing", action="store_true")
+    parser.add_argument("--max_completion_length", type=int)
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--drop_in", action="store_true", help="Swap the trainer's class, and nothing else.")
     parser.add_argument("--gpu", action="store_true", help="And bfloat16, if it has that.")
@@ -48,7 +51,9 @@ def main() -> None:
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=args.batch // micro_batch,
         num_train_epochs=1,
-        max_length=512 if args.packing else 1024,
+        **{"max_completion_length": args.max_completion_length}
+        if args.method == "grpo"
+        else {"max_length": 512 if args.packing or args.method == "kto" else 1024},
         use_cpu=not args.gpu,
         bf16=args.gpu and torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False),
         activation_checkpointing=False,
@@ -63,6 +68,7 @@ def main() -> None:
         train_dataset=Dataset.from_list([json.loads(line) for line in Path(args.data).read_text().splitlines()]),
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if args.lora else None,
         callbacks=[LogSteps()],
+        **{"reward_funcs": variety} if args.method == "grpo" else {},
     )
     Path(args.out, "run.json").touch()
     trainer.train()

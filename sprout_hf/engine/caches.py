@@ -1,7 +1,6 @@
 """What the sampler decodes with: each takes the prompts, then one token for each row that is still running."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from itertools import accumulate, takewhile
 
 import torch
@@ -11,13 +10,12 @@ from transformers import PreTrainedConfig
 
 from sprout_hf.engine.attention import WithinDocuments, flatten, hidden_states
 from sprout_hf.engine.forward import balanced_groups, micro_batch_tokens, only_last_logits, similar_groups
+from sprout_hf.engine.fused_step import FusedStep, steps_before_fusing
 from sprout_hf.engine.head import logits_of
-from sprout_hf.engine.matmul import PackedWeights, gains_from_packing
 from sprout_hf.loading.models import CausalLM, without_peft
 
 _GROWTH = 128  # positions, at least
 _LEAST_SHARED = 16
-_SHORT_JOB = 16  # steps, which would not repay packing the weights
 _LONGEST_REST = 1024  # its mask grows with its square
 
 
@@ -28,7 +26,7 @@ def cache_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
     return config.num_hidden_layers, heads, head_dim
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
     """Query heads that share a key head become the rows of one matmul."""
     grouped = query.reshape(*keys.shape[:2], -1, query.shape[-1]).to(keys.dtype)
     if mask is not None and mask.shape[-2] > 1:
@@ -50,7 +48,8 @@ class BatchDecoder:
     def __init__(self, model: CausalLM, longest: int) -> None:
         self.model, self.device, self.longest = model, model.device, longest
         self.lengths: list[int] = []
-        self._packed, self._steps = PackedWeights(), 0
+        self._fused: FusedStep | None = None
+        self._plain_steps = steps_before_fusing(without_peft(model))
 
     def _allocate(self, needed: int) -> Tensor:
         layers, heads, head_dim = cache_shape(self.model.config)
@@ -123,18 +122,25 @@ class BatchDecoder:
             hidden = torch.arange(reach, device=self.device) > positions[:, None, None, None]
             mask = self.keys.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
 
+        keys, values = (cache[:, :count, :, :reach].unbind() for cache in (self.keys, self.values))
+
+        def attend_one(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
+            keys[layer][rows, :, positions] = key.to(self.keys.dtype)
+            values[layer][rows, :, positions] = value.to(self.keys.dtype)
+            return _attend(query, keys[layer], values[layer], mask, scale).flatten(1)
+
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            keys, values = self.keys[layer, :count, :, :reach], self.values[layer, :count, :, :reach]
-            keys[rows, :, positions] = key[:, :, 0].to(keys.dtype)
-            values[rows, :, positions] = value[:, :, 0].to(keys.dtype)
-            return _attend(query, keys, values, mask, scale).transpose(1, 2)
+            return attend_one(layer, query[:, :, 0], key[:, :, 0], value[:, :, 0], scale).view(
+                count, 1, -1, key.shape[-1]
+            )
 
         self.lengths = [length + 1 for length in self.lengths]
-        ids = torch.tensor(tokens, device=self.device)[:, None]
-        self._steps += 1
-        packs = self._steps > _SHORT_JOB and gains_from_packing(without_peft(self.model), count)
-        with self._packed if packs else nullcontext():
-            return logits_of(self.model, hidden_states(self.model, attend, ids, positions[:, None])[:, 0])
+        ids = torch.tensor(tokens, device=self.device)
+        self._plain_steps -= 1
+        if self._plain_steps < 0:
+            self._fused = self._fused or FusedStep(without_peft(self.model))
+            return self._fused(ids, positions, attend_one)
+        return logits_of(self.model, hidden_states(self.model, attend, ids[:, None], positions[:, None])[:, 0])
 
     def remove(self, row: int) -> None:
         """The last row takes this one's place."""

@@ -5,7 +5,7 @@ MKL uses AVX-512 only on Intel's processors. On AMD's, oneDNN does, and runs the
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 _MIN_ROWS = 16  # with fewer, reading the weights takes the time
-_PACKED_ROWS = range(4, 129)
-_PACKED_PARAMETERS = range(50_000_000, 500_000_000)  # fewer stay in the cache, and a copy of more is too large
+_PACKED_ROWS = 128
+_PACKED_PARAMETERS = 10_000_000  # with fewer, a call of oneDNN takes longer than its matmul
 
 
 @cache
@@ -26,8 +26,8 @@ def prefers_onednn() -> bool:
     return amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 class _Linear(torch.autograd.Function):
@@ -49,33 +49,21 @@ class _Linear(torch.autograd.Function):
 
 
 class _OneDNN(TorchFunctionMode):
-    linear: Callable[[Tensor, Tensor], Tensor] = _Linear.apply
-
     def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
         if func is torch.nn.functional.linear and not kwargs:
             inputs, weight, *bias = args
             if not any(map(torch.is_tensor, bias)) and inputs.dtype == weight.dtype == torch.float32 and inputs.numel():
-                return self.linear(inputs, weight)
+                return _Linear.apply(inputs, weight)
         return func(*args, **kwargs or {})
 
 
-class PackedWeights(_OneDNN):
-    """For decoding a few rows, where rearranging the weights for each call takes as long as the matmul.
-
-    It keeps a rearranged copy of each, so they must not change, and it has no backward pass.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        pack = cache(lambda weight: torch.ops.mkldnn._reorder_linear_weight(weight, _PACKED_ROWS[-1]))
-        self.linear = lambda inputs, weight: onednn_linear(inputs, pack(weight))
-
-
-def gains_from_packing(model: PreTrainedModel, rows: int) -> bool:
-    if rows not in _PACKED_ROWS or model.device.type != "cpu" or torch.is_autocast_enabled("cpu") or prefers_onednn():
-        return False
+def frozen_linear(weight: Tensor, bias: Tensor | None, model_parameters: int) -> Callable[[Tensor], Tensor]:
+    """For decoding a few rows, where rearranging the weights for each call takes as long as the matmul."""
     able = torch.cpu.get_capabilities().get("avx512_f", False) and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
-    return able and sum(parameter.numel() for parameter in model.parameters()) in _PACKED_PARAMETERS
+    if able and model_parameters >= _PACKED_PARAMETERS:
+        return partial(onednn_linear, weight=torch.ops.mkldnn._reorder_linear_weight(weight, _PACKED_ROWS), bias=bias)
+    columns = weight.T.contiguous()
+    return partial(torch.mm, mat2=columns) if bias is None else partial(torch.addmm, bias, mat2=columns)
 
 
 def fast_matmul(model: PreTrainedModel, rows: int) -> AbstractContextManager:

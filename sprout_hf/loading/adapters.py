@@ -3,17 +3,14 @@
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 import torch
 from peft import LoraModel, PeftConfig, PeftModel, load_peft_weights
-from peft.tuners import lora
 from peft.tuners.lora import model as lora_model
 from peft.utils import quantization_utils
-from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from sprout_hf.assets import NANO, nano_path
@@ -26,7 +23,6 @@ from sprout_hf.storage import read_json, sha256_of, write_json
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_RECORD = "adapter_base.json"
 _ASK_FOR_BITSANDBYTES = (lora_model, quantization_utils)
-_MOST_MERGED = 500_000_000  # weights, which are held twice
 
 
 def adapter_config(name: str | Path, revision: str | None = None) -> PeftConfig | None:
@@ -139,24 +135,3 @@ def stops_unknown_to_base(model: PeftModel) -> bool:
 
 def _weight_files_hash(folder: str) -> str:
     return sha256_of(*sorted(Path(folder).glob("*.safetensors")) or sorted(Path(folder).glob("pytorch_model*.bin")))
-
-
-@contextmanager
-def merged_for_sampling(model: nn.Module) -> Iterator[None]:
-    """Plain LoRA layers run as one matmul, on merged copies. PEFT's merge and unmerge would round the base."""
-    layers = [own for own in model.modules() if type(own) is lora.Linear and _is_plain(own)]
-    with ExitStack() as stack, torch.no_grad():
-        for layer in layers if sum(own.weight.numel() for own in layers) <= _MOST_MERGED else ():
-            weight = layer.weight + layer.get_delta_weight(layer.active_adapters[0])
-            stack.enter_context(overriding(layer, forward=partial(_linear, weight, layer.bias)))
-        yield
-
-
-def _linear(weight: torch.Tensor, bias: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:
-    return nn.functional.linear(inputs, weight, bias)
-
-
-def _is_plain(layer: lora.Linear) -> bool:
-    (name, *others), exact = layer.active_adapters, layer.weight.dtype == torch.float32
-    special = others or layer.merged or layer.disable_adapters or layer.lora_variant or layer.lora_bias.get(name)
-    return exact and type(layer.base_layer) is nn.Linear and name in layer.lora_A and not special

@@ -30,12 +30,14 @@ from sprout_hf.runs.stock_data import load_mixture, load_unchecked
 from sprout_hf.storage import public_name
 from sprout_hf.trainers.base import data_seed
 from sprout_hf.trainers.configs import RecipeConfig
+from sprout_hf.trainers.methods import GRPORecipeConfig
 from sprout_hf.trainers.tokens import Sequences, Tokenizing, text_column, workers
 
 logger = logging.getLogger(__name__)
 
 _SAMPLE = "the embedded sample (model-written)"
 _SAMPLE_VALIDATION_FRACTION = 0.15
+_SAMPLE_COMPLETION = 128  # tokens; fewer than sprout-nano takes, so that it has something to learn
 _LISTED_DROPS = 1_000_000
 _TRLS_MAX_LENGTH = 1024
 
@@ -92,6 +94,9 @@ def load_examples(
         _read_splits(examples, open_corpus(data_args, args, tokenizing.encoder, rows), tokenizing, limit)
         if examples.name == _SAMPLE:
             examples.notes.clear()  # it is read as it is meant
+            if isinstance(args, GRPORecipeConfig) and args.is_unset("max_completion_length"):
+                args.max_completion_length = _SAMPLE_COMPLETION
+                examples.notes.append(f"the sample's task is to finish within {_SAMPLE_COMPLETION} tokens")
         if examples.share_read == 1 and (note := fit_to_data(args, examples.tallies["train"], model)):
             examples.notes.append(note)
     if data_args.replay_dataset:

@@ -42,6 +42,10 @@ _POSITIVE = (
 )
 _NOT_NEGATIVE = ("weight_decay", "warmup_steps", "replay_weight", "dataloader_num_workers")
 _BELOW = {"seed": 2**32, "data_seed": 2**32, "adam_beta1": 1, "adam_beta2": 1, "label_smoothing_factor": 1}
+_FITTED_TO_THE_DATA = {
+    **dict.fromkeys(("learning_rate", "num_train_epochs"), float),
+    **dict.fromkeys(("per_device_train_batch_size", "max_completion_length"), int),
+}
 _CHOICES = {
     "average_over": ("update", "batch"),
     "dataset_preparation": ("sprout", "trl"),
@@ -124,8 +128,8 @@ class RecipeConfig(TrainingArguments):
 
     def __post_init__(self) -> None:
         self._unset = {}
-        for name, kind in (("learning_rate", float), ("num_train_epochs", float), ("per_device_train_batch_size", int)):
-            if isinstance(value := getattr(self, name), Default):
+        for name, kind in _FITTED_TO_THE_DATA.items():
+            if isinstance(value := getattr(self, name, None), Default):
                 self._unset[name] = vars(self)[name] = kind(value)
         self._validate()
         self.origin = Origin()

@@ -142,6 +142,7 @@ class GRPORecipeConfig(RewardOptions, RecipeConfig, GRPOConfig):
     learning_rate: float = option(5e-5, "The peak learning rate.")
     num_train_epochs: float = option(1.0, "Passes over the prompts.")
     per_device_train_batch_size: int = option(16, "Completions in each update, for each process and accumulation step.")
+    max_completion_length: int | None = option(Default(512), "The most tokens in a completion.")
     num_generations_eval: int | None = option(4, "Completions for each held-out prompt.")
     max_length: int | None = option(None, "Drop the prompts that leave no room under this. By default the context + 1.")
     reward_model_name_or_path: str | None = option(None, "A reward model, which comes before any other reward.")

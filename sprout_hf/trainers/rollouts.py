@@ -6,7 +6,6 @@ from trl.models.utils import disable_gradient_checkpointing
 
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling, sample
 from sprout_hf.engine.seam import Seam
-from sprout_hf.loading.adapters import merged_for_sampling
 
 
 def unsampled(trainer: GRPOTrainer) -> str | None:
@@ -26,11 +25,7 @@ def roll_out(seam: Seam, prompts: list, trainer: GRPOTrainer) -> dict[str, list[
     most = trainer.max_completion_length or DEFAULT_NEW_TOKENS
     sampling = Sampling(trainer.temperature, max(trainer.top_k or 0, 0), trainer.top_p, most)
     seeds = torch.randint(2**62, (len(prompts),)).tolist()  # from the stream that a checkpoint restores
-    with (
-        disable_gradient_checkpointing(model, args.gradient_checkpointing_kwargs),
-        seam.autocast(),
-        merged_for_sampling(model),
-    ):
+    with disable_gradient_checkpointing(model, args.gradient_checkpointing_kwargs), seam.autocast():
         written = sample(
             model, prompt_ids, seeds, sampling, trainer.eos_token_ids, lambda *_: seam.before_micro_batch()
         )

@@ -2,9 +2,12 @@ import numpy as np
 import pytest
 import torch
 from helpers import tiny_model
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from sprout_hf import SproutError
-from sprout_hf.engine import caches, matmul, sampler
+from sprout_hf.engine import matmul, sampler
+from sprout_hf.engine.fused_step import FusedStep
 from sprout_hf.engine.sampler import Sampling, sample
 
 
@@ -45,13 +48,23 @@ def test_a_start_that_all_prompts_share_is_read_once():
     assert sum(read) == 50 + 8 * 2
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_packed_weights_give_the_same_answers(monkeypatch):
-    model, calls, linear, results = tiny_model(), [], matmul.onednn_linear, []
-    monkeypatch.setattr(matmul, "onednn_linear", lambda inputs, weight: calls.append(weight) or linear(inputs, weight))
-    for packs in (False, True):
-        monkeypatch.setattr(caches, "gains_from_packing", lambda model, rows, packs=packs: packs)
-        results.append(sample(model, [[1, 2], [3]], [0, 1], Sampling(max_new_tokens=30), ()))
-    assert len(set(map(id, calls))) == 2 * 7 + 1 < len(calls)  # each matrix was packed once
-    for plain, packed in zip(*results, strict=True):
-        assert packed.tokens == plain.tokens and packed.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
+@pytest.mark.parametrize("kind", ["rope", "learned", "llama", "mistral", "qwen2"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_fused_step_gives_the_models_own_probabilities(kind, packed, monkeypatch):
+    if kind in ("rope", "learned"):
+        model = tiny_model(position_embedding_type=kind)
+    else:
+        sizes = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.15, "sliding_window": None}
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes))
+    model, steps, step = get_peft_model(model, LoraConfig(target_modules="all-linear")).eval(), [], FusedStep.__call__
+    for name, parameter in model.named_parameters():
+        if "norm" in name or "lora_B" in name or "bias" in name:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    monkeypatch.setattr(matmul, "_PACKED_PARAMETERS", 0 if packed else 10**9)
+    monkeypatch.setattr(FusedStep, "__call__", lambda *arguments: steps.append(1) or step(*arguments))
+    prompts = [[1, 2, 7], [3]]
+    for prompt, own in zip(prompts, sample(model, prompts, [0, 1], Sampling(max_new_tokens=12), ()), strict=True):
+        logprobs = model(torch.tensor([prompt + own.tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        assert own.logprobs == pytest.approx(logprobs[range(12), own.tokens].tolist(), abs=1e-4)
+    assert len(steps) == 11
