@@ -12,10 +12,11 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from sprout_hf import SproutConfig, SproutForCausalLM
+from sprout_hf.arguments import RECIPES
 from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.cli import main
 from sprout_hf.runs.stage import build_trainer
-from sprout_hf.training import DataArguments, DPOArguments, ModelArguments, ORPOArguments, SFTArguments
+from sprout_hf.training import DataArguments, ModelArguments
 
 ROOT = Path(__file__).parent.parent
 ACCELERATE = str(Path(sys.executable).with_name("accelerate"))
@@ -84,7 +85,7 @@ def read_jsonl(path):
 
 
 def trainer_for(method, model, rows, model_settings=None, data_settings=None, **settings):
-    cls = {"sft": SFTArguments, "dpo": DPOArguments, "orpo": ORPOArguments}[method]
+    cls = RECIPES[method][-1]
     model_args = ModelArguments(str(model), **model_settings or {})
     data_args = DataArguments(**{"validation_fraction": 0} | (data_settings or {}))
     return build_trainer(model_args, data_args, cls(use_cpu=True, **settings), rows=rows)

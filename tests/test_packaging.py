@@ -40,4 +40,5 @@ def test_every_folder_is_packaged():
 @pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/**/*.py")), ids=lambda path: path.stem)
 def test_a_benchmark_finds_what_it_imports(path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.syspath_prepend(path.parent)
     assert any(map(callable, runpy.run_path(str(path)).values()))

@@ -37,7 +37,9 @@ class RewardOptions:
         return [name for names in given for name in names]
 
     def reward_settings(self) -> list[str]:
-        return [own if isinstance(own, str) else UsersReward(own).name for own in self.named_rewards]
+        """Their names, without the folder of any file."""
+        names = (own if isinstance(own, str) else UsersReward(own).name for own in self.named_rewards)
+        return [name if name.startswith("regex:") else Path(name).name for name in names]
 
     def task_reward(self, name: str) -> Reward | None:
         """A task's subclass may have rewards of its own."""

@@ -21,6 +21,8 @@ from sprout_hf.loading.models import load_tokenizer
 from sprout_hf.loading.names import locate
 from sprout_hf.runs.examples import Examples
 from sprout_hf.storage import Json
+from sprout_hf.trainers.configs import RecipeConfig
+from sprout_hf.trainers.methods import GRPORecipeConfig
 
 VALIDATION_FILE = "validation.jsonl"
 TRAINED_FILE = "trained-rows.npy"
@@ -52,24 +54,24 @@ def count_trained(model: str, rows: Iterable[Row]) -> int:
     return int(np.isin(_fingerprints(rows), _trained_by(model)).sum())
 
 
-def evaluation_command(folder: Path, base: str | None, record: Json) -> str | None:
+def evaluation_command(folder: Path, base: str | None, args: RecipeConfig, examples: Examples) -> str | None:
     if not base or not (folder / TRAINED_FILE).exists():
         return None
     models: list[object] = [folder]
     with suppress(SproutError):
         models = [base, folder] if load_tokenizer(base).chat_template else models
     prompts = folder / VALIDATION_FILE if (folder / VALIDATION_FILE).exists() else "YOUR_TEST_FILE"
-    flags = ["--prompts", prompts, *(_reward_flags(record) if record["method"] == "grpo" else ())]
+    flags = ["--prompts", prompts, *(_reward_flags(args, examples) if isinstance(args, GRPORecipeConfig) else ())]
     return shlex.join(map(str, ["sprout", "evaluate", *models, *flags, "--out", folder / "report.json"]))
 
 
-def _reward_flags(record: Json) -> list[object]:
+def _reward_flags(args: GRPORecipeConfig, examples: Examples) -> list[object]:
     """Its held-out rows are kept as the file had them, for the reward."""
-    settings, columns = record["settings"], (record["task"] or {}).get("columns")
-    flags: list[object] = [word for name in settings["reward"] or () for word in ("--reward", name)]
-    flags += ["--reward_weights", *settings["reward_weights"]] if settings["reward_weights"] else []
-    flags += ["--columns", ",".join(map("=".join, columns.items()))] if columns else []
-    return [*flags, "--max_new_tokens", settings["max_completion_length"]]
+    flags: list[object] = ["--columns", ",".join(map("=".join, examples.columns.items()))] if examples.columns else []
+    if not args.reward_model_name_or_path and all(isinstance(name, str) for name in args.named_rewards):
+        flags += [word for name in args.named_rewards for word in ("--reward", name)]
+        flags += ["--reward_weights", *args.reward_weights] if args.reward_weights else []
+    return [*flags, "--max_new_tokens", args.max_completion_length] if args.max_completion_length else flags
 
 
 def _exchanges(dataset: object) -> Iterator[Row]:

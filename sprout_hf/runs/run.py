@@ -226,7 +226,7 @@ class Run:
         if best and checkpoints.step_of(best) != results["steps"]:
             note = f" (from {best})" if self.args.load_best_model_at_end else f" (validation was best at {best})"
         logger.info("%-9s %s%s", "saved", self.folder, note)
-        if self.writes and (command := evaluation_command(self.folder, self._base, self.record)):
+        if self.writes and (command := evaluation_command(self.folder, self._base, self.args, examples)):
             logger.info("%-9s %s", "next", command)
         if stops := self.record.get("stop_tokens"):
             logger.warning(

@@ -145,6 +145,7 @@ class GRPORecipeConfig(RewardOptions, RecipeConfig, GRPOConfig):
     max_completion_length: int | None = option(Default(512), "The most tokens in a completion.")
     num_generations_eval: int | None = option(4, "Completions for each held-out prompt.")
     max_length: int | None = option(None, "Drop the prompts that leave no room under this. By default the context + 1.")
+    remove_unused_columns: bool = option(False, "Keep every column but the prompt from the rewards.")
     reward_model_name_or_path: str | None = option(None, "A reward model, which comes before any other reward.")
 
     def __post_init__(self) -> None:
@@ -160,6 +161,13 @@ class GRPORecipeConfig(RewardOptions, RecipeConfig, GRPOConfig):
     @property
     def keeps_batches(self) -> bool:
         return True
+
+    def __getstate__(self) -> dict[str, object]:
+        """`Trainer` pickles its arguments, and a reward from Python may be a local function."""
+        return vars(self) | {"reward": self.reward_settings(), "reward_funcs": None}
+
+    def to_dict(self) -> Json:
+        return super().to_dict() | {"reward": self.reward_settings(), "reward_funcs": None}
 
     def result_settings(self) -> Json:
         """A reward is known by its name, so that one which failed can be mended before a resume."""

@@ -32,6 +32,7 @@ from sprout_hf.training import ModelArguments, Run, SFTArguments, SproutSFTTrain
 
 # Any other kind imports the libraries again, for each epoch and each validation.
 QUICK_WORKERS = {"dataloader_multiprocessing_context": "fork"} if sys.platform == "linux" else {}
+GRPO = {"reward": "regex:^[^e]*$", "max_completion_length": 3, "num_generations": 2, "per_device_train_batch_size": 6}
 
 
 @pytest.fixture
@@ -62,6 +63,9 @@ def assert_same_run(one, other):
         ("sft", {"logging_strategy": "epoch", "save_strategy": "epoch", "dataloader_num_workers": 1, **QUICK_WORKERS}),
         ("dpo", {"use_peft": True, "precompute_ref_log_probs": "false", "loss_type": "aot"}),
         ("orpo", {}),
+        ("kto", {"per_device_train_batch_size": 8, "use_peft": True}),
+        ("grpo", {**GRPO, "beta": 0.1, "use_peft": True, "lora_dropout": 0.1}),
+        ("grpo", {**GRPO, "num_iterations": 2, "gradient_accumulation_steps": 2, "max_steps": 9, "num_generations": 2}),
         ("pretrain", {"optim": "muon", "hidden_size": 16, "max_position_embeddings": 64, "vocab_size": 300}),
     ],
 )
