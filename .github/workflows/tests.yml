@@ -37,7 +37,7 @@ jobs:
           python-version: ${{ matrix.python }}
           cache: pip
           cache-dependency-path: constraints.txt
-      - run: python -m pip install --constraint constraints.txt --editable ".[bitsandbytes,gguf,playground,dev]"
+      - run: python -m pip install --constraint constraints.txt --editable ".[bitsandbytes,gguf,playground,tinker,dev]"
       - run: python -m pytest -q --numprocesses 2 --dist worksteal
         env:
           PYTHONUTF8: "1"  # for the tests' own files; the package names its encodings

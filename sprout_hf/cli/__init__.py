@@ -26,6 +26,7 @@ COMMANDS = {
     "predict": ("cli.predict", "answer every row of a file"),
     "chat": ("cli.chat", "talk to a model"),
     "playground": ("cli.playground", "compare models in a web page, and vote"),
+    "tinker-server": ("cli.tinker_server", "serve models to programs that use the tinker SDK"),
     "convert": ("cli.convert", "convert the original Sprout's files"),
     "export": ("cli.export", "merge an adapter; write Sprout, Llama or GGUF"),
     "push": ("cli.push", "upload a model, adapter or dataset to the Hub"),
@@ -39,7 +40,7 @@ def main(argv: Sequence[str]) -> None:
         show(f"sprout-hf {__version__}")
     elif name in ("-h", "--help"):
         show("usage: sprout COMMAND [options]\n")
-        show("\n".join(f"  {name:<12}{summary}" for name, (_, summary) in COMMANDS.items()))
+        show("\n".join(f"  {name:<15}{summary}" for name, (_, summary) in COMMANDS.items()))
         show("\n`sprout COMMAND --help` lists a command's options. Start with `sprout demo`.")
     elif name in COMMANDS:
         import_module(f"sprout_hf.{COMMANDS[name][0]}").main(rest)

@@ -32,6 +32,15 @@ def tune_process() -> None:
         mallopt(_M_TOP_PAD, 64 << 20)
 
 
+def give_memory_back() -> None:
+    """To the system, after a model has gone."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @cache
 def _freeze_imports() -> None:
     """Each full collection would walk the libraries' objects, for a quarter of a second."""

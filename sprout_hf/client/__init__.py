@@ -8,6 +8,7 @@ from sprout_hf.client.training import TrainingClient
 from sprout_hf.client.types import (
     AdamParams,
     Datum,
+    EncodedTextChunk,
     ForwardBackwardOutput,
     GetInfoResponse,
     ModelInput,
@@ -23,6 +24,7 @@ __all__ = [
     "APIFuture",
     "AdamParams",
     "Datum",
+    "EncodedTextChunk",
     "ForwardBackwardOutput",
     "GetInfoResponse",
     "ModelInput",

@@ -1,4 +1,4 @@
-"""Tinker's five losses. Each is a sum over tokens, of p: the learner's log-probabilities of the targets."""
+"""Tinker's losses. Each is a sum over tokens, of p: the learner's log-probabilities of the targets."""
 
 import inspect
 import math
@@ -28,8 +28,21 @@ def ppo(
     clip_low_threshold: float = 0.8,
     clip_high_threshold: float = 1.2,
 ) -> Tensor:
-    ratio = _ratio(p, logprobs, advantages)
-    return -torch.minimum(ratio * advantages, ratio.clamp(clip_low_threshold, clip_high_threshold) * advantages).sum()
+    return _clipped(_ratio(p, logprobs, advantages), advantages, clip_low_threshold, clip_high_threshold)
+
+
+def gspo(
+    p: Tensor,
+    /,
+    logprobs: Tensor,
+    advantages: Tensor,
+    sequence_ratio_mask: Tensor,
+    *,
+    clip_low_threshold: float = 0.8,
+    clip_high_threshold: float = 1.2,
+) -> Tensor:
+    ratio = (((p - logprobs) * sequence_ratio_mask).sum() / sequence_ratio_mask.sum().clamp(min=1)).exp()
+    return _clipped(ratio, advantages, clip_low_threshold, clip_high_threshold)
 
 
 def cispo(
@@ -49,18 +62,24 @@ def dro(p: Tensor, /, logprobs: Tensor, advantages: Tensor, *, beta: float = 0.0
     return -(p * advantages - beta / 2 * (p - logprobs).square()).sum()
 
 
+def _clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
+    return -torch.minimum(ratio * advantages, ratio.clamp(low, high) * advantages).sum()
+
+
 def _ratio(p: Tensor, logprobs: Tensor, advantages: Tensor) -> Tensor:
     # Where there is no advantage, `logprobs` is often a filler, whose ratio could overflow and make 0 x inf.
     return torch.where(advantages == 0, 0, p - logprobs).exp()
 
 
 _LOSSES: dict[str, Callable[..., Tensor]] = {
-    loss.__name__: loss for loss in (cross_entropy, importance_sampling, ppo, cispo, dro)
+    loss.__name__: loss for loss in (cross_entropy, importance_sampling, ppo, gspo, cispo, dro)
 }
 
 
 def find_loss(name: str, config: Mapping[str, float] | None) -> tuple[Callable[..., Tensor], list[str]]:
     """The loss with its settings applied, and the names of the inputs that it needs."""
+    if name == "stable_reinforce":
+        raise SproutError("stable_reinforce runs only on Tinker's own service; set loss_fn to importance_sampling")
     if not isinstance(name, str) or name not in _LOSSES:
         raise SproutError(f"unknown loss {name!r}; choose among {', '.join(_LOSSES)}, or use forward_backward_custom")
     parameters = inspect.signature(_LOSSES[name]).parameters.values()

@@ -5,7 +5,8 @@ import secrets
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from sprout_hf.client.futures import APIFuture, queue_for, returns_result
+from sprout_hf.client.futures import APIFuture, Created, queue_for, returns_future, returns_result
+from sprout_hf.client.hosted import refuse
 from sprout_hf.client.inputs import token_ids
 from sprout_hf.client.types import ModelInput, SampledSequence, SampleResponse, SamplingParams
 from sprout_hf.data.encoding import Document
@@ -15,14 +16,18 @@ from sprout_hf.errors import SproutError
 from sprout_hf.loading.models import CausalLM, context_of, stop_tokens
 
 
-class SamplingClient:
+class SamplingClient(Created):
     """Get one from `ServiceClient.create_sampling_client` or `save_weights_and_get_sampling_client`."""
 
-    def __init__(self, model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, model: CausalLM, tokenizer: PreTrainedTokenizerBase, base_model: str = "") -> None:
+        self._base_model = base_model
         self._model, self._tokenizer, self._queue = model, tokenizer, queue_for(model.device.type)
 
     def get_tokenizer(self) -> PreTrainedTokenizerBase:
         return self._tokenizer
+
+    def get_base_model(self) -> str:
+        return self._base_model
 
     def sample(
         self,
@@ -30,31 +35,51 @@ class SamplingClient:
         num_samples: int,
         sampling_params: SamplingParams,
         include_prompt_logprobs: bool = False,
+        topk_prompt_logprobs: int = 0,
+        topk_sample_logprobs: int = 0,
+        target_prompt_logprobs: object = None,
+        prompt_alt_tokens_k: int = 0,
+        prompt_logprobs_last_n: int | None = None,
     ) -> APIFuture[SampleResponse]:
         """Log-probabilities are the model's own, before temperature, top-k and top-p."""
-        return self._queue.submit(lambda: self._sample(prompt, num_samples, sampling_params, include_prompt_logprobs))
+        refuse(topk_prompt_logprobs=topk_prompt_logprobs, topk_sample_logprobs=topk_sample_logprobs)
+        refuse(target_prompt_logprobs=target_prompt_logprobs, prompt_alt_tokens_k=prompt_alt_tokens_k)
 
-    def compute_logprobs(self, prompt: ModelInput) -> APIFuture[list[float | None]]:
+        def respond() -> SampleResponse:
+            ids = self._ids(prompt)
+            logprobs = self._logprobs(ids, prompt_logprobs_last_n) if include_prompt_logprobs else None
+            return SampleResponse(self._sample(ids, num_samples, sampling_params), logprobs)
+
+        return self._queue.submit(respond)
+
+    def compute_logprobs(
+        self, prompt: ModelInput, prompt_logprobs_last_n: int | None = None
+    ) -> APIFuture[list[float | None]]:
         """Each token's log-probability given those before it, so None for the first."""
-        return self._queue.submit(lambda: self._logprobs(self._ids(prompt)))
+        return self._queue.submit(lambda: self._logprobs(self._ids(prompt), prompt_logprobs_last_n))
 
     sample_async = returns_result(sample)
+    get_base_model_async = returns_future(get_base_model)
     compute_logprobs_async = returns_result(compute_logprobs)
 
     def _ids(self, prompt: ModelInput) -> np.ndarray:
         return token_ids(prompt.to_ints(), self._model.config.vocab_size, "the prompt")
 
-    def _logprobs(self, ids: np.ndarray) -> list[float | None]:
+    def _logprobs(self, ids: np.ndarray, last: int | None) -> list[float | None]:
         if len(ids) > (context := context_of(self._model.config)) + 1:
             raise SproutError(f"the prompt has {len(ids)} tokens, beyond the context of {context}")
-        if len(ids) == 1:
+        if last is not None and last < 1:
+            raise SproutError("prompt_logprobs_last_n must be at least 1")
+        unscored = max(1, len(ids) - (last or len(ids)))
+        if unscored == len(ids):
             return [None]
-        return [None, *score(self._model, [Document.from_tokens(ids, np.ones(len(ids)))])[0].tolist()]
+        (scores,) = score(self._model, [Document.from_tokens(ids, np.arange(len(ids)) >= unscored)])
+        return [None] * unscored + scores.tolist()
 
-    def _sample(self, prompt: ModelInput, count: int, params: SamplingParams, with_prompt: bool) -> SampleResponse:
+    def _sample(self, ids: np.ndarray, count: int, params: SamplingParams) -> list[SampledSequence]:
         if count < 1:
             raise SproutError("num_samples must be at least 1")
-        ids, stop = self._ids(prompt), params.stop
+        stop = params.stop
         stops = stop_tokens(self._model, self._tokenizer) if stop is None else [stop] if isinstance(stop, str) else stop
         texts = [item for item in stops if isinstance(item, str)]
         reach = max((len(text.encode()) for text in texts), default=0) + 1  # a token is at least one byte
@@ -71,5 +96,4 @@ class SamplingClient:
             {int(item) for item in stops if not isinstance(item, str)},
             at_stop_text,
         )
-        sequences = [SampledSequence(c.tokens, c.logprobs, "stop" if c.stopped else "length") for c in completions]
-        return SampleResponse(sequences, self._logprobs(ids) if with_prompt else None)
+        return [SampledSequence(c.tokens, c.logprobs, "stop" if c.stopped else "length") for c in completions]

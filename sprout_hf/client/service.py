@@ -1,19 +1,25 @@
 """Where clients come from."""
 
 import secrets
+from collections.abc import Mapping
 from pathlib import Path
-from typing import cast
+from typing import Self, cast
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import PreTrainedTokenizerBase
 
-from sprout_hf.client.futures import in_thread
+from sprout_hf.client.futures import APIFuture, finished, in_thread
+from sprout_hf.client.hosted import note_unused, require_adam
 from sprout_hf.client.sampling import SamplingClient
+from sprout_hf.client.states import Metadata
 from sprout_hf.client.training import TrainingClient
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.adapters import adapter_config, adding_layers, untie_head
+from sprout_hf.loading.adapters import adapter_config, adding_layers, base_of, untie_head
 from sprout_hf.loading.devices import Placement
 from sprout_hf.loading.models import load_placed, without_peft
+from sprout_hf.loading.names import locate
+from sprout_hf.storage import new_folder_name
 
 _LORA_ALPHA = 32  # Tinker has no such field, and its cookbook assumes this value
 
@@ -22,9 +28,32 @@ class ServiceClient:
     """`root` is the folder under which clients save, each in a subfolder of its own."""
 
     def __init__(
-        self, *, root: str | Path = "runs/client", device: str | None = None, dtype: str | None = None
+        self,
+        user_metadata: Metadata = None,
+        project_id: str | None = None,
+        *,
+        display_name: str | None = None,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        default_headers_overrides: Mapping[str, str] | None = None,
+        root: str | Path = "runs/client",
+        device: str | None = None,
+        dtype: str | None = None,
     ) -> None:
+        note_unused(base_url=base_url)
         self._root, self._placement = Path(root).expanduser().resolve(), Placement(device, dtype)  # type: ignore[arg-type]
+        labels = {"project_id": project_id, "display_name": display_name}
+        self._metadata = {name: value for name, value in labels.items() if value} | dict(user_metadata or {})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def close(self, status: str, detail: str | None = None) -> APIFuture[None]:
+        """There is no session to end: a client's memory goes with its last reference."""
+        return finished(None)
 
     def create_lora_training_client(
         self,
@@ -34,7 +63,10 @@ class ServiceClient:
         train_mlp: bool = True,
         train_attn: bool = True,
         train_unembed: bool = True,
+        user_metadata: Metadata = None,
+        optimizer: object = None,
     ) -> TrainingClient:
+        require_adam(optimizer)
         if rank < 1 or not (train_mlp or train_attn or train_unembed):
             raise SproutError("LoRA needs a rank of at least 1, and one of train_mlp, train_attn and train_unembed")
         if adapter_config(base_model):
@@ -52,28 +84,50 @@ class ServiceClient:
             raise SproutError(f"{base_model} has no Llama-style `mlp` or `self_attn` layers to put LoRA on")
         config = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=_LORA_ALPHA, target_modules=sorted(targets))
         with adding_layers(model, secrets.randbits(63) if seed is None else seed):
-            return TrainingClient(get_peft_model(model, config).eval(), tokenizer, self._root)
+            return self._client(cast(PeftModel, get_peft_model(model, config).eval()), tokenizer, user_metadata)
 
-    def create_training_client_from_state(self, path: str) -> TrainingClient:
+    def create_training_client_from_state(
+        self, path: str, base_model: str | None = None, user_metadata: Metadata = None, optimizer: object = None
+    ) -> TrainingClient:
         """Continue any saved adapter, with a new optimizer."""
-        return self._restore(path, None)
+        require_adam(optimizer)
+        if not (config := adapter_config(path)):
+            raise SproutError(f"{path} is not a saved adapter")
+        if base_model and locate(base_model) != base_of(path, config):
+            raise SproutError(f"{path} was trained on {config.base_model_name_or_path}, not on {base_model}")
+        model, tokenizer = load_placed(path, self._placement, keep_adapter=True)
+        return self._client(cast(PeftModel, model), tokenizer, user_metadata)
 
-    def create_training_client_from_state_with_optimizer(self, path: str) -> TrainingClient:
-        return self._restore(path, Path(path))
+    def create_training_client_from_state_with_optimizer(
+        self, path: str, base_model: str | None = None, user_metadata: Metadata = None
+    ) -> TrainingClient:
+        client = self.create_training_client_from_state(path, base_model, user_metadata)
+        client.load_state_with_optimizer(path).result()
+        return client
 
-    def create_sampling_client(self, model_path: str | None = None, base_model: str | None = None) -> SamplingClient:
+    def create_sampling_client(
+        self,
+        model_path: str | None = None,
+        base_model: str | None = None,
+        retry_config: object = None,
+        record_stability_info: bool = False,
+    ) -> SamplingClient:
         """From saved weights, which name their own base, or else from `base_model` as it is."""
         if not (name := model_path or base_model):
             raise SproutError("give model_path or base_model")
-        return SamplingClient(*load_placed(name, self._placement))
+        config = adapter_config(name)
+        return SamplingClient(
+            *load_placed(name, self._placement), str(config.base_model_name_or_path if config else name)
+        )
 
     create_lora_training_client_async = in_thread(create_lora_training_client)
     create_training_client_from_state_async = in_thread(create_training_client_from_state)
     create_training_client_from_state_with_optimizer_async = in_thread(create_training_client_from_state_with_optimizer)
     create_sampling_client_async = in_thread(create_sampling_client)
 
-    def _restore(self, path: str, optimizer_from: Path | None) -> TrainingClient:
-        if not adapter_config(path):
-            raise SproutError(f"{path} is not a saved adapter")
-        model, tokenizer = load_placed(path, self._placement, keep_adapter=True)
-        return TrainingClient(cast(PeftModel, model), tokenizer, self._root, optimizer_from)
+    def _client(self, model: PeftModel, tokenizer: PreTrainedTokenizerBase, metadata: Metadata) -> TrainingClient:
+        labels = self._metadata | dict(metadata or {})
+        return TrainingClient(model, tokenizer, self._new_folder(), self.create_sampling_client, labels)
+
+    def _new_folder(self) -> Path:
+        return self._root / new_folder_name("lora")

@@ -2,61 +2,67 @@
 
 import copy
 import math
-import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from sprout_hf.client.futures import APIFuture, in_thread, queue_for, returns_future
+from sprout_hf.client.futures import APIFuture, Created, in_thread, queue_for, returns_future
+from sprout_hf.client.hosted import note_unused, require_adam
 from sprout_hf.client.inputs import read_data
 from sprout_hf.client.losses import cross_entropy, find_loss
 from sprout_hf.client.sampling import SamplingClient
+from sprout_hf.client.states import Metadata, load_adapter, read_optimizer, require_name, save_adapter, save_optimizer
 from sprout_hf.client.types import (
     AdamParams,
     Datum,
     ForwardBackwardOutput,
     GetInfoResponse,
+    ModelData,
     OptimStepResponse,
     SaveWeightsResponse,
     TensorData,
 )
 from sprout_hf.data.encoding import Document
 from sprout_hf.engine.forward import micro_batches_of, score, target_logprobs
-from sprout_hf.errors import SproutError, blame
-from sprout_hf.loading.adapters import name_adapter_base
+from sprout_hf.errors import SproutError, blame, first_line
 from sprout_hf.loading.models import context_of
 from sprout_hf.outputs import replaceable_folder
-from sprout_hf.storage import FORMAT_VERSION, new_folder_name
 
 CustomLoss = Callable[[list[Datum], list[Tensor]], tuple[Tensor, dict[str, float]]]
 
-OPTIMIZER_FILE = "optimizer.safetensors"
 
-
-class TrainingClient:
+class TrainingClient(Created):
     """Get one from `ServiceClient`. Calls take effect in order, and gradients add up until `optim_step`."""
 
     def __init__(
-        self, model: PeftModel, tokenizer: PreTrainedTokenizerBase, root: Path, optimizer_from: Path | None = None
+        self,
+        model: PeftModel,
+        tokenizer: PreTrainedTokenizerBase,
+        folder: Path,
+        create_sampling_client: Callable[[str], SamplingClient],
+        user_metadata: Metadata = None,
     ) -> None:
         self._model, self._tokenizer, self._queue = model, tokenizer, queue_for(model.device.type)
-        self._folder = root / new_folder_name("lora")
+        self._folder, self._create_sampling_client, self._metadata = folder, create_sampling_client, user_metadata
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._optimizer = torch.optim.AdamW(self._parameters.values())
-        if optimizer_from:
-            self._load_optimizer(optimizer_from / OPTIMIZER_FILE)
+        self._custom_losses: list[APIFuture] = []  # since the last step
+        self.model_id = folder.name
 
     def get_tokenizer(self) -> PreTrainedTokenizerBase:
         return self._tokenizer
 
     def get_info(self) -> GetInfoResponse:
         config = self._model.active_peft_config
-        return GetInfoResponse(self._folder.name, config.base_model_name_or_path, config.r)
+        base = str(config.base_model_name_or_path)
+        return GetInfoResponse(
+            self.model_id, base, config.r, True, ModelData(self._model.config.model_type, base, base)
+        )
 
     def forward(
         self, data: Sequence[Datum], loss_fn: str, loss_fn_config: Mapping[str, float] | None = None
@@ -71,32 +77,81 @@ class TrainingClient:
         data, config = list(data), dict(loss_fn_config or {})
         return self._queue.submit(lambda: self._named_loss(data, loss_fn, config, backward=True))
 
-    def forward_backward_custom(self, data: Sequence[Datum], loss_fn: CustomLoss) -> APIFuture[ForwardBackwardOutput]:
+    def forward_backward_custom(
+        self, data: Sequence[Datum], loss_fn: CustomLoss, *, loss_type_input: str | None = None
+    ) -> APIFuture[ForwardBackwardOutput]:
         """`loss_fn(data, logprobs)` returns the loss and a dict of metrics."""
+        if loss_type_input not in (None, "logprobs"):
+            raise SproutError(f"loss_type_input can only be 'logprobs', not {loss_type_input!r}")
         batch = list(data)
-        return self._queue.submit(lambda: self._custom_loss(batch, loss_fn))
+        self._custom_losses.append(future := self._queue.submit(lambda: self._custom_loss(batch, loss_fn)))
+        return future
 
-    def optim_step(self, adam_params: AdamParams) -> APIFuture[OptimStepResponse]:
+    def optim_step(
+        self, optim_params: AdamParams | None = None, *, adam_params: AdamParams | None = None
+    ) -> APIFuture[OptimStepResponse]:
         """One step of torch's AdamW, which also clears the gradients."""
-        return self._queue.submit(lambda: self._step(adam_params))
+        if (optim_params and adam_params) or (adam := optim_params or adam_params) is None:
+            raise SproutError("give optim_params or adam_params, and not both")
+        require_adam(adam)
+        customs, self._custom_losses = [(own, own.seen) for own in self._custom_losses], []
 
-    def save_state(self, name: str, *, overwrite: bool = False) -> APIFuture[SaveWeightsResponse]:
+        def step() -> OptimStepResponse:
+            has_gradient = any(parameter.grad is not None for parameter in self._parameters.values())
+            for future, seen in customs:  # a caller who saw it fail, and went on to add gradients, means this step
+                if not future.cancelled() and (error := future.exception()) and not (seen and has_gradient):
+                    raise SproutError(f"no step was taken, since a custom loss before it failed: {first_line(error)}")
+            return self._step(adam)
+
+        return self._queue.submit(step)
+
+    def save_state(
+        self, name: str, ttl_seconds: int | None = None, overwrite: bool = False, user_metadata: Metadata = None
+    ) -> APIFuture[SaveWeightsResponse]:
         """The adapter and the optimizer. Gradients that no step has used yet are not saved."""
-        return self._queue.submit(lambda: self._save("weights", name, overwrite, with_optimizer=True))
+        note_unused(ttl_seconds=ttl_seconds)
+        return self._queue.submit(lambda: self._save("weights", name, overwrite, user_metadata))
 
-    def save_weights_for_sampler(self, name: str) -> APIFuture[SaveWeightsResponse]:
-        return self._queue.submit(lambda: self._save("sampler_weights", name, False, with_optimizer=False))
+    def load_state(self, path: str) -> APIFuture[None]:
+        """The weights of an adapter like this one. The optimizer starts anew."""
+        return self._queue.submit(lambda: self._load(Path(path), with_optimizer=False))
 
-    def save_weights_and_get_sampling_client(self, name: str | None = None) -> SamplingClient:
-        """A snapshot in memory, after all earlier calls. With a `name` it is also saved."""
+    def load_state_with_optimizer(self, path: str) -> APIFuture[None]:
+        return self._queue.submit(lambda: self._load(Path(path), with_optimizer=True))
+
+    def save_weights_for_sampler(
+        self, name: str, ttl_seconds: int | None = None, user_metadata: Metadata = None
+    ) -> APIFuture[SaveWeightsResponse]:
+        note_unused(ttl_seconds=ttl_seconds)
+        return self._queue.submit(lambda: self._save("sampler_weights", name, False, user_metadata))
+
+    def create_sampling_client(
+        self, model_path: str, retry_config: object = None, record_stability_info: bool = False
+    ) -> SamplingClient:
+        return self._create_sampling_client(model_path)
+
+    def save_weights_and_get_sampling_client(
+        self,
+        name: str | None = None,
+        retry_config: object = None,
+        record_stability_info: bool = False,
+        kind: str = "snapshot",
+    ) -> SamplingClient:
+        """A snapshot in memory, after all earlier calls. With a `name` it is also saved, over any of that name."""
+        if kind != "snapshot":
+            raise SproutError(f"a sampler of the kind {kind!r} is not supported, only a snapshot")
 
         def snapshot() -> SamplingClient:
             if name is not None:
-                self._save("sampler_weights", name, False, with_optimizer=False)
-            return SamplingClient(_snapshot(self._model), self._tokenizer)
+                self._save("sampler_weights", name, True, None)
+            return SamplingClient(_snapshot(self._model), self._tokenizer, self.get_info().model_name)
 
         return self._queue.submit(snapshot).result()
 
+    get_info_async = returns_future(get_info)
+    load_state_async = returns_future(load_state)
+    load_state_with_optimizer_async = returns_future(load_state_with_optimizer)
+    create_sampling_client_async = in_thread(create_sampling_client)
     forward_async = returns_future(forward)
     forward_backward_async = returns_future(forward_backward)
     forward_backward_custom_async = returns_future(forward_backward_custom)
@@ -164,32 +219,21 @@ class TrainingClient:
         self._optimizer.zero_grad()
         return OptimStepResponse({"grad_norm": norm.item()})
 
-    def _save(self, kind: str, name: str, overwrite: bool, with_optimizer: bool) -> SaveWeightsResponse:
-        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.=+ -]{0,199}", name):
-            raise SproutError(f"{name!r} cannot name a checkpoint: use letters, digits and ._-, with no folder")
-        target = self._folder / kind / name
+    def _save(self, kind: str, name: str, overwrite: bool, metadata: Metadata) -> SaveWeightsResponse:
+        target = self._folder / kind / require_name(name)
         if target.exists() and not overwrite:
-            raise SproutError(f"{name} is already saved" + ("; pass overwrite=True" if with_optimizer else ""))
-        with replaceable_folder(target, overwrite, inputs=()) as staging, blame(f"cannot save {target}"):
-            self._model.save_pretrained(str(staging), save_embedding_layers=False)
-            self._tokenizer.save_pretrained(staging)
-            name_adapter_base(self._model, staging)
-            if with_optimizer:
-                states = {name: self._optimizer.state.get(p, {}) for name, p in self._parameters.items()}
-                tensors = {f"{name}/{key}": value for name, state in states.items() for key, value in state.items()}
-                save_file(tensors, staging / OPTIMIZER_FILE, {"format_version": str(FORMAT_VERSION)})
+            raise SproutError(f"{name} is already saved" + ("; pass overwrite=True" if kind == "weights" else ""))
+        with replaceable_folder(target, overwrite, inputs=()) as staging, blame(f"cannot save {name}"):
+            save_adapter(self._model, self._tokenizer, staging, self._metadata, metadata)
+            if kind == "weights":
+                save_optimizer(self._optimizer, self._parameters, staging)
         return SaveWeightsResponse(str(target))
 
-    def _load_optimizer(self, path: Path) -> None:
-        if not path.is_file():
-            raise SproutError(f"{path.parent} holds no optimizer: it was not written by save_state")
-        with blame(f"cannot load {path}"):
-            for label, value in load_file(path).items():
-                name, _, key = label.rpartition("/")
-                parameter = self._parameters[name]
-                self._optimizer.state[parameter][key] = value.to(
-                    "cpu" if key == "step" else parameter.device, copy=True
-                )
+    def _load(self, folder: Path, with_optimizer: bool) -> None:
+        state = read_optimizer(folder, self._parameters) if with_optimizer else {}
+        load_adapter(self._model, folder)
+        self._optimizer.zero_grad()
+        self._optimizer.state = defaultdict(dict, state)
 
 
 def _output(logprobs: Sequence[Tensor], metrics: dict[str, float]) -> ForwardBackwardOutput:

@@ -16,8 +16,30 @@ _encoder_of = lru_cache(maxsize=4)(load_encoder)
 
 
 @dataclass(frozen=True)
+class EncodedTextChunk:
+    tokens: Sequence[int]
+    type: Literal["encoded_text"] = "encoded_text"
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+
+@dataclass(frozen=True, init=False)
 class ModelInput:
-    tokens: tuple[int, ...] = ()
+    tokens: tuple[int, ...]
+
+    def __init__(self, tokens: Iterable[int] = (), *, chunks: Iterable[EncodedTextChunk] = ()) -> None:
+        ids = list(tokens)
+        for chunk in chunks:
+            if chunk.type != "encoded_text":
+                raise SproutError(f"a model's input can only be text, not {chunk.type}")
+            ids += chunk.tokens
+        object.__setattr__(self, "tokens", tuple(ids))
+
+    @classmethod
+    def empty(cls) -> "ModelInput":
+        return cls()
 
     @classmethod
     def from_ints(cls, tokens: Iterable[int]) -> "ModelInput":
@@ -32,6 +54,13 @@ class ModelInput:
     @property
     def length(self) -> int:
         return len(self.tokens)
+
+    @property
+    def chunks(self) -> list[EncodedTextChunk]:
+        return [EncodedTextChunk(self.to_ints())] if self.tokens else []
+
+    def append(self, chunk: EncodedTextChunk) -> "ModelInput":
+        return ModelInput(self.tokens, chunks=[chunk])
 
     def to_ints(self) -> list[int]:
         return list(self.tokens)
@@ -83,7 +112,7 @@ class Datum:
 def _as_tensor_data(key: str, value: Any) -> TensorData:
     if isinstance(value, torch.Tensor):
         return TensorData.from_torch(value)
-    if isinstance(value, list | tuple) and key in ("weights", "logprobs", "advantages"):
+    if isinstance(value, list | tuple) and key in ("weights", "logprobs", "advantages", "sequence_ratio_mask"):
         value = np.array(value, np.float32)
     return value if hasattr(value, "to_numpy") else TensorData.from_numpy(np.asarray(value))
 
@@ -112,6 +141,7 @@ class SamplingParams:
 class ForwardBackwardOutput:
     loss_fn_outputs: list[dict[str, TensorData]]
     metrics: dict[str, float]
+    loss_fn_output_type: str = "ArrayRecord"
 
 
 @dataclass(frozen=True)
@@ -138,8 +168,16 @@ class SampleResponse:
 
 
 @dataclass(frozen=True)
+class ModelData:
+    arch: str
+    model_name: str
+    tokenizer_id: str
+
+
+@dataclass(frozen=True)
 class GetInfoResponse:
     model_id: str
     model_name: str
     lora_rank: int
     is_lora: bool = True
+    model_data: ModelData | None = None

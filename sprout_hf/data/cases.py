@@ -32,7 +32,10 @@ class Case:
 
     @classmethod
     def of(cls, row: Row) -> Self:
-        return cls(*json.loads(row[CASE], object_hook=_revive), row[SOURCE]) if row.get(CASE) else cls()
+        if not row.get(CASE):
+            return cls()
+        record, as_text, answer = json.loads(row[CASE], object_hook=_revive)
+        return cls(record, as_text, answer, row[SOURCE])
 
     def as_columns(self) -> Row:
         return {CASE: json.dumps([_for_json(self.record), self.as_text, self.answer]), SOURCE: self.source}

@@ -72,7 +72,8 @@ class FusedStep:
             turned, value = states.tensor_split([(states.shape[1] + heads) // 2], 1)
             if rotation is not None:
                 turned = (turned * rotation[0]).addcmul_(turned.roll(self.head_dim // 2, -1), rotation[1])
-            hidden = attention_out(attend(index, *turned.tensor_split([heads], 1), value)).add_(hidden)
+            query, key = turned.tensor_split([heads], 1)
+            hidden = attention_out(attend(index, query, key, value)).add_(hidden)
             gate, up = mlp_in(self._unit(hidden)).chunk(2, 1)
             hidden = mlp_out(silu(gate).mul_(up)).add_(hidden)
         return self.head(self._unit(hidden))

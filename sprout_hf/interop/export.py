@@ -58,7 +58,7 @@ def _load(name: str, as_llama: bool) -> tuple[PreTrainedModel, PreTrainedTokeniz
     merged, tokenizer = load_model(name, device="cpu", dequantize=True)
     model = without_peft(merged)
     if as_llama and model.config.model_type != "llama":
-        return _as_llama(name, model), _stock_tokenizer(tokenizer)
+        return _as_llama(name, model), stock_tokenizer(tokenizer)
     return model, tokenizer
 
 
@@ -73,7 +73,7 @@ def _as_llama(name: str, model: PreTrainedModel) -> LlamaForCausalLM:
     return llama
 
 
-def _stock_tokenizer(tokenizer: PreTrainedTokenizerBase) -> TokenizersBackend:
+def stock_tokenizer(tokenizer: PreTrainedTokenizerBase) -> TokenizersBackend:
     settings = ("eos_token", "pad_token", "chat_template", "model_max_length", "padding_side", "model_input_names")
     return TokenizersBackend(
         tokenizer_object=tokenizer.backend_tokenizer, **{name: getattr(tokenizer, name) for name in settings}

@@ -58,7 +58,7 @@ class Completions(TrainerCallback):
         if control.should_log and (scored := [group for group in groups if group.scored]):
             group = next((own for own in scored if not own.tied), scored[0])
             sides = {"best": group.scored[0], "worst": group.scored[-1]}
-            line = {"step": state.global_step, "prompt": group.prompt}
+            line: dict[str, object] = {"step": state.global_step, "prompt": group.prompt}
             line |= {side: {"reward": reward, "completion": text} for side, (reward, text) in sides.items()}
             with blame(f"cannot write {self.path}"), self.path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(line, ensure_ascii=False) + "\n")

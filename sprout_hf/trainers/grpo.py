@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from datasets import Dataset
@@ -14,6 +14,7 @@ from torch.utils.data import Sampler
 from transformers import PreTrainedModel
 from transformers.trainer_utils import TrainOutput
 from trl import GRPOTrainer
+from trl.trainer.utils import RepeatSampler
 
 from sprout_hf.data.cases import CASE
 from sprout_hf.data.records import Row
@@ -36,6 +37,10 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
     """TRL's `GRPOTrainer`, faster. It takes the same arguments. `GRPOArguments` may name the rewards."""
 
     args: GRPORecipeConfig
+    num_generations: int
+    num_generations_eval: int
+    chat_template_kwargs: dict
+    _buffered_inputs: list[dict[str, Tensor]] | None  # type: ignore[assignment]
 
     def __init__(self, *positional: object, **keywords: object) -> None:
         self._rows: list[Row] = []
@@ -52,7 +57,10 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
 
     @contextmanager
     def setting_up(self, args: GRPORecipeConfig, given: Given) -> Iterator[None]:  # type: ignore[override]
-        rows, prompts = given.get("train_dataset"), args.generation_batch_size // args.num_generations
+        rows, prompts = (
+            given.get("train_dataset"),
+            cast(int, args.generation_batch_size) // cast(int, args.num_generations),
+        )
         if isinstance(rows, Dataset) and len(rows) < prompts:
             raise SproutError(f"a step takes {prompts} prompts and the data has {len(rows)}; lower the batch size")
         ends = lambda: answer_ends(self.model, self._tokenizer)  # noqa: E731
@@ -68,7 +76,7 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
         if not (self._rows and CASE in self._rows[0]) or self.tools:
             found = super()._tokenize_prompts(prompts)
         else:
-            encoder, found = self.tokenizing(self.args, self.processing_class).encoder, ([], None, {})
+            encoder, found = self.tokenizing(self.args, self.processing_class).encoder, (list[list[int]](), None, {})
             for prompt, row in zip(prompts, self._rows, strict=True):
                 settings = self.chat_template_kwargs | (row.get("chat_template_kwargs") or {})
                 found[0].append(encoder.prompt(prompt, row | {"chat_template_kwargs": settings}))
@@ -143,7 +151,7 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
         return result
 
     def _get_train_sampler(self, dataset: Dataset | None = None) -> Sampler:
-        sampler = super()._get_train_sampler(dataset)
+        sampler = cast(RepeatSampler, super()._get_train_sampler(dataset))
         return (
             EpochSeeded(sampler, lambda: data_seed(self.args) + int(self.state.epoch or 0))
             if self.as_recipe

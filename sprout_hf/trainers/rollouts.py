@@ -1,7 +1,10 @@
 """GRPO's rollouts through the package's sampler, as TRL's `rollout_func`."""
 
+from typing import cast
+
 import torch
-from trl import GRPOTrainer
+from transformers import PreTrainedModel
+from trl import GRPOConfig, GRPOTrainer
 from trl.models.utils import disable_gradient_checkpointing
 
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling, sample
@@ -10,7 +13,7 @@ from sprout_hf.engine.seam import Seam
 
 def unsampled(trainer: GRPOTrainer) -> str | None:
     """Why the sampler cannot write this trainer's completions, if it cannot."""
-    args = trainer.args
+    args = cast(GRPOConfig, trainer.args)
     reasons = {
         "tools and environments": trainer.tools or trainer.environment_factories,
         "repetition_penalty": args.repetition_penalty != 1,
@@ -20,12 +23,12 @@ def unsampled(trainer: GRPOTrainer) -> str | None:
 
 
 def roll_out(seam: Seam, prompts: list, trainer: GRPOTrainer) -> dict[str, list[list[int]] | None]:
-    model, args = trainer.model, trainer.args
+    model, checkpointing = cast(PreTrainedModel, trainer.model), cast(dict, trainer.args.gradient_checkpointing_kwargs)
     prompt_ids = trainer._tokenize_prompts(prompts)[0]
     most = trainer.max_completion_length or DEFAULT_NEW_TOKENS
     sampling = Sampling(trainer.temperature, max(trainer.top_k or 0, 0), trainer.top_p, most)
     seeds = torch.randint(2**62, (len(prompts),)).tolist()  # from the stream that a checkpoint restores
-    with disable_gradient_checkpointing(model, args.gradient_checkpointing_kwargs), seam.autocast():
+    with disable_gradient_checkpointing(model, checkpointing), seam.autocast():
         written = sample(
             model, prompt_ids, seeds, sampling, trainer.eos_token_ids, lambda *_: seam.before_micro_batch()
         )

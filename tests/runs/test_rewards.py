@@ -197,11 +197,11 @@ def test_rounds_take_any_reward_and_no_story_reward_for_other_prompts(tuned, rew
 
 
 def test_grpo_learns_from_python(tiny):
-    def spaces(completions, **_):
-        return [own.count(" ") for own in completions]
+    def low_ids(completion_ids, **_):
+        return [sum(token < 200 for token in ids) for ids in completion_ids]
 
     rows, rewards = [{"prompt": f"Say {n}."} for n in range(30)], []
-    tuning = finetune(tiny, rows, method="grpo", reward=spaces, learning_rate=1e-2, max_completion_length=6,
+    tuning = finetune(tiny, rows, method="grpo", reward=low_ids, learning_rate=3e-2, max_completion_length=6,
                       on_progress=lambda progress: rewards.append(progress.reward))  # fmt: skip
     (epoch,) = tuning
     assert epoch.validation_reward == tuning.result.validation_reward > rewards[0] + 1

@@ -1,0 +1,71 @@
+"""What a training client saves: a PEFT adapter, the user's labels for it, and the optimizer."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from sprout_hf.errors import SproutError, blame
+from sprout_hf.loading.adapters import adapter_config, base_of, name_adapter_base
+from sprout_hf.storage import FORMAT_VERSION, write_json
+
+Metadata = Mapping[str, object] | None
+
+METADATA_FILE = "user_metadata.json"
+_OPTIMIZER_FILE = "optimizer.safetensors"
+
+
+def require_name(name: object) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.=+ -]{0,199}", name):
+        raise SproutError(f"{name!r} cannot name a checkpoint: use letters, digits and ._-, with no folder")
+    return name
+
+
+def save_adapter(
+    model: PeftModel, tokenizer: PreTrainedTokenizerBase, folder: Path, of_run: Metadata, of_checkpoint: Metadata
+) -> None:
+    model.save_pretrained(str(folder), save_embedding_layers=False)
+    tokenizer.save_pretrained(folder)
+    name_adapter_base(model, folder)
+    if of_run or of_checkpoint:
+        write_json(folder / METADATA_FILE, {"run": of_run, "checkpoint": of_checkpoint})
+
+
+def load_adapter(model: PeftModel, folder: Path) -> None:
+    """Whole, or not at all."""
+    if (config := adapter_config(folder)) is None:
+        raise SproutError(f"{folder} is not a saved adapter")
+    with blame(f"cannot load {folder}"):
+        saved, own = (
+            load_file(folder / "adapter_model.safetensors"),
+            get_peft_model_state_dict(model, save_embedding_layers=False),
+        )
+    same_shapes = {name: value.shape for name, value in saved.items()} == {
+        name: value.shape for name, value in own.items()
+    }
+    if not same_shapes or base_of(folder, config) != model.get_base_model().name_or_path:
+        raise SproutError(f"{folder.name} has another base, rank or targets than this client")
+    set_peft_model_state_dict(model, saved)
+
+
+def save_optimizer(optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor], folder: Path) -> None:
+    states = {name: optimizer.state.get(parameter, {}) for name, parameter in parameters.items()}
+    tensors = {f"{name}/{key}": value for name, state in states.items() for key, value in state.items()}
+    save_file(tensors, folder / _OPTIMIZER_FILE, {"format_version": str(FORMAT_VERSION)})
+
+
+def read_optimizer(folder: Path, parameters: Mapping[str, Tensor]) -> dict[Tensor, dict[str, Tensor]]:
+    if not (path := folder / _OPTIMIZER_FILE).is_file():
+        raise SproutError(f"{folder} holds no optimizer: it was not written by save_state")
+    state: dict[Tensor, dict[str, Tensor]] = {}
+    with blame(f"cannot load {path}"):
+        for label, value in load_file(path).items():
+            name, _, key = label.rpartition("/")
+            device = "cpu" if key == "step" else parameters[name].device
+            state.setdefault(parameters[name], {})[key] = value.to(device, copy=True)
+    return state

@@ -1,0 +1,1 @@
+"""Tinker's HTTP API over the in-process client, for the `tinker` package and other SDKs."""
