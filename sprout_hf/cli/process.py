@@ -21,9 +21,9 @@ def tune_process() -> None:
         cores = min(psutil.cpu_count(logical=False) or 1, usable_cores())
         torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     _freeze_imports()
-    # oneDNN keeps a kernel for each shape, and no two micro-batches have the same. By default they take 400 MB.
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
+    # oneDNN keeps a kernel for each shape, and micro-batches have many. By default they take 400 MB.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
     if platform.libc_ver()[0] == "glibc":
         # Keep freed activations for the next step. Handed back to the system, every page would fault in again.
         mallopt = ctypes.CDLL(None).mallopt

@@ -130,7 +130,7 @@ class ChatFormat:
         try:
             text = self.tokenizer.apply_chat_template(
                 list(map(form.of, messages)),
-                chat_template=_dated(self.tokenizer.get_chat_template(tools=options.get("tools")), self.date),
+                chat_template=dated(self.tokenizer.get_chat_template(tools=options.get("tools")), self.date),
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
                 **options,
@@ -217,7 +217,7 @@ def _opens_thought(prompt: str) -> bool:
 
 
 @lru_cache(maxsize=16)
-def _dated(template: str, date: datetime) -> str:
+def dated(template: str, date: datetime) -> str:
     """Transformers gives a template the clock, and lets no caller replace it."""
     return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: json.dumps(date.strftime(call[2])), template)
 

@@ -119,7 +119,7 @@ class Encoder:
         self.separator: int = tokenizer.get_added_vocab().get("<|endoftext|>", tokenizer.eos_token_id)
         adds_bos = tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
         self.bos: int | None = tokenizer.bos_token_id if adds_bos else None
-        self._embeddings = embeddings if embeddings and embeddings < len(tokenizer) else None
+        self.embeddings = embeddings if embeddings and embeddings < len(tokenizer) else None
         # Text repeats its words, so looking them up is several times faster than tokenizing it afresh.
         self._words = _WordCache(tokenizer.backend_tokenizer) if isinstance(tokenizer, SproutTokenizer) else None
 
@@ -183,8 +183,8 @@ class Encoder:
         return [stream.step(self.tokenizer.backend_tokenizer, token) or "" for token in ids]
 
     def _embedded(self, ids: list[int]) -> list[int]:
-        if self._embeddings and max(ids, default=0) >= self._embeddings:
-            raise no_embedding(self.tokenizer, max(ids), self._embeddings)
+        if self.embeddings and max(ids, default=0) >= self.embeddings:
+            raise no_embedding(self.tokenizer, max(ids), self.embeddings)
         return ids
 
     def _fitted(self, sides: list[Tokens]) -> tuple[Tokens, ...]:

@@ -1,10 +1,10 @@
-"""Rows as a `Dataset` on a mapped file that is deleted at once, so that no cache can go stale or be left behind."""
+"""Rows as a `Dataset` on a mapped file that is deleted at once, so that none is left behind."""
 
 import mmap
 import tempfile
 import uuid
 from types import TracebackType
-from typing import Self
+from typing import IO, Self
 
 import pyarrow as pa
 from datasets import Dataset, Features
@@ -21,6 +21,12 @@ def as_table(rows: list[Row], schema: pa.Schema) -> pa.Table:
     as_text = {str(pa.json_()): pa.string(), str(pa.list_(pa.json_())): pa.list_(pa.string())}
     columns = [(own.name, as_text.get(str(own.type), own.type)) for own in schema]
     return pa.Table.from_pylist(rows, pa.schema(columns)).cast(schema)
+
+
+def mapped_dataset(file: IO[bytes]) -> Dataset | None:
+    """From an Arrow stream. It names no file, so what `map` makes of it is not written beside one that is gone."""
+    table = pa.ipc.open_stream(pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))).read_all()
+    return Dataset(InMemoryTable(table), fingerprint=uuid.uuid4().hex) if len(table) else None
 
 
 class MappedRows:
@@ -48,10 +54,7 @@ class MappedRows:
             self._flush()
             self._writer.close()
             self._file.flush()
-            mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
-            table = pa.ipc.open_stream(pa.py_buffer(mapped)).read_all()
-            # A table that names no file: what `map` makes of it is not written beside one that is gone.
-            self.dataset = Dataset(InMemoryTable(table), fingerprint=uuid.uuid4().hex) if len(table) else None
+            self.dataset = mapped_dataset(self._file)
 
     def _flush(self) -> None:
         table = as_table(self._pending, self._schema)

@@ -93,7 +93,7 @@ class Corpus:
         self.options.require_use({name for source in sources for name in source.settings})
         self.shapes = {source.name: self._recognise(source) for source in sources}
         self._require_one_kind()
-        self._excluded = self._read_excluded(self.options.exclude) if self.options.exclude else set()
+        self.excluded = self._read_excluded(self.options.exclude) if self.options.exclude else set()
 
     @classmethod
     def of(cls, data: str | Sequence[Row], purpose: Purpose, **settings: object) -> Self:
@@ -256,7 +256,7 @@ class Corpus:
             if (row := holdout.part(whole, split) if holdout else whole) is None:
                 continue
             try:
-                if self._excluded and _identity(self.task.origin(whole)) in self._excluded:
+                if self.excluded and _identity(self.task.origin(whole)) in self.excluded:
                     raise Unusable("it is in the excluded file", "excluded")
                 outcome.identity, rows = _identity(row), self._final_rows(row, expand, outcome)
                 if self.for_reward:

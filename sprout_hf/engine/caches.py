@@ -9,8 +9,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedConfig
 
 from sprout_hf.engine.attention import WithinDocuments, flatten, hidden_states
-from sprout_hf.engine.forward import balanced_groups, micro_batch_tokens, only_last_logits, similar_groups
+from sprout_hf.engine.forward import micro_batch_tokens, only_last_logits
 from sprout_hf.engine.fused_step import FusedStep, steps_before_fusing
+from sprout_hf.engine.grouping import balanced_groups, similar_groups
 from sprout_hf.engine.head import logits_of
 from sprout_hf.loading.models import CausalLM, without_peft
 

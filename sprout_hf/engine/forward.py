@@ -1,6 +1,5 @@
 """The forward pass under training, evaluation and the client: no padding, and the head on scored positions only."""
 
-import heapq
 import inspect
 from collections.abc import Callable, Sequence
 
@@ -12,8 +11,13 @@ from transformers.utils import ModelOutput
 
 from sprout_hf.data.encoding import IGNORE, Document
 from sprout_hf.engine.attention import Attend, WithinDocuments, backbone_inputs, enable_unpadded, flatten, hidden_states
+from sprout_hf.engine.grouping import balanced_groups, sharing_groups, similar_groups
 from sprout_hf.engine.head import Head, Scores, score_logits
-from sprout_hf.loading.models import CausalLM, without_peft
+from sprout_hf.engine.layers import scored_states
+from sprout_hf.engine.llama_shape import is_llama_shaped
+from sprout_hf.engine.prefixes import PrefixTree
+from sprout_hf.engine.tree_attention import TreeAttention
+from sprout_hf.loading.models import CausalLM, context_of, without_peft
 from sprout_hf.progress import progress_bar
 
 _HELD_BYTES = 2 << 30
@@ -21,25 +25,41 @@ _HELD_BYTES = 2 << 30
 
 def unpadded_scores(model: CausalLM, documents: Sequence[Document], head: Head, keep_probs: bool = True) -> Scores:
     """The scores of one micro-batch. The model must have passed `enable_unpadded`."""
-    places, targets = _scored(documents, model.device)
-    return head(model, hidden_states(model, *_end_to_end(documents, model.device))[0, places], targets, keep_probs)
+    model, device = without_peft(model), model.device
+    tree = PrefixTree(documents, share=shares_prefixes(model))
+    # The model's own code refuses a row beyond its context, and knows how to checkpoint its activations.
+    fits = tree.positions.max() < context_of(model.config)
+    if tree.shares and fits and is_llama_shaped(model) and not model.is_activation_checkpointing:
+        hidden = scored_states(model, tree)
+    else:
+        hidden = hidden_states(model, *_backbone_arguments(tree, device))[0, torch.from_numpy(tree.scored).to(device)]
+    targets = np.resize(tree.targets[tree.scored], len(hidden))  # any will do for the filling
+    scores = head(model, hidden, torch.from_numpy(targets).to(device), keep_probs)
+    if not tree.shares:
+        return scores
+    order = torch.from_numpy(tree.score_order())
+    return {name: values.index_select(0, order) for name, values in scores.items()}
 
 
 def scores_from_trl(
     fused_forward: Callable[..., ModelOutput], documents: Sequence[Document], head: Head, device: torch.device
 ) -> Scores:
     """Like `unpadded_scores`, with TRL's head, which on CUDA is a kernel that never holds the logits."""
-    targets = flatten([document.targets for document in documents], device)
-    output = fused_forward(**backbone_inputs(*_end_to_end(documents, device)), shift_labels=targets, fused_lm_head=True)
-    places, _ = _scored(documents, device)
+    tree = PrefixTree(documents, share=False)
+    inputs, targets = backbone_inputs(*_backbone_arguments(tree, device)), flatten([tree.targets], device)
+    output = fused_forward(**inputs, shift_labels=targets, fused_lm_head=True)
     none = torch.zeros(targets.shape, device=device)  # a reference model's head has no metrics
+    places = torch.from_numpy(tree.scored).to(device)
     return {name: output.get(name, none)[0, places] for name in ("log_probs", *head.metrics)}
 
 
-def _end_to_end(documents: Sequence[Document], device: torch.device) -> tuple[Attend, Tensor, Tensor]:
-    ids = flatten([document.inputs for document in documents], device)
-    positions = flatten([np.arange(len(own)) if own.positions is None else own.positions for own in documents], device)
-    return WithinDocuments([len(document) for document in documents], device), ids, positions
+def shares_prefixes(model: CausalLM) -> bool:
+    return model.device.type == "cpu"
+
+
+def _backbone_arguments(tree: PrefixTree, device: torch.device) -> tuple[Attend, Tensor, Tensor]:
+    attend = TreeAttention(tree) if tree.shares else WithinDocuments(list(map(len, tree.paths)), device)
+    return attend, flatten([tree.inputs], device), flatten([tree.positions], device)
 
 
 def target_logprobs(model: CausalLM, documents: Sequence[Document]) -> tuple[Tensor, ...]:
@@ -53,20 +73,14 @@ def target_logprobs(model: CausalLM, documents: Sequence[Document]) -> tuple[Ten
         last = ids.shape[1] - min((own[0] for own in scored if len(own)), default=0)
         padded = model(input_ids=ids.to(model.device), use_cache=False, **only_last_logits(model, int(last))).logits
         logits = torch.cat([row[own - ids.shape[1]] for row, own in zip(padded, scored, strict=True)])
-        scores = score_logits(logits.float(), _scored(documents, model.device)[1])
+        targets = flatten([own.targets[places] for own, places in zip(documents, scored, strict=True)], model.device)
+        scores = score_logits(logits.float(), targets[0])
     return scores["log_probs"].split([len(document.weights) for document in documents])
 
 
 def only_last_logits(model: CausalLM, count: int) -> dict[str, int]:
     takes_it = "logits_to_keep" in inspect.signature(without_peft(model).forward).parameters
     return {"logits_to_keep": count} if takes_it else {}
-
-
-def _scored(documents: Sequence[Document], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Which of the documents' positions are scored, and on which tokens."""
-    targets = np.concatenate([document.targets for document in documents])
-    places = np.flatnonzero(targets != IGNORE)
-    return torch.from_numpy(places).to(device), torch.from_numpy(targets[places]).to(device)
 
 
 def micro_batch_tokens(model: CausalLM, training: bool = False) -> int:
@@ -93,34 +107,17 @@ def _activation_bytes(model: CausalLM) -> int:
     return 64 * config.hidden_size * config.num_hidden_layers
 
 
-def balanced_groups(sizes: Sequence[int], budget: int, multiple: int = 1) -> list[list[int]]:
-    """Share out the indices of `sizes` evenly over groups of about `budget`, as many as a multiple of `multiple`.
-
-    Groups stay empty only where there are too few items.
-    """
-    count = min(-(-sum(sizes) // budget), len(sizes))
-    groups: list[list[int]] = [[] for _ in range(-(-count // multiple) * multiple)]
-    loads = [(0, place) for place in range(len(groups))]
-    for index in np.argsort(np.negative(sizes), kind="stable").tolist():
-        load, lightest = loads[0]
-        groups[lightest].append(index)
-        heapq.heapreplace(loads, (load + sizes[index], lightest))
-    return groups
-
-
-def similar_groups(sizes: Sequence[int], budget: int) -> list[list[int]]:
-    """For rows that will be padded: groups of like sizes, which stay within `budget` with their padding."""
-    groups: list[list[int]] = []
-    for index in np.argsort(np.negative(sizes), kind="stable").tolist():
-        if not groups or (len(groups[-1]) + 1) * sizes[groups[-1][0]] > budget:
-            groups.append([])
-        groups[-1].append(index)
-    return groups
+def unpadded_groups(model: CausalLM, documents: Sequence[Document], budget: int, lanes: int = 1) -> list[list[int]]:
+    if shares_prefixes(model):
+        return sharing_groups(documents, budget, lanes)
+    return [group for group in balanced_groups(list(map(len, documents)), budget, lanes) if group]
 
 
 def micro_batches_of(model: CausalLM, documents: Sequence[Document]) -> list[list[int]]:
-    share_out = balanced_groups if enable_unpadded(model) else similar_groups
-    return share_out([len(document) for document in documents], micro_batch_tokens(model, torch.is_grad_enabled()))
+    budget = micro_batch_tokens(model, torch.is_grad_enabled())
+    if enable_unpadded(model):
+        return unpadded_groups(model, documents, budget)
+    return similar_groups(list(map(len, documents)), budget)
 
 
 @torch.no_grad()

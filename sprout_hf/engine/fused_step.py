@@ -9,16 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from peft.tuners import lora
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import silu
 
+from sprout_hf.engine.llama_shape import adapters_of, embed, is_llama_shaped, is_plain_linear
 from sprout_hf.engine.matmul import frozen_linear
 
 # (layer, query, key, value), each (rows, heads, head_dim), to (rows, heads * head_dim)
 AttendOne = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
-_TYPES = ("sprout", "llama", "mistral", "qwen2")
 _MOST_PARAMETERS = 500_000_000  # they are held twice
 _PARAMETERS_PER_STEP = 10_000_000  # that can be copied in the time that one step saves
 
@@ -27,12 +26,10 @@ def steps_before_fusing(model: Any) -> float:
     """A short job would not repay the copy. Infinite for a model that this step would not reproduce."""
     parameters = list(model.parameters())
     suits = (
-        model.config.model_type in _TYPES
-        and getattr(model.config, "hidden_act", "silu") == "silu"
+        is_llama_shaped(model)
         and all(own.is_cpu and own.dtype == torch.float32 for own in parameters)
         and not torch.is_autocast_enabled("cpu")
-        and not any(own._forward_hooks or own._forward_pre_hooks for own in model.base_model.modules())
-        and all(_is_plain(own) for name, own in model.named_modules() if name.endswith(("_proj", "lm_head")))
+        and all(is_plain_linear(own) for name, own in model.named_modules() if name.endswith(("_proj", "lm_head")))
     )
     count = sum(own.numel() for own in parameters)
     return count // _PARAMETERS_PER_STEP if suits and count <= _MOST_PARAMETERS else math.inf
@@ -63,10 +60,7 @@ class FusedStep:
 
     def __call__(self, ids: Tensor, positions: Tensor, attend: AttendOne) -> Tensor:
         """The logits of each row."""
-        hidden, heads = self.backbone.embed_tokens(ids), self.heads
-        if getattr(self.backbone, "embed_positions", None) is not None:
-            hidden = hidden + self.backbone.embed_positions(positions)
-        rotation = self._rotation(hidden, positions)
+        (hidden, rotation), heads = embed(self.backbone, ids, positions), self.heads
         for index, (attention_in, attention_out, mlp_in, mlp_out) in enumerate(self.layers):
             states = attention_in(self._unit(hidden)).view(len(ids), -1, self.head_dim)
             turned, value = states.tensor_split([(states.shape[1] + heads) // 2], 1)
@@ -81,24 +75,7 @@ class FusedStep:
     def _unit(self, hidden: Tensor) -> Tensor:
         return hidden / torch.linalg.vector_norm(hidden, dim=1, keepdim=True).hypot_(self.floor)
 
-    def _rotation(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, ...] | None:
-        """Cosines and signed sines."""
-        if (rotary := self.backbone.rotary_emb) is None:
-            return None
-        if self.backbone.config.model_type == "sprout":
-            return rotary(positions).unbind()
-        cos, sin = rotary(hidden, positions[:, None])
-        return cos, torch.cat([-sin[..., : self.head_dim // 2], sin[..., self.head_dim // 2 :]], -1)
-
-
-def _is_plain(layer: nn.Module) -> bool:
-    if type(layer) is not lora.Linear:
-        return type(layer) is nn.Linear
-    special = layer.merged or layer.disable_adapters or layer.lora_variant or any(layer.lora_bias.values())
-    return type(layer.base_layer) is nn.Linear and not special
-
 
 def _merged(layer: Any) -> Tensor:
     """PEFT's own merge and unmerge would round the base's weights."""
-    adapters = [name for name in getattr(layer, "active_adapters", ()) if name in layer.lora_A]
-    return sum((layer.get_delta_weight(name) for name in adapters), layer.weight)
+    return sum((layer.get_delta_weight(name) for name in adapters_of(layer)), layer.weight)

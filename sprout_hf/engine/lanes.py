@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -29,7 +30,6 @@ def count_lanes(model: CausalLM) -> int:
         model.device.type == "cpu"
         and torch.get_num_threads() % _LANES == 0
         and not torch.distributed.is_initialized()  # ranks already share the cores
-        and not torch.is_autocast_enabled("cpu")  # it holds for one thread only
         and not getattr(model, "is_quantized", False)  # bitsandbytes keeps state on its layers
         # Lanes would draw from one random stream in no fixed order.
         and not any(isinstance(module, nn.Dropout) and module.training and module.p for module in model.modules())
@@ -43,7 +43,8 @@ def in_lanes(work: Callable[[Share], Result], shares: Sequence[Share]) -> list[R
     if len(shares) == 1:
         return [work(shares[0])]
     lanes = _lanes_of_this_thread(torch.get_num_threads())
-    futures = [lane.submit(work, share) for lane, share in zip(lanes, shares, strict=True)]
+    autocast = partial(torch.autocast, "cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
+    futures = [lane.submit(autocast()(work), share) for lane, share in zip(lanes, shares, strict=True)]
     wait(futures)
     return [future.result() for future in futures]
 

@@ -3,19 +3,26 @@
 MKL uses AVX-512 only on Intel's processors. On AMD's, oneDNN does, and runs the same matmuls 1.5 to 2 times as fast.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import cache, partial
+from types import MappingProxyType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 _MIN_ROWS = 16  # with fewer, reading the weights takes the time
+_NARROW, _ROUND_ROWS = 256, 64
 _PACKED_ROWS = 128
 _PACKED_PARAMETERS = 10_000_000  # with fewer, a call of oneDNN takes longer than its matmul
+
+_totals: ContextVar[Mapping[Tensor, Tensor]] = ContextVar("totals", default=MappingProxyType({}))
+_copies: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("copies", default=None)
 
 
 @cache
@@ -30,30 +37,79 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
+def adding_to(totals: Mapping[Tensor, Tensor]) -> AbstractContextManager:
+    """In this thread's backward passes, `linear` adds a weight's gradient to its total, if it has one.
+
+    So the model's gradient is never held twice.
+    """
+    return _setting(_totals, totals)
+
+
+def narrowing_into(copies: dict[Tensor, Tensor]) -> AbstractContextManager:
+    """Under autocast, `linear` keeps each weight's narrow copy here. Autocast itself keeps none of a frozen one."""
+    return _setting(_copies, copies)
+
+
+@contextmanager
+def _setting(variable: ContextVar, value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _narrowed(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    if weight.dtype == dtype or (copies := _copies.get()) is None:
+        return weight.to(dtype)
+    if weight not in copies:
+        copies[weight] = weight.to(dtype)
+    return copies[weight]
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear` on a CPU."""
+    if torch.is_autocast_enabled("cpu"):
+        return _Linear.apply(inputs.to(torch.get_autocast_dtype("cpu")), weight, bias)
+    return _Linear.apply(inputs, weight, bias)
+
+
+def _times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    if prefers_onednn() and left.dtype == torch.float32 and min(left.shape) >= _MIN_ROWS:
+        return onednn_linear(left, right, bias)
+    return left.mm(right.T) if bias is None else torch.addmm(bias, left, right.T)
+
+
 class _Linear(torch.autograd.Function):
+    """It computes in the type of `inputs`, which are (rows, features)."""
+
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.parameter, weight = weight, _narrowed(weight, inputs.dtype)
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return onednn_linear(inputs, weight)
+        return _times_transposed(inputs, weight, bias if bias is None else bias.to(inputs.dtype))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        inputs, weight = ctx.saved_tensors
-        for_inputs = onednn_linear(gradient, weight.T) if ctx.needs_input_grad[0] else None
-        if inputs is None:
-            return for_inputs, None
-        inputs, gradient = inputs.flatten(0, -2).T, gradient.flatten(0, -2).T
-        # The first argument is copied into rows, so it should be the smaller.
-        wide = len(gradient) > len(inputs)
-        return for_inputs, onednn_linear(inputs, gradient).T if wide else onednn_linear(gradient, inputs)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), for_weight = ctx.saved_tensors, None
+        for_inputs = _times_transposed(gradient, weight.T) if ctx.needs_input_grad[0] else None
+        if inputs is not None:
+            # oneDNN copies its first argument into rows, so that should be the smaller.
+            wide = prefers_onednn() and gradient.dtype == torch.float32 and len(weight) > weight.shape[1]
+            for_weight = _times_transposed(inputs.T, gradient.T).T if wide else _times_transposed(gradient.T, inputs.T)
+            if (total := _totals.get().get(ctx.parameter)) is not None:
+                total.add_(for_weight)
+                for_weight = None
+        return for_inputs, for_weight, gradient.sum(0) if ctx.needs_input_grad[2] else None
 
 
-class _OneDNN(TorchFunctionMode):
+class _OwnLinear(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
         if func is torch.nn.functional.linear and not kwargs:
             inputs, weight, *bias = args
-            if not any(map(torch.is_tensor, bias)) and inputs.dtype == weight.dtype == torch.float32 and inputs.numel():
-                return _Linear.apply(inputs, weight)
+            agree = inputs.dtype == weight.dtype or torch.is_autocast_enabled("cpu")
+            if agree and weight.dtype == torch.float32 and inputs.ndim > 1:
+                return linear(inputs.flatten(0, -2), weight, *bias).unflatten(0, inputs.shape[:-1])
         return func(*args, **kwargs or {})
 
 
@@ -68,6 +124,15 @@ def frozen_linear(weight: Tensor, bias: Tensor | None, model_parameters: int) ->
 
 def fast_matmul(model: PreTrainedModel, rows: int) -> AbstractContextManager:
     """For one forward pass over `rows` tokens. Its backward pass may come after the block."""
-    suits = rows >= _MIN_ROWS and model.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+    suits = rows >= _MIN_ROWS and model.device.type == "cpu" and (prefers_onednn() or torch.is_autocast_enabled("cpu"))
     # A checkpointed layer runs again outside the block, and must then save the same tensors.
-    return _OneDNN() if suits and prefers_onednn() and not model.is_activation_checkpointing else nullcontext()
+    return _OwnLinear() if suits and not model.is_activation_checkpointing else nullcontext()
+
+
+def filled_up(rows: np.ndarray, width: int) -> Tensor:
+    """With the last repeated up to a round number, where that lets oneDNN use a kernel again.
+
+    Compiling one for a new shape takes as long as several of a narrow model's matmuls.
+    """
+    suits = len(rows) and width <= _NARROW and (prefers_onednn() or torch.is_autocast_enabled("cpu"))
+    return torch.from_numpy(np.pad(rows, (0, -len(rows) % _ROUND_ROWS), "edge") if suits else rows)

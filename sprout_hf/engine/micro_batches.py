@@ -12,9 +12,10 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from sprout_hf.data.encoding import Document
-from sprout_hf.engine.forward import balanced_groups, held_tokens, scores_from_trl, unpadded_scores
+from sprout_hf.engine.forward import held_tokens, scores_from_trl, unpadded_groups, unpadded_scores
 from sprout_hf.engine.head import Head, Scores, join
 from sprout_hf.engine.lanes import count_lanes, in_lanes
+from sprout_hf.engine.matmul import adding_to, narrowing_into
 
 Gradients = list[Tensor | None]  # one for each parameter
 # From tokens' log-probabilities and weights, to the slope of the loss in each log-probability, up to one factor.
@@ -50,7 +51,7 @@ class MicroBatches:
         self.model, self.documents, self.head, self.parameters = model, documents, head, parameters
         self.slopes, self.before_each = slopes if parameters else None, before_each
         count = count_lanes(model)
-        groups = [group for group in balanced_groups(list(map(len, documents)), head.chunk_tokens, count) if group]
+        groups = unpadded_groups(model, documents, head.chunk_tokens, count)
         starts = [0, *accumulate(len(document.weights) for document in documents)]
         spans = [np.concatenate([np.arange(starts[i], starts[i + 1]) for i in group]) for group in groups]
         places = [torch.from_numpy(span).to(model.device) for span in spans]
@@ -60,7 +61,8 @@ class MicroBatches:
 
     def forward(self) -> Scores:
         """The scores of all documents, in their order."""
-        in_lanes(self._forward, self._lanes)
+        copies: dict[Tensor, Tensor] = {}
+        in_lanes(lambda lane: self._forward(lane, copies), self._lanes)
         order = torch.cat([places for lane in self._lanes for places in lane.places]).argsort()
         joined = join([scores for lane in self._lanes for scores in lane.scores])
         scores = {name: values.detach()[order] for name, values in joined.items()}
@@ -80,10 +82,10 @@ class MicroBatches:
             total = _add(total, other)
         return total if factor == 1 else [None if own is None else own.mul_(factor) for own in total]
 
-    def _forward(self, lane: _Lane) -> None:
+    def _forward(self, lane: _Lane, copies: dict[Tensor, Tensor]) -> None:
         for group, places in zip(lane.groups, lane.places, strict=True):
             self.before_each()
-            with torch.set_grad_enabled(bool(self.parameters)):
+            with torch.set_grad_enabled(bool(self.parameters)), narrowing_into(copies):
                 documents = [self.documents[i] for i in group]
                 if self.parameters and not self.slopes and len(lane.scores) >= self._held:
                     alone = len(self._lanes) == 1  # lanes have no dropout, and must leave the random state alone
@@ -101,7 +103,8 @@ class MicroBatches:
         return unpadded_scores(self.model, documents, self.head, keep_probs)
 
     def _differentiate(self, lane: _Lane, scores: list[Scores], slopes: list[Tensor]) -> None:
-        with torch.autocast(self.model.device.type, enabled=False):  # a backward pass is never autocast
+        totals = {own: total for own, total in zip(self.parameters, lane.gradients, strict=False) if total is not None}
+        with adding_to(totals), torch.autocast(self.model.device.type, enabled=False):  # backward is never autocast
             found = torch.autograd.grad(
                 [own["log_probs"] for own in scores], self.parameters, slopes, allow_unused=True
             )

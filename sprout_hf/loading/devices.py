@@ -36,6 +36,10 @@ def has_bfloat16(device: str) -> bool:
     return device.startswith("cuda") and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def cpu_has_bfloat16() -> bool:
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
+
+
 def require_device(name: str | None) -> None:
     present = ["cpu", *["mps"] * torch.backends.mps.is_available()]
     if torch.cuda.is_available():

@@ -1,9 +1,7 @@
 """A recipe's data: ordinary datasets of TRL's rows, with an account of what was dropped."""
 
-import hashlib
 import logging
-from collections.abc import Collection, Iterator
-from contextlib import closing
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -12,14 +10,11 @@ from datasets import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.data import version_1
-from sprout_hf.data.cases import CASE
 from sprout_hf.data.encoding import Encoder
 from sprout_hf.data.files import Source, dataset_source, memory_source
-from sprout_hf.data.mapped import MappedRows
 from sprout_hf.data.records import Row
 from sprout_hf.data.sources import SPLITS, Sources
-from sprout_hf.data.splits import Corpus, Example
-from sprout_hf.data.spool import Spool, features_of
+from sprout_hf.data.splits import Corpus
 from sprout_hf.data.tally import Drop, Tally
 from sprout_hf.data.task import Task
 from sprout_hf.errors import SproutError
@@ -27,18 +22,18 @@ from sprout_hf.loading.models import CausalLM
 from sprout_hf.runs.settings import DatasetOptions
 from sprout_hf.runs.small_data import fit_to_data
 from sprout_hf.runs.stock_data import load_mixture, load_unchecked
+from sprout_hf.runs.token_cache import tokenize_once
 from sprout_hf.storage import public_name
 from sprout_hf.trainers.base import data_seed
 from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.trainers.methods import GRPORecipeConfig
-from sprout_hf.trainers.tokens import Sequences, Tokenizing, text_column, workers
+from sprout_hf.trainers.tokens import Tokenizing, text_column, workers
 
 logger = logging.getLogger(__name__)
 
 _SAMPLE = "the embedded sample (model-written)"
 _SAMPLE_VALIDATION_FRACTION = 0.15
 _SAMPLE_COMPLETION = 128  # tokens; fewer than sprout-nano takes, so that it has something to learn
-_LISTED_DROPS = 1_000_000
 _TRLS_MAX_LENGTH = 1024
 
 
@@ -58,10 +53,6 @@ class Examples:
     notes: list[str] = field(default_factory=list)
     columns: dict[str, str] = field(default_factory=dict)  # `--columns`
     task: Task = field(default_factory=Task)
-
-    def note(self, drop: Drop) -> None:
-        if len(self.drops) < _LISTED_DROPS:
-            self.drops.append(drop)
 
 
 def load_examples(
@@ -102,13 +93,11 @@ def load_examples(
     if data_args.replay_dataset:
         # The same share is held out as in pretraining, so that replay does not train on the base's validation set.
         options = _as_the_run_began(type(data_args)(exclude=data_args.exclude), args)
-        replay = Corpus([data_args.replay_dataset], "text", options)
-        examples.replay, examples.hashes["replay"] = _read(replay, "train", tokenizing, limit, plain_text=True)
-        if examples.replay is None:
-            raise replay.nothing_usable("train")
+        replay = tokenize_once(Corpus([data_args.replay_dataset], "text", options), ["train"], tokenizing, limit, True)
+        examples.replay, examples.hashes["replay"] = replay.rows["train"], replay.hashes["train"]
         for line in replay.tallies["train"].describe_drops():
             logger.warning("Dropped from replay: %s", line)
-        examples.notes += replay.notes.lines()
+        examples.notes += replay.notes
     return examples
 
 
@@ -152,42 +141,15 @@ def _data_name(data_args: DatasetOptions, rows: Collection[Row] | None) -> str:
 
 
 def _read_splits(examples: Examples, corpus: Corpus, tokenizing: Tokenizing, limit: int | None) -> None:
-    corpus.on_drop, examples.tallies = examples.note, corpus.tallies
+    read = tokenize_once(corpus, SPLITS, tokenizing, limit)
+    examples.train, examples.validation = read.rows["train"], read.rows.get("validation")
+    examples.tallies, examples.hashes, examples.drops, examples.notes = (
+        read.tallies,
+        read.hashes,
+        read.drops,
+        read.notes,
+    )
     examples.columns, examples.task = corpus.columns.mapping, corpus.task
     examples.read_as = ", ".join(dict.fromkeys(shape.name for shape in corpus.shapes.values()))
-    for split in SPLITS:
-        dataset, examples.hashes[split] = _read(corpus, split, tokenizing, limit)
-        setattr(examples, split, dataset)
-        if dataset is None and (split == "train" or corpus.sources[split]):
-            raise corpus.nothing_usable(split)
-    if limit and corpus.tallies["train"].source >= limit:
+    if limit and read.tallies["train"].source >= limit:
         examples.share_read = corpus.share_read
-    examples.notes += corpus.notes.lines()
-
-
-def _read(
-    corpus: Corpus, split: str, tokenizing: Tokenizing, limit: int | None, plain_text: bool = False
-) -> tuple[Dataset | None, str]:
-    """A split's rows, and the hash of their tokens."""
-    spool, digest, training = Spool(), hashlib.sha256(), split == "train"
-
-    def kept() -> Iterator[Example]:
-        for example in corpus.examples(split, limit):
-            spool.add(example.row)
-            digest.update(example.row.get(CASE, "").encode())
-            yield example
-
-    def hashed() -> Iterator[Sequences]:
-        for sequences in tokenizing.sequences(kept(), training, plain_text):
-            for sequence in sequences:
-                digest.update(sequence.ids.tobytes() + sequence.weights.tobytes())
-            yield sequences
-
-    with closing(spool):
-        if (tokens := tokenizing.store(hashed(), training, plain_text)) is None:
-            return None, digest.hexdigest()
-        with MappedRows(features := features_of([spool])) as rows:
-            for row in spool.stored(features):
-                rows.add(row)
-    tokenizing.remember(rows.dataset, tokens, training, plain_text)
-    return rows.dataset, digest.hexdigest()

@@ -138,11 +138,15 @@ class Tokenizing:
             logger.warning("Note: %s", line)
         return tokens
 
+    @property
+    def rules(self) -> tuple[object, ...]:
+        own = self.encoder
+        return own.max_length, own.every_turn, own.weigher, own.truncation, own.whole_rows, own.embeddings
+
     def _key(self, rows: Dataset, training: bool, plain_text: bool) -> object:
-        encoder, tokenizer = self.encoder, self.encoder.tokenizer
-        rules = (encoder.max_length, encoder.every_turn, encoder.weigher, encoder.truncation, encoder.whole_rows)
+        tokenizer = self.encoder.tokenizer
         vocabulary = (id(tokenizer), len(tokenizer), tokenizer.chat_template, tokenizer.eos_token)
-        return self.args.method, training, plain_text, rows.format, self.args.origin, rules, vocabulary
+        return self.args.method, training, plain_text, rows.format, self.args.origin, self.rules, vocabulary
 
 
 def text_column(args: RecipeConfig, rows: Dataset | None = None) -> str | None:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import ClassVar
 
 import numpy as np
@@ -24,7 +24,8 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from trl.trainer.utils import FusedCausalLMOutput
 
 from sprout_hf.data.records import Row
-from sprout_hf.engine.forward import balanced_groups, similar_groups
+from sprout_hf.engine.forward import shares_prefixes
+from sprout_hf.engine.grouping import balanced_groups, similar_groups
 from sprout_hf.engine.lanes import count_lanes
 from sprout_hf.engine.seam import Seam
 from sprout_hf.loading.models import CausalLM
@@ -101,8 +102,14 @@ class WholeUpdates(Trainer):
             return [rows for rows in batches if rows]
         rows = list(chain(*batches))
         sizes = [sum(len(row.get(name) or ()) for name in self.token_columns) or 1 for row in rows]
+        budget = int(min(self.part_tokens(), sum(sizes) + 1))
+        if not self.seam.uncovered and shares_prefixes(self.model):  # what all rows start with is computed once
+            places = zip(*(row[self.token_columns[0]] for row in rows), strict=False)
+            common = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, places)))
+            sizes = [max(1, size - common * (1 + self.paired)) for size in sizes]
+            budget = max(budget - common, -(-budget // 2))
         share_out = similar_groups if self.seam.uncovered and not self.args.origin.version_1 else balanced_groups
-        groups = share_out(sizes, int(min(self.part_tokens(), sum(sizes) + 1)))
+        groups = share_out(sizes, budget)
         return [[rows[index] for index in sorted(group)] for group in groups]
 
     def _parts(self, batches: Sequence[list[Row]]) -> list[Part]:

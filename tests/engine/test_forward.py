@@ -3,32 +3,17 @@ from itertools import compress, product
 import numpy as np
 import pytest
 import torch
-from helpers import gradients, tiny_model
+from architectures import OTHERS, build, every_kind
+from helpers import gradients
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from sprout_hf.data.encoding import Document
 from sprout_hf.engine import matmul
-from sprout_hf.engine.attention import LLAMA_STYLE, enable_unpadded
-from sprout_hf.engine.forward import balanced_groups, target_logprobs
+from sprout_hf.engine.attention import enable_unpadded
+from sprout_hf.engine.forward import target_logprobs
+from sprout_hf.engine.grouping import balanced_groups
 from sprout_hf.engine.sampler import Sampling, sample
-
-OTHERS = {"gpt2": {}, "gemma2": {"sliding_window": 8, "head_dim": 8}, "windowed mistral": {"sliding_window": 8}}
-
-
-def build(kind):
-    if kind in ("sprout", "learned"):
-        return tiny_model(position_embedding_type="rope" if kind == "sprout" else kind)
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.15, "pad_token_id": 0}
-    sizes |= {"logits_scaling": 3.0} if kind == "granite" else {}
-    sizes |= OTHERS.get(kind, {"sliding_window": None}) | {"bos_token_id": 0, "eos_token_id": 0}
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind.split()[-1], **sizes)).eval()
-
-
-every_kind = pytest.mark.parametrize("kind", [*LLAMA_STYLE, "learned", *OTHERS])
 
 
 def rows():

@@ -32,6 +32,7 @@ from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling, sample
 from sprout_hf.loading.devices import Placement, best_device
 from sprout_hf.loading.models import load_model, load_placed
 from sprout_hf.model.modeling_sprout import SproutRMSNorm
+from sprout_hf.runs.machine import describe_device
 from sprout_hf.training import SFTArguments
 
 LLAMA_1B = {"hidden_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -53,6 +54,7 @@ def flash(monkeypatch):
 
     monkeypatch.setattr(attention, "varlen_attn", varlen_attn)
     monkeypatch.setattr(attention, "has_flash", lambda device: True)
+    monkeypatch.setattr(forward, "shares_prefixes", lambda model: False)
     return calls
 
 
@@ -238,3 +240,10 @@ main(["dpo", "--model_name_or_path", "out", "--use_peft", "--max_steps", "1"])
 main(["generate", "out", "--max_new_tokens", "1"])
 print("bitsandbytes" in sys.modules)"""
     assert python(code).endswith("False\n")
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_a_run_says_when_its_cpu_only_emulates_bfloat16(monkeypatch, native):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True, "amx_bf16": native})
+    assert ("emulates" in describe_device(SFTArguments(use_cpu=True, bf16=True))) != native
+    assert "emulates" not in describe_device(SFTArguments(use_cpu=True))

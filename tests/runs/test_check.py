@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 
 from sprout_hf.data.chat import ChatFormat
 from sprout_hf.data.encoding import Encoder
-from sprout_hf.engine import forward
+from sprout_hf.engine import attention, forward
 from sprout_hf.training import SproutSFTTrainer
 
 
@@ -84,8 +84,11 @@ def test_wrong_tokens_or_labels(failures, monkeypatch, change, cause):
 
 
 def test_examples_that_see_each_other(failures, monkeypatch):
-    real = forward.WithinDocuments
-    monkeypatch.setattr(forward, "WithinDocuments", lambda lengths, device: real([sum(lengths)], device))
+    def all_in_one(self, layer, query, key, value, scale):
+        return attention.WithinDocuments([key.shape[2]], key.device)(layer, query, key, value, scale)
+
+    monkeypatch.setattr(forward, "is_llama_shaped", lambda model: False)
+    monkeypatch.setattr(forward.TreeAttention, "__call__", all_in_one)
     assert "packed examples" in failures()
 
 

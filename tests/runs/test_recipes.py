@@ -212,3 +212,12 @@ def test_smollm2_with_lora():
     sprout("check", **flags)
     sprout("sft", output_dir="out", learning_rate=1e-3, **flags)
     assert losses("out")[-1]["loss"] < losses("out")[0]["loss"]
+
+
+def test_bfloat16_reaches_float32s_validation_loss(tiny):
+    flags = {"model_name_or_path": tiny, "max_steps": 30, "learning_rate": 3e-3, "per_device_train_batch_size": 4}
+    sprout("sft", output_dir="wide", **flags)
+    sprout("sft", output_dir="narrow", bf16=True, use_cpu=True, **flags)
+    wide, narrow = ([line["eval_loss"] for line in losses(out) if "eval_loss" in line] for out in ("wide", "narrow"))
+    assert narrow[-1] != wide[-1] < 0.9 * wide[0]
+    assert narrow[-1] == pytest.approx(wide[-1], rel=0.02)

@@ -233,3 +233,15 @@ if __name__ == "__main__":  # on each of two ranks
     compare("dpo", folder, more=lora, per_device_train_batch_size=2, gradient_accumulation_steps=2)
     compare("orpo", folder, but=("logits/chosen", "logits/rejected"))
     print("equal")
+
+
+@pytest.mark.parametrize("method", CLASSES)
+def test_rows_that_share_a_system_prompt(tiny, threads, method):
+    rows = chat_rows(uneven_rows(11) if method == "sft" else uneven_pairs(11))
+    system = {"role": "system", "content": " ".join(STORIES[0].split()[:25])}
+    compare(
+        method,
+        tiny,
+        rows.map(lambda row: {"prompt": [system, *row["prompt"]]}),
+        but=("logits/chosen", "logits/rejected"),
+    )
