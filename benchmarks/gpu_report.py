@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from watch import watch
+from watch import Contender, watch
 
 from sprout_hf import nano_path
 from sprout_hf.assets import SAMPLE_STORIES
@@ -45,7 +45,7 @@ def speeds(folder: Path, device: str) -> str:
     script = [sys.executable, ROOT / "benchmarks/contenders/stock_trl.py", nano_path(), data, out]
     try:
         ours, stock = (
-            watch([*script, *["--gpu"] * (device != "cpu"), *flags], out).tokens_per_second
+            watch(Contender([*script, *["--gpu"] * (device != "cpu"), *flags], out)).tokens_per_second
             for flags in (["--drop_in"], [])
         )
     except SystemExit as failure:

@@ -7,10 +7,14 @@ from itertools import cycle, islice, pairwise
 from pathlib import Path
 
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from sprout_hf import SproutConfig, SproutForCausalLM, SproutTokenizer
+from sprout_hf import SproutConfig, SproutForCausalLM, SproutTokenizer, nano_path
 from sprout_hf.data.encoding import Encoder
+from sprout_hf.data.messages import message
+from sprout_hf.data.records import Message
 from sprout_hf.interop.export import export
+from sprout_hf.loading.models import load_tokenizer
 from sprout_hf.stories.reading import StoryCorpus
 
 SIZES = {
@@ -27,14 +31,12 @@ class Workload:
         self.tokenizer = SproutTokenizer.from_texts(texts, 4096, CONTEXT)
         self.encoder = Encoder(self.tokenizer, CONTEXT)
         self.examples = list(StoryCorpus([stories], "supervised", encoder=self.encoder).examples("train", 2_000))
-        self.parameters = {}
         for size, settings in SIZES.items():
             torch.manual_seed(0)
             model = SproutForCausalLM(SproutConfig(vocab_size=len(self.tokenizer), **settings))
             model.save_pretrained(self.sprout(size))
             self.tokenizer.save_pretrained(self.sprout(size))
             export(str(self.sprout(size)), self.llama(size), "llama")
-            self.parameters[size] = model.num_parameters()
 
     def sprout(self, size: str) -> Path:
         return self.folder / f"sprout-{size}"
@@ -73,11 +75,32 @@ class Workload:
         rows = ({"prompt": f"{text} ({number // 150})"} for number, text in enumerate(texts))
         return self._write("messages", rows, count)
 
-    def flops_per_token(self, size: str, count: int) -> float:
+    def under_system_prompts(self, count: int, shared: bool) -> Path:
+        """Rows of about 400 tokens, nine tenths of them a system prompt."""
+        stories = (example.row["completion"][0]["content"] for example in self.examples)
+        tokenizer = load_tokenizer(nano_path())
+        ids = iter(tokenizer.encode(" ".join(islice(stories, 4 * count)), verbose=False))
+
+        def turn(role: str, tokens: int) -> Message:
+            return message(role, tokenizer.decode(list(islice(ids, tokens))).strip())
+
+        system = turn("system", 360)
+        rows = (
+            {
+                "prompt": [system if shared else turn("system", 360), turn("user", 16)],
+                "completion": [turn("assistant", 16)],
+            }
+            for _ in range(count)
+        )
+        return self._write(f"{'shared' if shared else 'own'}-system-prompts", rows, count)
+
+    def flops_per_token(self, model: str | Path, count: int, lora: bool = False) -> float:
         """The useful work of a training step on the first `count` rows."""
-        lengths = [len(example.tokens[0].ids) - 1 for example in self.examples[:count]]
-        attention = SIZES[size]["num_hidden_layers"] * SIZES[size]["hidden_size"]
-        return sum(6 * self.parameters[size] * n + 6 * attention * n**2 for n in lengths) / sum(lengths)
+        config, encoder = AutoConfig.from_pretrained(model), Encoder(load_tokenizer(str(model)), 2 * CONTEXT)
+        with torch.device("meta"):
+            dense = (4 if lora else 6) * AutoModelForCausalLM.from_config(config).num_parameters()
+        lengths = [len(encoder.row(example.row)[0].ids) - 1 for example in self.examples[:count]]
+        return sum(dense * n + 6 * config.num_hidden_layers * config.hidden_size * n**2 for n in lengths) / sum(lengths)
 
     def _write(self, kind: str, rows: Iterable[dict], count: int) -> Path:
         lines = [json.dumps(row) + "\n" for row in islice(rows, count)]

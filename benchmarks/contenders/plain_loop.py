@@ -54,15 +54,21 @@ class Model(nn.Module):
         return self.norm(x) @ self.embedding.weight.T
 
 
+def summed_loss(model: Model, inputs: Tensor, targets: Tensor) -> Tensor:
+    return functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten(), reduction="sum")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("model", "data", "out"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--micro_batch", type=int, default=16)
+    parser.add_argument("--compile", action="store_true")
     args = parser.parse_args()
     model = Model(json.loads((args.model / "config.json").read_text()))
-    optimizer = torch.optim.AdamW(model.parameters(), 2e-4, (0.9, 0.95), weight_decay=0.1)
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-4, (0.9, 0.95), weight_decay=0.1, fused=True)
+    loss_of = torch.compile(summed_loss, dynamic=True) if args.compile else summed_loss
     rows = [json.loads(line) for line in args.data.read_text().splitlines()]
     rows = [(torch.tensor(row["ids"]), torch.tensor(row["labels"])) for row in rows]
 
@@ -73,9 +79,9 @@ def main() -> None:
         supervised = sum(int((labels != -100).sum()) for _, labels in batch)
         for start in range(0, len(batch), args.micro_batch):
             ids, labels = zip(*batch[start : start + args.micro_batch], strict=True)
-            logits = model(pad_sequence(ids, batch_first=True)[:, :-1])
-            targets = pad_sequence(labels, batch_first=True, padding_value=-100)[:, 1:]
-            (functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum") / supervised).backward()
+            inputs = pad_sequence([own[:-1] for own in ids], batch_first=True)
+            targets = pad_sequence([own[1:] for own in labels], batch_first=True, padding_value=-100)
+            (loss_of(model, inputs, targets) / supervised).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -12,7 +12,9 @@ import torch
 from sprout_hf.data.workers import usable_cores
 from sprout_hf.runs.machine import accelerate_launcher
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+# Keep freed activations for the next step. Handed back to the system, every page would fault in again.
+ALLOCATOR = {"TRIM_THRESHOLD": 1 << 30, "TOP_PAD": 64 << 20, "MMAP_THRESHOLD": 32 << 20}
+_MALLOPT = {"TRIM_THRESHOLD": -1, "TOP_PAD": -2, "MMAP_THRESHOLD": -3}
 
 
 def tune_process() -> None:
@@ -25,11 +27,8 @@ def tune_process() -> None:
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
     if platform.libc_ver()[0] == "glibc":
-        # Keep freed activations for the next step. Handed back to the system, every page would fault in again.
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-        mallopt(_M_TOP_PAD, 64 << 20)
+        for name, value in ALLOCATOR.items():
+            ctypes.CDLL(None).mallopt(_MALLOPT[name], value)
 
 
 def give_memory_back() -> None:

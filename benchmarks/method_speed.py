@@ -1,0 +1,61 @@
+"""DPO, ORPO, KTO, GRPO, and the Tinker server."""
+
+from pathlib import Path
+
+from bench import BATCH, ROOT, SMOLLM2, STEPS, Bench, Table, peaks, ratios, speeds, spread, whole_runs
+from watch import Contender, race
+
+from sprout_hf import nano_path
+
+PAIR_BATCH = 8
+
+
+def preference(bench: Bench) -> Table:
+    """Whole runs, so that our pass over the reference counts."""
+    data = bench.work.pairs(PAIR_BATCH * STEPS)
+    rows = [["steps/s, sprout-nano", "ours", "stock TRL", "ratio", "peak memory"]]
+    for method, batch in {"dpo": PAIR_BATCH, "orpo": PAIR_BATCH, "kto": 2 * PAIR_BATCH}.items():
+        ours = bench.tune(method, nano_path(), data, "--per_device_train_batch_size", batch)
+        stock = bench.script("stock_trl", nano_path(), data, "--method", method, "--batch", batch)
+        rows.append([method.upper(), *whole_runs(STEPS, *race({method: ours, "stock": stock}).values())])
+    return rows
+
+
+def grpo(bench: Bench) -> Table:
+    return _grpo(bench, "sprout-nano", nano_path(), 256, [], [])
+
+
+def grpo_smollm2(bench: Bench) -> Table:
+    return _grpo(bench, "SmolLM2-135M with LoRA", SMOLLM2, 32, ["--use_peft"], ["--lora"])
+
+
+def _grpo(bench: Bench, title: str, model: str, length: int, our_flags: list[str], their_flags: list[str]) -> Table:
+    """Two prompts a step, with eight completions each. The rate is TRL's, so that they stay as long."""
+    data, most = bench.work.prompts(2 * STEPS), ("--max_completion_length", length)
+    reward = ("--reward", f"{ROOT}/benchmarks/contenders/reward.py:variety", "--learning_rate", 1e-6)
+    ours = bench.tune("grpo", model, data, *most, *reward, *our_flags)
+    stock = bench.script("stock_trl", model, data, "--method", "grpo", *most, *their_flags)
+    return _step_times(f"GRPO, {title}, up to {length} tokens", {"ours": ours, "stock TRL": stock})
+
+
+def tinker(bench: Bench) -> Table:
+    script = ("tinker_steps", nano_path(), bench.work.tokens(BATCH * STEPS))
+    contenders = {"in process": bench.script(*script), "over HTTP": bench.script(*script, "--http")}
+    return [row[:-1] for row in _step_times("LoRA on sprout-nano", contenders)]  # only one process's memory is known
+
+
+def _step_times(title: str, contenders: dict[str, Contender]) -> Table:
+    one, other = race(contenders).values()
+    times = (spread(own.step_seconds, 2) for own in (one, other))
+    row = [title, *times, ratios(other.step_seconds, one.step_seconds), peaks(one, other)]
+    return [["seconds a step", *contenders, "ratio", "peak memory"], row]
+
+
+def against(bench: Bench, other: Path, size: str, method: str) -> Table:
+    work = bench.work
+    data, batch = (
+        (work.conversations(BATCH * STEPS), BATCH) if method == "sft" else (work.pairs(PAIR_BATCH * STEPS), PAIR_BATCH)
+    )
+    recipe = (method, work.sprout(size), data, "--per_device_train_batch_size", batch)
+    contenders = {"this checkout": bench.tune(*recipe), "the other": bench.tune(*recipe, checkout=other)}
+    return speeds(f"{method.upper()}, {size}", race(contenders))
