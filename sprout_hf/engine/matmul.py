@@ -28,9 +28,12 @@ _copies: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("copies", default=
 @cache
 def prefers_onednn() -> bool:
     """Decided by the processor and never by a timing, so that a machine always gives the same bits."""
+    return _is_amd_with("avx512_f") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def _is_amd_with(instructions: str) -> bool:
     processor = torch.cpu.get_capabilities()
-    amd = "AMD" in processor.get("cpu_name", "") and processor.get("avx512_f", False)
-    return amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return "AMD" in processor.get("cpu_name", "") and processor.get(instructions, False)
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -115,9 +118,12 @@ class _OwnLinear(TorchFunctionMode):
 
 def frozen_linear(weight: Tensor, bias: Tensor | None, model_parameters: int) -> Callable[[Tensor], Tensor]:
     """For decoding a few rows, where rearranging the weights for each call takes as long as the matmul."""
-    able = torch.cpu.get_capabilities().get("avx512_f", False) and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
-    if able and model_parameters >= _PACKED_PARAMETERS:
+    able = torch.cpu.get_capabilities().get("avx512_f", False) or _is_amd_with("avx2")
+    if able and model_parameters >= _PACKED_PARAMETERS and hasattr(torch.ops.mkldnn, "_reorder_linear_weight"):
         return partial(onednn_linear, weight=torch.ops.mkldnn._reorder_linear_weight(weight, _PACKED_ROWS), bias=bias)
+    if _is_amd_with("avx2") and bias is None and len(weight) % 2 == 0:  # there, MKL is faster on a batch of halves
+        halves = weight.unflatten(0, (2, -1)).mT.contiguous()
+        return lambda inputs: torch.bmm(inputs.expand(2, -1, -1), halves).transpose(0, 1).flatten(1)
     columns = weight.T.contiguous()
     return partial(torch.mm, mat2=columns) if bias is None else partial(torch.addmm, bias, mat2=columns)
 
