@@ -74,6 +74,7 @@ class Deriver:
     swap_rate: float = 0.0
     extra_fields_rate: float = 0.0
     slots: WordSlots | None = None
+    max_words: int = WORDS_PER_STORY
 
     def __call__(self, story: str) -> Iterator[Derived]:
         rng = random.Random(f"{self.seed} {story}")
@@ -94,7 +95,8 @@ class Deriver:
                 yield Derived(DRILL_TASK, *self._draw(excerpt, excerpt_words, rng))
 
     def _draw(self, story: str, words: list[str], rng: random.Random) -> tuple[dict[str, str], str]:
-        chosen = rng.sample(words, min(WORDS_PER_STORY, len(words)))
+        count = rng.randint(WORDS_PER_STORY, self.max_words) if self.max_words > WORDS_PER_STORY else self.max_words
+        chosen = rng.sample(words, min(count, len(words)))
         for index, word in enumerate(chosen):
             if self.slots and rng.random() < self.swap_rate and (other := self.slots.stand_in(word, story, rng)):
                 story = re.sub(rf"(?<!\w){re.escape(word)}(?!\w)", other, story)

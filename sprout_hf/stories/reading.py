@@ -15,7 +15,7 @@ from sprout_hf.data.task import HubFiles, Task
 from sprout_hf.data.values import Fields, as_text, is_blank
 from sprout_hf.errors import SproutError
 from sprout_hf.options import option
-from sprout_hf.stories.derive import Deriver, WordSlots
+from sprout_hf.stories.derive import WORDS_PER_STORY, Deriver, WordSlots
 from sprout_hf.stories.files import read_stories
 from sprout_hf.stories.format import FIELDS, STORY_TASK, asks_for_a_story, format_instruction
 
@@ -30,6 +30,7 @@ class StoryOptions(ReadOptions):
     drills: int = option(0, "Short excerpts of each training story, with derived instructions of their own.")
     swap_rate: float = option(0.0, "The share of requested words that a training story trades for an unrelated one.")
     extra_fields_rate: float = option(0.0, "The share of derived instructions with a rough Summary and more Features.")
+    max_words: int = option(WORDS_PER_STORY, "A training instruction asks for three words, or for up to this many.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,6 +39,8 @@ class StoryOptions(ReadOptions):
                 raise SproutError(f"--{name} must be between 0 and 1, not {getattr(self, name)}")
         if self.draws < 0 or self.drills < 0 or not self.draws + self.drills:
             raise SproutError("--draws and --drills cannot be negative, and one of them must be at least 1")
+        if self.max_words < WORDS_PER_STORY:
+            raise SproutError(f"--max_words must be at least {WORDS_PER_STORY}, not {self.max_words}")
 
     @property
     def task(self) -> Task:
@@ -126,9 +129,8 @@ class StoryTask(Task):
         derive = Deriver(seed, options.sentence_rate, extra_fields_rate=options.extra_fields_rate)
         if split == "train":
             slots = WordSlots(texts) if options.swap_rate else None
-            derive = replace(
-                derive, draws=options.draws, drills=options.drills, swap_rate=options.swap_rate, slots=slots
-            )
+            only_here = {name: getattr(options, name) for name in ("draws", "drills", "swap_rate", "max_words")}
+            derive = replace(derive, slots=slots, **only_here)
         return partial(self._expand, purpose, derive)
 
     def example_request(self, row: Row) -> str | None:
