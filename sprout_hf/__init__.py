@@ -19,6 +19,7 @@ _HOMES = {
     "SproutKTOTrainer": "training",
     "SproutGRPOTrainer": "training",
     "speed_up": "training",
+    "RequiredWordsLogitsProcessor": "engine.guiding",
     "SproutError": "errors",
     "nano_path": "assets",
     "story_instruction": "stories.format",

@@ -1,5 +1,6 @@
 """Stream a story from a model or an adapter."""
 
+import logging
 from collections.abc import Sequence
 
 from sprout_hf.assets import NANO
@@ -10,7 +11,10 @@ from sprout_hf.engine.sampler import Sampling
 from sprout_hf.evaluation.streaming import Stream
 from sprout_hf.loading.devices import Placement
 from sprout_hf.loading.models import encoder_of, load_placed
-from sprout_hf.stories.format import FIELDS, story_instruction
+from sprout_hf.stories.format import split_words, story_instruction
+from sprout_hf.stories.prompts import GUIDE_HELP, required_by
+
+logger = logging.getLogger(__name__)
 
 
 @command
@@ -23,10 +27,18 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--features", nargs="+", default=[], help="Such as Dialogue.")
     parser.add_argument("--prompt", help="The user's whole message, in place of the story fields.")
     parser.add_argument("--plain", action="store_true", help="For a base model: continue --prompt as plain text.")
+    parser.add_argument("--guide", action="store_true", help=f"{GUIDE_HELP} With it, they also go with --prompt.")
     parser.add_argument("--seed", type=int, help="By default a new one each time.")
     sampling, placement, args = parser.parse(argv)
-    if (args.prompt is not None or args.plain) and any(getattr(args, field) for field in FIELDS):
+    words, features = (", ".join(split_words(",".join(given))) for given in (args.words, args.features))
+    fields = {"summary": args.summary, "words": words, "sentence": args.sentence, "features": features}
+    unread = fields.keys() - {"words", "sentence"} if args.guide else fields
+    if (args.prompt is not None or args.plain) and any(fields[name] for name in unread):
         parser.error("give either story fields, or --prompt and --plain")
+    instruction = story_instruction(**fields)
+    required = required_by(instruction) or required_by(args.prompt or "") if args.guide else None
+    if args.guide and not required:
+        parser.error("--guide needs --words or --sentence")
 
     model, tokenizer = load_placed(args.model, placement)
     encoder = encoder_of(model, tokenizer)
@@ -34,15 +46,13 @@ def main(argv: Sequence[str]) -> None:
         prompt = encoder.plain_prompt(args.prompt or "")
         show(args.prompt or "", end="")
     else:
-        words, features = (
-            ", ".join(filter(None, map(str.strip, ",".join(v).split(",")))) for v in (args.words, args.features)
-        )
-        fields = {"summary": args.summary, "words": words, "sentence": args.sentence, "features": features}
-        prompt = encoder.prompt([message("user", args.prompt or story_instruction(**fields))])
-    show_stream(Stream(model, tokenizer, prompt, sampling, args.seed))
+        prompt = encoder.prompt([message("user", args.prompt or instruction)])
+    show_stream(Stream(model, tokenizer, prompt, sampling, args.seed, required))
 
 
 def show_stream(stream: Stream) -> None:
     for piece in stream:
         show(piece, end="")
-    show("" if stream.ended else f" [cut off after {stream.length} tokens]")
+    show("")
+    if not stream.ended:
+        logger.warning("[cut off after %d tokens]", stream.length)

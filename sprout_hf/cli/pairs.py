@@ -23,6 +23,9 @@ def main(argv: Sequence[str]) -> None:
     options, sampling, placement, args = parser.parse(argv)
     tune_process()
     counts = make_pairs(args.model, args.prompts, args.out, options, sampling, args.seed, args.overwrite, placement)
-    show(f"Wrote {counts['pairs']} pairs to {args.out}. The answers' mean reward was {counts['mean_reward']:.2f}.")
+    kind = "guided" if options.guide else "unaided"
+    show(
+        f"Wrote {counts['pairs']} pairs to {args.out}. The {kind} answers' mean reward was {counts['mean_reward']:.2f}."
+    )
     if counts["skipped"]:
         show(f"Skipped {counts['skipped']} prompts whose answers were tied or never ended.")

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from sprout_hf.engine.attention import enable_unpadded
 from sprout_hf.engine.caches import BatchDecoder, SingleDecoder, cache_shape
+from sprout_hf.engine.guiding import Guide
 from sprout_hf.errors import SproutError, if_out_of_memory
 from sprout_hf.loading.models import CausalLM, context_of
 from sprout_hf.options import option
@@ -45,7 +46,7 @@ class Sampling:
 class Completion:
     room: int  # for tokens
     tokens: list[int] = field(default_factory=list)  # with the stop token, if there was one
-    logprobs: list[float] = field(default_factory=list)  # the model's own, before temperature and top-k
+    logprobs: list[float] = field(default_factory=list)  # the model's own, before any guide, temperature and top-k
     stopped: bool = False
 
     @property
@@ -61,6 +62,7 @@ def sample(
     stop_tokens: Collection[int],
     on_token: Callable[[int, list[int]], bool | None] | None = None,
     bar: tqdm | None = None,
+    guides: Sequence[Guide | None] = (),
 ) -> list[Completion]:
     """Complete each prompt from its own random stream, so that the rest of the batch has no say in it.
 
@@ -68,7 +70,8 @@ def sample(
     """
     completions: dict[int, Completion] = {}
     with progress_bar("Sampling", len(prompts), "answer") if bar is None else nullcontext(bar) as shown:
-        for count, (row, completion) in enumerate(decode(model, prompts, seeds, sampling, stop_tokens), 1):
+        steps = decode(model, prompts, seeds, sampling, stop_tokens, guides=guides)
+        for count, (row, completion) in enumerate(steps, 1):
             completion.stopped |= bool(on_token and on_token(row, completion.tokens))
             if count % _TOKENS_SHOWN == 0:  # long answers all end late, so their count alone would stand still
                 shown.set_postfix_str(f"{count:,} tokens")
@@ -95,6 +98,7 @@ def decode(
     sampling: Sampling,
     stop_tokens: Collection[int],
     forced: Sequence[Sequence[int]] | None = None,
+    guides: Sequence[Guide | None] = (),
 ) -> Iterator[tuple[int, Completion]]:
     """A row's index and its completion after each new token. The caller may set `stopped`."""
     context = context_of(model.config)
@@ -103,7 +107,7 @@ def decode(
             raise SproutError(f"a prompt has {len(prompt)} tokens; this model can continue 1 to {context - 1}")
     if any(np.min(seed) < 0 for seed in seeds):
         raise SproutError("a seed cannot be negative")
-    room = [min(context - len(prompt), sampling.max_new_tokens or DEFAULT_NEW_TOKENS) for prompt in prompts]
+    room = [room_for(model, prompt, sampling) for prompt in prompts]
     completions = list(map(Completion, map(len, forced) if forced else room))
     length = max((len(prompt) + own.room for prompt, own in zip(prompts, completions, strict=True)), default=1)
     batched = enable_unpadded(model)
@@ -118,7 +122,8 @@ def decode(
             logits = decoder.start([prompts[row] for row in running])
             while running:
                 given = [forced[row][len(completions[row].tokens)] for row in running] if forced else None
-                tokens, logprobs = _choose(logits, sampling, [streams[row].random() for row in running], given)
+                guided = [(guides[row], completions[row].tokens) for row in running] if any(guides) else []
+                tokens, logprobs = _choose(logits, sampling, [streams[row].random() for row in running], given, guided)
                 for slot in reversed(range(len(running))):
                     completion = completions[running[slot]]
                     completion.tokens.append(tokens[slot])
@@ -133,26 +138,38 @@ def decode(
                     logits = decoder.step([completions[row].tokens[-1] for row in running])
 
 
+def room_for(model: CausalLM, prompt: Sequence[int], sampling: Sampling) -> int:
+    return min(context_of(model.config) - len(prompt), sampling.max_new_tokens or DEFAULT_NEW_TOKENS)
+
+
 def _batch_size(model: CausalLM, length: int) -> int:
     row_bytes = 2 * int(np.prod(cache_shape(model.config))) * length * model.dtype.itemsize
     return int(np.clip(_CACHE_BYTES // row_bytes, 1, _MAX_ROWS))
 
 
 def _choose(
-    logits: Tensor, sampling: Sampling, uniforms: list[float], given: list[int] | None
+    logits: Tensor,
+    sampling: Sampling,
+    uniforms: list[float],
+    given: list[int] | None,
+    guided: Sequence[tuple[Guide | None, list[int]]] = (),
 ) -> tuple[list[int], list[float]]:
     """One token for each row, by where its uniform number falls in the cumulative distribution."""
     logprobs = torch.log_softmax(logits, -1, dtype=torch.float32)
     if logprobs[:, 0].isnan().any():
         raise SproutError("the model gave non-finite logits; its weights are damaged")
+    scores = logprobs.clone() if guided else logprobs
+    for row, (guide, written) in enumerate(guided):
+        if guide:
+            guide(written, scores[row])
     if given:
         tokens = torch.tensor(given, device=logits.device)[:, None]
     elif sampling.temperature == 0:
-        tokens = logits.argmax(-1, keepdim=True)
+        tokens = (scores if guided else logits).argmax(-1, keepdim=True)
     else:
-        ranked, order = logprobs, None
+        ranked, order = scores, None
         if sampling.top_k or sampling.top_p < 1:
-            ranked, order = logprobs.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]))
+            ranked, order = scores.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]))
         probabilities = torch.softmax((ranked - ranked.amax(-1, keepdim=True)) / sampling.temperature, -1)
         if sampling.top_p < 1:
             probabilities.masked_fill_(probabilities.cumsum(-1) - probabilities >= sampling.top_p, 0)

@@ -13,7 +13,8 @@ from sprout_hf.data.records import Message, Row
 from sprout_hf.data.shapes import TEMPLATE_COLUMNS
 from sprout_hf.data.sources import SPLITS
 from sprout_hf.data.splits import Corpus
-from sprout_hf.engine.sampler import Sampling, sample
+from sprout_hf.engine.guiding import Guide, Required
+from sprout_hf.engine.sampler import Sampling, room_for, sample
 from sprout_hf.errors import SproutError
 from sprout_hf.loading.models import CausalLM, answer_ends, encoder_of, stop_tokens
 from sprout_hf.rewards.calling import Attempt
@@ -28,6 +29,7 @@ class Prompt:
     for_template: Row = field(default_factory=dict)  # its tools, documents and `chat_template_kwargs`
     rejected: list[Message] | None = None
     case: Case = field(default_factory=Case)
+    required: Required | None = None  # of a guided answer
 
     def row(self, **answers: list[Message]) -> Row:
         return {"prompt": self.messages, **answers, **self.for_template}
@@ -100,8 +102,13 @@ def write_answers(
     encoder, stops = encoder_of(model, tokenizer), stop_tokens(model, tokenizer)
     ids = [tokens for prompt in prompts for tokens in [encoder.prompt(prompt.messages, prompt.for_template)] * each]
     seeds = [[seed, first + index, draw] for index in range(len(prompts)) for draw in range(each)]
+    rooms = (room_for(model, tokens, sampling) for tokens in ids[::each])
+    guides = [Guide.of(tokenizer, own.required, stops, room) for own, room in zip(prompts, rooms, strict=True)]
+    completions = sample(
+        model, ids, seeds, sampling, stops, bar=bar, guides=[own for own in guides for _ in range(each)]
+    )
     answers, ends = [], answer_ends(model, tokenizer)
-    for completion, own_seed in zip(sample(model, ids, seeds, sampling, stops, bar=bar), seeds, strict=True):
+    for completion, own_seed in zip(completions, seeds, strict=True):
         text = tokenizer.decode(completion.tokens[:-1] if completion.stopped else completion.tokens)
         answers.append(Answer(str(text), completion.tokens[-1] in ends, own_seed, completion.tokens))
     return [answers[start : start + each] for start in range(0, len(answers), each)]

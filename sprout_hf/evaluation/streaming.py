@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerBase
 
-from sprout_hf.engine.sampler import Sampling, decode
+from sprout_hf.engine.guiding import Guide, Required
+from sprout_hf.engine.sampler import Sampling, decode, room_for
 from sprout_hf.loading.models import CausalLM, stop_tokens
 
 
@@ -20,10 +21,13 @@ class Stream:
         prompt: list[int],
         sampling: Sampling,
         seed: int | None,
+        required: Required | None = None,
     ) -> None:
         self.text, self.length, self.ended = "", 0, False
         seed = random.SystemRandom().getrandbits(32) if seed is None else seed
-        self._steps = decode(model, [prompt], [seed], sampling, stop_tokens(model, tokenizer))
+        stops = stop_tokens(model, tokenizer)
+        guide = Guide.of(tokenizer, required, stops, room_for(model, prompt, sampling))
+        self._steps = decode(model, [prompt], [seed], sampling, stops, guides=[guide])
         self._backend = tokenizer.backend_tokenizer
 
     def __iter__(self) -> Iterator[str]:

@@ -13,6 +13,7 @@ from sprout_hf.interop.cards import task_of
 from sprout_hf.loading.devices import Placement
 from sprout_hf.loading.models import encoder_of, load_placed
 from sprout_hf.stories.format import parse_instruction, split_words
+from sprout_hf.stories.prompts import required_by
 from sprout_hf.stories.report import highlight
 
 
@@ -33,15 +34,26 @@ class Duel:
 
     @classmethod
     def of(
-        cls, contenders: Sequence[Contender], system: str, text: str, sampling: Sampling, seed: int | None
+        cls,
+        contenders: Sequence[Contender],
+        system: str,
+        text: str,
+        sampling: Sampling,
+        seed: int | None,
+        guide: bool = False,
     ) -> "Duel":
         if not text.strip():
             raise SproutError("write a message first")
         prompt = [*[message("system", system)] * bool(system.strip()), message("user", text)]
         # One model against itself needs two seeds.
         seeds = [seed, seed if seed is None or contenders[0] is not contenders[1] else seed + 1]
-        sides = zip(contenders, seeds, strict=True)
-        return cls(prompt, [Stream(c.model, c.tokenizer, c.encoder.prompt(prompt), sampling, own) for c, own in sides])
+        sides, required = zip(contenders, seeds, strict=True), required_by(text) if guide else None
+        if guide and not required:
+            raise SproutError("the guide needs words or a sentence")
+        return cls(
+            prompt,
+            [Stream(c.model, c.tokenizer, c.encoder.prompt(prompt), sampling, own, required) for c, own in sides],
+        )
 
     def __iter__(self) -> Iterator[None]:
         """A token of each in turn, in one thread."""

@@ -75,6 +75,7 @@ class Page:
                 with gr.Row():
                     sentence = gr.Textbox(label="Sentence", placeholder="A sentence to include")
                     summary = gr.Textbox(label="Summary", placeholder="What should happen")
+                self.guide = gr.Checkbox(label="Guide the decoding to use the words and the sentence", container=False)
                 self.fields = {"words": words, "features": features, "sentence": sentence, "summary": summary}
                 with gr.Row():
                     self.write = gr.Button("Write", variant="primary", min_width=100)
@@ -115,7 +116,10 @@ class Page:
         outputs = [self.duel, *self.answers, *self.buttons, self.status]
         quiet: dict = {"api_visibility": "private", "show_progress": "hidden"}
         starts: list[tuple[list, set]] = [
-            ([self.write.click, *(own.submit for own in self.fields.values())], shared | set(self.fields.values())),
+            (
+                [self.write.click, *(own.submit for own in self.fields.values())],
+                shared | {*self.fields.values(), self.guide},
+            ),
             ([self.send.click, self.message.submit], shared | {self.message}),
         ]
         running = [
@@ -152,7 +156,8 @@ class Page:
             raise SproutError("the seed is a whole number, or empty")
         sampling = replace(self.sampling, **{name: given[own] for name, own in self.settings.items()})
         contenders = [self.contenders[given[picker]] for picker in self.pickers]
-        return Duel.of(contenders, given[self.system] or "", text or "", sampling, int(seed) if seed else None)
+        system, guide = given[self.system] or "", given.get(self.guide, False)
+        return Duel.of(contenders, system, text or "", sampling, int(seed) if seed else None, guide)
 
     def _vote(self, side: int, duel: Duel | None) -> list[object]:
         if duel is None:  # a second click

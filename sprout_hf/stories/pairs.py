@@ -20,7 +20,7 @@ from sprout_hf.options import option
 from sprout_hf.outputs import replaceable_folder
 from sprout_hf.rewards.options import Rewards
 from sprout_hf.storage import public_name, write_json
-from sprout_hf.stories.prompts import mix_words, open_whole
+from sprout_hf.stories.prompts import GUIDE_HELP, guided, mix_words, open_whole
 from sprout_hf.stories.rewards import StoryRewardOptions
 
 _PROMPT_POOL = 50_000  # the prompts of a round are drawn from this many at the start of the data
@@ -32,6 +32,7 @@ class PairOptions(StoryRewardOptions):
     num_samples: int = option(4, "Answers for each prompt.")
     mix_words: bool = option(False, "Draw each prompt's words from different stories.")
     columns: str | None = option(None, "Which columns to read, as in prompt=question,completion=answer.")
+    guide: bool = option(False, GUIDE_HELP)
 
     def __post_init__(self) -> None:
         if self.num_prompts < 1 or self.num_samples < 2:
@@ -53,8 +54,10 @@ def make_pairs(
         pool = prompt_pool(prompts, options, seed)
         reward = rewards_for(pool, options)
         drawn = random.Random(seed).sample(pool, min(options.num_prompts, len(pool)))
+        drawn = mix_words(drawn, seed) if options.mix_words else drawn
+        drawn = guided(drawn) if options.guide else drawn
         model, tokenizer = load_placed(name, placement or Placement())
-        drawn = fitting(mix_words(drawn, seed) if options.mix_words else drawn, model, tokenizer)
+        drawn = fitting(drawn, model, tokenizer)
         encoder = Encoder(tokenizer, context_of(model.config) + 1)
 
         pairs, rewards = [], []

@@ -3,13 +3,18 @@
 import random
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sprout_hf.data.messages import message
 from sprout_hf.data.shapes import Purpose
 from sprout_hf.data.splits import Corpus
+from sprout_hf.engine.guiding import Required
+from sprout_hf.errors import SproutError
 from sprout_hf.evaluation.prompts import Prompt
 from sprout_hf.stories.format import parse_instruction, split_words
 from sprout_hf.stories.reading import StoryOptions
+
+GUIDE_HELP = "Steer the decoding to use the words and the sentence that are asked for."
 
 
 def words_of(prompt: Prompt) -> list[str]:
@@ -18,6 +23,19 @@ def words_of(prompt: Prompt) -> list[str]:
 
 def sentence_of(prompt: Prompt) -> str:
     return parse_instruction(prompt.instruction).get("sentence", "")
+
+
+def required_by(instruction: str) -> Required | None:
+    asked = parse_instruction(instruction)
+    words, sentence = split_words(asked.get("words", "")), asked.get("sentence", "")
+    return Required(words, sentence) if words or sentence else None
+
+
+def guided(prompts: Sequence[Prompt]) -> list[Prompt]:
+    prompts = [replace(prompt, required=required_by(prompt.instruction)) for prompt in prompts]
+    if not any(prompt.required for prompt in prompts):
+        raise SproutError("--guide needs prompts with a line `Words: ...` or `Random sentence: ...`")
+    return prompts
 
 
 def open_whole(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from sprout_hf.evaluation.report import Layout
+from sprout_hf.storage import Json
 from sprout_hf.stories.format import word_pattern
 
 _ROWS = {
@@ -30,4 +31,10 @@ def highlight(story: str, words: Sequence[str], sentence: str) -> list[tuple[str
     return [(kind, "".join(char for _, char in run)) for kind, run in runs]
 
 
-LAYOUT = Layout(_ROWS, "stories/report.html.jinja", {"highlight": highlight})
+class _StoryLayout(Layout):
+    def comparison(self, report: Json) -> list[list[str]]:
+        (_, *names), *rows = super().comparison(report)
+        return [["guided" if report["settings"].get("guide") else "unaided", *names], *rows]
+
+
+LAYOUT = _StoryLayout(_ROWS, "stories/report.html.jinja", {"highlight": highlight})

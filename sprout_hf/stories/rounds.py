@@ -94,9 +94,8 @@ def _record_settings(
     if not path.exists():
         write_json(path, {"settings": settings})
         return
-    saved = (
-        asdict(Sampling()) | dict.fromkeys(["reward_funcs", "reward_weights", "columns"]) | read_json(path)["settings"]
-    )
+    defaults = asdict(Sampling()) | dict.fromkeys(["reward_funcs", "reward_weights", "columns"]) | {"guide": False}
+    saved = defaults | read_json(path)["settings"]
     if changed := [key for key, value in saved.items() if settings.get(key) != value]:
         raise SproutError(f"cannot resume {path.parent}: {', '.join(changed)} changed")
 

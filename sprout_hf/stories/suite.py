@@ -16,13 +16,13 @@ from sprout_hf.options import option
 from sprout_hf.storage import Json
 from sprout_hf.stories.format import ask_for_stories
 from sprout_hf.stories.metrics import InstructionFollowing, StoryQuality
-from sprout_hf.stories.prompts import mix_words, sentence_of, words_of
+from sprout_hf.stories.prompts import GUIDE_HELP, guided, mix_words, sentence_of, words_of
 from sprout_hf.stories.reading import StoryOptions
 from sprout_hf.stories.report import LAYOUT
 from sprout_hf.stories.rewards import StoryRewardOptions
 from sprout_hf.stories.scoring import score_story
 
-STORY_FLAGS = ("protocol", "mix_words", "sentence_rate", "extra_fields_rate")
+STORY_FLAGS = ("protocol", "mix_words", "sentence_rate", "extra_fields_rate", "guide")
 _ORIGINAL_PROMPTS = 20
 _TELLING_RECORDS = 50
 
@@ -35,6 +35,7 @@ class EvaluationOptions(StoryRewardOptions, SuiteOptions):
     mix_words: bool = option(False, "Draw each prompt's words from different stories.")
     sentence_rate: float = option(0.5, "The share of derived prompts that ask for a sentence.")
     extra_fields_rate: float = option(0.0, "The share of derived prompts with a rough Summary and more Features.")
+    guide: bool = option(False, GUIDE_HELP)
 
     def reading(self) -> StoryOptions:
         rates = (self.sentence_rate, self.extra_fields_rate)
@@ -63,6 +64,7 @@ class StorySuite(Suite):
     def __init__(self, options: EvaluationOptions, sampling: Sampling, placement: Placement | None = None) -> None:
         super().__init__(options, sampling, placement)
         self.prompts = mix_words(self.answered, options.seed) if options.mix_words else self.answered
+        self.prompts = guided(self.prompts) if options.guide else self.prompts
         self.texts = self.texts or [prompt.answer[-1]["content"] for prompt in self.answered if prompt.answer]
 
     def open(self) -> tuple[str, Corpus]:

@@ -18,10 +18,11 @@ def test_each_answer_follows_the_conversation_so_far(tuned, tokenizer, monkeypat
     first = greedy_answer(model, tokenizer, [system, user("Hello")])
     later = ([system, user("Hello"), assistant(first), user("More?")], [system, user("More?")])
     answers = [first, *(greedy_answer(model, tokenizer, own) for own in later)]
-    assert output.out.replace(" [cut off after 20 tokens]", "") == "".join(f"{own}\n" for own in answers)
-    assert output.err.count("\n") == 1 and "<|end|>" in output.err
+    assert output.out == "".join(f"{own}\n" for own in answers)
+    (refusal,) = (line for line in output.err.splitlines() if "cut off" not in line)
+    assert "<|end|>" in refusal
 
 
 def test_a_full_context_forgets_the_oldest_turns(tiny, monkeypatch, capsys):
     output = chat(monkeypatch, capsys, tiny, ["the garden " * 30] * 5, max_new_tokens=2)
-    assert output.out.count("cut off") == 5 and "the context is full" in output.err
+    assert output.err.count("cut off") == 5 and "the context is full" in output.err
