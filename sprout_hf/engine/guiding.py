@@ -13,11 +13,11 @@ from transformers import LogitsProcessor, PreTrainedTokenizerBase
 from sprout_hf.errors import SproutError
 
 WITHIN = 120  # tokens
-REPEAT_PENALTY = 1.5
+REPEAT_PENALTY = 2.5
 
 # In nats. The lift starts where a likely word is taken at its first good place, and ends where any word is taken.
-_FIRST_LIFT, _LAST_LIFT = 1.0, 12.0
-_PICKINESS = 2.0  # off the lift, for each nat by which a word would still be unlikely, so that it waits for a good place
+_FIRST_LIFT, _LAST_LIFT = 1.0, 10.0
+_PICKINESS = 2.0  # off the lift, for each nat by which a word would still be unlikely: it waits for a good place
 _FRAGMENT = 2.0  # off the lift of a word's first token, which may as well begin another word
 _COMMITMENT = 8.0  # for each token already written
 _OPENING = 1 / 16  # of `within`, left to the model

@@ -164,3 +164,9 @@ def test_one_book_is_validated_on_its_end(tiny, fraction):
         **fraction,
     )
     assert "eval_loss" in read_jsonl("m/metrics.jsonl")[-1]
+
+
+def test_only_training_instructions_ask_for_more_words():
+    sprout("prepare", SAMPLE_STORIES, out="out", draws=4, max_words=6, validation_fraction=0.2)
+    counts = {split: {len(own.split(", ")) for own in rows["words"]} for split, rows in load_dataset("out").items()}
+    assert counts == {"train": {3, 4, 5, 6}, "validation": {3}}

@@ -78,11 +78,15 @@ def test_a_processor_can_be_used_again_and_changes_nothing_without_words(nano):
 def test_the_scores_before_at_and_after_a_word(nano):
     tokenizer = nano[1]
     guide, prompt = RequiredWordsLogitsProcessor(tokenizer, ["cat"], repeat_penalty=2.0), tokenizer.encode("Go:\n")
-    tokens, flat = tokenizer.encode("One day, the little girl and her mom saw a cat and a cat."), torch.zeros(1, 4096)
-    scores = [guide(torch.tensor([prompt + tokens[:count]]), flat)[0] for count in range(len(tokens) + 1)]
+    tokens = tokenizer.encode("One day, the little girl and her mom saw a cat and a cat.")
     cat, stop, plural = tokens[-2], tokenizer.eos_token_id, tokenizer.encode("cats")[-1]
-    at = tokens.index(cat)
-    assert scores[0][cat] == 0 < scores[at - 1][cat] < scores[at][cat] and not flat.any()
+    at, flat = tokens.index(cat), torch.zeros(1, 4096)
+    likely = flat.index_fill(1, torch.tensor(cat), 8)
+    scores, where_unlikely = (
+        [(guide(torch.tensor([prompt + tokens[:count]]), given) - given)[0] for count in range(len(tokens) + 1)]
+        for given in (likely, flat)
+    )
+    assert scores[0][cat] == where_unlikely[at][cat] == 0 < scores[at - 1][cat] < scores[at][cat] and not flat.any()
     assert scores[at][stop] == scores[at + 1][plural] == -torch.inf
     assert scores[at + 2][stop] == scores[at + 2][plural] == 0
     assert scores[at + 3][cat] == -2
