@@ -10,7 +10,10 @@ def best_against_worst(prompt: Prompt, scored: list[tuple[float, Answer]], encod
     usable = [(value, answer) for value, answer in scored if _trainable(prompt, answer, encoder)]
     # Training closes every answer with a stop token, so a chosen answer must have had one.
     best = max((item for item in usable if item[1].ended), key=lambda item: item[0], default=None)
-    worst = min(usable, key=lambda item: item[0], default=None)
+    # Rejecting one that stopped at another token would count against the right stop token, just where it belongs.
+    worst = min(
+        (item for item in usable if item[1].ended or not item[1].stopped), key=lambda item: item[0], default=None
+    )
     if best is None or worst is None or best[0] <= worst[0] or best[1].text.strip() == worst[1].text.strip():
         return None
     sides = {"chosen": [message("assistant", best[1].text)], "rejected": [message("assistant", worst[1].text)]}

@@ -45,6 +45,7 @@ class Answer:
     ended: bool
     seed: list[int]
     ids: list[int] = field(default_factory=list)
+    stopped: bool = False  # at any stop token, also one that ends a document and no answer
 
 
 def read_rows(corpus: Corpus, split: str) -> Iterator[Row]:
@@ -110,5 +111,7 @@ def write_answers(
     answers, ends = [], answer_ends(model, tokenizer)
     for completion, own_seed in zip(completions, seeds, strict=True):
         text = tokenizer.decode(completion.tokens[:-1] if completion.stopped else completion.tokens)
-        answers.append(Answer(str(text), completion.tokens[-1] in ends, own_seed, completion.tokens))
+        answers.append(
+            Answer(str(text), completion.tokens[-1] in ends, own_seed, completion.tokens, completion.stopped)
+        )
     return [answers[start : start + each] for start in range(0, len(answers), each)]

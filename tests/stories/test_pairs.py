@@ -6,6 +6,9 @@ from datasets import load_dataset
 from helpers import assistant, same_weights, sprout, user
 
 from sprout_hf.assets import SAMPLE_STORIES
+from sprout_hf.data.encoding import Encoder
+from sprout_hf.evaluation.pairs import best_against_worst
+from sprout_hf.evaluation.prompts import Answer, Prompt
 from sprout_hf.stories.format import parse_instruction
 from sprout_hf.stories.scoring import score_story
 
@@ -68,3 +71,11 @@ def test_rounds_can_be_paused_resumed_and_extended(tuned, refused):
         "round 1",
         "round 2",
     ]
+
+
+@pytest.mark.parametrize(("stopped", "rejected"), [(True, "Dull."), (False, "Worst.")])
+def test_an_answer_that_stopped_at_a_documents_end_is_not_rejected_but_a_cut_one_is(tokenizer, stopped, rejected):
+    scored = [(3, Answer("Good.", True, [], stopped=True)), (2, Answer("Dull.", True, [], stopped=True))]
+    scored.append((1, Answer("Worst.", False, [], stopped=stopped)))
+    pair = best_against_worst(Prompt([user("A story?")]), scored, Encoder(tokenizer, 257))
+    assert (pair["chosen"], pair["rejected"]) == ([assistant("Good.")], [assistant(rejected)])
