@@ -9,6 +9,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import PreTrainedTokenizerBase
 
+from sprout_hf.assets import NANO, nano_version
 from sprout_hf.client.futures import APIFuture, finished, in_thread
 from sprout_hf.client.hosted import note_unused, require_adam
 from sprout_hf.client.sampling import SamplingClient
@@ -93,7 +94,8 @@ class ServiceClient:
         require_adam(optimizer)
         if not (config := adapter_config(path)):
             raise SproutError(f"{path} is not a saved adapter")
-        if base_model and locate(base_model) != base_of(path, config):
+        base = base_of(path, config)
+        if base_model and locate(base_model) != base and not (base_model == NANO and nano_version(base)):
             raise SproutError(f"{path} was trained on {config.base_model_name_or_path}, not on {base_model}")
         model, tokenizer = load_placed(path, self._placement, keep_adapter=True)
         return self._client(cast(PeftModel, model), tokenizer, user_metadata)

@@ -10,8 +10,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from sprout_hf.assets import nano_version
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.loading.adapters import adapter_config, base_of, name_adapter_base
+from sprout_hf.loading.nano_versions import fit_base_to
 from sprout_hf.storage import FORMAT_VERSION, write_json
 
 Metadata = Mapping[str, object] | None
@@ -48,6 +50,8 @@ def load_adapter(model: PeftModel, folder: Path) -> None:
     same_shapes = {name: value.shape for name, value in saved.items()} == {
         name: value.shape for name, value in own.items()
     }
+    if same_shapes:
+        fit_base_to(model, folder, nano_version(base_of(folder, config)))
     if not same_shapes or base_of(folder, config) != model.get_base_model().name_or_path:
         raise SproutError(f"{folder.name} has another base, rank or targets than this client")
     set_peft_model_state_dict(model, saved)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import ModelCardData
 
-from sprout_hf.assets import EXAMPLE_REQUEST
+from sprout_hf.assets import EXAMPLE_REQUEST, stored_nano_version
 from sprout_hf.markdown import code, table
 from sprout_hf.storage import Json, read_json
 
@@ -113,10 +113,10 @@ def _snippet(record: Json, source: str, base: str | None) -> str:
     sprout, task = record["model_type"] == "sprout", record.get("task") or {}
     sampling = "do_sample=False" if has_one_answer(task) else "do_sample=True, temperature=0.8"
     lines = ["import sprout_hf  # or, without the package, pass trust_remote_code=True below"] if sprout else []
-    if record["adapter"] and base == "sprout-nano":
+    if record["adapter"] and (version := stored_nano_version(base)):
         lines = ["import sprout_hf", "from peft import PeftModel"]
         loading = [
-            "base = AutoModelForCausalLM.from_pretrained(sprout_hf.nano_path())",
+            f"base = AutoModelForCausalLM.from_pretrained(sprout_hf.nano_path({version}))",
             f"model = PeftModel.from_pretrained(base, {source!r})",
         ]
     else:

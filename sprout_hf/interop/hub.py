@@ -7,14 +7,14 @@ from pathlib import Path
 
 from huggingface_hub.utils import filter_repo_objects
 
-from sprout_hf.assets import NANO, nano_path
+from sprout_hf.assets import NANO_NAMES, lasting_name, nano_path, nano_version, stored_nano_version
 from sprout_hf.data.sources import STATS_FILE, looks_like_hub_id
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.interop.cards import RUN_FILE, model_card
 from sprout_hf.interop.export import export
 from sprout_hf.interop.remote import Remote
-from sprout_hf.loading.adapters import ADAPTER_CONFIG, BASE_RECORD
 from sprout_hf.loading.names import locate
+from sprout_hf.loading.nano_versions import ADAPTER_CONFIG, BASE_RECORD, version_in
 from sprout_hf.storage import read_json, write_text
 
 _MODEL_FILES = f"""README.md config.json generation_config.json model.safetensors model-*.safetensors
@@ -40,7 +40,7 @@ def push(
     overwrite: bool = False,
 ) -> str:
     """Return the address of the commit. An adapter with a local base needs `base_model` or `merge`."""
-    path = Path(locate(path)) if str(path) == NANO else path
+    path = Path(locate(path)) if str(path) in NANO_NAMES else path
     if not path.is_dir():
         raise SproutError(f"{path}: no such folder")
     is_data = (path / STATS_FILE).is_file()
@@ -70,7 +70,7 @@ def push(
 
 
 def require_public_base(base: str, choice: str) -> None:
-    if base not in (NANO, nano_path()) and (Path(base).exists() or not looks_like_hub_id(base)):
+    if not stored_nano_version(base) and (Path(base).exists() or not looks_like_hub_id(base)):
         raise SproutError(f"the adapter's base exists only here ({base}); push the base and {choice}")
 
 
@@ -78,7 +78,10 @@ def make_portable(folder: Path, base_model: str | None) -> None:
     """Make an adapter in `folder` name a base that others can load."""
     if (file := folder / ADAPTER_CONFIG).is_file():
         config = json.loads(file.read_text("utf-8"))
-        base = config["base_model_name_or_path"] = base_model or config["base_model_name_or_path"]
+        base = base_model or config["base_model_name_or_path"]
+        if (version := version_in(file)) and (not base_model or nano_version(base_model)):
+            base = nano_path(version)
+        config["base_model_name_or_path"] = lasting_name(base)
         require_public_base(base, "pass --base_model HUB_ID, or pass --merge to upload one merged model")
         write_text(file, json.dumps(config, indent=2))
 

@@ -13,15 +13,14 @@ from peft.tuners.lora import model as lora_model
 from peft.utils import quantization_utils
 from transformers import GenerationConfig, PreTrainedModel
 
-from sprout_hf.assets import NANO, nano_path
+from sprout_hf.assets import lasting_name, nano_path
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.guest import own_torch_randomness
 from sprout_hf.loading.names import has_file, locate
+from sprout_hf.loading.nano_versions import ADAPTER_CONFIG, BASE_RECORD, version_under
 from sprout_hf.overriding import overriding
 from sprout_hf.storage import read_json, sha256_of, write_json
 
-ADAPTER_CONFIG = "adapter_config.json"
-BASE_RECORD = "adapter_base.json"
 _ASK_FOR_BITSANDBYTES = (lora_model, quantization_utils)
 
 
@@ -31,7 +30,10 @@ def adapter_config(name: str | Path, revision: str | None = None) -> PeftConfig 
     if not has_file(location, ADAPTER_CONFIG, revision):
         return None
     with blame(f"cannot read the adapter {name}"):
-        return PeftConfig.from_pretrained(location, revision=revision)
+        config = PeftConfig.from_pretrained(location, revision=revision)
+    if version := version_under(location, config.base_model_name_or_path):
+        config.base_model_name_or_path = lasting_name(nano_path(version))
+    return config
 
 
 def base_of(name: str | Path, adapter: PeftConfig) -> str:
@@ -115,7 +117,7 @@ def name_adapter_base(model: torch.nn.Module, folder: Path) -> None:
     if not isinstance(model, PeftModel):
         return
     config, base = PeftConfig.from_pretrained(str(folder)), str(model.get_base_model().name_or_path)
-    config.base_model_name_or_path = NANO if base == nano_path() else base
+    config.base_model_name_or_path = lasting_name(base)
     config.save_pretrained(str(folder))
     model.generation_config.save_pretrained(folder)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank card, which names the base's local path

@@ -1,7 +1,7 @@
 """What `import sprout_hf` tells Transformers: the model's classes, and where the base `sprout-nano` lies.
 
 An adapter names that base and not its folder, which differs from machine to machine. Transformers would look for the
-name on the Hub, and has no hook for it, so its lookup of an adapter's config is wrapped.
+name on the Hub, and has no hook for it, so its lookup of an adapter's config is wrapped, and its `load_adapter`.
 """
 
 import functools
@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from transformers import utils
+from transformers.integrations.peft import PeftAdapterMixin
 
 import sprout_hf.model  # noqa: F401  (registers the Auto classes)
-from sprout_hf.assets import NANO, nano_path
+from sprout_hf.assets import nano_path
+from sprout_hf.loading.nano_versions import fitting_the_base, version_in
 
 _CALLERS = ("models.auto.auto_factory", "integrations.peft", "pipelines")
 _find = utils.find_adapter_config_file
@@ -23,18 +25,20 @@ _find = utils.find_adapter_config_file
 @functools.wraps(_find)
 def _find_with_embedded_base(*args: Any, **kwargs: Any) -> str | None:
     found = _find(*args, **kwargs)
-    if found and json.loads(Path(found).read_bytes()).get("base_model_name_or_path") == NANO:
-        return str(Path(_stand_in().name, utils.ADAPTER_CONFIG_NAME))
+    if found and (version := version_in(found)):
+        return str(Path(_stand_in(version).name, utils.ADAPTER_CONFIG_NAME))
     return found
 
 
 @functools.cache
-def _stand_in() -> tempfile.TemporaryDirectory:
+def _stand_in(version: int) -> tempfile.TemporaryDirectory:
     """The callers read only the base from this file. The adapter itself is loaded from its own folder."""
     folder = tempfile.TemporaryDirectory(prefix="sprout-")
-    Path(folder.name, utils.ADAPTER_CONFIG_NAME).write_text(json.dumps({"base_model_name_or_path": nano_path()}))
+    config = {"base_model_name_or_path": nano_path(version)}
+    Path(folder.name, utils.ADAPTER_CONFIG_NAME).write_text(json.dumps(config))
     return folder
 
 
 for _module in (utils, *filter(None, (sys.modules.get(f"transformers.{name}") for name in _CALLERS))):
     vars(_module)["find_adapter_config_file"] = _find_with_embedded_base
+PeftAdapterMixin.load_adapter = fitting_the_base(PeftAdapterMixin.load_adapter)  # type: ignore[method-assign]

@@ -6,7 +6,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from transformers.utils import cached_file
 
-from sprout_hf.assets import NANO, nano_path
+from sprout_hf.assets import NANO_NAMES, nano_path
 from sprout_hf.data.sources import looks_like_hub_id
 from sprout_hf.errors import SproutError, blame
 
@@ -14,8 +14,8 @@ from sprout_hf.errors import SproutError, blame
 def locate(name: str | Path) -> str:
     """An absolute folder, or a Hub id."""
     path = Path(name).expanduser()
-    if str(name) == NANO:
-        return nano_path()
+    if str(name) in NANO_NAMES:
+        return nano_path(NANO_NAMES[str(name)])
     if path.is_dir():
         return str(path.resolve())
     if path.exists():

@@ -16,6 +16,7 @@ from datasets import Dataset
 from peft import PeftModel
 
 import sprout_hf
+from sprout_hf.assets import stored_nano_version
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.loading.adapters import stops_unknown_to_base
 from sprout_hf.loading.models import weights_hash
@@ -80,7 +81,8 @@ def origin_of(record: Json, path: Path) -> Origin:
     """The first release's records name no sampler, and have only their file's date."""
     with blame(f"{path} is not a run's record"):
         began = record.get("began") or datetime.fromtimestamp(path.stat().st_mtime).isoformat(timespec="seconds")
-        return Origin(began, version_1="train_sampling_strategy" not in record["settings"])
+        version_1 = "train_sampling_strategy" not in record["settings"]
+        return Origin(began, version_1, stored_nano_version(record["base_model"]))
 
 
 def require_same_run(saved: Json, current: Json, rare_settings: Collection[str], folder: Path) -> None:

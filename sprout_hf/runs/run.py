@@ -14,6 +14,7 @@ from accelerate.utils import broadcast_object_list
 from peft import PeftModel
 from transformers import PrinterCallback, ProgressCallback, TrainerState
 
+from sprout_hf.assets import lasting_name, nano_version
 from sprout_hf.data.sources import DROPPED_FILE
 from sprout_hf.engine.lanes import close_lanes
 from sprout_hf.errors import SproutError, if_out_of_memory
@@ -74,6 +75,9 @@ class Run:
             raise
         # The run uploads and answers SIGTERM by itself, with sealed checkpoints.
         self._cleanup.enter_context(overriding(self.args, push_to_hub=False, enable_jit_checkpoint=False))
+        if self._base and nano_version(self._base):
+            self._base = lasting_name(self.args.origin.model(self._base))
+            self._cleanup.enter_context(overriding(self.model_args, model_name_or_path=self._base))
         return self
 
     def __exit__(self, *error: object) -> None:

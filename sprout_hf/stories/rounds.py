@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from itertools import islice
 from pathlib import Path
 
+from sprout_hf.assets import NANO_FOLDERS, NEWEST_NANO, nano_path, nano_version
 from sprout_hf.data.cases import CASE
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
@@ -55,6 +56,8 @@ def run_rounds(
         require_free(folder)
     elif not args.resume:
         raise SproutError(f"{folder} holds rounds; pass --resume to continue them, or choose another folder")
+    else:
+        model_args = _as_it_began(model_args, read_json(folder / ROUNDS_FILE)["settings"]["model_name_or_path"])
     placement = Placement(args.device_name or ("cpu" if args.use_cpu else None), model_args.dtype)  # type: ignore[arg-type]
     pool = prompt_pool(options.prompts, options, args.seed)
     rewards_for(pool, options)  # refused now, if at all
@@ -75,12 +78,23 @@ def run_rounds(
         return _run(folder, model_args, options, data_args, args, suite)
 
 
+def _hash_of(model: str) -> str:
+    return weights_hash(load_model(model, device="cpu")[0])
+
+
+def _as_it_began(model_args: ModelArguments, saved_hash: str) -> ModelArguments:
+    """`sprout-nano` may have meant an earlier version then."""
+    versions = NANO_FOLDERS if nano_version(model_args.model_name_or_path) == NEWEST_NANO else ()
+    same = (name for name in map(nano_path, versions) if _hash_of(name) == saved_hash)
+    return replace(model_args, model_name_or_path=next(same, model_args.model_name_or_path))
+
+
 def _record_settings(
     path: Path, model_args: ModelArguments, options: RoundOptions, args: RecipeConfig, suite: Suite, pool: list[Prompt]
 ) -> None:
     settings = args.result_settings() | asdict(model_args) | asdict(options) | asdict(suite.sampling)
     settings |= suite.report([])["data_sha256"]
-    settings["model_name_or_path"] = weights_hash(load_model(model_args.model_name_or_path, device="cpu")[0])
+    settings["model_name_or_path"] = _hash_of(model_args.model_name_or_path)
     settings |= {key: public_name(settings[key]) for key in ("eval_prompts", "replay_dataset") if settings[key]}
     settings["training prompts"] = content_hash([own.messages for own in pool])
     settings["reward"] = " ".join(options.reward or ()) or None

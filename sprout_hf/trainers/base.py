@@ -19,11 +19,11 @@ from transformers import (
 )
 from transformers.training_args import OptimizerNames
 
-from sprout_hf.assets import NANO, nano_path
+from sprout_hf.assets import nano_version
 from sprout_hf.errors import SproutError, blame, first_line
 from sprout_hf.loading.models import CausalLM, complete_stop_tokens, context_of, load_config, without_peft
 from sprout_hf.overriding import overriding
-from sprout_hf.trainers.configs import RecipeConfig
+from sprout_hf.trainers.configs import Origin, RecipeConfig
 from sprout_hf.trainers.muon import MuonWithAdamW
 from sprout_hf.trainers.schedule import Schedule
 from sprout_hf.trainers.speed import attach_seam
@@ -43,8 +43,11 @@ class SproutTrainer(WholeUpdates):
     def __init__(self, *positional: object, **keywords: object) -> None:
         given = self._name_arguments(positional, keywords)
         args, replay = given.get("args"), given.pop("replay_dataset", None)
-        if isinstance(given.get("model"), Path) or given.get("model") == NANO:
-            given["model"] = nano_path() if given["model"] == NANO else str(given["model"])
+        if isinstance(given.get("model"), Path) or (
+            isinstance(given.get("model"), str) and nano_version(given["model"])
+        ):
+            origin = args.origin if isinstance(args, RecipeConfig) else Origin()
+            given["model"] = origin.model(str(given["model"]))
         self.as_recipe, self.replay_dataset = isinstance(args, RecipeConfig), None
         self.in_parts = isinstance(args, RecipeConfig) and args.purpose != "prompts"
         if replay is not None and self.as_recipe and not self.in_parts:

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 from transformers.training_args import OptimizerNames
 
+from sprout_hf.assets import NEWEST_NANO, nano_path, nano_version
 from sprout_hf.data.encoding import TokenWeigher
 from sprout_hf.data.shapes import Purpose
 from sprout_hf.errors import SproutError
@@ -62,10 +63,17 @@ class Default(float):
 
 @dataclass(frozen=True)
 class Origin:
-    """When a run began, and whether under the first release. A resumed run keeps both."""
+    """When a run began, whether under the first release, and on which sprout-nano. A resumed run keeps them."""
 
     began: str = field(default_factory=lambda: datetime.now().isoformat(timespec="seconds"))
     version_1: bool = False
+    nano: int | None = None
+
+    def model(self, name: str) -> str:
+        """`name`, or for the embedded model its folder, where the newest stands for the one that the run began on."""
+        if not (version := nano_version(name)):
+            return name
+        return nano_path((version == NEWEST_NANO and self.nano) or version)
 
     @property
     def date(self) -> datetime:

@@ -90,8 +90,9 @@ def test_generate_refuses_what_cannot_be_a_prompt(tiny, refused):
     assert "either" in refused("generate", tiny, prompt="Hello", words="cat")
 
 
-def test_the_embedded_model_is_small_stored_in_half_and_loaded_in_full():
-    folder = Path(nano_path())
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_embedded_model_is_small_stored_in_half_and_loaded_in_full(version):
+    folder = Path(nano_path(version))
     model = AutoModelForCausalLM.from_pretrained(folder)
     assert sum(path.stat().st_size for path in folder.iterdir()) <= 8e6
     assert {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()} == {torch.float16}
@@ -100,5 +101,6 @@ def test_the_embedded_model_is_small_stored_in_half_and_loaded_in_full():
 
 
 @pytest.mark.parametrize("name", ["configuration_sprout.py", "modeling_sprout.py", "tokenization_sprout.py"])
-def test_the_embedded_model_carries_todays_code(name):
-    assert Path(nano_path(), name).read_text() == (ROOT / "sprout_hf/model" / name).read_text()
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_embedded_model_carries_todays_code(name, version):
+    assert Path(nano_path(version), name).read_text() == (ROOT / "sprout_hf/model" / name).read_text()

@@ -3,7 +3,6 @@
 import json
 import runpy
 import sys
-import tarfile
 from importlib import import_module
 from pathlib import Path
 
@@ -18,13 +17,6 @@ from sprout_hf.trainers.configs import Origin
 from sprout_hf.training import DataArguments, ModelArguments, SFTArguments, load_examples, load_policy
 
 PAUSED = ["sft", "sft-weighted", "sft-lora", "dpo", "dpo-lora", "orpo"]
-
-
-@pytest.fixture(autouse=True)
-def expected(_own_working_folder):
-    with tarfile.open(Path(__file__).with_name("version-1.tar.xz")) as archive:
-        archive.extractall(filter="data")
-    return json.loads(Path("expected.json").read_text())
 
 
 def run_recipe(name, *words):
