@@ -50,7 +50,7 @@ def main(argv: Sequence[str]) -> None:
     )
 
     heading("5/6 Before and after, unaided, on prompts from stories that were held out")
-    suite = StorySuite(EvaluationOptions(str(held_out), num_prompts=6 * _DRAWS, seed=args.seed), Sampling(), placement)
+    suite = StorySuite(EvaluationOptions(str(held_out), num_prompts=4 * _DRAWS, seed=args.seed), Sampling(), placement)
     stages = {"before": NANO, "after SFT": str(tuned), "after DPO": str(aligned)}
     report = suite.report([suite.evaluate(model, label) for label, model in stages.items()])
     page = suite.layout.write(report, folder / "report.json")
