@@ -29,7 +29,7 @@ def nano_version(name: str | Path) -> int | None:
 
 def stored_nano_version(name: str | None) -> int | None:
     """The version that a name in a file meant: there, only the first has the bare name. It may be another install's."""
-    folders = {("sprout_hf", "assets", folder): version for version, folder in NANO_FOLDERS.items()}
+    folders = {Path(nano_path(version)).parts[-3:]: version for version in NANO_FOLDERS}
     return (NANO_NAMES | {NANO: 1}).get(name or "") or folders.get(Path(name or "").parts[-3:])
 
 

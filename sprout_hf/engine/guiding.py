@@ -102,7 +102,7 @@ class Guide:
         cls, tokenizer: PreTrainedTokenizerBase, required: Required | None, stop_tokens: Collection[int], room: int
     ) -> "Guide | None":
         """For an answer of at most `room` tokens."""
-        return required and cls(tokenizer, required, stop_tokens, max(1, min(WITHIN, 2 * room // 3)))
+        return cls(tokenizer, required, stop_tokens, max(1, min(WITHIN, 2 * room // 3))) if required else None
 
     def __call__(self, tokens: list[int], scores: Tensor) -> None:
         """Change the `scores` of the token that follows the answer's `tokens`."""

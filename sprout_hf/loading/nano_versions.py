@@ -25,7 +25,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 BASE_RECORD = "adapter_base.json"
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def version_under(folder: str | Path, base: str | None) -> int | None:
@@ -43,20 +44,21 @@ def version_in(config_file: str | Path) -> int | None:
 def fit_base_to(model: torch.nn.Module, adapter: str | Path, wanted: int | None, slot: str = "default") -> None:
     """Give `model` the `wanted` version's weights, if it has another's and nothing else rests on those."""
     base = _base_of(model)
-    loaded = nano_version(base.name_or_path)
+    loaded = nano_version(base.name_or_path or "")
     if not wanted or not loaded or wanted == loaded:
         return
     old, new, adapters = _weights(loaded), _weights(wanted), getattr(model, "peft_config", {})
     places = {
-        plain: (*name.rsplit(".", 1), parameter)
+        plain: (name, parameter)
         for name, parameter in base.named_parameters(remove_duplicate=False)
         if (plain := name.replace(".base_layer", "").replace(".original_module", "")) in old
     }
-    if adapters.keys() - {slot} or not all(torch.equal(own, old[key].to(own)) for key, (*_, own) in places.items()):
+    if adapters.keys() - {slot} or not all(torch.equal(own, old[key].to(own)) for key, (_, own) in places.items()):
         raise SproutError(f"{adapter} was trained on {NANO}-v{wanted}; load it on sprout_hf.nano_path({wanted})")
     # New parameters, since a sampler may share the old ones. A tied pair stays tied.
-    fresh = {id(own): torch.nn.Parameter(new[key].to(own), own.requires_grad) for key, (*_, own) in places.items()}
-    for module, attribute, parameter in places.values():
+    fresh = {id(own): torch.nn.Parameter(new[key].to(own), own.requires_grad) for key, (_, own) in places.items()}
+    for name, parameter in places.values():
+        module, _, attribute = name.rpartition(".")
         setattr(base.get_submodule(module), attribute, fresh[id(parameter)])
     base.name_or_path = base.config.name_or_path = nano_path(wanted)
     for config in adapters.values():
@@ -82,7 +84,7 @@ def fitting_the_base(load: Callable[Arguments, Result]) -> Callable[Arguments, R
 
 
 def _base_of(model: torch.nn.Module) -> "PreTrainedModel":
-    return next((cast("PreTrainedModel", own) for own in model.modules() if "name_or_path" in vars(own)), model)
+    return cast("PreTrainedModel", next((own for own in model.modules() if "name_or_path" in vars(own)), model))
 
 
 def _config_file(adapter: str | Path, options: Mapping) -> str | Path:

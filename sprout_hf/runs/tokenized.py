@@ -33,7 +33,7 @@ def tokenize(
     corpus: Corpus, splits: Sequence[str], tokenizing: Tokenizing, limit: int | None, plain_text: bool
 ) -> Tokenized:
     result = Tokenized(corpus.tallies)
-    corpus.on_drop = lambda drop: len(result.drops) < _LISTED_DROPS and result.drops.append(drop)
+    corpus.on_drop = lambda drop: result.drops.append(drop) if len(result.drops) < _LISTED_DROPS else None
     for split in splits:
         _add_split(result, corpus.examples(split, limit), split, tokenizing, plain_text)
         if split not in result.rows and (split == "train" or corpus.sources[split]):

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import logits_of, losses, refused, sprout
+from helpers import logits_of, losses, sprout
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.utils import hotswap
 from transformers import AutoModelForCausalLM, pipeline
 
 from sprout_hf import SproutError, nano_path
-from sprout_hf.assets import SAMPLE_STORIES
+from sprout_hf.assets import SAMPLE_PROMPTS, SAMPLE_STORIES
 from sprout_hf.client import Datum, ModelInput, ServiceClient
 from sprout_hf.interop.hub import make_portable
 from sprout_hf.loading.models import load_model
@@ -95,7 +95,7 @@ def test_an_upload_names_the_first_version(base_model):
 
 
 @pytest.mark.parametrize("use_peft", [False, True])
-def test_a_paused_run_goes_on_from_the_first_weights(use_peft):
+def test_a_paused_run_goes_on_from_the_first_weights(refused, use_peft):
     flags = {"max_steps": 3, "per_device_train_batch_size": 2, "logging_steps": 1, "use_peft": str(use_peft)}
     sprout("sft", model_name_or_path="sprout-nano-v1", output_dir="whole", **flags)
     sprout("sft", model_name_or_path="sprout-nano-v1", output_dir="run", stop_after=1, **flags)
@@ -109,7 +109,8 @@ def test_a_paused_run_goes_on_from_the_first_weights(use_peft):
 
 
 def test_rounds_go_on_from_the_first_weights():
-    flags = {"prompts": SAMPLE_STORIES, "rounds": 1, "num_prompts": 12, "num_eval_prompts": 2, "max_steps": 1}
+    flags = {"prompts": SAMPLE_STORIES, "eval_prompts": SAMPLE_PROMPTS, "rounds": 1, "num_prompts": 12}
+    flags |= {"num_eval_prompts": 2, "max_steps": 1}
     sprout("rounds", model_name_or_path="sprout-nano-v1", output_dir="rounds", **flags)
     weights = sha256_of(Path("rounds/round-1/model/model.safetensors"))
     shutil.rmtree("rounds/round-1")
