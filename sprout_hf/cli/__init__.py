@@ -21,7 +21,7 @@ COMMANDS = {
     "kto": ("recipes.kto", "train on answers labelled good or bad with KTO"),
     "grpo": ("recipes.grpo", "train against a reward with GRPO"),
     "rounds": ("cli.rounds", "run several rounds of pairs and DPO"),
-    "chain": ("cli.chain", "train sprout-nano's whole chain on a corpus"),
+    "chain": ("cli.chain", "train a story model from scratch, stage by stage"),
     "evaluate": ("cli.evaluate", "measure and compare models"),
     "predict": ("cli.predict", "answer every row of a file"),
     "chat": ("cli.chat", "talk to a model"),

@@ -1,4 +1,4 @@
-"""Train sprout-nano's whole chain on a corpus of stories. Run the same line again to continue after a stop."""
+"""Train a model like sprout-nano-v1 on a corpus of stories. Run the same line again to continue after a stop."""
 
 from collections.abc import Sequence
 from pathlib import Path
