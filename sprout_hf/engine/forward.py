@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import ModelOutput
 
@@ -54,7 +54,8 @@ def scores_from_trl(
 
 
 def shares_prefixes(model: CausalLM) -> bool:
-    return model.device.type == "cpu"
+    """Not under dropout, where each row has a mask of its own."""
+    return model.device.type == "cpu" and not any(isinstance(own, nn.Dropout) and own.p for own in model.modules())
 
 
 def _backbone_arguments(tree: PrefixTree, device: torch.device) -> tuple[Attend, Tensor, Tensor]:

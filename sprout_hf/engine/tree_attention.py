@@ -108,7 +108,8 @@ class _Attention(torch.autograd.Function):
         return for_query, for_key, for_value, None, None, None
 
 
-_FUTURE = torch.full((_BLOCK, _BLOCK), -torch.inf, device="cpu", dtype=torch.float32).triu(1)[:, None]
+# By NumPy: torch's `triu` would start OpenMP's threads on import, and a process forked after that hangs.
+_FUTURE = torch.from_numpy(np.triu(np.full((_BLOCK, _BLOCK), -np.inf, np.float32), 1))[:, None]
 
 
 def _weights(queries: Tensor, keys: Tensor, scale: float) -> Tensor:

@@ -34,7 +34,7 @@ class DatasetOptions(ReadOptions):
 @dataclass
 class ModelArguments(ModelConfig):
     model_name_or_path: str = option(NANO, "A folder, a Hub id, an adapter, or the embedded sprout-nano.")
-    lora_dropout: float = option(0.0, "LoRA's dropout. Above 0, a CPU runs micro-batches one at a time.")
+    lora_dropout: float = option(0.0, "LoRA's dropout. Above 0, a CPU runs one lane and shares no prefixes.")
     resize_token_embeddings: bool = field(
         default=False, kw_only=True, metadata={"help": "Give the model an embedding for each token that lacks one."}
     )

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.utils.data import Sampler
 from transformers import PreTrainedModel
 from transformers.trainer_utils import TrainOutput
-from trl import GRPOTrainer
 from trl.trainer.utils import RepeatSampler
 
 from sprout_hf.data.cases import CASE
@@ -29,6 +28,7 @@ from sprout_hf.trainers.rewarding import recipe_rewards
 from sprout_hf.trainers.rollouts import roll_out, unsampled
 from sprout_hf.trainers.schedule import Metrics
 from sprout_hf.trainers.speed import weights_as_slopes
+from sprout_hf.trainers.stock_grpo import GRPOTrainer
 
 logger = logging.getLogger(__name__)
 

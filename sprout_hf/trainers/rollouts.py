@@ -4,11 +4,12 @@ from typing import cast
 
 import torch
 from transformers import PreTrainedModel
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOConfig
 from trl.models.utils import disable_gradient_checkpointing
 
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling, sample
 from sprout_hf.engine.seam import Seam
+from sprout_hf.trainers.stock_grpo import GRPOTrainer
 
 
 def unsampled(trainer: GRPOTrainer) -> str | None:

@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 from transformers import PreTrainedModel, Trainer
-from trl import SFTTrainer
+from trl import DPOTrainer, SFTTrainer
 from trl.trainer.utils import add_fused_lm_head
 
 from sprout_hf.data.encoding import IGNORE
@@ -22,6 +22,8 @@ from sprout_hf.loading.models import without_peft
 from sprout_hf.trainers.experimental import ORPOTrainer
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
+
+_ROUNDING = 3e-7  # of a float32 sum of log-probabilities
 
 # What each trainer reads besides the log-probabilities. By name, since importing some of them takes seconds.
 _METRICS = {
@@ -76,11 +78,23 @@ def attach_seam(trainer: Any, micro_batch_tokens: int | None, even_if_uncovered:
     if family == "ORPOTrainer":  # it alone asks its model for logits
         add_fused_lm_head(without_peft(trainer.model), outputs=("log_probs", *metrics))
         trainer.concatenated_forward = partial(fused_concatenated_forward, trainer)
+    if family == "DPOTrainer":
+        trainer._compute_loss = partial(_dpo_loss_with_ties, trainer)
     if type(trainer).compute_loss is SFTTrainer.compute_loss and not trainer.args.fp16:  # fp16 scales the loss first
         seam.slopes = _dft_slopes if trainer.args.loss_type == "dft" else weights_as_slopes
     for model in (without_peft(trainer.model), getattr(trainer, "ref_model", None)):
         if isinstance(model, PreTrainedModel):
             seam.attach(model)
+
+
+def _dpo_loss_with_ties(trainer: DPOTrainer, *args: object, **kwargs: object) -> object:
+    """A policy that still is its reference wins no pair, though their scores may come from kernels that round apart."""
+    loss = type(trainer)._compute_loss(trainer, *args, **kwargs)
+    logged = trainer._metrics["train" if trainer.model.training else "eval"]
+    rounding = _ROUNDING * trainer.beta * abs(logged["logps/chosen"][-1] + logged["logps/rejected"][-1])
+    if abs(logged["rewards/chosen"][-1]) + abs(logged["rewards/rejected"][-1]) < rounding:
+        logged["rewards/accuracies"][-1] = 0.0
+    return loss
 
 
 def weights_as_slopes(log_probs: Tensor, weights: Tensor) -> Tensor:

@@ -213,6 +213,7 @@ def test_device_and_dtype_are_taken_and_running_out_of_memory_names_a_flag(tiny,
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
     monkeypatch.setattr(SproutModel, "forward", exhaust)
+    monkeypatch.setattr(forward, "scored_states", exhaust)
     words, flags = COMMANDS[name](tiny)
     assert f"out of memory; lower --{flag}" in refused(name, *words, device="cpu", dtype="bfloat16", **flags)
 
@@ -229,6 +230,13 @@ def test_mapped_rows_have_no_file_that_could_stay_behind(tiny, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(Path("temp").resolve()))
     trainer, _ = trainer_for("sft", tiny, uneven_pairs())
     assert not trainer.train_dataset.cache_files and not list(Path("temp").iterdir())
+
+
+def test_trls_code_for_vllm_still_gets_bitsandbytes():
+    code = """import sprout_hf.training
+from trl.generation import vllm_generation as stock
+print(stock.is_bitsandbytes_available(), stock.bnb.nn.Params4bit.__name__)"""
+    assert python(code).endswith("True Params4bit\n")
 
 
 def test_lora_without_quantization_does_not_import_bitsandbytes(tiny):

@@ -21,6 +21,7 @@ from helpers import (
     write_jsonl,
 )
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl import SFTConfig
 
 from sprout_hf.assets import SAMPLE_PAIRS, SAMPLE_STORIES, nano_path
 from sprout_hf.trainers import configs as arguments
@@ -173,7 +174,7 @@ def test_a_cpu_computes_in_float32_unless_asked(tiny, flags, dtype):
 def test_precision_fits_the_device(monkeypatch, device, has_bf16, expected):
     monkeypatch.setattr(arguments, "best_device", lambda: device)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
-    monkeypatch.setattr(arguments.SFTConfig, "__post_init__", lambda self: None)  # it would look for the real device
+    monkeypatch.setattr(SFTConfig, "__post_init__", lambda self: None)  # it would look for the real device
     args = SFTArguments(report_to=[])
     assert (args.bf16, args.fp16, args.use_cpu) == (expected == "bf16", expected == "fp16", False)
 
