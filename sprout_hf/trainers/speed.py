@@ -87,10 +87,10 @@ def attach_seam(trainer: Any, micro_batch_tokens: int | None, even_if_uncovered:
             seam.attach(model)
 
 
-def _dpo_loss_with_ties(trainer: DPOTrainer, *args: object, **kwargs: object) -> object:
+def _dpo_loss_with_ties(trainer: DPOTrainer, model: torch.nn.Module, *args: object, **kwargs: object) -> object:
     """A policy that still is its reference wins no pair, though their scores may come from kernels that round apart."""
-    loss = type(trainer)._compute_loss(trainer, *args, **kwargs)
-    logged = trainer._metrics["train" if trainer.model.training else "eval"]
+    loss = type(trainer)._compute_loss(trainer, model, *args, **kwargs)
+    logged = trainer._metrics["train" if model.training else "eval"]
     rounding = _ROUNDING * trainer.beta * abs(logged["logps/chosen"][-1] + logged["logps/rejected"][-1])
     if abs(logged["rewards/chosen"][-1]) + abs(logged["rewards/rejected"][-1]) < rounding:
         logged["rewards/accuracies"][-1] = 0.0
