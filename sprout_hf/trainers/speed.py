@@ -78,7 +78,7 @@ def attach_seam(trainer: Any, micro_batch_tokens: int | None, even_if_uncovered:
     if family == "ORPOTrainer":  # it alone asks its model for logits
         add_fused_lm_head(without_peft(trainer.model), outputs=("log_probs", *metrics))
         trainer.concatenated_forward = partial(fused_concatenated_forward, trainer)
-    if family == "DPOTrainer":
+    if getattr(type(trainer), "_compute_loss", None) is DPOTrainer._compute_loss:
         trainer._compute_loss = partial(_dpo_loss_with_ties, trainer)
     if type(trainer).compute_loss is SFTTrainer.compute_loss and not trainer.args.fp16:  # fp16 scales the loss first
         seam.slopes = _dft_slopes if trainer.args.loss_type == "dft" else weights_as_slopes
