@@ -70,7 +70,7 @@ def test_write_vote_stop_and_text_that_stays_text(page, tuned, monkeypatch):
         expect(button("A is better")).to_be_enabled(timeout=60_000)
         return [page.locator(f"#answer-{side} .answer").text_content().partition(" [cut off")[0] for side in "AB"]
 
-    page.get_by_label("Words").fill("bird, river")
+    page.get_by_role("textbox", name="Words").fill("bird, river")
     button("Write").click()
     prompt = [user("Write a short story.\nWords: bird, river")]
     expected = [
