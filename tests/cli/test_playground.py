@@ -113,3 +113,14 @@ def test_write_vote_stop_and_text_that_stays_text(page, tuned, monkeypatch):
     with pytest.raises(urllib.error.HTTPError, match="400"):
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         direct.open(urllib.request.Request(page.url, headers={"Host": "other.example"}))
+
+
+def test_the_switch_guides_both_answers(page):
+    from playwright.sync_api import expect
+
+    page.get_by_role("textbox", name="Words").fill("Zanzibar")
+    page.get_by_role("checkbox", name="Guide").check()
+    page.get_by_role("button", name="Write").click()
+    for side in "AB":
+        expect(page.locator(f"#answer-{side} .answer")).to_contain_text("Zanzibar", ignore_case=True, timeout=60_000)
+    expect(page.get_by_role("button", name="A is better")).to_be_enabled(timeout=60_000)
