@@ -5,7 +5,7 @@ from typing import Any
 
 from sprout_hf.import_hooks import after_import
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "SproutConfig": "model",

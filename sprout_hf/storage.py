@@ -63,6 +63,10 @@ def write_json(target: Path, content: Json) -> None:
     write_text(target, text + "\n")
 
 
+def write_jsonl(target: Path, rows: Iterable[Json]) -> None:
+    write_text(target, "".join(f"{json.dumps(row)}\n" for row in rows))
+
+
 def read_json(path: Path) -> Json:
     """Read what `write_json` wrote, refusing a format from a later release."""
     with blame(f"cannot read {path}"):

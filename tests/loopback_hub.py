@@ -8,7 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-TOKEN = "hf_test"
+TOKEN, READ_TOKEN, NARROW_TOKEN = "hf_test", "hf_read", "hf_narrow"  # the last is fine-grained, and cannot write
 
 
 class Hub(ThreadingHTTPServer):
@@ -17,6 +17,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # "user/name" or "datasets/user/name" -> {path: bytes}
         self.commits = []  # (repo, paths)
+        self.branches = []  # of each commit
         self.revisions = []  # those that downloads asked for
         self.private = set()
         self.failing = False
@@ -43,9 +44,14 @@ class _Handler(BaseHTTPRequestHandler):
             licence = re.search(r"license: (.*)", json.loads(body)["content"])
             known = not licence or licence[1] in ("unknown", "mit", "apache-2.0")
             return self.reply({}) if known else self.reply({"errors": [{"message": "not a valid licence"}]}, 400)
-        signed_in = self.headers.get("Authorization") == f"Bearer {TOKEN}"
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        role = {TOKEN: "write", READ_TOKEN: "read", NARROW_TOKEN: "fineGrained"}.get(token)
+        signed_in = role is not None
+        if signed_in and role != "write" and re.search("/(create|preupload|commit|branch)(/|$)", path):
+            return self.reply({"error": "Forbidden: this token cannot write"}, 403)
         if path == "/api/whoami-v2":
-            return self.reply({"name": "me"}) if signed_in else self.reply({"error": "Invalid credentials"}, 401)
+            user = {"name": "me", "auth": {"accessToken": {"role": role}}}
+            return self.reply(user) if signed_in else self.reply({"error": "Invalid credentials"}, 401)
         if path == "/api/repos/create":
             if not signed_in:
                 return self.reply({"error": "Invalid credentials"}, 401)
@@ -65,13 +71,15 @@ class _Handler(BaseHTTPRequestHandler):
             siblings = [{"rfilename": file} for file in files]
             facts = {"id": repo.removeprefix("datasets/"), "sha": sha, "private": repo in hub.private}
             return self.reply(facts | {"siblings": siblings})
+        if action == "branch":  # all branches share their files
+            return self.reply({})
         if action == "preupload":
             asked = json.loads(body)["files"]
             return self.reply(
                 {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in asked]}
             )
         if action == "commit":
-            return self.reply({"error": "on fire"}, 500) if hub.failing else self.commit(repo, body)
+            return self.reply({"error": "on fire"}, 500) if hub.failing else self.commit(repo, revision, body)
         if action in ("tree", "paths-info"):
             return self.list_files(files, name, "recursive=true" in self.path.lower() or action == "paths-info")
         if action == "resolve" and name in files:
@@ -94,7 +102,7 @@ class _Handler(BaseHTTPRequestHandler):
                 entries.append({"type": "file", "path": file, "size": len(files[file]), "oid": oid})
         return self.reply(entries)
 
-    def commit(self, repo, body):
+    def commit(self, repo, branch, body):
         files, written = self.server.repos[repo], []
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":
@@ -103,6 +111,7 @@ class _Handler(BaseHTTPRequestHandler):
             elif line["key"] == "deletedFile":
                 del files[line["value"]["path"]]
         self.server.commits.append((repo, written))
+        self.server.branches.append(branch)
         self.reply({"commitUrl": f"{self.server.url}/{repo}/commit/{'1' * 40}", "commitOid": "1" * 40})
 
     do_GET = do_HEAD = do_POST = route

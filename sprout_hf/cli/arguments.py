@@ -65,6 +65,8 @@ class Parser(HfArgumentParser):
             options["type"] = lambda text: Path(text).expanduser()
         if "--device" in names:  # its field has another name, since `device` is a property of Transformers' config
             options["dest"], flags, names = dest, [], ("--device",)
+        if options.get("action") == "store_false":  # Transformers gives `--no_x` the help of `--x`
+            options["help"] = f"Turn --{dest} off."
         if dest in self._only_listed:
             options["help"] = argparse.SUPPRESS
             self._listed.append(names[0])

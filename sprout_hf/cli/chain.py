@@ -39,14 +39,14 @@ def main(argv: Sequence[str]) -> None:
     shared = {stage: {"config": configs[stage], "output_dir": trained[stage], "resume": True} for stage in _STAGES}
     step("Pretrain", "pretrain", **shared["pretrain"], dataset_name=data)
     step("Drill", "sft", **shared["drill"], model_name_or_path=trained["pretrain"], dataset_name=data)
-    replay = {"replay_dataset": data}
+    replay, prompts = {"replay_dataset": data}, {"prompts": data, "derive_instructions": True}
     step("Fine-tune", "sft", **shared["sft"], model_name_or_path=trained["drill"], dataset_name=data, **replay)
-    step("Align", "rounds", **shared["rounds"], model_name_or_path=trained["sft"], prompts=data, **replay)
+    step("Align", "rounds", **shared["rounds"], model_name_or_path=trained["sft"], **prompts, **replay)
     last = trained["rounds"] / f"round-{read_config(configs['rounds']).get('rounds', 3)}" / "model"
     if not (folder / "model").exists():
         run_step("Export", "export", last, folder / "model", half=True)
     models = (trained["pretrain"], trained["drill"], trained["sft"], folder / "model")
-    step("Evaluate", "evaluate", *models, prompts=data, half="second", mix_words=True, out=folder / "report.json")
+    step("Evaluate", "evaluate", *models, **prompts, half="second", mix_words=True, out=folder / "report.json")
 
 
 def _claim(folder: Path, corpus: str) -> None:

@@ -36,7 +36,7 @@ def main(argv: Sequence[str]) -> None:
     encoder, system = encoder_of(model, tokenizer), [message("system", args.system)] if args.system else []
     encoder.prompt([*system, message("user", "Hello")])  # what cannot chat is refused before anything is typed
     room = min(sampling.max_new_tokens or DEFAULT_NEW_TOKENS, encoder.max_length // 2)
-    turns: list[Message] = []
+    turns, unanswered = list[Message](), 0
     for line in _lines():
         if line.strip() == "/new":
             turns = []
@@ -51,7 +51,10 @@ def main(argv: Sequence[str]) -> None:
             encoder.check(stream.text)
             turns = [*asked, message("assistant", stream.text)]
         except (SproutError, Unusable) as error:
+            unanswered += isinstance(error, SproutError)
             logger.warning("Left out of the conversation: %s", getattr(error, "cause", error))
+    if unanswered and not sys.stdin.isatty():  # in a terminal, the user has seen each and could ask again
+        raise SproutError(f"{unanswered} of the messages got no answer")
 
 
 def _lines() -> Iterator[str]:

@@ -22,7 +22,7 @@ from sprout_hf.text import printable
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.grpo import SproutGRPOTrainer
 
-_RECORDS = 12_000  # read from each split
+_RECORDS = 12_000  # sampled from each split's files
 
 
 @command
@@ -36,9 +36,9 @@ def main(argv: Sequence[str]) -> None:
     trainer.try_the_optimizer()
     announce(trainer, getattr(model_args, "model_name_or_path", "a new Sprout model"), examples)
     if (share := examples.share_read) < 1:
-        show(f"Only the first {_RECORDS:,} records, about {share:.1%} of the data, were read.")
+        show(f"Only a sample of about {_RECORDS:,} records, {share:.1%} of the data, was checked.")
     if examples.tallies and not any(tally.reasons for tally in examples.tallies.values()):
-        show("Nothing would be dropped.")
+        show("Nothing would be dropped." if share == 1 else "Nothing of that sample would be dropped.")
     with if_out_of_memory(memory_advice(trainer)):
         cost = (
             _check_rollouts(trainer, share)

@@ -9,8 +9,10 @@ from sprout_hf.cli.console import command, format_table, show
 from sprout_hf.cli.decoding import greedy_by_default
 from sprout_hf.cli.process import tune_process
 from sprout_hf.engine.sampler import Sampling
+from sprout_hf.errors import SproutError
 from sprout_hf.evaluation.report import confusion_table, require_report_place
 from sprout_hf.evaluation.suite import Suite
+from sprout_hf.interop.cards import task_of
 from sprout_hf.loading.devices import Placement
 from sprout_hf.loading.names import locate
 from sprout_hf.stories.suite import STORY_FLAGS, EvaluationOptions, StorySuite
@@ -34,9 +36,10 @@ def main(argv: Sequence[str]) -> None:
     if options.is_for_stories():
         suite: Suite = StorySuite(options, sampling, placement)
     else:
-        for flag in parser.given.intersection(STORY_FLAGS):
-            show(f"Note: --{flag} has no effect, since these prompts do not ask for stories.")
-        suite = Suite(options, greedy_by_default(sampling, parser), placement)
+        for flag in sorted(parser.given.intersection(STORY_FLAGS)):
+            raise SproutError(f"--{flag} is for stories, and these prompts do not ask for any; leave it out")
+        labels = [label for model in args.models for label in task_of(model).get("answers", {}).get("labels", [])]
+        suite = Suite(options, greedy_by_default(sampling, parser), placement, labels)
     report = suite.report([suite.evaluate(model) for model in args.models])
     show(f"\n{format_table(suite.layout.comparison(report))}\n\nBrackets are 95% intervals.")
     last = report["models"][-1]

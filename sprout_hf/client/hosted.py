@@ -8,7 +8,6 @@ from sprout_hf.errors import SproutError
 logger = logging.getLogger(__name__)
 
 _WITHOUT_EFFECT = {
-    "base_url": "this client runs in your process; for a server, use the tinker package",
     "ttl_seconds": "saved weights stay until you delete them",
 }
 

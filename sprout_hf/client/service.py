@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.assets import NANO, nano_version
 from sprout_hf.client.futures import APIFuture, finished, in_thread
-from sprout_hf.client.hosted import note_unused, require_adam
+from sprout_hf.client.hosted import require_adam
 from sprout_hf.client.sampling import SamplingClient
 from sprout_hf.client.states import Metadata
 from sprout_hf.client.training import TrainingClient
@@ -41,7 +41,10 @@ class ServiceClient:
         device: str | None = None,
         dtype: str | None = None,
     ) -> None:
-        note_unused(base_url=base_url)
+        if base_url is not None:
+            raise SproutError(
+                "this client runs in your process and takes no base_url; for a server, use the tinker package"
+            )
         self._root, self._placement = Path(root).expanduser().resolve(), Placement(device, dtype)  # type: ignore[arg-type]
         labels = {"project_id": project_id, "display_name": display_name}
         self._metadata = {name: value for name, value in labels.items() if value} | dict(user_metadata or {})

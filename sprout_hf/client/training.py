@@ -51,7 +51,7 @@ class TrainingClient(Created):
         self._folder, self._create_sampling_client, self._metadata = folder, create_sampling_client, user_metadata
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._optimizer = torch.optim.AdamW(self._parameters.values())
-        self._custom_losses: list[APIFuture] = []  # since the last step
+        self._backward_calls: list[APIFuture] = []  # since the last step
         self.model_id = folder.name
 
     def get_tokenizer(self) -> PreTrainedTokenizerBase:
@@ -75,7 +75,8 @@ class TrainingClient(Created):
         self, data: Sequence[Datum], loss_fn: str, loss_fn_config: Mapping[str, float] | None = None
     ) -> APIFuture[ForwardBackwardOutput]:
         data, config = list(data), dict(loss_fn_config or {})
-        return self._queue.submit(lambda: self._named_loss(data, loss_fn, config, backward=True))
+        self._backward_calls.append(future := self._queue.submit(lambda: self._named_loss(data, loss_fn, config, True)))
+        return future
 
     def forward_backward_custom(
         self, data: Sequence[Datum], loss_fn: CustomLoss, *, loss_type_input: str | None = None
@@ -84,7 +85,7 @@ class TrainingClient(Created):
         if loss_type_input not in (None, "logprobs"):
             raise SproutError(f"loss_type_input can only be 'logprobs', not {loss_type_input!r}")
         batch = list(data)
-        self._custom_losses.append(future := self._queue.submit(lambda: self._custom_loss(batch, loss_fn)))
+        self._backward_calls.append(future := self._queue.submit(lambda: self._custom_loss(batch, loss_fn)))
         return future
 
     def optim_step(
@@ -94,13 +95,13 @@ class TrainingClient(Created):
         if (optim_params and adam_params) or (adam := optim_params or adam_params) is None:
             raise SproutError("give optim_params or adam_params, and not both")
         require_adam(adam)
-        customs, self._custom_losses = [(own, own.seen) for own in self._custom_losses], []
+        calls, self._backward_calls = [(own, own.seen) for own in self._backward_calls], []
 
         def step() -> OptimStepResponse:
             has_gradient = any(parameter.grad is not None for parameter in self._parameters.values())
-            for future, seen in customs:  # a caller who saw it fail, and went on to add gradients, means this step
+            for future, seen in calls:  # a caller who saw one fail, and still asks for this step, means it
                 if not future.cancelled() and (error := future.exception()) and not (seen and has_gradient):
-                    raise SproutError(f"no step was taken, since a custom loss before it failed: {first_line(error)}")
+                    raise SproutError(f"no step was taken, since a backward pass before it failed: {first_line(error)}")
             return self._step(adam)
 
         return self._queue.submit(step)

@@ -1,13 +1,15 @@
 """What kind of answers a task has: labels, JSON or text."""
 
 import json
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, Self
 
 from sprout_hf.data.records import Row
 
-_MOST_LABELS = 100
+_MOST_LABELS = 1000
 _FEW_LABELS = 10
 _LONGEST_LABEL = 60
 _MOST_KEYS = 30
@@ -35,8 +37,7 @@ def as_json(text: str) -> dict | list | None:
     return value if isinstance(value, dict | list) else None
 
 
-def as_label(text: str) -> str:
-    """Letter case, quotes and a full stop make no other label."""
+def _loosely(text: str) -> str:
     return " ".join(text.casefold().split()).removesuffix(".").strip("\"'*` ")
 
 
@@ -47,14 +48,32 @@ class AnswerKind:
     keys: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, answers: Sequence[str]) -> Self:
-        structures = [value for value in map(as_json, answers) if value is not None]
-        if 2 * len(structures) > len(answers):
-            keys = dict.fromkeys(key for value in structures if isinstance(value, dict) for key in value)
+    def of(cls, answers: Iterable[str]) -> Self:
+        """Read the kind from all of a file's answers, in one pass that holds no more than the labels."""
+        total, structures, keys, counts, short = 0, 0, dict[str, None](), Counter[str](), True
+        for answer in answers:
+            total += 1
+            if (value := as_json(answer)) is not None:
+                structures += 1
+                keys |= dict.fromkeys(value) if isinstance(value, dict) and len(keys) <= _MOST_KEYS else {}
+            short = short and len(answer) <= _LONGEST_LABEL and "\n" not in answer and len(counts) <= _MOST_LABELS
+            counts.update([answer] if short else [])
+        if 2 * structures > total:
             return cls("json", keys=list(keys) if len(keys) <= _MOST_KEYS else [])
-        labels = sorted({as_label(answer): answer for answer in reversed(answers)}.values())
         # A handful of rows can hardly repeat each label.
-        few = len(labels) <= _FEW_LABELS and len(labels) < len(answers) and all(len(own.split()) <= 3 for own in labels)
-        repeated = few or len(labels) <= min(_MOST_LABELS, len(answers) / 2)
-        short = all(len(label) <= _LONGEST_LABEL and "\n" not in label for label in labels)
-        return cls("labels", labels) if len(labels) > 1 and repeated and short else cls()
+        few = len(counts) <= _FEW_LABELS and len(counts) < total and all(len(own.split()) <= 3 for own in counts)
+        return (
+            cls("labels", sorted(counts)) if short and len(counts) > 1 and (few or 2 * len(counts) <= total) else cls()
+        )
+
+    def label_of(self, text: str) -> str | None:
+        """The label that a prediction means. Case, quotes and a full stop count only if labels differ by them."""
+        alike = self._by_loose_form.get(_loosely(text), [])
+        return text if text in alike else alike[0] if len(alike) == 1 and _loosely(text) else None
+
+    @cached_property
+    def _by_loose_form(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for label in self.labels:
+            found[_loosely(label)].append(label)
+        return found

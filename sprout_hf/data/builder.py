@@ -12,6 +12,7 @@ import datasets
 import pyarrow as pa
 import yaml
 
+from sprout_hf.data.conflicts import CONFLICTS_FILE
 from sprout_hf.data.mapped import as_table
 from sprout_hf.data.records import Row
 from sprout_hf.data.sources import DROPPED_FILE, SPLITS, STATS_FILE
@@ -20,7 +21,7 @@ from sprout_hf.data.spool import Spool, features_of
 from sprout_hf.data.writers import in_chunks
 from sprout_hf.markdown import code, table
 from sprout_hf.outputs import replaceable_folder
-from sprout_hf.storage import public_name, sha256_of, write_json
+from sprout_hf.storage import public_name, sha256_of, write_json, write_jsonl
 
 logger = logging.getLogger(__name__)
 
@@ -99,6 +100,8 @@ def prepare(
         stats = {split: tally.stats() for split, tally in tallies.items()}
         reasons = {split: dict(tally.reasons) for split, tally in tallies.items()}
         write_json(staging / STATS_FILE, stats | {"dropped": reasons})
+        if conflicts := corpus.list_conflicts():
+            write_jsonl(staging / CONFLICTS_FILE, conflicts)
         write_card(staging, files, [corpus.kind], _describe(corpus, stats))
     for line in corpus.notes.lines():
         logger.warning("Note: %s", line)

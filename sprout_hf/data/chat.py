@@ -102,6 +102,11 @@ class ChatFormat:
             return None
         return accumulate(pieces, lambda last, own: Exchange(last.text + own.prompt, own.answer), initial=first)
 
+    def with_reasoning(self, prompt: str | list[Message], row: Row, ids: list[int]) -> str:
+        """Decode an answer with its whole <think> block, whose tags may be special tokens or open in the prompt."""
+        opened = _opens_thought(prompt if isinstance(prompt, str) else self.prompt(prompt, row))
+        return "<think>" * opened + str(self.tokenizer.decode(ids))
+
     @cached_property
     def stop_tokens(self) -> list[str]:
         """The token that ends an answer, and any other that ends a tool call."""

@@ -111,11 +111,15 @@ class Encoder:
         whole_rows: bool = False,
         date: datetime | None = None,
         embeddings: int | None = None,
+        final_token: int | None = None,
     ) -> None:
-        """Without a `truncation`, TRL's `truncation_mode`, a long row is unusable. `whole_rows` scores prompts too."""
+        """Without a `truncation`, TRL's `truncation_mode`, a long row is unusable. `whole_rows` scores prompts too.
+
+        `final_token` is trained after the token that ends a conversation's last turn.
+        """
         self.tokenizer, self.max_length, self.chat = tokenizer, max_length, ChatFormat(tokenizer, date)
         self.every_turn, self.weigher, self.truncation, self.whole_rows = every_turn, weigher, truncation, whole_rows
-        self.check = TextCheck(tokenizer)
+        self.check, self.final_token = TextCheck(tokenizer), final_token
         self.separator: int = tokenizer.get_added_vocab().get("<|endoftext|>", tokenizer.eos_token_id)
         adds_bos = tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
         self.bos: int | None = tokenizer.bos_token_id if adds_bos else None
@@ -246,7 +250,8 @@ class Encoder:
         weights[0], weights[last] = 0, 1
         if self.weigher and request:
             weights[last] = self.weigher(request["content"], self.pieces(chain.ids[: last.start], chain.ids[last]))
-        return Tokens(np.array(chain.ids, np.int32), weights)
+        final = [] if self.final_token is None else [self.final_token]
+        return Tokens(np.array(chain.ids + final, np.int32), np.append(weights, np.ones(len(final), np.float32)))
 
 
 def no_embedding(tokenizer: PreTrainedTokenizerBase, token: int, embeddings: int) -> SproutError:

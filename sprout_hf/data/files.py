@@ -66,8 +66,8 @@ def file_source(path: Path, options: ReadOptions) -> Source:
         if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
             if suffix_of(path) == ".zip":
                 raise SproutError(f"{path} is an archive; unpack it first")
-            sheet = _choose_sheet(path, options.sheet)
-            return Source(f"{path}[{sheet}]", partial(_read_sheet, path, sheet), size, path, ("sheet",))
+            sheet = _choose_sheet(path, options)
+            return Source(f"{path}[{sheet}]", partial(_read_sheet, path, sheet, options), size, path, ("sheet",))
     encoding = cache(partial(_encoding, path, options))
     settings = ("encoding",) if suffix_of(path) in (*_JSON, *MARKDOWN) else ("encoding", "quoting")
     return Source(str(path), partial(_read_text, path, options, encoding), size, path, settings)
@@ -86,8 +86,9 @@ def _read_arrow(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
             yield Record(str(path), number, as_row(row), number / count if count else raw.tell() / size)
 
 
-def _choose_sheet(path: Path, wanted: str | None) -> str:
+def _choose_sheet(path: Path, options: ReadOptions) -> str:
     sheets = workbooks.filled_sheets(path)
+    wanted = None if options.is_shared and len(sheets) == 1 else options.sheet
     matching = [name for name in sheets if wanted is None or name.casefold() == wanted.casefold()]
     if not sheets:
         raise SproutError(f"{path} is empty")
@@ -97,11 +98,11 @@ def _choose_sheet(path: Path, wanted: str | None) -> str:
     return matching[0]
 
 
-def _read_sheet(path: Path, sheet: str, known_columns: Collection[str]) -> Iterator[Record]:
+def _read_sheet(path: Path, sheet: str, options: ReadOptions, known_columns: Collection[str]) -> Iterator[Record]:
     name = f"{path}[{sheet}]"
     with blame(f"cannot read {name}"):
-        count, rows = workbooks.read_sheet(path, sheet)
-        for line, value in read_rows(name, rows, known_columns):
+        count, rows = workbooks.read_sheet(path, sheet, as_shown=options.reader_version > 1)
+        for line, value in read_rows(name, rows, known_columns, options.keeps_blank_rows):
             yield Record(name, line, value, line / count)
 
 
@@ -132,5 +133,6 @@ def _read_entries(file: TextFile, options: ReadOptions, known_columns: Collectio
             quoting = options.quoting
             if options.as_version_1:
                 quoting, dialect = "standard", replace(dialect, spaced=dialect.delimiter != "\t")
-            return read_rows(str(file.path), read_cells(file, dialect, quoting), known_columns)
+            cells = read_cells(file, dialect, quoting, reads_stray_quotes=options.reader_version > 1)
+            return read_rows(str(file.path), cells, known_columns, options.keeps_blank_rows)
     return options.task.read_text(file)

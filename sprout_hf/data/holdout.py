@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -13,20 +14,43 @@ HEAD_ROWS = 20_000  # looked at to size the validation split
 _FEWEST_ROWS = 20
 _TAIL = 0.1
 _LONG_TEXT = 5_000  # characters
+# The default share for up to this many prompts. It never grows with the data, or trained prompts would be held out.
+_SHARES = {500: 0.2, 1000: 0.1, 2000: 0.05, 5000: 0.02}
+_LEAST_SHARE = 0.01
 
 
 @dataclass(frozen=True)
 class Holdout:
-    below: float = 0.0  # a row is held out when its `split_position` is below this
+    below: float = 0.0  # a row is held out when its position is below this
     tail: float = 0.0  # or this share at the end of each long text
+    position: Callable[[Row], float] = lambda row: split_position(row)
 
     @classmethod
-    def of(cls, rows: Iterable[Row], fraction: float | None, cuts_texts: bool) -> "Holdout":
+    def by_prompt(cls, rows: Iterable[Row], fraction: float | None, key: Callable[[Row], int]) -> "Holdout":
+        """Hold out the prompts whose hash is below a threshold, which correcting or adding rows can only lower."""
+
+        def position(row: Row) -> float:
+            return key(row) / 2**64
+
+        positions: set[float] = set()
+        for row in rows:
+            positions.add(position(row))
+            if len(positions) > HEAD_ROWS:  # more prompts would change nothing
+                return cls(fraction or _LEAST_SHARE, position=position)
+        if len(positions) < (2 if fraction else _FEWEST_ROWS):
+            return cls()
+        share = fraction or next((share for most, share in _SHARES.items() if len(positions) <= most), _LEAST_SHARE)
+        # Chance must not leave either split empty.
+        return cls(min(max(share, math.nextafter(min(positions), 1)), max(positions)), position=position)
+
+    @classmethod
+    def by_row(cls, rows: Iterable[Row], fraction: float | None, cuts_texts: bool) -> "Holdout":
+        """Hold out an exact share of the rows. This is the rule for plain texts, which have no prompt."""
         positions, count, longest = set(), 0, 0
         for count, row in enumerate(islice(rows, HEAD_ROWS), 1):  # noqa: B007
             positions.add(split_position(row))
             longest = max(longest, len(row.get("text", "")))
-        share = fraction or max(0.01, min(0.2, 100 / max(count, 1)))
+        share = fraction or max(_LEAST_SHARE, min(0.2, 100 / max(count, 1)))
         if count == HEAD_ROWS:
             return cls(share)
         # Chance would often leave a small file with no validation row, so it gets its exact share.
@@ -42,7 +66,7 @@ class Holdout:
     def part(self, row: Row, split: str) -> Row | None:
         """What of `row` belongs to `split`."""
         if not self.tail:
-            return row if (split_position(row) < self.below) == (split == "validation") else None
+            return row if (self.position(row) < self.below) == (split == "validation") else None
         text = row["text"]
         # At a paragraph's end, or else a line's or a word's, if there is one nearby.
         ideal, room = round(len(text) * (1 - self.tail)), round(len(text) * self.tail / 2)
@@ -58,6 +82,12 @@ def split_position(row: Row) -> float:
     text = row.get("text", "").strip() or json.dumps(row["prompt"] if row.keys() & {"chosen", "label"} else row)
     value = text_hash(text, salt=b"sprout-v1-split")
     return (value % 10_000 + (value >> 32) / 2**32) / 10_000
+
+
+def prompt_hash(row: Row) -> int:
+    """Hash what the user says, in any case and spacing. A new system message or a corrected answer changes nothing."""
+    said = " ".join(turn["content"] for turn in row["prompt"] if turn["role"] == "user")
+    return text_hash(" ".join(said.casefold().split()))
 
 
 def text_hash(text: str, salt: bytes = b"") -> int:

@@ -1,5 +1,6 @@
-"""Which shape a file has, told from its first rows, and what the user should write where that is unclear."""
+"""Which shape a file has, told from a sample of its rows, and what the user should write where that is unclear."""
 
+import re
 import shlex
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -42,6 +43,11 @@ _NAMES = (
 _ALWAYS_READ = (*TEMPLATE_COLUMNS, "functions", *shapes.MEDIA_COLUMNS)
 _ANSWERS_TO_A_TEXT = (*ANSWERS, "summary", "highlights", "translation")
 _PASSAGES = ("text", "story", "article", "document", "paragraph")
+_LABELS = ("label", "labels", "category", "class", "intent")
+_METADATA = re.compile(
+    r"^unnamed|(^|_)(ids?|idx|index|uuid|hash|url|path|file|filename|source|dump|date|time|timestamp|meta|metadata"
+    r"|title|author|licen[cs]e|length|count|split)$"
+)
 
 
 class Columns:
@@ -81,7 +87,7 @@ class Reading:
     shape: Shape
     columns: Columns
     labelled: bool  # its answers are unpaired preferences
-    advice: str | None
+    sample: Sequence[Row]  # the records that it was recognised from
 
     @property
     def name(self) -> str:
@@ -114,7 +120,7 @@ def recognise(
     keeps_text: bool,
     for_reward: bool = False,
 ) -> Reading:
-    """How to read the file `name`, from its first `records`. With `keeps_text`, no text is a transcript."""
+    """How to read the file `name`, from a sample of its `records`. With `keeps_text`, no text is a transcript."""
     found = list(dict.fromkeys(key for record in records for key in record))
     keys = ", ".join(found[:20]) + (", ..." if len(found) > 20 else "") or "none"
     if absent := [column for column in columns.mapping.values() if column not in found]:
@@ -154,12 +160,23 @@ def recognise(
             f"{name} has neither pairs nor a label of true or false among {keys}; "
             "name one with --columns prompt=A,completion=B,label=C"
         )
-    advice = None
-    if labels and best is shapes.TEXT and purpose != "text":
-        advice = (
-            "the text is trained as it is; to answer it with its label, pass --columns prompt=text,completion=label"
+    return Reading(best, columns, flags_alone and best.kind == "supervised", records)
+
+
+def refuse_lost_label(name: str, reading: Reading, read_columns: Collection[str]) -> None:
+    """Beside a text, any column but metadata may be its label, and training on the text alone would lose that."""
+    if reading.shape.kind != "text" or reading.columns.mapping:
+        return
+    filled = {
+        key: None for row in reading.sample for key, cell in row.items() if not (is_missing(cell) or is_blank(cell))
+    }
+    (text,) = reading.shape.keys
+    if others := [key for key in filled if key not in (text, *read_columns) and not _METADATA.search(key)]:
+        label = next((key for key in others if key in _LABELS), others[-1])
+        raise SproutError(
+            f"{name} has the columns {text} and {label}, and {label} would be lost; pass --columns "
+            f"{_flag({'prompt': text, 'completion': label})}, or to leave it out, --columns {_flag({text: text})}"
         )
-    return Reading(best, columns, flags_alone and best.kind == "supervised", advice)
 
 
 def _fitting(rows: Sequence[Row], known: Sequence[Shape], purpose: Purpose, keeps_text: bool) -> list[Shape]:
@@ -200,7 +217,7 @@ def _refuse_lost_answer(name: str, rows: Sequence[Row], shape: Shape, columns: C
         passages = [
             key
             for key in _PASSAGES
-            if key in filled and not any(as_text(row.get(question)) in as_text(row.get(key)) for row in rows[:1])
+            if key in filled and fmean(as_text(row.get(question)) in as_text(row.get(key)) for row in rows) <= 0.5
         ]
         if not passages:
             return

@@ -16,10 +16,12 @@ Message = dict[str, Any]  # `role` and `content`, and perhaps tool calls, reason
 class Unusable(Exception):
     """Why one record cannot be used. `reason` is what it is counted under."""
 
-    def __init__(self, cause: str, reason: str = "malformed") -> None:
+    def __init__(self, cause: str, reason: str = "malformed", text: str | None = None) -> None:
+        """`text` is the line of a record that has no cells to tell apart."""
         super().__init__(cause, reason)
         self.cause, self.reason = cause, reason
-        self.written: Row = {}  # as much of the record as could be read, under the file's own names
+        # As much of the record as could be read, under the file's own names.
+        self.written: Row = {} if text is None else {"unread_text": text}
 
 
 class Renamed(dict):
@@ -71,7 +73,7 @@ def as_row(value: object) -> Row | Unusable:
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):
         return {"messages": value}
     if not isinstance(value, dict):
-        return Unusable("the record is neither an object nor a list of messages")
+        return Unusable("the record is neither an object nor a list of messages", text=str(value))
     row = {normal_key(key): cell for key, cell in value.items()}
     if len(row) < len(value):
         problem = Unusable(f"two keys differ only in case or spacing: {list(value)}")

@@ -22,21 +22,29 @@ from sprout_hf.data.shapes import (
 )
 from sprout_hf.data.tally import Notes
 from sprout_hf.data.task import Task
-from sprout_hf.data.values import Fields
+from sprout_hf.data.values import Fields, as_text
 from sprout_hf.errors import SproutError
 
-_SHAPE_RECORDS = 200
+_SHOWN_CELLS = 200  # of each column, to suggest one as the prompt
 _INPUTS = (*PROMPTS, *CONVERSATIONS, *CONTEXTS, *SYSTEMS, *TEMPLATE_COLUMNS, "history")
 
 
 class _Lines(Task):
     def read_text(self, file: TextFile) -> Iterator[Entry]:
-        lines = ((number, line.rstrip("\n")) for number, line in enumerate(file.lines(), 1) if line.strip())
-        return ((line, {"text": text}) for line, text in (read_documents(file) if SEPARATOR in file.peek() else lines))
+        if SEPARATOR in file.peek():
+            yield from ((line, {"text": text}) for line, text in read_documents(file))
+            return
+        last = 0
+        for number, line in enumerate(file.lines(), 1):
+            if line.strip():  # blank lines before it keep their places, and those at the end of the file are no rows
+                yield from ((blank, {"text": ""}) for blank in range(last + 1, number))
+                yield (last := number), {"text": line.rstrip("\n")}
 
 
 @dataclass
 class _RequestOptions(ReadOptions):
+    keeps_blank_rows = True
+
     @property
     def task(self) -> Task:
         return _Lines()
@@ -80,10 +88,13 @@ class Requests:
         return read_request(Fields(self.columns.rename(record)[0], set()))
 
     def _open(self, columns: str | None) -> dict[str, list[object]]:
-        """The first cells of each column."""
+        """Every column of the file, each with a few of its cells."""
         self.columns, found = Columns(columns), dict[str, list[object]]()
+        self.blank_rows = 0
         self._source = file_source(self.path, _RequestOptions(columns=columns, **vars(self.options)))
-        for _, record in islice(self, _SHAPE_RECORDS):
+        for _, record in self:
+            self.blank_rows += not any(as_text(cell).strip() for cell in as_written(record).values())
             for key, value in record.items() if isinstance(record, dict) else ():
-                found.setdefault(key, []).append(value)
+                if len(cells := found.setdefault(key, [])) < _SHOWN_CELLS:
+                    cells.append(value)
         return found

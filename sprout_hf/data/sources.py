@@ -12,6 +12,7 @@ import datasets
 from huggingface_hub import DatasetCard, hf_hub_download
 
 from sprout_hf.data import version_1
+from sprout_hf.data.conflicts import CONFLICTS_FILE
 from sprout_hf.data.files import MARKDOWN, SUFFIXES, Source, dataset_source, file_source, suffix_of
 from sprout_hf.data.settings import ReadOptions
 from sprout_hf.data.split_names import are_defaults, choose_splits
@@ -87,6 +88,7 @@ def _folder_sources(folder: Path, options: ReadOptions) -> Sources:
     paths = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
     paths = [path for path in paths if not any(part.startswith(".") for part in path.parts)]
     files = [path for path in paths if suffix_of(path) in SUFFIXES and not _PAPERWORK.fullmatch(path.name)]
+    files = [path for path in files if not (prepared and path.name == CONFLICTS_FILE)]
     files = [path for path in files if suffix_of(path) not in MARKDOWN] or files  # beside data, it only describes that
     if options.as_version_1:
         files = list(filter(version_1.reads_file, files))
@@ -101,7 +103,7 @@ def _folder_sources(folder: Path, options: ReadOptions) -> Sources:
         setattr(sources, split, [file_source(folder / path, options) for path in read[split]])
         if len(own) > 1:
             sources.notes.append(f"{folder}: read as one {split} split: {_listed(own)}")
-    ours = (STATS_FILE, DROPPED_FILE, "README.md") if prepared else ()
+    ours = (STATS_FILE, DROPPED_FILE, CONFLICTS_FILE, "README.md") if prepared else ()
     if unread := sorted({path.as_posix() for path in set(paths).difference(*read.values())}.difference(ours)):
         sources.notes.append(f"{folder}: not read, as another split or no data: {_listed(unread)}")
     return sources

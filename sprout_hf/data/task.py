@@ -1,11 +1,12 @@
 """What a particular task adds to the reader: shapes of its own, and prompts made from plain text."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from sprout_hf.data.readers.documents import read_documents
 from sprout_hf.data.readers.textfile import TextFile
+from sprout_hf.data.recognition import Reading
 from sprout_hf.data.records import Entry, Row
 from sprout_hf.data.shapes import Purpose, Shape
 
@@ -40,9 +41,8 @@ class Task:
         """Whether texts of this shape become prompts and completions."""
         return False
 
-    def advice(self, shape: Shape, records: Sequence[Row], purpose: Purpose) -> str | None:
-        """What the user should know of how the task treats a file that starts with these records."""
-        return None
+    def require_clear_use(self, readings: Mapping[str, Reading], purpose: Purpose) -> None:
+        """Refuse files that the task could only guess the use of. `readings` go by the name of the file."""
 
     def expander(self, purpose: Purpose, split: str, seed: int, texts: Iterable[str]) -> Callable[[Row], list[Row]]:
         """What makes a text's final rows. `texts` are the first ones of the training split."""

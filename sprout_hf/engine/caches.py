@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, takewhile
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import PreTrainedConfig
+from transformers import GenerationMixin, PreTrainedConfig
 
 from sprout_hf.engine.attention import WithinDocuments, flatten, hidden_states
 from sprout_hf.engine.forward import micro_batch_tokens, only_last_logits
@@ -159,14 +160,25 @@ class SingleDecoder:
     def __init__(self, model: CausalLM) -> None:
         self.model, self.cache = model, None
         self._options = {"use_cache": True, **only_last_logits(model, 1)}
+        self._ids: list[int] = []
 
     def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        output = self.model(torch.tensor(prompts, device=self.model.device), cache=self.cache, **self._options)
-        self.cache = output.cache
-        return output.logits[:, -1]
+        self._ids = list(prompts[0])
+        return self._forward(new_tokens=None)
 
     def step(self, tokens: list[int]) -> Tensor:
-        return self.start([tokens])
+        self._ids += tokens
+        return self._forward(new_tokens=1)
+
+    def _forward(self, new_tokens: int | None) -> Tensor:
+        """The model picks its own inputs, as in `generate`: Phi-3 drops its cache where its RoPE changes."""
+        ids = cast(torch.LongTensor, torch.tensor([self._ids], device=self.model.device))
+        inputs = cast(GenerationMixin, without_peft(self.model)).prepare_inputs_for_generation(
+            ids, next_sequence_length=new_tokens, cache=self.cache, **self._options
+        )
+        output = self.model(**inputs)
+        self.cache = output.cache
+        return output.logits[:, -1]
 
     def remove(self, row: int) -> None:
         self.cache = None

@@ -7,7 +7,7 @@ from pathlib import Path
 import datasets
 import evaluate
 
-from sprout_hf.data.answers import as_label
+from sprout_hf.data.answers import AnswerKind
 from sprout_hf.errors import blame
 
 
@@ -15,7 +15,8 @@ class NamedMetric:
     def __init__(self, name: str, labels: Sequence[str]) -> None:
         """A metric that takes classes gets each label's place in `labels`."""
         self.name = Path(name).stem
-        self._places = {as_label(label): place for place, label in enumerate(labels)}
+        self._kind = AnswerKind("labels", list(labels))
+        self._places: dict[str | None, int] = {label: place for place, label in enumerate(labels)}
         with blame(f"cannot load the metric {name}"):
             self._metric = evaluate.load(name, keep_in_memory=True)
 
@@ -34,4 +35,4 @@ class NamedMetric:
             return [text]  # it allows several references
         if "string" in feature.dtype:
             return text
-        return self._places.get(as_label(text), len(self._places)) if self._places else float(text)
+        return self._places.get(self._kind.label_of(text), len(self._places)) if self._places else float(text)

@@ -43,7 +43,7 @@ class Predicting:
     @property
     def added_columns(self) -> list[str]:
         probability = "probability" if self.column == "prediction" else f"{self.column}_probability"
-        return [self.column, probability] if self.choices else [self.column]
+        return [self.column, probability if self.choices else f"{self.column}_cut_off"]
 
 
 def predict(name: str, requests: Requests, out: Path, job: Predicting, placement: Placement) -> int:
@@ -92,14 +92,17 @@ def _survey(requests: Requests, writer: TableWriter, job: Predicting) -> int:
 
 def _write(out: Path, requests: Requests, journal: Journal, writer: TableWriter, job: Predicting) -> None:
     from_csv = set(writer.types) if suffix_of(requests.path) == ".csv" else set()
-    writer.survey([dict(zip(job.added_columns, ("", 0.0), strict=False))])
+    # Only a file with an answer that was cut off gets the column that marks those.
+    added = job.added_columns[: 1 + (bool(job.choices) or any(result.get("remark") == _CUT for result in journal))]
+    writer.survey([dict(zip(added, ("", 0.0 if job.choices else False), strict=False))])
     counts, firsts = Counter[str](), dict[str, str]()
 
     def joined(row: Row, result: Json) -> Row:
         if remark := result.get("remark"):
             counts[remark] += 1
             firsts.setdefault(remark, result["where"])
-        return row | dict(zip(job.added_columns, (result.get("text"), result.get("probability")), strict=False))
+        second = result.get("probability") if job.choices else remark == _CUT
+        return row | dict(zip(added, (result.get("text"), second), strict=False))
 
     with staged_file(out) as staging:
         writer.write(staging, map(joined, requests.written(), journal), from_csv)
@@ -128,6 +131,7 @@ class _Predictor:
         return {
             "the file": sha256_of(self.requests.path),
             "the model": model,
+            "the number of blank rows": self.requests.blank_rows or None,  # they shift the places of all that follow
             **{f"--{k}": v for k, v in flags.items()},
         }
 
@@ -144,7 +148,9 @@ class _Predictor:
             found = self._choose(sides)
         else:
             asked = (list(prompts.values()), job.sampling, job.seed)
-            written = write_answers(self.model, self.tokenizer, *asked, first=first, bar=bar)
+            written = write_answers(
+                self.model, self.tokenizer, *asked, numbers=[first + place for place in prompts], bar=bar
+            )
             found = [
                 {"text": without_thought(own.text)} | ({} if own.ended else {"remark": _CUT}) for (own,) in written
             ]

@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.data.cases import Case
+from sprout_hf.data.chat import ChatFormat
 from sprout_hf.data.messages import message
 from sprout_hf.data.records import Message, Row
 from sprout_hf.data.shapes import TEMPLATE_COLUMNS
@@ -71,7 +73,8 @@ def as_prompt(row: Row) -> Prompt:
 def as_attempt(prompt: Prompt, answer: Answer, tokenizer: PreTrainedTokenizerBase) -> Attempt:
     """As in TRL, a reward sees no special tokens."""
     text = str(tokenizer.decode(answer.ids, skip_special_tokens=True))
-    return Attempt(prompt.messages, [message("assistant", text)], answer.ids, answer.ended, prompt.case)
+    whole = partial(ChatFormat(tokenizer).with_reasoning, prompt.messages, prompt.for_template, answer.ids)
+    return Attempt(prompt.messages, [message("assistant", text)], answer.ids, answer.ended, prompt.case, whole)
 
 
 def fitting(prompts: Sequence[Prompt], model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> list[Prompt]:
@@ -96,13 +99,13 @@ def write_answers(
     sampling: Sampling,
     seed: int,
     each: int = 1,
-    first: int = 0,
+    numbers: Sequence[int] | None = None,
     bar: tqdm | None = None,
 ) -> list[list[Answer]]:
-    """`each` answers for every prompt. Answer j of prompt i has the seed `[seed, first + i, j]`."""
+    """`each` answers for every prompt. Answer j of prompt i has the seed `[seed, numbers[i], j]`."""
     encoder, stops = encoder_of(model, tokenizer), stop_tokens(model, tokenizer)
     ids = [tokens for prompt in prompts for tokens in [encoder.prompt(prompt.messages, prompt.for_template)] * each]
-    seeds = [[seed, first + index, draw] for index in range(len(prompts)) for draw in range(each)]
+    seeds = [[seed, number, draw] for number in numbers or range(len(prompts)) for draw in range(each)]
     rooms = (room_for(model, tokens, sampling) for tokens in ids[::each])
     guides = [Guide.of(tokenizer, own.required, stops, room) for own, room in zip(prompts, rooms, strict=True)]
     completions = sample(

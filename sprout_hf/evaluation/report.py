@@ -16,8 +16,8 @@ _SHARE = "{:.0%}"
 _ANSWERS: Rows = {
     "reward": ("reward", "{:.2f}"),
     "rewards/": ("  ", "{:.2f}"),
-    "chosen_wins": ("chosen answer wins", _SHARE),
-    "chosen_wins_per_token": ("the same, per token", _SHARE),
+    "chosen_wins_per_token": ("chosen answer wins per token", _SHARE),
+    "chosen_wins": ("the same, in total", _SHARE),
     "exact_match": ("exact match", _SHARE),
     "token_f1": ("token F1", _SHARE),
     "accuracy": ("accuracy", _SHARE),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sprout_hf.data.answers import AnswerKind, as_json, as_label
+from sprout_hf.data.answers import AnswerKind, as_json
 from sprout_hf.evaluation.intervals import Estimate, bootstrap, bounded_mean, proportion
 from sprout_hf.storage import Json
 
@@ -25,7 +25,7 @@ def token_f1(prediction: str, answer: str) -> float:
 def score_answer(prediction: str, answer: str, kind: AnswerKind) -> dict[str, bool | float]:
     scores = {"exact_match": prediction == answer, "token_f1": token_f1(prediction, answer)}
     if kind.name == "labels":
-        scores["accuracy"] = as_label(prediction) == as_label(answer)
+        scores["accuracy"] = kind.label_of(prediction) == answer
     if kind.name == "json" and (expected := as_json(answer)) is not None:
         found = as_json(prediction)
         scores |= {"json_parses": found is not None, "json_equal": _same(found, expected)}
@@ -43,20 +43,21 @@ def summarise(rows: Sequence[Json]) -> dict[str, Estimate | None]:
 
 def score_labels(predictions: Sequence[str], answers: Sequence[str], labels: Sequence[str]) -> tuple[Json, Json]:
     """The scores that no single row has, and how often each label got each prediction."""
-    places, size = {as_label(label): place for place, label in enumerate(labels)}, len(labels) + 1
-    true, found = (np.array([places.get(as_label(text), size - 1) for text in own]) for own in (answers, predictions))
-
-    def confusion(rows: np.ndarray) -> np.ndarray:
-        return np.bincount(true[rows] * size + found[rows], minlength=size**2).reshape(size, size)
+    kind, size = AnswerKind("labels", list(labels)), len(labels) + 1
+    places: dict[str | None, int] = {label: place for place, label in enumerate(labels)}
+    true, found = (
+        np.array([places.get(kind.label_of(text), size - 1) for text in own]) for own in (answers, predictions)
+    )
 
     def macro_f1(rows: np.ndarray) -> float:
-        table = confusion(rows)
-        hits, mentions = table.diagonal()[:-1], (table.sum(0) + table.sum(1))[:-1]
+        hits = np.bincount(true[rows], true[rows] == found[rows], size)[:-1]
+        mentions = np.bincount(np.r_[true[rows], found[rows]], minlength=size)[:-1]
         return float((2 * hits[mentions > 0] / mentions[mentions > 0]).mean())
 
     commonest = np.bincount(true).argmax()
     scores = {"macro_f1": bootstrap(macro_f1, len(true)), "majority_baseline": proportion((true == commonest).tolist())}
-    counts = zip(labels, confusion(np.arange(len(true))).tolist(), strict=False)
+    confusion = np.bincount(true * size + found, minlength=size**2).reshape(size, size)
+    counts = zip(labels, confusion.tolist(), strict=False)
     return scores, {label: dict(zip([*labels, NO_LABEL], own, strict=True)) for label, own in counts}
 
 

@@ -5,12 +5,13 @@ import json
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Literal, TypeVar
 
 from sprout_hf.data.answers import AnswerKind, answer_of, without_thought
-from sprout_hf.data.settings import FileOptions, ReadOptions
+from sprout_hf.data.samples import seeded_sample
+from sprout_hf.data.settings import READER_VERSION, FileOptions, ReadOptions
 from sprout_hf.data.splits import Corpus
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, blame
@@ -31,14 +32,16 @@ from sprout_hf.storage import Json, public_name
 logger = logging.getLogger(__name__)
 Item = TypeVar("Item")
 
-_SHORT_ANSWER = 5  # words
+_SHORT_ANSWER, _LONG_ANSWER = 5, 100  # words
+_SAMPLED_PROMPTS = 200  # of long answers, which are too slow to write for every row
+_MOST_PROMPTS = 100_000  # more would hardly narrow an interval
 
 
 @dataclass
 class SuiteOptions(FileOptions, RewardOptions):
     prompts: str | None = option(None, "The data to evaluate on: its validation split if it has one, and else all.")
     stories: str | None = option(None, "Plain text for the base loss. For stories, by default the data's own.")
-    num_prompts: int = option(200, "How many rows to take from the start.")
+    num_prompts: int | None = option(None, "Draw this many rows. By default all, but 200 of stories and long answers.")
     half: Literal["first", "second"] | None = option(
         None, "Use the first or the second half of the data: one to choose on, and one to report on."
     )
@@ -51,6 +54,7 @@ class SuiteOptions(FileOptions, RewardOptions):
         default=None,
         metadata={"help": "Metrics of the `evaluate` library, by name or path. Their code is run.", "action": "extend"},
     )
+    reader_version: int = field(default=READER_VERSION, init=False)  # resumed `rounds` keep theirs
 
     def reading(self) -> ReadOptions:
         return ReadOptions(validation_fraction=0)
@@ -58,6 +62,7 @@ class SuiteOptions(FileOptions, RewardOptions):
     def open_prompts(self, name: str, keep_duplicates: bool) -> Corpus:
         names = ("columns", "dataset_config", "dataset_test_split", "sheet", "encoding", "quoting")
         options = replace(self.reading(), keep_duplicates=keep_duplicates, **{own: getattr(self, own) for own in names})
+        options.reader_version = self.reader_version
         return Corpus(
             [name], "prompts", options, seed=self.seed, splits=["validation"], for_reward=bool(self.named_rewards)
         )
@@ -68,21 +73,29 @@ class Suite:
 
     layout = Layout()
 
-    def __init__(self, options: SuiteOptions, sampling: Sampling, placement: Placement | None = None) -> None:
-        if options.num_prompts < 1:
+    def __init__(
+        self, options: SuiteOptions, sampling: Sampling, placement: Placement | None = None, labels: Sequence[str] = ()
+    ) -> None:
+        """`labels` are those that the models were trained on. A few rows may show each too seldom to tell."""
+        if options.num_prompts is not None and options.num_prompts < 1:
             raise SproutError("--num_prompts must be at least 1")
         self.options, self.sampling, self.placement = options, sampling, placement or Placement()
         self.source, corpus = self.open()
         self.held_out = bool(corpus.sources["validation"])
-        self.answered = self.choose(self._part(map(as_prompt, read_rows(corpus, "validation"))))
+        asked = self._part(map(as_prompt, read_rows(corpus, "validation")))
+        prompts = seeded_sample(asked, max(_MOST_PROMPTS, options.num_prompts or 0))
+        self.kind = _kind_of([answer for answer in map(_answer, prompts) if answer], labels)
+        self.answered = self.choose(prompts)
         if not self.answered:
             raise SproutError(f"{self.source} has no prompt for this evaluation")
         self.prompts = self.answered
         self.answers = [answer for answer in map(_answer, self.answered) if answer]
-        self.kind = AnswerKind.of(self.answers)
         self.texts: list[str] = []
         if options.stories:
-            rows = read_rows(Corpus([options.stories], "text", options.reading(), splits=["validation"]), "validation")
+            rows = read_rows(
+                Corpus([options.stories], "text", options.reading().for_other_data(), splits=["validation"]),
+                "validation",
+            )
             self.texts = list(self._part(row["text"] for row in rows))
         if options.metric and not self.answers:
             raise SproutError(f"--metric needs answers, and {self.source} has only prompts")
@@ -99,11 +112,15 @@ class Suite:
     def open(self) -> tuple[str, Corpus]:
         return str(self.options.prompts), self.options.open_prompts(str(self.options.prompts), keep_duplicates=True)
 
-    def choose(self, prompts: Iterable[Prompt]) -> list[Prompt]:
-        chosen = list(islice(prompts, (count := self.options.num_prompts) + 1))
-        if len(chosen) > count:
-            logger.info("Taking the first %d rows; --num_prompts takes more.", count)
-        return chosen[:count]
+    def choose(self, prompts: list[Prompt]) -> list[Prompt]:
+        count = self.options.num_prompts or (_SAMPLED_PROMPTS if self.has_long_answers(prompts) else len(prompts))
+        if self.options.reader_version == 1 or count >= len(prompts):
+            return prompts[:count]
+        logger.info("Drawing %s of the rows at random.", f"{count:,}")
+        return seeded_sample(prompts, count)  # not by --seed, so that other seeds sample on the same rows
+
+    def has_long_answers(self, prompts: list[Prompt]) -> bool:
+        return fmean([len((_answer(prompt) or "").split()) for prompt in prompts] or [0]) > _LONG_ANSWER
 
     @property
     def main_score(self) -> str:
@@ -111,7 +128,7 @@ class Suite:
         if self.rewards:
             return "reward"
         if any(prompt.rejected for prompt in self.prompts):
-            return "chosen_wins"
+            return "chosen_wins_per_token"  # a sum over tokens would favour the shorter answer
         short = all(len(answer.split()) <= _SHORT_ANSWER for answer in self.answers)
         return "json_equal" if self.kind.name == "json" else "exact_match" if short or self.kind.labels else "token_f1"
 
@@ -134,9 +151,12 @@ class Suite:
         trained_on = self._count_trained(name)
         model, tokenizer = load_placed(name, self.placement)
         prompts = fitting(self.prompts, model, tokenizer)
-        written = [own[0] for own in write_answers(model, tokenizer, prompts, self.sampling, self.options.seed)]
-        result, wins = self.judge_answers(prompts, written), chosen_wins(model, tokenizer, prompts)
         numbers = {id(prompt): number for number, prompt in enumerate(self.prompts)}
+        rows = [numbers[id(prompt)] for prompt in prompts]  # each keeps its seed, whichever others fit this model
+        written = [
+            own[0] for own in write_answers(model, tokenizer, prompts, self.sampling, self.options.seed, 1, rows)
+        ]
+        result, wins = self.judge_answers(prompts, written), chosen_wins(model, tokenizer, prompts)
         for sample, prompt, own, won in zip(result["samples"], prompts, written, wins, strict=True):
             sample |= {"row": numbers[id(prompt)], "prompt": prompt.messages, "seed": own.seed}
             sample["score"] |= won
@@ -197,6 +217,13 @@ class Suite:
 
 def content_hash(content: object) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def _kind_of(answers: list[str], trained_labels: Sequence[str]) -> AnswerKind:
+    known = set(trained_labels)
+    if 2 * sum(answer in known for answer in answers) > len(answers):
+        return AnswerKind("labels", sorted(known.union(answers)))
+    return AnswerKind.of(answers)
 
 
 def _mean_reward(values: Sequence[float | None]) -> Estimate | None:

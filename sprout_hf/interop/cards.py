@@ -10,6 +10,8 @@ from sprout_hf.markdown import code, table
 from sprout_hf.storage import Json, read_json
 
 RUN_FILE = "run.json"
+RESULTS_HEADER = "measured in this run"
+_SHOWN_LABELS = 5
 _METHODS = {
     "pretrain": "pretraining",
     "sft": "supervised fine-tuning",
@@ -23,7 +25,11 @@ _METHODS = {
 def task_of(model: str | Path) -> Json:
     """What the run in this folder was trained to do, if it is a run and says so."""
     path = Path(model, RUN_FILE).expanduser()
-    return (read_json(path).get("task") or {}) if path.is_file() else {}
+    if not path.is_file() or not (task := (record := read_json(path)).get("task")):
+        return {}
+    # An earlier release read the task from the first 2,000 rows alone.
+    from_all_rows = "reader_version" in record["settings"] or record["data"].get("train", {}).get("kept", 0) <= 2000
+    return task | {"from_all_rows": from_all_rows}
 
 
 def has_one_answer(task: Json) -> bool:
@@ -75,7 +81,7 @@ def model_card(record: Json, repo: str | None = None, base: str | None = None) -
             *([] if repo else ["In this folder:"]),
             f"```python\n{_snippet(record, repo or '.', base)}\n```",
             "## Results",
-            table([["measured in this run", "value"], *measured]),
+            table([[RESULTS_HEADER, "value"], *measured]),
             "## Data",
             code(data["name"]),
             *([table([["split", "records read", "rows kept"], *counts])] if counts else []),
@@ -90,8 +96,28 @@ def model_card(record: Json, repo: str | None = None, base: str | None = None) -
     ) + "\n"  # fmt: skip
 
 
+def quoted_text(record: Json) -> str:
+    """Name the user's own text that a run's card and record hold, for a user who is about to publish them."""
+    task, found = record.get("task") or {}, ["its weights, which can repeat what they were trained on"]
+    if record.get("method") == "pretrain":
+        found.append("a vocabulary of your data's words")
+    answers = task.get("answers", {})
+    quoted = {
+        "the name of your data": [record["data"]["name"]] if record else [],
+        "your column names": list(task.get("columns", {}).values()),
+        "your labels": answers.get("labels"),
+        "your JSON keys": answers.get("keys"),
+        "your rewards' names": record.get("settings", {}).get("reward"),
+    }
+    for what, texts in quoted.items():
+        if texts:
+            more = f" and {len(texts) - _SHOWN_LABELS:,} more" if len(texts) > _SHOWN_LABELS else ""
+            found.append(f"{what} ({', '.join(map(repr, texts[:_SHOWN_LABELS]))}{more})")
+    return "; ".join(found)
+
+
 def _describe_task(task: Json) -> str:
-    """It quotes no row, since the data may be private."""
+    """It quotes no prompt, and of the answers only their labels or keys. `quoted_text` must list all that it quotes."""
     answers, columns = task["answers"], task["columns"]
     if task["request"]:
         return f"It writes stories to order, for a request such as {code(task['request'])}."

@@ -4,15 +4,20 @@ from pathlib import Path
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel, PreTrainedTokenizerBase, TokenizersBackend
+from transformers.utils import cached_file
 
 from sprout_hf.errors import SproutError
 from sprout_hf.interop.cards import has_one_answer, task_of
-from sprout_hf.interop.gguf_file import require_gguf_form, write_gguf
+from sprout_hf.interop.gguf_file import require_finite, require_gguf_form, write_gguf
 from sprout_hf.interop.modelfile import modelfile, write_modelfile
 from sprout_hf.loading.models import load_config, load_model, without_peft
+from sprout_hf.loading.names import has_file, locate
+from sprout_hf.loading.nano_versions import ADAPTER_CONFIG
 from sprout_hf.outputs import require_replaceable_file, staged_folder
-from sprout_hf.storage import staged_file
+from sprout_hf.storage import read_json, sha256_of, staged_file, write_json
 
+SOURCE_FILE = "exported_from.json"  # by which a push knows two forms of one model from two models
+WEIGHT_FILES = ["*model*.safetensors", "model.gguf"]
 FORMATS = ("sprout", "llama", "gguf")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 _SHARED_FIELDS = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads
@@ -26,7 +31,10 @@ def export(name: str, out: Path, format: str = "sprout", half: bool = False, dty
         model, tokenizer = _load(name, as_llama=format == "llama")
         if dtype:  # only now, so that an adapter was merged in float32
             model.to((load_config(name).dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype))
-        (model.half() if half else model).save_pretrained(staging)
+        for tensor, weight in (model.half() if half else model).named_parameters():
+            require_finite(tensor, weight, str(weight.dtype).removeprefix("torch."))
+        model.save_pretrained(staging)
+        _record_source(name, staging)
         if half:  # stored in half the space, but still loaded as float32, which a CPU runs far faster
             model.config.dtype = "float32"
             model.config.save_pretrained(staging)
@@ -46,12 +54,27 @@ def export_gguf(name: str, out: Path, outtype: str) -> tuple[Path, Path | None]:
     if out.suffix != ".gguf":
         with staged_folder(out) as staging:
             write_modelfile(staging / "Modelfile", write(staging / "model.gguf", "model.gguf"))
+            _record_source(name, staging)
         return out / "model.gguf", out / "Modelfile"
     require_replaceable_file(out, is_ours=lambda path: False, inputs=())
     with staged_file(out) as staging:
         text = write(staging, out.name)
     beside = out.with_suffix(".Modelfile")
     return out, beside if write_modelfile(beside, text) else None
+
+
+def source_weights(folder: Path) -> list[str]:
+    """The hashes of the weight files that `folder` was exported from, or else of its own."""
+    if (folder / SOURCE_FILE).is_file():
+        return read_json(folder / SOURCE_FILE)["weights_sha256"]
+    return [sha256_of(path) for path in sorted(path for pattern in WEIGHT_FILES for path in folder.glob(pattern))]
+
+
+def _record_source(name: str, export: Path) -> None:
+    location = locate(name)
+    config = cached_file(location, ADAPTER_CONFIG if has_file(location, ADAPTER_CONFIG) else "config.json")
+    if hashes := source_weights(Path(str(config)).parent):
+        write_json(export / SOURCE_FILE, {"weights_sha256": hashes})
 
 
 def _load(name: str, as_llama: bool) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:

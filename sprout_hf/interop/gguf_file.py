@@ -37,6 +37,13 @@ def require_gguf_form(config: PreTrainedConfig) -> None:
         raise SproutError("GGUF export does not cover attention biases in qwen3")
 
 
+def require_finite(name: str, stored: torch.Tensor, dtype: str) -> None:
+    """A weight beyond the range of a narrow type would be stored as infinity."""
+    if not stored.isfinite().all():
+        cure = "the model is damaged" if dtype in ("f32", "float32", "bfloat16") else "export it in float32"
+        raise SproutError(f"{name} has a weight that is not finite in {dtype}; {cure}")
+
+
 def write_gguf(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path: Path, outtype: str) -> None:
     import gguf
 
@@ -62,6 +69,7 @@ def write_gguf(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path:
             own = "f32" if weight.ndim == 1 else "f16" if outtype == "q8_0" and weight.shape[1] % _Q8_BLOCK else outtype
             kind = gguf.GGMLQuantizationType[own.upper()]
             stored = gguf.quants.quantize(weight.contiguous().numpy(), kind)
+            require_finite(name, torch.from_numpy(gguf.quants.dequantize(stored, kind)), own)
             writer.add_tensor(str(names.get_name(name, try_suffixes=[".weight", ".bias"])), stored, raw_dtype=kind)
             bar.update()
     writer.write_header_to_file()

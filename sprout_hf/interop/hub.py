@@ -1,6 +1,7 @@
 """Upload a model, adapter or dataset: only the files that belong to it, and no local path."""
 
 import json
+import logging
 import shutil
 import tempfile
 from pathlib import Path
@@ -10,21 +11,22 @@ from huggingface_hub.utils import filter_repo_objects
 from sprout_hf.assets import NANO_NAMES, lasting_name, nano_path, nano_version, stored_nano_version
 from sprout_hf.data.sources import STATS_FILE, looks_like_hub_id
 from sprout_hf.errors import SproutError, blame
-from sprout_hf.interop.cards import RUN_FILE, model_card
-from sprout_hf.interop.export import export
-from sprout_hf.interop.remote import Remote
+from sprout_hf.interop.cards import RESULTS_HEADER, RUN_FILE, model_card, quoted_text
+from sprout_hf.interop.export import SOURCE_FILE, WEIGHT_FILES, export, source_weights
+from sprout_hf.interop.remote import CARD, Remote
 from sprout_hf.loading.names import locate
 from sprout_hf.loading.nano_versions import ADAPTER_CONFIG, BASE_RECORD, version_in
 from sprout_hf.storage import read_json, write_text
+
+logger = logging.getLogger(__name__)
 
 _MODEL_FILES = f"""README.md config.json generation_config.json model.safetensors model-*.safetensors
     model.safetensors.index.json adapter_model.safetensors {ADAPTER_CONFIG} {BASE_RECORD} tokenizer.json
     tokenizer.model tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json merges.txt
     chat_template.jinja configuration_sprout.py modeling_sprout.py tokenization_sprout.py model.gguf Modelfile
-    {RUN_FILE} metrics.jsonl""".split()
-REPLACED_FILES = [
-    name for name in _MODEL_FILES if name not in ("README.md", "model.gguf", "Modelfile")
-]  # by other weights
+    {RUN_FILE} metrics.jsonl {SOURCE_FILE}""".split()
+# What belongs to one set of Transformers weights, and goes when another is uploaded.
+REPLACED_FILES = [name for name in _MODEL_FILES if name not in (CARD, "model.gguf", "Modelfile")]
 _DATA_FILES = ["README.md", STATS_FILE, "data/*.parquet"]  # not the dropped rows, which name local files
 
 
@@ -34,12 +36,16 @@ def push(
     *,
     base_model: str | None = None,
     merge: bool = False,
-    private: bool | None = None,
+    private: bool = True,
     token: str | None = None,
     revision: str | None = None,
     overwrite: bool = False,
+    announces: bool = True,
 ) -> str:
-    """Return the address of the commit. An adapter with a local base needs `base_model` or `merge`."""
+    """Upload in one commit, and return a line that says where to.
+
+    An adapter with a local base needs `base_model` or `merge`. Unless the caller has, it `announces` what is published.
+    """
     path = Path(locate(path)) if str(path) in NANO_NAMES else path
     if not path.is_dir():
         raise SproutError(f"{path}: no such folder")
@@ -59,14 +65,20 @@ def push(
                 (staging / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path / name, staging / name)
         make_portable(staging, base_model)
-        if (path / RUN_FILE).is_file() and (record := read_json(path / RUN_FILE))["results"]:
+        record = read_json(path / RUN_FILE) if (path / RUN_FILE).is_file() else {}
+        if record.get("results"):
             card = staging / "README.md"
             # A card that the user has edited is theirs.
             if merge or not card.exists() or card.read_text("utf-8") == model_card(record):
                 record["adapter"] &= not merge
                 write_text(card, model_card(record, remote.repo, base_model))
+        if not private and announces:
+            own_card = (path / CARD).exists() and not record
+            text = "every row of the dataset" if is_data else quoted_text(record) + ", and its README.md" * own_card
+            logger.warning("Anyone will be able to read %s, with %s.", remote.repo, text)
         with blame(f"cannot upload to {repo}"):
-            return _upload(staging, remote)
+            address = remote.upload(staging, _DATA_FILES[1:]) if is_data else _upload(staging, remote, record.get("id"))
+    return f"Uploaded to {remote}: {address}"
 
 
 def require_public_base(base: str, choice: str) -> None:
@@ -86,16 +98,29 @@ def make_portable(folder: Path, base_model: str | None) -> None:
         write_text(file, json.dumps(config, indent=2))
 
 
-def _upload(folder: Path, remote: Remote) -> str:
-    """Only what the new files stand in for is deleted."""
-    if remote.repo_type == "dataset":
-        return remote.upload(folder, outdated=_DATA_FILES[1:])
-    if (folder / ADAPTER_CONFIG).exists():
-        if "config.json" in remote.files() and not remote.overwrite:
+def _upload(folder: Path, remote: Remote, run_id: str | None) -> str:
+    """Leave the repository with one model: another form of the same one stays, and all of any other goes."""
+    hashes = remote.hashes()
+    held = [hashes[name] for name in sorted(filter_repo_objects(hashes, allow_patterns=WEIGHT_FILES))]
+    held = remote.read_json(SOURCE_FILE)["weights_sha256"] if SOURCE_FILE in hashes else held
+    is_same = held == source_weights(folder)
+    is_adapter, is_whole = (folder / ADAPTER_CONFIG).exists(), (folder / "config.json").exists()
+    if not remote.overwrite:
+        if is_adapter and "config.json" in remote.files():
             raise SproutError(f"{remote.repo} holds a whole model; push the adapter elsewhere, or pass --overwrite")
-        return remote.upload(folder, REPLACED_FILES, hiding=["config.json"])
-    if (folder / "config.json").exists():
-        return remote.upload(
-            folder, REPLACED_FILES, [ADAPTER_CONFIG, "model.safetensors", "model.safetensors.index.json"]
-        )
-    return remote.upload(folder, outdated=[])
+        if held and not is_same and not (is_adapter or is_whole) and hashes.keys() & {"config.json", ADAPTER_CONFIG}:
+            raise SproutError(
+                f"{remote.repo} holds another model than this GGUF's; push it elsewhere, or pass --overwrite"
+            )
+        if held and not is_same and RESULTS_HEADER in remote.edited_card():
+            raise SproutError(
+                f"{remote.repo} has an edited card with another model's results; push elsewhere, or pass --overwrite"
+            )
+    hiding = ["config.json"] * is_adapter + [
+        ADAPTER_CONFIG,
+        "model.safetensors",
+        "model.safetensors.index.json",
+    ] * is_whole
+    outdated = _MODEL_FILES if not is_same else [*REPLACED_FILES, CARD] if hiding else []
+    others = [place for place, owner in remote.checkpoints().items() if not is_same and owner != run_id]
+    return remote.upload(folder, outdated, hiding, others)

@@ -59,7 +59,18 @@ def with_adapter(
             model.resize_token_embeddings(rows, mean_resizing=False)
         if _changes_one_end(adapter):
             untie_head(model)
-        return PeftModel.from_pretrained(model, locate(name), revision=revision, is_trainable=trainable)
+        options: dict = {"revision": revision, "is_trainable": trainable, "strict_adapter_check": "ignore"}
+        adapted = PeftModel.from_pretrained(model, locate(name), **options)
+        report = adapted.load_adapter(locate(name), "default", **options)  # only this call says what did not fit
+    # PEFT saves a tied or resized embedding twice, and has no place for the second copy.
+    copies = re.compile(r"\.modules_to_save\.weight$|\.token_adapter\.")
+    unused = [key for key in report.unexpected_keys if not copies.search(key)]
+    causes = [f"the model has no place for {key}" for key in unused[:1]] + [
+        f"it lacks {key}" for key in report.missing_keys[:1]
+    ]
+    if causes:
+        raise SproutError(f"the tensors of the adapter {name} do not fit its base: {', and '.join(causes)}")
+    return adapted
 
 
 @contextmanager
@@ -125,14 +136,14 @@ def name_adapter_base(model: torch.nn.Module, folder: Path) -> None:
         write_json(folder / BASE_RECORD, {"sha256": _weight_files_hash(base)})
 
 
-def stops_unknown_to_base(model: PeftModel) -> bool:
+def base_stop_tokens(model: PeftModel) -> list[int]:
     """Transformers opens an adapter with its base's generation config, and not with its own."""
     base = cast(PreTrainedModel, model.get_base_model())
     try:
         known = GenerationConfig.from_pretrained(str(base.name_or_path)).eos_token_id
     except OSError:
         known = getattr(base.config, "eos_token_id", None)
-    return not set(np.ravel(model.generation_config.eos_token_id)) <= set(np.ravel([known]))
+    return [] if known is None else np.ravel(known).tolist()
 
 
 def _weight_files_hash(folder: str) -> str:

@@ -1,6 +1,7 @@
 """Load a model and its tokenizer from a path, a Hub id, an adapter or the embedded name."""
 
 import hashlib
+import re
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +14,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
     BitsAndBytesConfig,
+    GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -67,8 +69,8 @@ def load_encoder(name: str | Path, max_length: int | None = None) -> Encoder:
     """A model's tokenizer and limit, without its weights. A bare tokenizer has the original's context."""
     tokenizer = load_tokenizer(name)
     if has_file(_weights_location(name), "config.json"):
-        return Encoder(tokenizer, row_limit(context_of(load_config(name)), max_length))
-    return Encoder(tokenizer, max_length or DEFAULT_CONTEXT + 1)
+        return Encoder(tokenizer, row_limit(context_of(load_config(name)), max_length), every_turn=True)
+    return Encoder(tokenizer, max_length or DEFAULT_CONTEXT + 1, every_turn=True)
 
 
 def _weights_location(name: str | Path) -> str:
@@ -119,6 +121,8 @@ def load_model(
         model, report = cast(tuple[CausalLM, dict[str, set[str]]], loaded)
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{len(missing)} of its weights are missing, such as {missing[0]}")
+        if unused := sorted(report["unexpected_keys"]):
+            raise ValueError(f"its config has no place for {len(unused)} of its weights, such as {unused[0]}")
         for module in model.modules():
             # On such a CPU, a first validation would repack 4-bit weights for good into a form that cannot be trained.
             if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -166,11 +170,25 @@ def answer_ends(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> set[int]
 
 def complete_stop_tokens(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> None:
     """Make generation stop where the chat template ends a turn, which a base model's config may not know."""
-    ends = []
+    model.generation_config.eos_token_id = list(dict.fromkeys([*stop_tokens(model, tokenizer), *turn_ends(tokenizer)]))
+    _unset_ineffective_settings(model.generation_config)
+
+
+def turn_ends(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The tokens with which the chat template ends an answer or a tool call."""
     if tokenizer.chat_template and tokenizer.eos_token:
         with suppress(Unusable):
-            ends = [tokenizer.convert_tokens_to_ids(token) for token in ChatFormat(tokenizer).stop_tokens]
-    model.generation_config.eos_token_id = list(dict.fromkeys([*stop_tokens(model, tokenizer), *ends]))
+            return cast(list[int], tokenizer.convert_tokens_to_ids(ChatFormat(tokenizer).stop_tokens))
+    return []
+
+
+def _unset_ineffective_settings(config: GenerationConfig) -> None:
+    """Transformers ignores a `temperature` without `do_sample`, and the like, but will not save an edited config so."""
+    try:
+        config.validate(strict=True)
+    except ValueError as error:
+        for name in re.findall(r"(?m)^- `(\w+)`", str(error)):  # it lists them, and has no other way to ask
+            setattr(config, name, None)
 
 
 def is_quantized(model: CausalLM) -> bool:

@@ -6,8 +6,11 @@ from dataclasses import replace
 from functools import partial
 
 import gradio as gr
+from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling
 from sprout_hf.errors import SproutError
@@ -26,6 +29,28 @@ _CSS = """
 .html-container { padding: 0 !important; }
 #status { min-height: 1.5rem; overflow-wrap: anywhere; }
 """
+
+
+class _OwnPageOnly:
+    """Refuse what other sites send through the user's browser, and the uploads that every Gradio app would take."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "lifespan":
+            headers = Headers(scope=scope)
+            own_origin = f"http://{headers.get('host')}"
+            is_followed_link = scope.get("method") == "GET" and headers.get("sec-fetch-dest") == "document"
+            is_marked_foreign = headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
+            is_foreign = headers.get("origin", own_origin) != own_origin or (is_marked_foreign and not is_followed_link)
+            is_upload = "upload" in scope["path"].split("/") or "multipart" in headers.get("content-type", "").lower()
+            if is_foreign or is_upload:
+                await PlainTextResponse("This server answers its own page alone, and takes no files.", 403)(
+                    scope, receive, send
+                )
+                return
+        await self.app(scope, receive, send)
 
 
 class Page:
@@ -57,7 +82,7 @@ class Page:
                 prevent_thread_lock=True,
                 theme=theme,
                 css=_CSS,
-                app_kwargs={"middleware": [only_local]},
+                app_kwargs={"middleware": [only_local, Middleware(_OwnPageOnly)]},
             )[1]
         except OSError as error:
             raise SproutError(

@@ -34,6 +34,7 @@ class Attempt:
     ids: list[int]
     ended: bool
     case: Case
+    with_reasoning: Callable[[], str]  # the answer with its <think> block whole, which `completion` may have lost
 
     @property
     def instruction(self) -> str:

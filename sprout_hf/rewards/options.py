@@ -6,15 +6,23 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
+from typing import cast
 
 from sprout_hf.data.answers import as_json, without_thought
 from sprout_hf.data.cases import Case
+from sprout_hf.data.messages import message
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.rewards.calling import Attempt, Reward, UsersReward, Values
 
 _BUILT_IN = "exact_match, valid_json, regex:PATTERN, story"
-_TRLS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward", "get_soft_overlong_punishment")
+_THINK_FORMAT = "think_format_reward"  # it looks for tags that a completion alone may lack
+_TRLS = ("accuracy_reward", "reasoning_accuracy_reward", _THINK_FORMAT, "get_soft_overlong_punishment")
+_REWARD_FOLDERS: set[Path] = set()  # those that a reward's file has been loaded from
 
 
 @dataclass(kw_only=True)
@@ -52,14 +60,13 @@ class RewardOptions:
     def load_rewards(self, instructions: Sequence[str], first: Case) -> list[Reward]:
         if not (names := self.named_rewards or list(filter(None, [self.default_reward(instructions)]))):
             raise SproutError(f"these prompts need a reward: pass --reward module:function, or one of {_BUILT_IN}")
-        rewards = [self.as_reward(name, first) for name in names]
-        for place, reward in enumerate(rewards):
-            if any(own.name == reward.name for own in rewards[:place]):  # each has its own metrics
-                reward.name += f"_{place + 1}"
-        return rewards
+        return with_distinct_names([self.as_reward(name, first) for name in names])
 
     def as_reward(self, named: str | Callable, first: Case) -> Reward:
         reward = self._load(named) if isinstance(named, str) else UsersReward(named)
+        if getattr(reward.function, "__module__", "") == "trl.rewards.format_rewards" and reward.name == _THINK_FORMAT:
+            check = reward.function
+            reward = Reward(_THINK_FORMAT, lambda own: check([[message("assistant", own.with_reasoning())]])[0])
         reward.require(first)
         return reward
 
@@ -72,7 +79,7 @@ class RewardOptions:
     def _load(self, name: str) -> Reward:
         with blame(f"cannot load the reward {name}"):
             if name == "exact_match":
-                return Reward(name, lambda own: without_thought(own.text) == own.case.answer, needs_answer=True)
+                return Reward(name, _exact_match, needs_answer=True)
             if name == "valid_json":
                 return Reward(name, lambda own: as_json(without_thought(own.text)) is not None)
             if name.startswith("regex:"):
@@ -98,6 +105,18 @@ class Rewards:
         return [sum(own) if own else None for own in terms], each
 
 
+def with_distinct_names(rewards: list[Reward]) -> list[Reward]:
+    """Each reward's metrics go by its name."""
+    for place, reward in enumerate(rewards):
+        if any(own.name == reward.name for own in rewards[:place]):
+            reward.name += f"_{place + 1}"
+    return rewards
+
+
+def _exact_match(attempt: Attempt) -> bool | None:
+    return None if attempt.case.answer is None else without_thought(attempt.text) == attempt.case.answer
+
+
 def _import(name: str) -> Callable:
     if name in _TRLS:
         function = getattr(import_module("trl.rewards"), name)
@@ -109,4 +128,31 @@ def _import(name: str) -> Callable:
     path = Path(module.removesuffix(".py")).expanduser().absolute()
     if str(path.parent) not in sys.path:  # an installed command does not look in the working folder
         sys.path.append(str(path.parent))
-    return getattr(import_module(path.name), attribute)
+    file = path.with_name(f"{path.name}.py")
+    return getattr(_import_file(file) if file.is_file() else import_module(path.name), attribute)
+
+
+def _import_file(file: Path) -> ModuleType:
+    """Run this very file. Python would go by its name, which a library or another reward's file may have taken."""
+    if getattr(loaded := sys.modules.get(file.stem), "__file__", None) == str(file):
+        return cast(ModuleType, loaded)
+    for name, module in list(sys.modules.items()):  # its neighbours too, where another reward's had the same names
+        folder = (
+            Path(getattr(module, "__file__", None) or "").parent if (file.parent / f"{name}.py").is_file() else None
+        )
+        if folder in _REWARD_FOLDERS and folder != file.parent:
+            del sys.modules[name]
+    _REWARD_FOLDERS.add(file.parent)
+    is_free = file.stem not in sys.modules and getattr(find_spec(file.stem), "origin", str(file)) == str(file)
+    name = file.stem if is_free else f"{file.stem}_{len(sys.modules)}"
+    spec = cast(ModuleSpec, spec_from_file_location(name, file))
+    module = sys.modules[name] = module_from_spec(spec)
+    sys.path.insert(0, str(file.parent))
+    try:
+        cast(Loader, spec.loader).exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    finally:
+        sys.path.remove(str(file.parent))
+    return module

@@ -2,10 +2,10 @@
 
 import json
 import shlex
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +13,9 @@ from datasets import Dataset
 
 from sprout_hf.data.answers import AnswerKind, answer_of
 from sprout_hf.data.cases import CASE, Case
-from sprout_hf.data.holdout import text_hash
+from sprout_hf.data.holdout import prompt_hash, text_hash
 from sprout_hf.data.records import Row
+from sprout_hf.data.samples import seeded_sample
 from sprout_hf.data.shapes import TEMPLATE_COLUMNS
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.loading.models import load_tokenizer
@@ -33,10 +34,21 @@ _COLUMNS = ("prompt", "completion", "chosen", "rejected", *TEMPLATE_COLUMNS)
 
 def describe_task(examples: Examples) -> Json | None:
     """None where the rows are no conversations."""
-    if not (rows := list(islice(_exchanges(examples.train), _KEPT_ROWS))):
+    requests = Counter[str | None]()
+
+    def answers() -> Iterator[str]:
+        seen = set()  # a row that repeats does not make its answer a label
+        for row in _exchanges(examples.train):
+            requests[examples.task.example_request(row)] += 1
+            if (answer := answer_of(row)) and (key := (prompt_hash(row), hash(answer))) not in seen:
+                seen.add(key)
+                yield answer
+
+    kind = AnswerKind.of(answers())
+    if not requests:
         return None
-    kind = AnswerKind.of([answer for answer in map(answer_of, rows) if answer])
-    request = next(filter(None, map(examples.task.example_request, rows[:20])), None)
+    # Drills ask for something else, and may outnumber the stories that they come from.
+    request = next((text for text, count in requests.items() if text and 20 * count >= requests.total()), None)
     return {"columns": examples.columns, "answers": asdict(kind), "request": request}
 
 
@@ -44,7 +56,7 @@ def keep_rows(folder: Path, examples: Examples, base: str | None) -> None:
     if not len(trained := _fingerprints(_exchanges(examples.train))):
         return
     np.save(folder / TRAINED_FILE, np.union1d(trained, _trained_by(base) if base else trained))
-    if rows := [own.get(CASE, own) for own in islice(_exchanges(examples.validation), _KEPT_ROWS)]:
+    if rows := [own.get(CASE, own) for own in seeded_sample(_exchanges(examples.validation), _KEPT_ROWS)]:
         lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
         (folder / VALIDATION_FILE).write_text("".join(lines), "utf-8")
 

@@ -9,12 +9,11 @@ from pathlib import Path
 from transformers import TrainerState
 
 from sprout_hf.errors import SproutError
+from sprout_hf.interop.remote import MANIFEST
 from sprout_hf.outputs import files_in
 from sprout_hf.storage import Json, flush_to_disk, read_json, sha256_of, staging_path, write_json
 
 logger = logging.getLogger(__name__)
-
-MANIFEST = "checkpoint.json"
 
 
 def step_of(checkpoint: Path) -> int:

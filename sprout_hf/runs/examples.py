@@ -13,6 +13,8 @@ from sprout_hf.data import version_1
 from sprout_hf.data.encoding import Encoder
 from sprout_hf.data.files import Source, dataset_source, memory_source
 from sprout_hf.data.records import Row
+from sprout_hf.data.samples import seeded_sample
+from sprout_hf.data.settings import ReadOptions
 from sprout_hf.data.sources import SPLITS, Sources
 from sprout_hf.data.splits import Corpus
 from sprout_hf.data.tally import Drop, Tally
@@ -23,7 +25,7 @@ from sprout_hf.runs.settings import DatasetOptions
 from sprout_hf.runs.small_data import fit_to_data
 from sprout_hf.runs.stock_data import load_mixture, load_unchecked
 from sprout_hf.runs.token_cache import tokenize_once
-from sprout_hf.storage import public_name
+from sprout_hf.storage import Json, public_name
 from sprout_hf.trainers.base import data_seed
 from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.trainers.methods import GRPORecipeConfig
@@ -53,6 +55,8 @@ class Examples:
     notes: list[str] = field(default_factory=list)
     columns: dict[str, str] = field(default_factory=dict)  # `--columns`
     task: Task = field(default_factory=Task)
+    conflicts: list[Json] = field(default_factory=list)
+    options: ReadOptions = field(default_factory=ReadOptions)
 
 
 def load_examples(
@@ -64,7 +68,7 @@ def load_examples(
     rows: Collection[Row] | None = None,
     limit: int | None = None,
 ) -> Examples:
-    """Read, check and split `data_args.dataset_name`, or `rows` in its place, up to `limit` records a split."""
+    """Read, check and split `data_args.dataset_name`, or `rows` in its place, or a sample of about `limit` records."""
     examples, tokenizing = Examples(_data_name(data_args, rows)), Tokenizing(args, tokenizer, model.config)
     if data_args.dataset_streaming or data_args.streaming:
         args.dataset_preparation = "trl"
@@ -74,15 +78,21 @@ def load_examples(
         ignored = [name for name, buffer in model.named_buffers() if buffer.dtype == torch.bool]
         vars(model)["_ddp_params_and_buffers_to_ignore"] = ignored
 
+    corpus, examples.options = None, _as_the_run_began(replace(data_args), args)
     if args.dataset_preparation == "trl":
         args.max_length = args.max_length or min(tokenizing.limit, _TRLS_MAX_LENGTH)
         found = load_unchecked(data_args, data_seed(args)) if rows is None else {"train": Dataset.from_list(list(rows))}
         for split, dataset in found.items():
-            setattr(examples, split, Dataset.from_list(list(islice(dataset, limit))) if limit else dataset)
+            if limit and isinstance(dataset, Dataset):
+                dataset = dataset.select(seeded_sample(range(len(dataset)), limit))
+            elif limit:  # a stream has no end to sample up to
+                dataset = Dataset.from_list(list(islice(dataset, limit)))
+            setattr(examples, split, dataset)
         if limit and isinstance(found["train"], Dataset):
             examples.share_read = min(1.0, limit / len(found["train"]))
     else:
-        _read_splits(examples, open_corpus(data_args, args, tokenizing.encoder, rows), tokenizing, limit)
+        corpus = open_corpus(data_args, args, tokenizing.encoder, rows)
+        _read_splits(examples, corpus, tokenizing, limit)
         if examples.name == _SAMPLE:
             examples.notes.clear()  # it is read as it is meant
             if isinstance(args, GRPORecipeConfig) and args.is_unset("max_completion_length"):
@@ -92,8 +102,12 @@ def load_examples(
             examples.notes.append(note)
     if data_args.replay_dataset:
         # The same share is held out as in pretraining, so that replay does not train on the base's validation set.
-        options = _as_the_run_began(type(data_args)(exclude=data_args.exclude), args)
-        replay = tokenize_once(Corpus([data_args.replay_dataset], "text", options), ["train"], tokenizing, limit, True)
+        options = type(data_args)(exclude=None if corpus else data_args.exclude, keep_duplicates=False)
+        options.split_by = data_args.split_by
+        options = _as_the_run_began(options, args)
+        texts = Corpus([data_args.replay_dataset], "text", options)
+        texts.excluded |= corpus.excluded if corpus else set()
+        replay = tokenize_once(texts, ["train"], tokenizing, limit, True)
         examples.replay, examples.hashes["replay"] = replay.rows["train"], replay.hashes["train"]
         for line in replay.tallies["train"].describe_drops():
             logger.warning("Dropped from replay: %s", line)
@@ -118,7 +132,7 @@ def open_corpus(
         data = options.dataset_name
     else:
         data = str(options.task.samples[args.purpose])
-        if options.validation_fraction is None:
+        if options.validation_fraction is None and not options.validation:
             options.validation_fraction = _SAMPLE_VALIDATION_FRACTION
     options, for_reward = _as_the_run_began(options, args), args.purpose == "prompts"
     return Corpus([data], args.purpose, options, encoder, data_seed(args), workers=workers(args), for_reward=for_reward)
@@ -129,7 +143,7 @@ def _as_the_run_began(options: DatasetOptions, args: RecipeConfig) -> DatasetOpt
         options.as_version_1 = True
         if options.validation_fraction is None:
             options.validation_fraction = version_1.VALIDATION_FRACTION
-    return options
+    return options.resume(args.origin.settings)
 
 
 def _data_name(data_args: DatasetOptions, rows: Collection[Row] | None) -> str:
@@ -151,5 +165,4 @@ def _read_splits(examples: Examples, corpus: Corpus, tokenizing: Tokenizing, lim
     )
     examples.columns, examples.task = corpus.columns.mapping, corpus.task
     examples.read_as = ", ".join(dict.fromkeys(shape.name for shape in corpus.shapes.values()))
-    if limit and read.tallies["train"].source >= limit:
-        examples.share_read = corpus.share_read
+    examples.conflicts, examples.share_read = read.conflicts, corpus.share_read

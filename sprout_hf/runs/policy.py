@@ -14,7 +14,7 @@ from sprout_hf.data.encoding import no_embedding
 from sprout_hf.data.sources import SPLITS
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.guest import own_torch_randomness
-from sprout_hf.loading.adapters import adding_layers
+from sprout_hf.loading.adapters import adding_layers, base_stop_tokens
 from sprout_hf.loading.models import (
     CausalLM,
     complete_stop_tokens,
@@ -24,6 +24,7 @@ from sprout_hf.loading.models import (
     load_model,
     load_tokenizer,
     stop_tokens,
+    turn_ends,
     without_peft,
 )
 from sprout_hf.loading.names import locate
@@ -50,7 +51,8 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
         "trust_remote_code": args.trust_remote_code,
     } | cast(dict, args.model_init_kwargs or {})
     args.model_init_kwargs = None
-    _name_unused(model_args)
+    if not args.origin.settings:  # a paused run goes on under the flags that it began with
+        _refuse_unused(model_args)
     if args.device.type == "mps":
         args.fit_the_model(load_config(model_args.model_name_or_path, args.trust_remote_code))
     model, tokenizer = load_model(
@@ -61,10 +63,20 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
         **options,
     )
     with adding_layers(model, args.seed):
-        return _trainable(model, tokenizer, model_args, args, options["revision"]), tokenizer
+        model = _trainable(model, tokenizer, model_args, args, options["revision"])
+    args.base_eos_token_id = args.origin.settings.get("base_eos_token_id", _base_eos_to_learn(model, tokenizer, args))
+    return model, tokenizer
 
 
-def _name_unused(model_args: ModelArguments) -> None:
+def _base_eos_to_learn(model: CausalLM, tokenizer: PreTrainedTokenizerBase, args: RecipeConfig) -> int | None:
+    """Stock `generate` stops an adapter only at its base's tokens, so it learns to write one after its turn's end."""
+    if not isinstance(model, PeftModel) or args.dataset_preparation == "trl" or args.purpose == "prompts":
+        return None
+    known = base_stop_tokens(model)
+    return known[0] if known and not set(turn_ends(tokenizer)) <= set(known) else None
+
+
+def _refuse_unused(model_args: ModelArguments) -> None:
     defaults = ModelArguments()
     needs = {"--use_peft": ("lora_", "use_rslora", "use_dora"), "--load_in_4bit": ("bnb_4bit", "use_bnb")}
     for flag, prefixes in needs.items():
@@ -72,7 +84,9 @@ def _name_unused(model_args: ModelArguments) -> None:
         if not getattr(model_args, flag[2:]) and (
             unused := [f"--{name}" for name in given if name.startswith(prefixes)]
         ):
-            logger.warning("Note: without %s, %s has no effect.", flag, ", ".join(unused))
+            raise SproutError(
+                f"{', '.join(unused)} would have no effect without {flag}; pass that too, or leave it out"
+            )
 
 
 def _trainable(
@@ -96,9 +110,13 @@ def _trainable(
     if isinstance(model, PeftModel):
         if added_tokens:
             raise SproutError("the new tokens need embeddings, which this adapter cannot train; merge it first")
+        if not args.origin.settings:
+            _require_same_lora(model, model_args)
         logger.info("Training the adapter further, with its own rank and targets.")
     elif model_args.use_peft:
         model = _add_lora(model, model_args, revision, added_tokens)
+        if not args.origin.settings:
+            _require_named_modules(model, model_args)
     if isinstance(model.get_output_embeddings(), BaseTunerLayer):
         raise SproutError("TRL cannot train LoRA on the head; merge such an adapter first with `sprout export`")
     return model
@@ -133,22 +151,35 @@ def _add_lora(model: PreTrainedModel, model_args: ModelArguments, revision: str 
     if model.config.tie_word_embeddings and set(ends) & set(config.modules_to_save or []):
         config.ensure_weight_tying = True
     with blame("cannot add LoRA"):
-        adapted = get_peft_model(model, config)
-    names = [name for name, _ in adapted.named_modules()]
+        return get_peft_model(model, config)
+
+
+def _require_same_lora(model: PeftModel, model_args: ModelArguments) -> None:
+    asked, default = (get_peft_config(own) for own in (model_args, ModelArguments(use_peft=True)))
+    for name in ("r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "use_rslora", "use_dora"):
+        if getattr(asked, name) not in (getattr(default, name), getattr(model.active_peft_config, name, None)):
+            flag = name if name.startswith(("lora", "use")) else f"lora_{name}"
+            raise SproutError(
+                f"{model_args.model_name_or_path} is an adapter with another --{flag}; leave that flag out to train "
+                "it further, or merge it with `sprout export` to start a new one"
+            )
+
+
+def _require_named_modules(model: PeftModel, model_args: ModelArguments) -> None:
+    names = [name for name, _ in model.named_modules()]
     for kind, wanted in (
         ("target", model_args.lora_target_modules),
         ("module to save", model_args.lora_modules_to_save),
     ):
         listed = wanted if isinstance(wanted, list) else []  # PEFT checks a single one itself
         if unmatched := [own for own in listed if not any(name.endswith(f".{own}") for name in names)]:
-            logger.warning("This model has no LoRA %s named %s.", kind, ", ".join(unmatched))
-    return adapted
+            raise SproutError(f"this model has no LoRA {kind} named {', '.join(unmatched)}")
 
 
 def new_policy(
     size: ArchitectureArguments, data_args: DatasetOptions, args: RecipeConfig, limit: int | None = None
 ) -> tuple[SproutForCausalLM, SproutTokenizer]:
-    """A seeded Sprout model, with a tokenizer that is given or trained on the start of the training split."""
+    """A seeded Sprout model, with a tokenizer that is given or trained on a sample of the training split."""
     sizes = asdict(size)
     name = sizes.pop("tokenizer_name")
     try:
@@ -162,9 +193,8 @@ def new_policy(
         tokenizer.model_max_length = size.max_position_embeddings
     else:
         corpus = open_corpus(data_args, args, None)
-        splits = {
-            split: [e.row["text"] for e in corpus.examples(split, limit or _TOKENIZER_RECORDS)] for split in SPLITS
-        }
+        most = limit or _TOKENIZER_RECORDS
+        splits = {split: [e.row["text"] for e in corpus.examples(split, most)] for split in SPLITS}
         if not splits["train"]:
             raise corpus.nothing_usable("train")
         with blame("cannot train the tokenizer"):

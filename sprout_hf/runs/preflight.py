@@ -17,6 +17,7 @@ from datasets import Dataset
 
 from sprout_hf.data.encoding import IGNORE, Tokens
 from sprout_hf.data.records import Row
+from sprout_hf.data.samples import seeded_sample
 from sprout_hf.engine.batches import to_documents
 from sprout_hf.engine.forward import target_logprobs
 from sprout_hf.loading.models import stop_tokens
@@ -85,7 +86,7 @@ def _answered(trainer: SproutTrainer, examples: Examples) -> Answered:
     if rows is None or not trainer.tokenizes(trainer.args, rows) or "prompt" not in rows.column_names:
         return []
     tokenizing, answered = trainer.tokenizing(trainer.args, trainer.processing_class), []
-    for row in islice(rows, _CHECKED_ROWS):
+    for row in seeded_sample(rows, _CHECKED_ROWS):
         if not row["prompt"]:
             continue
         # The row's last sequence, which holds its last answer, and before any packing.

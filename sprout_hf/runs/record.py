@@ -17,9 +17,11 @@ from peft import PeftModel
 
 import sprout_hf
 from sprout_hf.assets import stored_nano_version
+from sprout_hf.data.cases import SOURCE
+from sprout_hf.data.settings import OLD_DEFAULTS, RECORDED_OPTIONS
 from sprout_hf.errors import SproutError, blame
-from sprout_hf.loading.adapters import stops_unknown_to_base
-from sprout_hf.loading.models import weights_hash
+from sprout_hf.loading.adapters import base_stop_tokens
+from sprout_hf.loading.models import stop_tokens, weights_hash
 from sprout_hf.runs.aftermath import describe_task
 from sprout_hf.runs.checkpoints import badness
 from sprout_hf.runs.examples import Examples
@@ -30,7 +32,9 @@ from sprout_hf.storage import Json
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.configs import Origin
 
-_TRAINED_ROWS = "trained rows"  # as the trainer has them, after any edits
+# As the trainer has them, after any edits. An earlier release's record may lack these hashes.
+_EDITED = _TRAINED_ROWS, _OTHER_COLUMNS, _REPLAYED_ROWS = "trained rows", "trained prompts or labels", "replayed rows"
+_TOKEN_COLUMNS = ("_ids", "labels", "_weights")
 _LIBRARIES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers")
 
 
@@ -43,7 +47,8 @@ def describe_run(trainer: SproutTrainer, base: str | None, model_args: ModelSett
     if not model_settings.get("use_peft", True):
         model_settings = {"use_peft": False, "dtype": model_settings["dtype"]}
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else json.dumps(tokenizer.get_vocab())
-    own_stops = isinstance(model, PeftModel) and stops_unknown_to_base(model)
+    own_stops = isinstance(model, PeftModel) and not set(stop_tokens(model, tokenizer)) <= set(base_stop_tokens(model))
+    reading = {name: getattr(examples.options, name) for name in RECORDED_OPTIONS}
     record = {
         "method": args.method,
         "id": uuid.uuid4().hex[:12],
@@ -58,10 +63,12 @@ def describe_run(trainer: SproutTrainer, base: str | None, model_args: ModelSett
         "license": args.license,
         "data": {"name": examples.name, **{split: t.stats() for split, t in examples.tallies.items()}},
         "task": describe_task(examples),
-        "settings": args.result_settings() | model_settings,
+        "settings": args.result_settings() | model_settings | reading,
         "hashes": {
             **{f"{split} data": digest for split, digest in examples.hashes.items()},
             _TRAINED_ROWS: _hash_tokens(trainer.train_dataset),
+            _OTHER_COLUMNS: _hash_other_columns(trainer.train_dataset),
+            _REPLAYED_ROWS: _hash_tokens(trainer.replay_dataset),
             "tokenizer": hashlib.sha256(f"{rules}{tokenizer.chat_template}".encode()).hexdigest(),
             "base weights": weights_hash(model) if base else None,
         },
@@ -82,12 +89,13 @@ def origin_of(record: Json, path: Path) -> Origin:
     with blame(f"{path} is not a run's record"):
         began = record.get("began") or datetime.fromtimestamp(path.stat().st_mtime).isoformat(timespec="seconds")
         version_1 = "train_sampling_strategy" not in record["settings"]
-        return Origin(began, version_1, stored_nano_version(record["base_model"]))
+        settings = OLD_DEFAULTS | {"base_eos_token_id": None} | record["settings"]
+        return Origin(began, version_1, stored_nano_version(record["base_model"]), settings)
 
 
 def require_same_run(saved: Json, current: Json, rare_settings: Collection[str], folder: Path) -> None:
     differences = [f"the method was {saved['method']}"] if saved["method"] != current["method"] else []
-    hashes = sorted(saved["hashes"].keys() | (current["hashes"].keys() - {_TRAINED_ROWS}))
+    hashes = sorted(saved["hashes"].keys() | (current["hashes"].keys() - set(_EDITED)))
     differences += [
         f"the {name} changed" for name in hashes if saved["hashes"].get(name) != current["hashes"].get(name)
     ]
@@ -107,12 +115,23 @@ def _hash_tokens(dataset: object) -> str | None:
     if not isinstance(dataset, Dataset):
         return None
     digest = hashlib.sha256()
-    columns = sorted(name for name in dataset.column_names if name.endswith(("_ids", "labels", "_weights")))
+    columns = sorted(name for name in dataset.column_names if name.endswith(_TOKEN_COLUMNS))
     for table in dataset.select_columns(columns).with_format("arrow").iter(1000) if columns else ():
         for column in table.columns:
             digest.update(
                 pc.list_value_length(column).to_numpy().tobytes() + pc.list_flatten(column).to_numpy().tobytes()
             )
+    return digest.hexdigest()
+
+
+def _hash_other_columns(dataset: object) -> str | None:
+    """KTO's labels are among them, and GRPO's prompts with all that its rewards read."""
+    if not isinstance(dataset, Dataset):
+        return None
+    digest = hashlib.sha256()
+    columns = [name for name in dataset.column_names if not name.endswith((*_TOKEN_COLUMNS, "_mask", "_logps", SOURCE))]
+    for table in dataset.select_columns(sorted(columns)).with_format("arrow").iter(1000) if columns else ():
+        digest.update(ascii(table.to_pylist()).encode())
     return digest.hexdigest()
 
 

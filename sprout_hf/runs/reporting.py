@@ -4,7 +4,6 @@ import json
 import logging
 import math
 from collections.abc import Sequence, Sized
-from itertools import chain, islice
 from pathlib import Path
 from statistics import fmean
 
@@ -12,9 +11,7 @@ from peft import PeftModel
 from tqdm import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import has_length
-from trl import SFTConfig
 
-from sprout_hf.data.messages import is_trained
 from sprout_hf.errors import blame
 from sprout_hf.progress import progress_bar
 from sprout_hf.runs.examples import Examples
@@ -84,14 +81,6 @@ def announce(trainer: SproutTrainer, base: str, examples: Examples) -> None:
             logger.warning("Dropped from %s: %s", split, line)
     for line in examples.notes:
         logger.warning("Note: %s", line)
-    last_answer_only = (
-        isinstance(args, SFTConfig) and not args.assistant_only_loss and args.completion_only_loss is not False
-    )
-    prompts = (row.get("prompt") or [] for row in islice(examples.train or [], 100 * bool(examples.tallies)))
-    if last_answer_only and any(
-        isinstance(turn, dict) and is_trained(turn) and "weight" not in turn for turn in chain(*prompts)
-    ):
-        logger.warning("Only each conversation's last answer is trained; --assistant_only_loss trains them all.")
 
 
 def memory_advice(trainer: SproutTrainer) -> str:

@@ -1,6 +1,5 @@
 """A run: its record, its checkpoints, exact resumes, and the final model."""
 
-import json
 import logging
 import math
 import os
@@ -15,6 +14,7 @@ from peft import PeftModel
 from transformers import PrinterCallback, ProgressCallback, TrainerState
 
 from sprout_hf.assets import lasting_name, nano_version
+from sprout_hf.data.conflicts import CONFLICTS_FILE
 from sprout_hf.data.sources import DROPPED_FILE
 from sprout_hf.engine.lanes import close_lanes
 from sprout_hf.errors import SproutError, if_out_of_memory
@@ -36,7 +36,7 @@ from sprout_hf.runs.settings import ModelSettings
 from sprout_hf.runs.stopping import StepAbandoned, Stopper
 from sprout_hf.runs.uploads import Uploader
 from sprout_hf.runs.version_1 import keeping_row_order
-from sprout_hf.storage import Json, public_name, read_json, write_text
+from sprout_hf.storage import Json, public_name, read_json, write_jsonl
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.configs import Origin, RecipeConfig
 from sprout_hf.trainers.grpo import SproutGRPOTrainer
@@ -101,6 +101,8 @@ class Run:
         self.record = read_json(self.folder / RUN_FILE)
         if self.record["results"]:
             logger.info("%s is already finished.", self.folder)
+            if self._uploader:
+                self._uploader.send_model(self.folder)
             return self.record["results"]
 
         saver, (per_epoch, total) = Saver(trainer, self.record, self._uploader), trainer.planned_steps()
@@ -118,6 +120,8 @@ class Run:
                 return self._finish(saver, per_epoch, examples)
         step = max(trainer.state.global_step, state.global_step if checkpoint else 0)
         logger.info("Paused at step %d of %d; continue with --resume --output_dir %s", step, total, self.folder)
+        if self._uploader:
+            self._uploader.require_checkpoints_sent()
         if stopper.signal:
             raise Interrupted(stopper.signal)
         return None
@@ -127,6 +131,8 @@ class Run:
         self._cleanup.enter_context(claimed(self.folder, self._start.resumes))
         if self._uploader:
             self._uploader.open(self.folder, fetch=self._start.resumes and not self._start.saved_record())
+            saved = self._start.saved_record()
+            self._uploader.require_no_other_run(saved[0]["id"] if saved else None)
         return self._start.origin()
 
     def _on_writer(self, action: Callable[[], Result]) -> Result:
@@ -148,10 +154,14 @@ class Run:
         record = describe_run(self.trainer, self._base and public_name(self._base), self.model_args, examples)
         record, checkpoint = self._start.check(record)
         announce(self.trainer, record["base_model"] or "a new Sprout model", examples)
+        if self._uploader:
+            self._uploader.begin(record)
         if not record["results"]:
             self._start.prepare(record, checkpoint)
-        if examples.drops and not (self.folder / DROPPED_FILE).exists():
-            write_text(self.folder / DROPPED_FILE, "".join(f"{json.dumps(d.as_dict())}\n" for d in examples.drops))
+        lists = {DROPPED_FILE: [drop.as_dict() for drop in examples.drops], CONFLICTS_FILE: examples.conflicts}
+        for name, rows in lists.items():
+            if rows and not (self.folder / name).exists():
+                write_jsonl(self.folder / name, rows)
         return checkpoint
 
     def _run_steps(self, checkpoint: Path | None, saver: Saver, stopper: Stopper) -> None:
@@ -232,7 +242,7 @@ class Run:
         logger.info("%-9s %s%s", "saved", self.folder, note)
         if self.writes and (command := evaluation_command(self.folder, self._base, self.args, examples)):
             logger.info("%-9s %s", "next", command)
-        if stops := self.record.get("stop_tokens"):
+        if (stops := self.record.get("stop_tokens")) and self.args.base_eos_token_id is None:
             logger.warning(
                 "Note: Transformers gives an adapter its base's stop tokens; "
                 "pass eos_token_id=%s to `generate`, or merge it with `sprout export`.",

@@ -78,7 +78,8 @@ def _store(result: Tokenized, entry: Path) -> None:
             for split, tally in result.tallies.items()
         }
         account = {"tallies": tallies, "drops": list(map(asdict, result.drops)), "notes": result.notes}
-        write_json(folder / _ACCOUNT, account | {"hashes": result.hashes, "files": hashes_of(folder)})
+        account |= {"hashes": result.hashes, "conflicts": result.conflicts}
+        write_json(folder / _ACCOUNT, account | {"files": hashes_of(folder)})
     for unused in sorted(entry.parent.iterdir(), key=os.path.getmtime)[:-_ENTRIES]:
         shutil.rmtree(unused, ignore_errors=True)
 
@@ -88,7 +89,8 @@ def _load(entry: Path) -> Tokenized | None:
         return None
     try:
         account = read_json(entry / _ACCOUNT)
-        result = Tokenized({}, [Drop(**drop) for drop in account["drops"]], account["notes"], account["hashes"])
+        drops = [Drop(**drop) for drop in account["drops"]]
+        result = Tokenized({}, drops, account["notes"], account["hashes"], account["conflicts"])
         for split, tally in account["tallies"].items():
             firsts = {drop["reason"]: Drop(**drop) for drop in tally["first_drops"]}
             result.tallies[split] = Tally(**tally | {"reasons": Counter(tally["reasons"]), "first_drops": firsts})

@@ -12,6 +12,7 @@ from sprout_hf.data.mapped import MappedRows
 from sprout_hf.data.splits import Corpus, Example
 from sprout_hf.data.spool import Spool, features_of
 from sprout_hf.data.tally import Drop, Tally
+from sprout_hf.storage import Json
 from sprout_hf.trainers.tokens import Sequences, Tokenizing
 
 _LISTED_DROPS = 1_000_000
@@ -25,6 +26,7 @@ class Tokenized:
     drops: list[Drop] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     hashes: dict[str, str] = field(default_factory=dict)
+    conflicts: list[Json] = field(default_factory=list)
     rows: dict[str, Dataset] = field(default_factory=dict)
     tokens: dict[str, Dataset] = field(default_factory=dict)
 
@@ -38,6 +40,7 @@ def tokenize(
         _add_split(result, corpus.examples(split, limit), split, tokenizing, plain_text)
         if split not in result.rows and (split == "train" or corpus.sources[split]):
             raise corpus.nothing_usable(split)
+    result.conflicts = corpus.list_conflicts()
     result.notes = corpus.notes.lines()
     return result
 

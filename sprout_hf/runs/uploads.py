@@ -1,6 +1,7 @@
-"""A run's copy on the Hub. What can be refused is refused first; after that, no failure reaches the run."""
+"""A run's copy on the Hub. What can be refused is refused first; a later failure is raised once the run has saved."""
 
 import logging
+import shlex
 import shutil
 import tempfile
 import threading
@@ -12,11 +13,13 @@ from huggingface_hub import ModelCard, ModelCardData, snapshot_download
 from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
 from sprout_hf.errors import SproutError, blame, first_line
+from sprout_hf.interop.cards import RUN_FILE, quoted_text
 from sprout_hf.interop.hub import REPLACED_FILES, make_portable, push
 from sprout_hf.interop.remote import Remote
 from sprout_hf.runs.checkpoints import MANIFEST, find_damage, seal
-from sprout_hf.storage import read_json, staging_path
+from sprout_hf.storage import Json, read_json, staging_path, write_json
 from sprout_hf.trainers.configs import RecipeConfig
+from sprout_hf.trainers.generations import ROLLOUTS_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -30,28 +33,44 @@ class Uploader:
         self.args, self.repo = args, str(args.hub_model_id)
         self._options: dict = {"private": args.hub_private_repo, "token": args.hub_token, "revision": args.hub_revision}
         self._thread, self._next_upload = threading.Thread(), 0.0
+        self._failures: dict[str, str] = {}  # by the place on the Hub, until a later upload there succeeds
+        self._run_id = ""
 
     def open(self, folder: Path, fetch: bool) -> None:
         """With `fetch`, bring the Hub's checkpoint into `folder`, if there is one."""
         remote = Remote(self.repo, **self._options)
         self.repo = remote.repo
-        if fetch:  # to a token that has expired, a private repository looks like none
-            with blame(f"cannot ask {self.repo}"):
-                remote.api.whoami()
-        try:
+        with blame(f"cannot ask the Hub for {self.repo}"):
+            # To a token that has expired, a private repository looks like none.
+            if remote.api.whoami().get("auth", {}).get("accessToken", {}).get("role") == "read":
+                raise SproutError("this Hub token can only read, and --push_to_hub needs one that can write")
             with blame(f"--license {self.args.license} is none that the Hub knows", only=ValueError):
                 ModelCard(f"---\n{ModelCardData(license=self.args.license).to_yaml()}\n---\n").validate()
             remote.require_replaceable(REPLACED_FILES)
             remote.require_replaceable([f"{HUB_CHECKPOINT}/*"], f"{HUB_CHECKPOINT}/{MANIFEST}")
-        except SproutError:
-            raise
-        except Exception as error:
-            if not fetch:
-                logger.warning(
-                    "Note: cannot ask %s; uploads will be tried all the same. %s", self.repo, first_line(error)
-                )
         if fetch:
             self._fetch_checkpoint(folder)
+
+    def require_no_other_run(self, run_id: str | None) -> None:
+        """`run_id` is None for a run that has yet to begin, which nothing in the repository can belong to."""
+        with blame(f"cannot ask the Hub for {self.repo}"):
+            remote = Remote(self.repo, **self._options)
+            files, owners = remote.files(), set(remote.checkpoints().values())
+            owners |= {remote.read_json(RUN_FILE).get("id")} if RUN_FILE in files else set()
+        if owners - {run_id} or (run_id is None and any(name.endswith((".safetensors", ".gguf")) for name in files)):
+            raise SproutError(
+                f"{self.repo} holds another run or model; choose another --hub_model_id, "
+                "or train without --push_to_hub and replace it with `sprout push`"
+            )
+
+    def begin(self, record: Json) -> None:
+        """The last step before training, so that a run which is refused for its data creates no repository."""
+        self._run_id = record["id"]
+        with blame(f"this Hub token cannot write to {self.repo}"):
+            (remote := Remote(self.repo, **self._options)).require_write_access()
+        logger.info("%-9s %s", "hub", remote)
+        if not remote.private:
+            logger.warning("Anyone will be able to read %s, with %s.", self.repo, quoted_text(record))
 
     def send_checkpoint(self, checkpoint: Path, wait: bool) -> None:
         """In the background. Unless told to `wait`, one that comes during another upload is left to the next."""
@@ -73,30 +92,50 @@ class Uploader:
         self._next_upload = time.monotonic() + pause
         copy = staging_path(checkpoint)  # the original may be rotated away meanwhile
 
+        place = {"every_save": "", "all_checkpoints": checkpoint.name}.get(strategy, HUB_CHECKPOINT)
+
         def send() -> None:
-            if strategy == "every_save":
-                push(copy, self.repo, base_model=base, **self._options)
+            self.require_no_other_run(self._run_id)  # one may have begun elsewhere since
+            if not place:
+                write_json(copy / RUN_FILE, read_json(copy / MANIFEST)["run"])
+                push(copy, self.repo, base_model=base, announces=False, **self._options)
                 return
             make_portable(copy, base)
             seal(copy, read_json(copy / MANIFEST))
-            place = checkpoint.name if strategy == "all_checkpoints" else HUB_CHECKPOINT
             Remote(self.repo, **self._options).upload_sealed(copy, place, MANIFEST)
 
         def attempt() -> None:
-            self._attempt(checkpoint.name, send)
+            self._attempt(checkpoint.name, place, send)
             shutil.rmtree(copy, ignore_errors=True)
 
-        if self._attempt(checkpoint.name, lambda: shutil.copytree(checkpoint, copy)):
+        # GRPO's rollouts hold training prompts. Without them, a resume samples that step's completions again.
+        private = shutil.ignore_patterns(ROLLOUTS_FILE.format(rank="*"))
+        if self._attempt(checkpoint.name, place, lambda: shutil.copytree(checkpoint, copy, ignore=private)):
             self._thread = threading.Thread(target=attempt, name="sprout-upload")
             self._thread.start()
 
     def send_model(self, folder: Path) -> None:
         self.finish()
-        base = self.args.hub_base_model
-        if self._attempt("the model", lambda: push(folder, self.repo, base_model=base, **self._options)):
-            logger.info("Uploaded to %s.", self.repo)
-        else:
-            logger.warning("To try again: sprout push %s %s", folder, self.repo)
+        args = self.args
+        try:
+            self.require_no_other_run(self._run_id)
+            logger.info("%s", push(folder, self.repo, base_model=args.hub_base_model, announces=False, **self._options))
+        except SproutError as error:
+            words = ["sprout", "push", str(folder), self.repo, "--private" if args.hub_private_repo else "--public"]
+            for flag, value in (("--base_model", args.hub_base_model), ("--revision", args.hub_revision)):
+                words += [flag, value] if value else []
+            token = ", with HF_TOKEN set to your --hub_token" if args.hub_token else ""
+            raise SproutError(
+                f"{error}. The model is safe on disk. To try again{token}: {shlex.join(words)}"
+            ) from error
+        for place in ("", HUB_CHECKPOINT):  # the final model makes up for these
+            self._failures.pop(place, None)
+        self.require_checkpoints_sent()
+
+    def require_checkpoints_sent(self) -> None:
+        self.finish()
+        for failure in self._failures.values():
+            raise SproutError(f"{self.repo} lacks {failure}")
 
     def finish(self) -> None:
         if self._thread.is_alive():
@@ -121,10 +160,12 @@ class Uploader:
                 checkpoint.rename(folder / f"checkpoint-{manifest['step']}")
                 logger.info("Fetched step %d from %s.", manifest["step"], self.repo)
 
-    def _attempt(self, what: str, action: Callable[[], object]) -> bool:
+    def _attempt(self, checkpoint: str, place: str, action: Callable[[], object]) -> bool:
         try:
             action()
         except Exception as error:
-            logger.warning("Could not upload %s; it is safe on disk. %s", what, first_line(error))
+            logger.warning("Could not upload %s; it is safe on disk. %s", checkpoint, first_line(error))
+            self._failures[place] = f"{checkpoint}, whose upload failed: {first_line(error)}"
             return False
+        self._failures.pop(place, None)
         return True

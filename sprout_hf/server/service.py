@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from sprout_hf.client import SampleResponse, TrainingClient
 from sprout_hf.client.hosted import require_adam
-from sprout_hf.errors import SproutError
+from sprout_hf.errors import SproutError, first_line
 from sprout_hf.server import limits, wire
 from sprout_hf.server.limits import Refusal
 from sprout_hf.server.sessions import Sampler, Sessions, Training
@@ -81,16 +81,41 @@ class Service:
             method = client.forward if request.get("forward_only") else client.forward_backward
             return method(*wire.batch_from_json(request["forward_backward_input"]))
 
-        return self._in_turn(request, run)
+        return self._in_turn(request, run if request.get("forward_only") else self._adding_gradient(request, run))
 
     def forward_backward_proto(self, body: bytes) -> Json:
         request = wire.read_batch_request(body)
         method = TrainingClient.forward if request.forward_only else TrainingClient.forward_backward
         place = {"model_id": request.model_id, "seq_id": request.seq_id or None}
-        return self._in_turn(place, lambda client: method(client, *wire.batch_from_proto(request)))
+
+        def run(client: TrainingClient) -> Awaitable[object]:
+            return method(client, *wire.batch_from_proto(request))
+
+        return self._in_turn(place, run if request.forward_only else self._adding_gradient(place, run))
 
     def optim_step(self, request: Json) -> Json:
-        return self._in_turn(request, lambda client: client.optim_step(wire.adam_params(request)))
+        training = self.sessions.training(request["model_id"])
+
+        def step(client: TrainingClient) -> Awaitable[object]:
+            adam, failure, training.failure = wire.adam_params(request), training.failure, None
+            if failure:
+                raise SproutError(f"no step was taken, since a backward pass before it failed: {failure}")
+            return client.optim_step(adam)
+
+        return self._in_turn(request, step)
+
+    def _adding_gradient(self, request: Json, call: Call) -> Call:
+        """Remember a failure for the next step. The server cannot tell whether the program has seen it."""
+        training = self.sessions.training(request["model_id"])
+
+        async def run(client: TrainingClient) -> object:
+            try:
+                return await call(client)
+            except Exception as error:
+                training.failure = first_line(error)
+                raise
+
+        return run
 
     def save_weights(self, request: Json) -> Json:
         return self._save(request, partial(TrainingClient.save_state, overwrite=bool(request.get("overwrite"))))

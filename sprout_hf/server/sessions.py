@@ -26,6 +26,7 @@ class Training:
     model: ServedModel
     client: asyncio.Future[TrainingClient]
     turns: Turns
+    failure: str | None = None  # of a backward pass since the last step
 
     @property
     def failed(self) -> bool:

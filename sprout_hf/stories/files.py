@@ -13,6 +13,10 @@ _KEYS = {label: key for key, label in FIELDS.items()} | {"Story": "story"}
 _HEADER = re.compile(rf"^({'|'.join(_KEYS)}):(.*)\n?", re.MULTILINE)
 
 
+class WholeFile(dict):
+    """The record of a file with no separator and no headers, which may hold anything."""
+
+
 def read_stories(file: TextFile) -> Iterator[Entry]:
     start = file.peek()
     pieces = [piece for piece in start.split(SEPARATOR) if piece.strip()]
@@ -20,8 +24,9 @@ def read_stories(file: TextFile) -> Iterator[Entry]:
     has_headers = 3 * sum("Story" in found and len(found) > 1 for found in labels) >= max(len(pieces), 1)
     # Under the original's rules only a line of its own separates records, and the token elsewhere is malformed.
     by_line = has_headers and 2 * len(_SEPARATOR_LINE.findall(start)) >= start.count(SEPARATOR)
+    record = dict if SEPARATOR in start else WholeFile
     for line, text in read_documents(file, _SEPARATOR_LINE if by_line else ANYWHERE):
-        yield line, parse_instruct_record(text) if has_headers else {"story": text}
+        yield line, parse_instruct_record(text) if has_headers else record(story=text)
 
 
 def parse_instruct_record(text: str) -> Row | Unusable:

@@ -1,14 +1,17 @@
 """Preference pairs from a model's own answers: the best of several against the worst, by a program's reward."""
 
 import random
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
 from sprout_hf.data.builder import write_card, write_splits
 from sprout_hf.data.encoding import Encoder
+from sprout_hf.data.samples import seeded_sample
+from sprout_hf.data.settings import READER_VERSION
 from sprout_hf.data.sources import STATS_FILE
+from sprout_hf.data.splits import Corpus
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
 from sprout_hf.evaluation.pairs import best_against_worst
@@ -20,10 +23,11 @@ from sprout_hf.options import option
 from sprout_hf.outputs import replaceable_folder
 from sprout_hf.rewards.options import Rewards
 from sprout_hf.storage import public_name, write_json
-from sprout_hf.stories.prompts import GUIDE_HELP, guided, mix_words, open_whole
+from sprout_hf.stories.prompts import DERIVE_HELP, GUIDE_HELP, guided, mix_words
+from sprout_hf.stories.reading import StoryOptions
 from sprout_hf.stories.rewards import StoryRewardOptions
 
-_PROMPT_POOL = 50_000  # the prompts of a round are drawn from this many at the start of the data
+_PROMPT_POOL = 50_000  # the prompts of a round are drawn from a sample of this many
 
 
 @dataclass
@@ -33,6 +37,8 @@ class PairOptions(StoryRewardOptions):
     mix_words: bool = option(False, "Draw each prompt's words from different stories.")
     columns: str | None = option(None, "Which columns to read, as in prompt=question,completion=answer.")
     guide: bool = option(False, GUIDE_HELP)
+    derive_instructions: bool | None = option(None, DERIVE_HELP)
+    reader_version: int = field(default=READER_VERSION, init=False)  # resumed `rounds` keep theirs
 
     def __post_init__(self) -> None:
         if self.num_prompts < 1 or self.num_samples < 2:
@@ -89,8 +95,12 @@ def make_pairs(
 
 
 def prompt_pool(prompts: str, options: PairOptions, seed: int) -> list[Prompt]:
-    corpus = open_whole(prompts, "prompts", "train", seed, options.columns, bool(options.named_rewards))
-    return list(map(as_prompt, islice(read_rows(corpus, "train"), _PROMPT_POOL)))
+    reading = StoryOptions(validation_fraction=0, columns=options.columns, keep_duplicates=False)
+    reading.derive_instructions, reading.reader_version = options.derive_instructions, options.reader_version
+    corpus = Corpus([prompts], "prompts", reading, seed=seed, splits=["train"], for_reward=bool(options.named_rewards))
+    rows = read_rows(corpus, "train")
+    drawn = islice(rows, _PROMPT_POOL) if options.reader_version == 1 else seeded_sample(rows, _PROMPT_POOL)
+    return list(map(as_prompt, drawn))
 
 
 def rewards_for(pool: list[Prompt], options: PairOptions) -> Rewards:

@@ -6,15 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sprout_hf.data.messages import message
-from sprout_hf.data.shapes import Purpose
-from sprout_hf.data.splits import Corpus
 from sprout_hf.engine.guiding import Required
 from sprout_hf.errors import SproutError
 from sprout_hf.evaluation.prompts import Prompt
 from sprout_hf.stories.format import parse_instruction, split_words
-from sprout_hf.stories.reading import StoryOptions
 
 GUIDE_HELP = "Steer the decoding to use the words and the sentence that are asked for."
+DERIVE_HELP = "Take plain texts for stories, and make prompts from them. By default only if they look like stories."
 
 
 def words_of(prompt: Prompt) -> list[str]:
@@ -36,14 +34,6 @@ def guided(prompts: Sequence[Prompt]) -> list[Prompt]:
     if not any(prompt.required for prompt in prompts):
         raise SproutError("--guide needs prompts with a line `Words: ...` or `Random sentence: ...`")
     return prompts
-
-
-def open_whole(
-    name: str, purpose: Purpose, split: str, seed: int = 0, columns: str | None = None, for_reward: bool = False
-) -> Corpus:
-    """A corpus that keeps the splits that it has, and makes no new one."""
-    options = StoryOptions(validation_fraction=0, columns=columns)
-    return Corpus([name], purpose, options, seed=seed, splits=[split], for_reward=for_reward)
 
 
 def mix_words(prompts: Sequence[Prompt], seed: int) -> list[Prompt]:

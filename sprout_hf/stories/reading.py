@@ -1,29 +1,35 @@
 """The story task for the reader: its files, its columns, and instructions for plain stories."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 from sprout_hf.assets import EXAMPLE_REQUEST, SAMPLE_PAIRS, SAMPLE_PROMPTS, SAMPLE_STORIES
 from sprout_hf.data.messages import as_content, check_exchange, message
 from sprout_hf.data.readers.textfile import TextFile
+from sprout_hf.data.recognition import Reading, refuse_lost_label
 from sprout_hf.data.records import Entry, Row, Unusable
 from sprout_hf.data.settings import ReadOptions
 from sprout_hf.data.shapes import TEXT, Purpose, Shape, read_prompt
 from sprout_hf.data.splits import Corpus
 from sprout_hf.data.task import HubFiles, Task
-from sprout_hf.data.values import Fields, as_text, is_blank
+from sprout_hf.data.values import Fields, as_text
 from sprout_hf.errors import SproutError
 from sprout_hf.options import option
 from sprout_hf.stories.derive import WORDS_PER_STORY, Deriver, WordSlots
-from sprout_hf.stories.files import read_stories
+from sprout_hf.stories.files import WholeFile, read_stories
 from sprout_hf.stories.format import FIELDS, STORY_TASK, asks_for_a_story, format_instruction
+
+_DERIVING_OPTIONS = ("sentence_rate", "draws", "drills", "swap_rate", "extra_fields_rate", "max_words")
+_STORY_PHRASES = re.compile(r"\A.{0,200}?\b(Once upon a time|One day|[Tt]here (was|lived) an?)\b", re.S)
 
 
 @dataclass
 class StoryOptions(ReadOptions):
     derive_instructions: bool | None = option(
-        None, "Make instructions for plain text. By default for stories, and not for a text column."
+        None, "Make instructions for plain text. By default for a file of stories, and not for a text column."
     )
     sentence_rate: float = option(0.5, "The share of derived instructions that ask for a sentence.")
     draws: int = option(1, "Derived instructions for each training story.")
@@ -41,6 +47,11 @@ class StoryOptions(ReadOptions):
             raise SproutError("--draws and --drills cannot be negative, and one of them must be at least 1")
         if self.max_words < WORDS_PER_STORY:
             raise SproutError(f"--max_words must be at least {WORDS_PER_STORY}, not {self.max_words}")
+
+    def for_other_data(self) -> Self:
+        other = super().for_other_data()
+        other.derive_instructions = False  # its rows are only compared with others
+        return other
 
     @property
     def task(self) -> Task:
@@ -115,14 +126,36 @@ class StoryTask(Task):
     def makes_prompts(self, shape: Shape) -> bool:
         return self._derives(by_default=shape is _STORIES)
 
-    def advice(self, shape: Shape, records: Sequence[Row], purpose: Purpose) -> str | None:
-        if purpose == "prompts" and shape is TEXT:
-            return "its texts are taken for stories, and prompts are derived from them"
-        instructed = any(not is_blank(record.get(key, "")) for record in records for key in FIELDS)
-        asked = self.options.derive_instructions is not None or purpose in ("text", "prompts")
-        if shape is not _STORIES or instructed or asked:
-            return None
-        return f'read as stories, each the answer to "{STORY_TASK}"; for plain text, pass --derive_instructions false'
+    def require_clear_use(self, readings: Mapping[str, Reading], purpose: Purpose) -> None:
+        """Text becomes a story only on evidence or on request, and loses no label on the way."""
+        options = self.options
+        asked = [name for name in _DERIVING_OPTIONS if getattr(options, name) != getattr(StoryOptions, name)]
+        texts = {name: reading for name, reading in readings.items() if reading.shape.kind == "text"}
+        derived = [own for own in texts.values() if self._derives(own.shape is _STORIES or purpose == "prompts")]
+        if asked and (purpose == "text" or not derived):
+            raise SproutError(f"--{asked[0]} is for instructions that are derived from stories, and this derives none")
+        if purpose == "prompts" and texts and not derived:
+            raise SproutError(f"{next(iter(texts))} has no prompts under --derive_instructions false")
+        if options.derive_instructions is not None or asked or purpose == "text":
+            return
+        for name, reading in texts.items():
+            refuse_lost_label(name, reading, (*self.columns, *self.aliases))
+        # A column named `story`, the original's headers and its separator are evidence enough.
+        unproven = {
+            name: [as_text(record.get("text") or record.get("story")) for record in reading.sample]
+            for name, reading in texts.items()
+            if (reading.shape is TEXT and purpose == "prompts")
+            or all(isinstance(own, WholeFile) for own in reading.sample)
+        }
+        found = [bool(_STORY_PHRASES.search(text)) for own in unproven.values() for text in own]
+        has_proven = any(reading.shape is _STORIES and name not in unproven for name, reading in texts.items())
+        if 3 * sum(found) < len(found) and not has_proven:
+            name = next(iter(unproven))
+            plain = "--columns prompt=text if it holds prompts" if texts[name].shape is TEXT else "false for plain text"
+            raise SproutError(
+                f"{name} does not look like stories; pass --derive_instructions true if it is, or {plain}. "
+                "Labelled text belongs in a table, read with --columns prompt=A,completion=B"
+            )
 
     def expander(self, purpose: Purpose, split: str, seed: int, texts: Iterable[str]) -> Callable[[Row], list[Row]]:
         options = self.options

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from sprout_hf.assets import NANO_FOLDERS, NEWEST_NANO, nano_path, nano_version
 from sprout_hf.data.cases import CASE
+from sprout_hf.data.settings import OLD_DEFAULTS
+from sprout_hf.data.splits import Corpus
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
 from sprout_hf.evaluation.prompts import Prompt, read_rows
@@ -24,7 +26,7 @@ from sprout_hf.runs.stage import train_stage
 from sprout_hf.storage import public_name, read_json, write_json
 from sprout_hf.stories.format import ask_for_stories
 from sprout_hf.stories.pairs import PairOptions, make_pairs, prompt_pool, rewards_for
-from sprout_hf.stories.prompts import open_whole
+from sprout_hf.stories.reading import StoryOptions
 from sprout_hf.stories.suite import EvaluationOptions, StorySuite
 from sprout_hf.trainers.configs import RecipeConfig
 
@@ -57,7 +59,9 @@ def run_rounds(
     elif not args.resume:
         raise SproutError(f"{folder} holds rounds; pass --resume to continue them, or choose another folder")
     else:
-        model_args = _as_it_began(model_args, read_json(folder / ROUNDS_FILE)["settings"]["model_name_or_path"])
+        recorded = OLD_DEFAULTS | read_json(folder / ROUNDS_FILE)["settings"]
+        model_args = _as_it_began(model_args, recorded["model_name_or_path"])
+        options.reader_version = recorded["reader_version"]
     placement = Placement(args.device_name or ("cpu" if args.use_cpu else None), model_args.dtype)  # type: ignore[arg-type]
     pool = prompt_pool(options.prompts, options, args.seed)
     rewards_for(pool, options)  # refused now, if at all
@@ -67,8 +71,10 @@ def run_rounds(
         num_prompts=options.num_eval_prompts,
         mix_words=options.mix_words,
         columns=options.columns,
+        derive_instructions=options.derive_instructions,
         **shared,
     )
+    evaluation.reader_version = options.reader_version
     for_stories = ask_for_stories([prompt.instruction for prompt in pool])
     suite = (StorySuite if for_stories else Suite)(evaluation, sampling, placement)
     if not options.eval_prompts and not suite.held_out:
@@ -101,7 +107,9 @@ def _record_settings(
     if options.named_rewards:
         settings["their columns"] = content_hash([own.case.as_columns()[CASE] for own in pool])
     if options.replay_dataset:
-        texts = read_rows(open_whole(options.replay_dataset, "text", "train"), "train")
+        reading = StoryOptions(validation_fraction=0, keep_duplicates=False)
+        reading.reader_version = options.reader_version
+        texts = read_rows(Corpus([options.replay_dataset], "text", reading, splits=["train"]), "train")
         settings["replay data"] = content_hash([row["text"] for row in islice(texts, _HASHED_TEXTS)])
     del settings["rounds"]
     settings = json.loads(json.dumps(settings))
@@ -129,7 +137,8 @@ def _run(
         if number and not ((trained / RUN_FILE).exists() and read_json(trained / RUN_FILE)["results"]):
             logger.info("\nRound %d of %d", number, options.rounds)
             if not (home / "pairs").exists():
-                own_options = PairOptions(**{field.name: getattr(options, field.name) for field in fields(PairOptions)})
+                given = {field.name: getattr(options, field.name) for field in fields(PairOptions) if field.init}
+                (own_options := PairOptions(**given)).reader_version = options.reader_version
                 inputs = (model, str(options.prompts), home / "pairs", own_options, suite.sampling, args.seed + number)
                 make_pairs(*inputs, placement=suite.placement)
             own = copy.copy(args)

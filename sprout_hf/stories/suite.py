@@ -1,6 +1,6 @@
 """Evaluate models on prompts for stories."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Literal
@@ -8,7 +8,6 @@ from typing import Literal
 from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.data.splits import Corpus
 from sprout_hf.engine.sampler import Sampling
-from sprout_hf.errors import SproutError
 from sprout_hf.evaluation.prompts import Answer, Prompt, as_prompt
 from sprout_hf.evaluation.suite import Suite, SuiteOptions
 from sprout_hf.loading.devices import Placement
@@ -16,7 +15,7 @@ from sprout_hf.options import option
 from sprout_hf.storage import Json
 from sprout_hf.stories.format import ask_for_stories
 from sprout_hf.stories.metrics import InstructionFollowing, StoryQuality
-from sprout_hf.stories.prompts import GUIDE_HELP, guided, mix_words, sentence_of, words_of
+from sprout_hf.stories.prompts import DERIVE_HELP, GUIDE_HELP, guided, mix_words, sentence_of, words_of
 from sprout_hf.stories.reading import StoryOptions
 from sprout_hf.stories.report import LAYOUT
 from sprout_hf.stories.rewards import StoryRewardOptions
@@ -24,7 +23,7 @@ from sprout_hf.stories.scoring import score_story
 
 STORY_FLAGS = ("protocol", "mix_words", "sentence_rate", "extra_fields_rate", "guide")
 _ORIGINAL_PROMPTS = 20
-_TELLING_RECORDS = 50
+_SAMPLED_RECORDS = 200
 
 
 @dataclass
@@ -36,10 +35,14 @@ class EvaluationOptions(StoryRewardOptions, SuiteOptions):
     sentence_rate: float = option(0.5, "The share of derived prompts that ask for a sentence.")
     extra_fields_rate: float = option(0.0, "The share of derived prompts with a rough Summary and more Features.")
     guide: bool = option(False, GUIDE_HELP)
+    derive_instructions: bool | None = option(None, DERIVE_HELP)
 
     def reading(self) -> StoryOptions:
         rates = (self.sentence_rate, self.extra_fields_rate)
-        return StoryOptions(validation_fraction=0, sentence_rate=rates[0], extra_fields_rate=rates[1])
+        derives = True if self.stories and not self.prompts else self.derive_instructions
+        return StoryOptions(
+            validation_fraction=0, sentence_rate=rates[0], extra_fields_rate=rates[1], derive_instructions=derives
+        )
 
     @property
     def source(self) -> str:
@@ -47,12 +50,7 @@ class EvaluationOptions(StoryRewardOptions, SuiteOptions):
 
     def is_for_stories(self) -> bool:
         corpus = self.open_prompts(self.source, keep_duplicates=True)
-        for name, reading in corpus.shapes.items():
-            if reading.advice:  # a text with a label
-                raise SproutError(
-                    f"{name} has no prompts; to score its labels, pass --columns prompt=text,completion=label"
-                )
-        examples = corpus.examples("validation" if corpus.sources["validation"] else "train", _TELLING_RECORDS)
+        examples = corpus.examples("validation" if corpus.sources["validation"] else "train", _SAMPLED_RECORDS)
         return ask_for_stories([as_prompt(example.row).instruction for example in examples])
 
 
@@ -70,7 +68,10 @@ class StorySuite(Suite):
     def open(self) -> tuple[str, Corpus]:
         return self.options.source, self.options.open_prompts(self.options.source, keep_duplicates=False)
 
-    def choose(self, prompts: Iterable[Prompt]) -> list[Prompt]:
+    def has_long_answers(self, prompts: list[Prompt]) -> bool:
+        return True
+
+    def choose(self, prompts: list[Prompt]) -> list[Prompt]:
         if self.options.protocol == "original":
             return list(islice((own for own in prompts if words_of(own) and sentence_of(own)), _ORIGINAL_PROMPTS))
         return super().choose(prompts)

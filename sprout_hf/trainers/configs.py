@@ -44,7 +44,7 @@ _POSITIVE = (
 _NOT_NEGATIVE = ("weight_decay", "warmup_steps", "replay_weight", "dataloader_num_workers")
 _BELOW = {"seed": 2**32, "data_seed": 2**32, "adam_beta1": 1, "adam_beta2": 1, "label_smoothing_factor": 1}
 _FITTED_TO_THE_DATA = {
-    **dict.fromkeys(("learning_rate", "num_train_epochs"), float),
+    **dict.fromkeys(("learning_rate", "num_train_epochs", "desirable_weight", "undesirable_weight"), float),
     **dict.fromkeys(("per_device_train_batch_size", "max_completion_length"), int),
 }
 _CHOICES = {
@@ -68,6 +68,7 @@ class Origin:
     began: str = field(default_factory=lambda: datetime.now().isoformat(timespec="seconds"))
     version_1: bool = False
     nano: int | None = None
+    settings: Json = field(default_factory=dict)  # as it recorded them; empty for a run that begins now
 
     def model(self, name: str) -> str:
         """`name`, or for the embedded model its folder, where the newest stands for the one that the run began on."""
@@ -119,6 +120,7 @@ class RecipeConfig(TrainingArguments):
     )
     save_total_limit: int | None = option(2, "How many of the newest checkpoints to keep, besides the best.")
     hub_strategy: str = option("checkpoint", "What --push_to_hub sends besides the final model.")
+    hub_private_repo: bool | None = option(True, "The repository of --push_to_hub is private. false makes it public.")
     disable_tqdm: bool | None = option(False, "Show no progress bar for training.")
     bf16: bool | None = option(None, "Mixed precision in bfloat16. By default on a GPU that has it.")  # type: ignore[assignment]
     replay_rows: int = option(1, "Context-sized windows of --replay_dataset in each update.")
@@ -141,6 +143,8 @@ class RecipeConfig(TrainingArguments):
                 self._unset[name] = vars(self)[name] = kind(value)
         self._validate()
         self.origin = Origin()
+        self.base_eos_token_id: int | None = None  # trained after each answer, where `load_policy` sees a need
+        self.hub_private_repo = self.hub_private_repo is not False  # to the Hub, None means public
         self.license = "-".join(self.license.lower().split())  # the Hub's spelling
         self.output_dir = str(Path(self.output_dir or self._new_output_dir()).expanduser())
         self._fit_the_device()
@@ -245,6 +249,10 @@ class RecipeConfig(TrainingArguments):
         return None
 
     @property
+    def trains_every_answer(self) -> bool:
+        return False
+
+    @property
     def rows_per_update(self) -> int:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
 
@@ -258,7 +266,9 @@ class RecipeConfig(TrainingArguments):
         names = {*_MAIN_SETTINGS, *self.own_settings}
         values = {field.name: getattr(self, field.name) for field in fields(self) if field.name in names}
         plain = {name: getattr(value, "value", value) for name, value in values.items()}
-        return {"batch_size": self.rows_per_update} | plain | self.rare_settings()
+        resolved = {"batch_size": self.rows_per_update, "base_eos_token_id": self.base_eos_token_id}
+        resolved |= {"assistant_only_loss": self.trains_every_answer} if "assistant_only_loss" in plain else {}
+        return plain | resolved | self.rare_settings()
 
     def rare_settings(self) -> Json:
         """Those of `result_settings` that it has only where they are set."""

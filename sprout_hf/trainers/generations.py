@@ -19,6 +19,8 @@ from sprout_hf.data.records import Message
 from sprout_hf.trainers.parts import Batch
 from sprout_hf.trainers.schedule import Metrics
 
+ROLLOUTS_FILE = "rollouts_{rank}.safetensors"
+
 
 @dataclass(frozen=True)
 class Group:
@@ -64,7 +66,7 @@ class Generation:
 
     @classmethod
     def load(cls, checkpoint: Path, rank: int, device: torch.device) -> Self:
-        if not _path(checkpoint, rank).exists():  # one of TRL's
+        if not _path(checkpoint, rank).exists():  # one of TRL's, or one from the Hub
             return cls()
         batches: dict[int, Batch] = defaultdict(dict)
         with safe_open(_path(checkpoint, rank), "pt") as file:
@@ -99,4 +101,4 @@ def means_of(lines: Iterable[Metrics]) -> Metrics:
 
 
 def _path(checkpoint: Path, rank: int) -> Path:
-    return checkpoint / f"rollouts_{rank}.safetensors"
+    return checkpoint / ROLLOUTS_FILE.format(rank=rank)

@@ -19,7 +19,7 @@ from sprout_hf.data.cases import CASE
 from sprout_hf.data.records import Row
 from sprout_hf.errors import SproutError
 from sprout_hf.guest import own_torch_randomness
-from sprout_hf.loading.models import answer_ends, count_embeddings
+from sprout_hf.loading.models import count_embeddings
 from sprout_hf.overriding import overriding
 from sprout_hf.trainers.base import Given, SproutTrainer, data_seed
 from sprout_hf.trainers.generations import EpochSeeded, Generation, Group, means_of
@@ -63,8 +63,7 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
         )
         if isinstance(rows, Dataset) and len(rows) < prompts:
             raise SproutError(f"a step takes {prompts} prompts and the data has {len(rows)}; lower the batch size")
-        ends = lambda: answer_ends(self.model, self._tokenizer)  # noqa: E731
-        given["reward_funcs"] = recipe_rewards(args, given.get("reward_funcs"), rows, ends)
+        given["reward_funcs"] = recipe_rewards(args, given.get("reward_funcs"), rows, self)
         yield
         if isinstance(self.ref_model, PreTrainedModel) and not self.is_fsdp_enabled:
             # TRL loaded it again by its name, which is the base's if an adapter was merged into it.
@@ -160,7 +159,7 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         super()._save_checkpoint(model, trial)
-        if self.as_recipe:
+        if self.as_recipe and not self.args.push_to_hub:  # outside a `Run`, `Trainer` would upload these prompts
             self.generation.save(self.args.folder / f"checkpoint-{self.state.global_step}", self.args.process_index)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:

@@ -39,9 +39,27 @@ class SproutKTOTrainer(AgainstReference, KTOTrainer):
     def setting_up(self, args: KTORecipeConfig, given: Given) -> Iterator[None]:  # type: ignore[override]
         with super().setting_up(args, given):
             yield
+        self._balance_labels(args)
         if isinstance(self.data_collator, DataCollatorForUnpairedPreference):
             # A prompt with its neighbour's answer may be longer than either row.
             self.data_collator.max_length = row_limit(self._context, args.max_length)
+
+    def _balance_labels(self, args: KTORecipeConfig) -> None:
+        """Weigh the desirable rows so that neither label outweighs the other, unless the user has set a weight."""
+        if not isinstance(self.train_dataset, Dataset):
+            return
+        desirable = sum(self.train_dataset["label"])
+        undesirable = len(self.train_dataset) - desirable
+        if not desirable or not undesirable:
+            logger.warning("Note: every row is labelled %s; KTO learns best from both.", str(bool(desirable)).lower())
+        elif args.is_unset("desirable_weight") and args.is_unset("undesirable_weight"):
+            is_balanced = 0.9 * _BALANCE[0] <= desirable / undesirable <= 1.1 * _BALANCE[1]
+            weight = args.origin.settings.get("desirable_weight", 1.0 if is_balanced else undesirable / desirable)
+            self.desirable_weight = args.desirable_weight = weight
+            if weight != 1:
+                logger.info(
+                    "%d rows are labelled true and %d false, so a true one weighs %.3g.", desirable, undesirable, weight
+                )
 
     def _prepare_dataset(
         self,
@@ -53,8 +71,6 @@ class SproutKTOTrainer(AgainstReference, KTOTrainer):
         if not self.tokenizes(args, dataset):
             return super()._prepare_dataset(dataset, processing_class, args, dataset_name)
         tokens = self.tokenizing(args, processing_class)(dataset, training=dataset_name == "train")
-        if dataset_name == "train":
-            _note_imbalance(sum(tokens["label"]), len(tokens), args)
         # Validation too, or the neighbour would be the other side of the same pair.
         tokens = tokens.shuffle(seed=args.seed if args.data_seed is None else args.data_seed)
         if not self.calculate_KL:
@@ -78,16 +94,3 @@ class SproutKTOTrainer(AgainstReference, KTOTrainer):
 
 def _neighbours(completions: list[list[int]]) -> dict[str, list[list[int]]]:
     return {"KL_completion_ids": completions[-1:] + completions[:-1]}
-
-
-def _note_imbalance(desirable: int, rows: int, args: KTOConfig) -> None:
-    undesirable = rows - desirable
-    if not desirable or not undesirable:
-        logger.warning("Note: every row is labelled %s; KTO learns best from both.", str(bool(desirable)).lower())
-        return
-    ratio = desirable * args.desirable_weight / (undesirable * args.undesirable_weight)
-    if not 0.9 * _BALANCE[0] <= ratio <= 1.1 * _BALANCE[1]:
-        logger.warning(
-            "Note: %d rows are labelled true and %d false; --desirable_weight %.3g would balance them.",
-            *(desirable, undesirable, args.desirable_weight / ratio),
-        )

@@ -24,7 +24,9 @@ class SFTRecipeConfig(RecipeConfig, SFTConfig):
     per_device_train_batch_size: int = option(
         Default(16), "Rows in each update, for each process and accumulation step. A small file gets fewer."
     )
-    assistant_only_loss: bool = option(False, "Train on every assistant turn of a conversation, not only the last.")
+    assistant_only_loss: bool | None = option(  # type: ignore[assignment]
+        None, "Train every answer of a conversation, which is the default. false trains only the last."
+    )
 
     def __post_init__(self) -> None:
         if self.dataset_kwargs:  # they are for TRL's preparation
@@ -32,6 +34,13 @@ class SFTRecipeConfig(RecipeConfig, SFTConfig):
         super().__post_init__()
         if self.token_weigher and (self.packing or self.label_smoothing_factor):
             raise SproutError("token weights cannot be used with --packing or --label_smoothing_factor")
+
+    @property
+    def trains_every_answer(self) -> bool:
+        if self.assistant_only_loss is not None:
+            return self.assistant_only_loss
+        is_ours_to_choose = self.completion_only_loss is None and self.dataset_preparation == "sprout"
+        return self.origin.settings.get("assistant_only_loss", is_ours_to_choose and self.purpose == "supervised")
 
 
 @dataclass
@@ -102,6 +111,8 @@ class KTORecipeConfig(RecipeConfig, KTOConfig):
 
     learning_rate: float = option(5e-5, "The peak learning rate.")
     num_train_epochs: float = option(1.0, "Passes over the rows.")
+    desirable_weight: float = option(Default(1), "The weight of rows labelled true. By default it balances the labels.")
+    undesirable_weight: float = option(Default(1), "The weight of rows labelled false.")
     train_sampling_strategy: str = option("sequential", "The rows are shuffled once: each is matched with a neighbour.")
     precompute_ref_log_probs: bool | None = option(  # type: ignore[assignment]
         None, "Score the rows once, and keep no reference model. By default wherever that is possible."

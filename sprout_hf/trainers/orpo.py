@@ -7,13 +7,14 @@ from typing import cast
 
 from datasets import Dataset
 
+from sprout_hf.errors import SproutError
 from sprout_hf.overriding import overriding
 from sprout_hf.trainers.base import Given, SproutTrainer
 from sprout_hf.trainers.experimental import ORPOTrainer
 from sprout_hf.trainers.methods import ORPORecipeConfig
 from sprout_hf.trainers.parts import Batch
 from sprout_hf.trainers.schedule import Metrics
-from sprout_hf.trainers.speed import fused_concatenated_forward
+from sprout_hf.trainers.speed import fused_concatenated_forward, overrides_orpo
 
 
 class SproutORPOTrainer(SproutTrainer, ORPOTrainer):
@@ -24,9 +25,13 @@ class SproutORPOTrainer(SproutTrainer, ORPOTrainer):
 
     def __init__(self, *positional: object, **keywords: object) -> None:
         super().__init__(*positional, **keywords)
-        if self.as_recipe:
-            answer_only = self.args.completion_only_loss
-            self.concatenated_forward = partial(fused_concatenated_forward, self, answer_only=answer_only)  # type: ignore[assignment]
+        if self.as_recipe and self.args.completion_only_loss:
+            if overrides_orpo(type(self)):
+                raise SproutError(
+                    f"{type(self).__name__} has its own forward pass, which decides what the likelihood covers; "
+                    "pass --completion_only_loss false"
+                )
+            self.concatenated_forward = partial(fused_concatenated_forward, self, answer_only=True)  # type: ignore[assignment]
 
     @contextmanager
     def setting_up(self, args: ORPORecipeConfig, given: Given) -> Iterator[None]:  # type: ignore[override]

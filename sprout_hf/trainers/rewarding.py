@@ -1,28 +1,38 @@
 """A recipe's rewards, as TRL calls them."""
 
-from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from itertools import islice
+from typing import cast
 
 from datasets import Dataset, IterableDataset
 from torch import nn
 
 from sprout_hf.data.cases import CASE, SOURCE, Case
+from sprout_hf.data.chat import ChatFormat
 from sprout_hf.data.messages import message
 from sprout_hf.data.records import Message, Row
+from sprout_hf.data.samples import seeded_sample
 from sprout_hf.data.shapes import ANSWERS
+from sprout_hf.loading.models import CausalLM, answer_ends
 from sprout_hf.rewards.calling import Attempt, Reward, Values
+from sprout_hf.rewards.options import with_distinct_names
 from sprout_hf.trainers.methods import GRPORecipeConfig
+from sprout_hf.trainers.stock_grpo import GRPOTrainer
 
-_TELLING_ROWS = 50
+_SAMPLED_ROWS = 200
 
 
 def recipe_rewards(
-    args: GRPORecipeConfig, given: object, rows: Dataset | IterableDataset | None, ends: Callable[[], Collection[int]]
+    args: GRPORecipeConfig, given: object, rows: Dataset | IterableDataset | None, trainer: GRPOTrainer
 ) -> list:
     """The trainer's `reward_funcs`: those that it was `given`, then those that the flags name."""
     own = [*(given if isinstance(given, list) else [given]), args.reward_model_name_or_path]
-    head, rewards = list(islice(rows or [], _TELLING_ROWS)), [function for function in own if function]
+    rewards = [function for function in own if function]
+    if isinstance(rows, Dataset):
+        head = list(rows.select(seeded_sample(range(len(rows)), _SAMPLED_ROWS)))
+    else:  # a stream has no end to sample up to
+        head = list(islice(rows or [], _SAMPLED_ROWS))
     first = case_of(head[0]) if head else Case()
     named = args.named_rewards or (head and not rewards)
     loaded = (
@@ -30,7 +40,8 @@ def recipe_rewards(
     )
     rewards = [own if isinstance(own, str | nn.Module) else args.as_reward(own, first) for own in rewards] + loaded
     args.weights_for(len(rewards))
-    return [_InTRLsForm(own, ends) if isinstance(own, Reward) else own for own in rewards]
+    with_distinct_names([own for own in rewards if isinstance(own, Reward)])
+    return [_InTRLsForm(own, trainer) if isinstance(own, Reward) else own for own in rewards]
 
 
 def case_of(row: Row) -> Case:
@@ -43,17 +54,19 @@ def case_of(row: Row) -> Case:
 
 
 class _InTRLsForm:
-    def __init__(self, reward: Reward, ends: Callable[[], Collection[int]]) -> None:
-        self.__name__, self._reward, self._ends = reward.name, reward, ends
+    def __init__(self, reward: Reward, trainer: GRPOTrainer) -> None:
+        self.__name__, self._reward, self._trainer = reward.name, reward, trainer
 
     def __call__(self, prompts: list, completions: list, completion_ids: list[list[int]], **others: object) -> Values:
         columns = {name: values for name, values in others.items() if isinstance(values, list)}
-        attempts, ends = [], self._ends()
+        trainer, attempts = self._trainer, []
+        ends, chat = answer_ends(cast(CausalLM, trainer.model), trainer._tokenizer), ChatFormat(trainer._tokenizer)
         for index, (prompt, completion, ids) in enumerate(zip(prompts, completions, completion_ids, strict=True)):
-            case = case_of({"prompt": prompt} | {name: values[index] for name, values in columns.items()})
-            attempts.append(
-                Attempt(_messages(prompt, "user"), _messages(completion, "assistant"), ids, ids[-1] in ends, case)
-            )
+            row = {"prompt": prompt} | {name: values[index] for name, values in columns.items()}
+            settings = cast(dict, trainer.chat_template_kwargs) | (row.get("chat_template_kwargs") or {})
+            whole = partial(chat.with_reasoning, prompt, row | {"chat_template_kwargs": settings}, ids)
+            turns = _messages(prompt, "user"), _messages(completion, "assistant")
+            attempts.append(Attempt(*turns, ids, ids[-1] in ends, case_of(row), whole))
         return self._reward(attempts, {name: value for name, value in others.items() if name not in columns})
 
 

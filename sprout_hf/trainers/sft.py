@@ -24,11 +24,11 @@ class SproutSFTTrainer(SproutTrainer, SFTTrainer):
 
     @contextmanager
     def setting_up(self, args: RecipeConfig, given: Given) -> Iterator[None]:
-        self._every_turn = getattr(args, "assistant_only_loss", False)
+        self._assistant_only_loss = getattr(args, "assistant_only_loss", None)
         own = self.tokenizes(args, given.get("train_dataset")) and not given.get("formatting_func")
         args.remove_unused_columns &= not own  # the token weights are a column
         # TRL would look in the template for a mask that the package makes without it.
-        with overriding(args, assistant_only_loss=self._every_turn and not own):
+        with overriding(args, assistant_only_loss=bool(self._assistant_only_loss) and not own):
             yield
 
     def _prepare_dataset(
@@ -42,7 +42,7 @@ class SproutSFTTrainer(SproutTrainer, SFTTrainer):
     ) -> Dataset:
         if formatting_func or not self.tokenizes(args, dataset):
             return super()._prepare_dataset(dataset, processing_class, args, packing, formatting_func, dataset_name)
-        with overriding(args, assistant_only_loss=self._every_turn):
+        with overriding(args, assistant_only_loss=self._assistant_only_loss):
             tokenizing = self.tokenizing(args, processing_class)
         tokens = tokenizing(dataset, training=dataset_name == "train")
         if packing:

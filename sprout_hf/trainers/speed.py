@@ -77,7 +77,8 @@ def attach_seam(trainer: Any, micro_batch_tokens: int | None, even_if_uncovered:
             return
     if family == "ORPOTrainer":  # it alone asks its model for logits
         add_fused_lm_head(without_peft(trainer.model), outputs=("log_probs", *metrics))
-        trainer.concatenated_forward = partial(fused_concatenated_forward, trainer)
+        if not overrides_orpo(trainer):
+            trainer.concatenated_forward = partial(fused_concatenated_forward, trainer)
     if getattr(type(trainer), "_compute_loss", None) is DPOTrainer._compute_loss:
         trainer._compute_loss = partial(_dpo_loss_with_ties, trainer)
     if type(trainer).compute_loss is SFTTrainer.compute_loss and not trainer.args.fp16:  # fp16 scales the loss first
@@ -114,6 +115,7 @@ def _uncovered(trainer: Any) -> str | None:
         "a model on several devices": len({parameter.device for parameter in model.parameters()}) > 1,
         "DataParallel": args.n_gpu > 1,
         "model_init": trainer.model_init,
+        "an ORPO trainer with its own forward pass": isinstance(trainer, ORPOTrainer) and overrides_orpo(trainer),
         "reentrant checkpointing": args.activation_checkpointing
         and (args.activation_checkpointing_kwargs or {}).get("use_reentrant"),
         "adapters other than plain LoRA": not all(
@@ -128,6 +130,13 @@ def _uncovered(trainer: Any) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None) or next(
         filter(None, map(unsupported, models)), None
     )
+
+
+def overrides_orpo(trainer: object) -> bool:
+    """Whether the user has replaced a method that `fused_concatenated_forward` would pass over."""
+    names = ("concatenated_forward", "get_batch_logps")
+    methods = ((getattr(trainer, name), getattr(ORPOTrainer, name)) for name in names)
+    return any(getattr(method, "__func__", method) is not trls for method, trls in methods)
 
 
 def fused_concatenated_forward(

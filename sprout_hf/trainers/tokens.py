@@ -81,7 +81,7 @@ class Tokenizing:
     def __init__(self, args: RecipeConfig, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
         self.args, self.limit = args, row_limit(context_of(config), args.max_length)
         splits_rows = getattr(args, "packing", False) and getattr(args, "packing_strategy", None) != "bfd"
-        every_turn = getattr(args, "assistant_only_loss", False)
+        every_turn = args.trains_every_answer
         self.encoder = (Version1Encoder if args.origin.version_1 else Encoder)(
             tokenizer,
             2**62 if splits_rows else self.limit,
@@ -91,6 +91,7 @@ class Tokenizing:
             whole_rows=args.method == "sft" and getattr(args, "completion_only_loss", None) is False and not every_turn,
             date=args.origin.date,
             embeddings=config.get_text_config().vocab_size,
+            final_token=args.base_eos_token_id,
         )
 
     def sequences(self, examples: Iterable[Example], training: bool, plain_text: bool = False) -> Iterator[Sequences]:
@@ -124,7 +125,7 @@ class Tokenizing:
         if tokens is not None and key == self._key(rows, training, plain_text):
             return tokens
         options = ReadOptions(validation_fraction=0, keep_duplicates=True, columns=text_column(self.args, rows))
-        options.as_version_1 = self.args.origin.version_1
+        options.resume(self.args.origin.settings).as_version_1 = self.args.origin.version_1
         purpose = "text" if plain_text else self.args.purpose
         corpus = Corpus(
             [dataset_source(rows, "the dataset")], purpose, options, self.encoder, workers=workers(self.args)
@@ -141,7 +142,15 @@ class Tokenizing:
     @property
     def rules(self) -> tuple[object, ...]:
         own = self.encoder
-        return own.max_length, own.every_turn, own.weigher, own.truncation, own.whole_rows, own.embeddings
+        return (
+            own.max_length,
+            own.every_turn,
+            own.weigher,
+            own.truncation,
+            own.whole_rows,
+            own.embeddings,
+            own.final_token,
+        )
 
     def _key(self, rows: Dataset, training: bool, plain_text: bool) -> object:
         tokenizer = self.encoder.tokenizer

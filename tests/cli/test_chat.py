@@ -1,5 +1,6 @@
 import io
 
+import pytest
 from helpers import assistant, greedy_answer, sprout, user
 from transformers import AutoModelForCausalLM
 
@@ -13,14 +14,16 @@ def chat(monkeypatch, capsys, model, lines, **flags):
 
 def test_each_answer_follows_the_conversation_so_far(tuned, tokenizer, monkeypatch, capsys):
     lines = ["Hello", "Stop <|end|>", "", "More?", "/new", "More?", "/exit", "Unread"]
-    output = chat(monkeypatch, capsys, tuned, lines, system="Be kind.", max_new_tokens=20)
+    with pytest.raises(SystemExit, match="2"):
+        chat(monkeypatch, capsys, tuned, lines, system="Be kind.", max_new_tokens=20)
+    output = capsys.readouterr()
     model, system = AutoModelForCausalLM.from_pretrained(tuned), {"role": "system", "content": "Be kind."}
     first = greedy_answer(model, tokenizer, [system, user("Hello")])
     later = ([system, user("Hello"), assistant(first), user("More?")], [system, user("More?")])
     answers = [first, *(greedy_answer(model, tokenizer, own) for own in later)]
     assert output.out == "".join(f"{own}\n" for own in answers)
-    (refusal,) = (line for line in output.err.splitlines() if "cut off" not in line)
-    assert "<|end|>" in refusal
+    refusal, last = (line for line in output.err.splitlines() if "cut off" not in line)
+    assert "<|end|>" in refusal and "1 of the messages" in last
 
 
 def test_a_full_context_forgets_the_oldest_turns(tiny, monkeypatch, capsys):

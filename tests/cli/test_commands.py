@@ -104,3 +104,10 @@ def test_the_embedded_model_is_small_stored_in_half_and_loaded_in_full(version):
 @pytest.mark.parametrize("version", [1, 2])
 def test_the_embedded_model_carries_todays_code(name, version):
     assert Path(nano_path(version), name).read_text() == (ROOT / "sprout_hf/model" / name).read_text()
+
+
+def test_a_negated_switch_says_that_it_turns_something_off(capsys):
+    with pytest.raises(SystemExit):
+        sprout("sft", "--help")
+    text = " ".join(capsys.readouterr().out.split())
+    assert all(f"--no_{name} Turn --{name} off." in text for name in ("eval_on_start", "master_weights"))

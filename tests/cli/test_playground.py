@@ -7,6 +7,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import httpx
 import pytest
 from helpers import assistant, greedy_answer, losses, read_jsonl, sprout, user
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -124,3 +125,18 @@ def test_the_switch_guides_both_answers(page):
     for side in "AB":
         expect(page.locator(f"#answer-{side} .answer")).to_contain_text("Zanzibar", ignore_case=True, timeout=60_000)
     expect(page.get_by_role("button", name="A is better")).to_be_enabled(timeout=60_000)
+
+
+def test_the_page_takes_no_uploads_and_nothing_from_other_sites(tiny, monkeypatch):
+    pytest.importorskip("gradio")
+    from sprout_hf.playground.page import Page
+
+    monkeypatch.setenv("GRADIO_TEMP_DIR", str(Path("uploads").resolve()))
+    served = Page({"tiny": Contender(str(tiny), Placement())}, Sampling(), Votes(Path("votes.jsonl")))
+    with httpx.Client(base_url=(address := served.serve(None)), trust_env=False) as http:
+        own, other = ({"Origin": origin} for origin in (address.rstrip("/"), "http://other.example"))
+        uploads = [http.post("/gradio_api/upload", files={"files": b"x"}, headers=sent) for sent in ({}, own, other)]
+        pages = [http.get("/config", headers=sent) for sent in (own, other, {"Sec-Fetch-Site": "cross-site"})]
+    served.blocks.close(verbose=False)
+    assert [reply.status_code for reply in uploads + pages] == [403, 403, 403, 200, 403, 403]
+    assert not [path for path in Path("uploads").rglob("*") if path.is_file()]

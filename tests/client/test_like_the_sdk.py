@@ -87,3 +87,11 @@ def test_gspo_clips_the_geometric_mean_of_the_ratios(trainer, shift):
     loss = trainer.forward_backward([datum], "gspo").result().metrics["loss:sum"]
     assert loss == pytest.approx(-4 * min(2.718282**shift, 1.2), rel=1e-4)
     assert (trainer.optim_step(client.AdamParams()).result().metrics["grad_norm"] == 0) == (shift == 1)
+
+
+def test_a_step_is_never_taken_on_part_of_its_gradient(trainer):
+    before = trainer.forward_backward(DATA, "cross_entropy").result().metrics
+    trainer.forward_backward([client.Datum(DATA[0].model_input, {"target_tokens": [1]})], "cross_entropy")
+    with pytest.raises(SproutError, match="no step was taken"):
+        trainer.optim_step(client.AdamParams()).result()
+    assert trainer.forward(DATA, "cross_entropy").result().metrics == before

@@ -272,3 +272,14 @@ def test_sdk_0_15(server, tiny):
     variables = {"TINKER_BASE_URL": server.url, "TINKER_API_KEY": "tml-any"}
     script = Path(__file__).with_name("old_sdk.py")
     subprocess.run([python, script, "sprout-nano"], env=os.environ | variables, check=True, timeout=120)
+
+
+@pytest.mark.parametrize("fault", ["a long row", "several targets"])
+def test_no_step_follows_a_failed_backward_pass(service, tiny, fault):
+    trainer, data = service.create_lora_training_client(str(tiny), rank=2).result(), data_for(tinker)
+    wide = tinker.Datum(data[1].model_input, {"target_tokens": torch.zeros(3, 9, dtype=torch.long)})
+    before = trainer.forward_backward(data, "cross_entropy").result().metrics
+    trainer.forward_backward(data_for(tinker, [300]) if fault == "a long row" else [wide], "cross_entropy")
+    with pytest.raises(tinker.TinkerError, match="no step was taken"):
+        trainer.optim_step(tinker.AdamParams(**ADAM)).result(timeout=20)
+    assert trainer.forward(data, "cross_entropy").result().metrics == before

@@ -301,5 +301,7 @@ def test_a_flag_picks_a_folders_configuration():
 
 def test_plain_text_becomes_a_story_only_with_a_word():
     Path("a.txt").write_text("Water the ferns on Monday.")
-    assert "--derive_instructions false" in notes("a.txt") and not notes("a.txt", derive_instructions=False)
+    with pytest.raises(SproutError, match="--derive_instructions"):
+        read("a.txt")
+    assert not notes("a.txt", derive_instructions=False)
     assert read("a.md", "# Ferns\n\n    water()\n")[0] == [{"text": "# Ferns\n\n    water()"}]

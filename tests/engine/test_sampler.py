@@ -68,3 +68,17 @@ def test_the_fused_step_gives_the_models_own_probabilities(kind, packed, monkeyp
         logprobs = model(torch.tensor([prompt + own.tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
         assert own.logprobs == pytest.approx(logprobs[range(12), own.tokens].tolist(), abs=1e-4)
     assert len(steps) == 11
+
+
+def test_long_rope_equals_stock_generate_around_its_boundary():
+    torch.manual_seed(0)
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "initializer_range": 0.3, "pad_token_id": 0, "eos_token_id": None}
+    lengths = {"max_position_embeddings": 64, "original_max_position_embeddings": 16}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("phi3", rope_parameters=rope, **sizes, **lengths))
+    prompts = [list(range(1, length)) for length in range(8, 22)]
+    written = sample(model.eval(), prompts, [0] * len(prompts), Sampling(temperature=0, max_new_tokens=8), ())
+    for prompt, completion in zip(prompts, written, strict=True):
+        stock = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=8)
+        assert completion.tokens == stock[0, len(prompt) :].tolist()

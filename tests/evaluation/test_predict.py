@@ -3,6 +3,7 @@ import datetime
 import json
 from pathlib import Path
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -58,7 +59,7 @@ def test_values_keep_their_types(labeller):
         json.dumps({"messages": [user("The rose 1"), assistant("?")]}),
         json.dumps({"prompt": "The rose 1", "completion": ""}),
         json.dumps({"chosen": [user("The rose 1"), assistant("a")], "rejected": [user("The rose 1"), assistant("b")]}),
-        "The rose 1\n\nThe rose 5\n",
+        "The rose 1\nThe rose 5\n\n",
     ],
 )
 def test_a_rows_own_answer_is_no_part_of_its_prompt(labeller, text):
@@ -97,11 +98,11 @@ def test_a_stopped_job_goes_on_to_the_same_file(tiny, labeller, refused, monkeyp
     sprout(*words, out="whole.csv", **flags)
     write_answers, firsts = predicting.write_answers, []
 
-    def interrupted(*args, first, bar):
-        firsts.append(first)
+    def interrupted(*args, numbers, bar):
+        firsts.append(numbers[0])
         if firsts == [0, 16]:
             raise KeyboardInterrupt
-        return write_answers(*args, first=first, bar=bar)
+        return write_answers(*args, numbers=numbers, bar=bar)
 
     monkeypatch.setattr(predicting, "write_answers", interrupted)
     with pytest.raises(SystemExit):
@@ -137,3 +138,53 @@ def test_what_is_refused_changes_nothing(tiny, refused, flags, cause):
     before, flags = snapshot(), {"columns": "prompt=ticket", "out": "out.csv"} | flags
     assert cause in refused("predict", tiny, "in.csv", **{name: own for name, own in flags.items() if own})
     assert snapshot() == before
+
+
+@pytest.mark.parametrize(("choices", "nearest"), [(["animal,", "plant"], "animal"), ("animal,Plant", "plant")])
+def test_choices_that_the_model_was_not_trained_on_are_refused(labeller, refused, choices, nearest):
+    data = labeller.with_name("data.csv")
+    assert refused("predict", labeller, data, out="out.csv", choices=choices).endswith(f"nearest label is {nearest!r}")
+
+
+def test_stray_quotes_and_blank_rows_keep_their_cells_and_places(labeller):
+    Path("in.csv").write_text('ID,Thing,Note\n1,"The" cat 0,"a, ""b"""\n\n,,\n4,"So, a" rose,c\n5,The rose 1,\n\n')
+    sprout("predict", labeller, "in.csv", out="out.csv")
+    _, *rows = read_csv("out.csv")
+    blank = ["", "", ""]
+    expected = [["1", '"The" cat 0', 'a, "b"'], blank, blank, ["4", '"So, a" rose', "c"], ["5", "The rose 1", ""]]
+    assert [row[:3] for row in rows] == expected and [bool(row[3]) for row in rows] == [True, False, False, True, True]
+    Path("in.txt").write_text("The cat 0\n\nThe rose 1\n")
+    Path("in.jsonl").write_text('{"prompt": "The cat 0"}\n{"prompt": broken}\n')
+    for name in ("in.txt", "in.jsonl"):
+        sprout("predict", labeller, name, out=f"{name}.jsonl")
+    assert [row["prediction"] for row in read_jsonl("in.txt.jsonl")] == ["animal", None, "plant"]
+    assert read_jsonl("in.jsonl.jsonl")[1] == {"unread_text": '{"prompt": broken}', "prediction": None}
+
+
+def test_a_workbooks_cells_come_out_as_they_are_shown(labeller):
+    book = openpyxl.Workbook()
+    for row in [
+        ("Thing", "Zip", "Card", "Share", "Lookup"),
+        (),
+        ("The cat 0", 713, 9876543210987654 // 2, 0.4, "#REF!"),
+    ]:
+        book.active.append(row)
+    book.active["B3"].number_format, book.active["D3"].number_format = "00000", "0%"
+    book.save("in.xlsx")
+    sprout("predict", labeller, "in.xlsx", out="out.csv")
+    assert read_csv("out.csv")[1:] == [[""] * 6, ["The cat 0", "00713", "4938271605493827", "40%", "#REF!", "animal"]]
+
+
+def test_an_answer_that_was_cut_off_is_marked_in_its_row(labeller, tokenizer):
+    lengths = [len(tokenizer.encode(label)) + 1 for label in ("animal", "=thing")]
+    data = write_jsonl("in.jsonl", [{"prompt": "The cat 0"}, {"prompt": "The box 3"}])
+    sprout("predict", labeller, data, out="out.jsonl", max_new_tokens=min(lengths))
+    marks = [row["prediction_cut_off"] for row in read_jsonl("out.jsonl")]
+    assert marks == [length > min(lengths) for length in lengths] and any(marks)
+
+
+def test_the_batch_size_has_no_say_in_sampled_answers(tiny):
+    data = write_jsonl("in.jsonl", [{"prompt": f"Thing {n}" * (n % 7 > 0)} for n in range(140)])
+    for size in (8, 200):
+        sprout("predict", tiny, data, out=f"{size}.jsonl", temperature=1, max_new_tokens=2, batch_size=size)
+    assert read_jsonl("8.jsonl") == read_jsonl("200.jsonl")

@@ -22,7 +22,8 @@ def evaluate(*models, **flags):
 @pytest.mark.parametrize(
     ("answers", "kind"),
     [
-        (["bug", "Bug", "login", "billing"], "labels"),
+        (["bug", "bug", "login", "billing"], "labels"),
+        ([f"intent_{n % 150}" for n in range(450)], "labels"),
         ([f"intent number {n % 77} of many" for n in range(200)], "labels"),
         (["Paris", "Rome", "Oslo"], "text"),
         (["yes"] * 9, "text"),
@@ -87,7 +88,9 @@ def test_the_command_that_a_run_prints_evaluates_it(tiny, labeller, capsys):
     output, report = capsys.readouterr(), json.loads(Path("my run/report.json").read_text())
     assert "could be noise" in output.out and "always the commonest label" in output.out and not output.err
     assert "reward" not in output.out and report["settings"]["temperature"] == 0
-    assert [model["scores"]["exact_match"]["n"] for model in report["models"]] == [8, 8]
+    assert [model["scores"]["exact_match"]["n"] for model in report["models"]] == [
+        len(read_jsonl("my run/validation.jsonl"))
+    ] * 2
 
 
 def test_the_scores_equal_a_count_from_predicts_file(tiny, labeller, capsys):
@@ -102,7 +105,9 @@ def test_the_scores_equal_a_count_from_predicts_file(tiny, labeller, capsys):
     assert 0.7 < sum(right) / 42 < 1 and tuned["differences"]["exact_match"]["value"] == sum(right) / 42
     assert sum(row[label] for label, row in tuned["confusion"].items()) == sum(right)
     assert "is more than noise" in output.out
-    assert "trained on 33 of these 42 rows" in output.err and "validation.jsonl" in output.err
+    held_out = {row["prompt"][0]["content"] for row in read_jsonl(labeller / "validation.jsonl")}
+    trained = 41 - len(held_out) - ("The cat 0" in held_out)
+    assert f"trained on {trained} of these 42 rows" in output.err and "validation.jsonl" in output.err
 
     tags, texts, parser = [], [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
@@ -114,7 +119,9 @@ def test_the_scores_equal_a_count_from_predicts_file(tiny, labeller, capsys):
 @torch.no_grad()
 def test_pairs_give_the_share_that_the_chosen_answer_wins(tiny, tokenizer):
     pairs, model = uneven_pairs(), AutoModelForCausalLM.from_pretrained(tiny)
-    scores = evaluate(tiny, prompts=write_jsonl("a.jsonl", pairs), max_new_tokens=1)["models"][0]["scores"]
+    report = evaluate(tiny, prompts=write_jsonl("a.jsonl", pairs), max_new_tokens=1)
+    scores = report["models"][0]["scores"]
+    assert report["main_score"] == "chosen_wins_per_token"
     sides = [
         [answer_logprobs(model, tokenizer, own["prompt"], own[key]) for key in ("chosen", "rejected")] for own in pairs
     ]
@@ -138,13 +145,13 @@ class Agree(evaluate.Metric):
 """)
     flags = {"prompts": labeller / "validation.jsonl"}
     scores = evaluate(labeller, metric="./agree.py", **flags)["models"][0]["scores"]
-    assert scores["agree/count"] == 8 * scores["accuracy"]["value"] > 0
+    assert scores["agree/count"] == len(read_jsonl(flags["prompts"])) * scores["accuracy"]["value"] > 0
     assert "cannot load the metric" in refused("evaluate", labeller, metric="./absent.py", **flags)
 
 
 def test_labelled_text_is_not_taken_for_stories(tiny, refused):
     data = write_jsonl("a.jsonl", [{"text": f"The little cat {n}", "label": "ab"[n % 2]} for n in range(4)])
-    columns = refused("evaluate", tiny, prompts=data).split()[-1]
+    columns = refused("evaluate", tiny, prompts=data).split("--columns ")[1].split(", ")[0]
     assert "macro_f1" in evaluate(tiny, prompts=data, columns=columns)["models"][0]["scores"]
 
 
@@ -152,3 +159,26 @@ def test_the_card_describes_the_users_task(labeller):
     card = (labeller / "README.md").read_text("utf-8")
     assert "Given a `thing`, it answers with its `kind`, which is one of 3 labels: `=thing`, `animal`, `plant`." in card
     assert "stor" not in card.lower() and "The cat" not in card and "do_sample=False" in card
+
+
+def test_labels_that_differ_in_the_data_stay_different():
+    answers = ["+", "*", "**", "Bb", "BB", "bb.", "other"] * 2
+    kind, wrong = AnswerKind.of(answers), [*answers[1:], answers[0]]
+    assert not any(score_answer(*pair, kind)["accuracy"] for pair in zip(wrong, answers, strict=True))
+    assert score_labels(wrong, answers, kind.labels)[0]["macro_f1"]["value"] == 0
+    assert [score_answer(own, answer, kind)["accuracy"] for own, answer in (("Other.", "other"), ("", "*"))] == [1, 0]
+
+
+def test_a_sorted_file_is_scored_whole_or_on_a_sample_of_all_of_it(labeller):
+    rows = [{"prompt": "The cat 0", "completion": "animal" if n < 200 else "plant"} for n in range(500)]
+    data = write_jsonl("a.jsonl", rows)
+    whole = evaluate(labeller, prompts=data)["models"][0]["scores"]["accuracy"]
+    assert (whole["value"], whole["n"]) == (0.4, 500)
+    drawn = evaluate(labeller, prompts=data, num_prompts=100)["models"][0]["scores"]["accuracy"]
+    assert drawn["low"] < 0.4 < drawn["high"] and drawn["n"] == 100
+
+
+def test_a_runs_own_labels_are_labels_in_a_file_too_small_to_tell(labeller, refused):
+    rows = [{"prompt": "The cat 0", "completion": "animal"}, {"prompt": "The rose 1", "completion": "plant"}]
+    assert evaluate(labeller, prompts=write_jsonl("a.jsonl", rows))["models"][0]["scores"]["accuracy"]["value"] == 1
+    assert "--guide is for stories" in refused("evaluate", labeller, prompts="a.jsonl", guide=True)

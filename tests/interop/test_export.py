@@ -49,3 +49,14 @@ def test_learned_positions_have_no_llama_form(tokenizer, refused):
     for format in ("llama", "gguf"):
         assert "learned positions" in refused("export", "m", "out", format=format)
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("out", "flags"), [("out", {"half": True}), ("out", {"dtype": "float16"}), ("out.gguf", {"outtype": "f16"})]
+)
+def test_a_weight_beyond_float16_is_refused(tokenizer, refused, out, flags):
+    model = tiny_model(len(tokenizer))
+    model.model.layers[1].mlp.up_proj.weight.data[0, 0] = 70_000
+    model.save_pretrained("large")
+    tokenizer.save_pretrained("large")
+    assert "layers.1.mlp.up_proj" in refused("export", "large", out, **flags) and not Path(out).exists()

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import uuid
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 import torch
 from helpers import WITHOUT_PACKAGE, logits_of, losses, python, same_weights, sprout, uneven_rows, write_jsonl
 from huggingface_hub import ModelCard, constants
-from loopback_hub import TOKEN, Hub
+from loopback_hub import NARROW_TOKEN, READ_TOKEN, TOKEN, Hub
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
@@ -101,13 +102,106 @@ def test_a_missing_token_and_a_server_error(hub, repo, tuned, refused, monkeypat
     assert "no Hub token" in refused("push", tuned, repo)
 
 
-def test_failed_uploads_do_not_touch_the_run(hub, repo, tiny, capsys):
-    flags = {"model_name_or_path": tiny, "max_steps": 4, "save_steps": 2}
+@pytest.mark.parametrize("private", [True, False])
+def test_a_failed_upload_spares_the_run_and_its_retry_repeats_every_choice(hub, repo, tiny, capsys, private):
+    flags = {"model_name_or_path": tiny, "max_steps": 4, "save_steps": 2, "use_peft": True}
     sprout("sft", output_dir="plain", **flags)
+    flags |= {"hub_private_repo": str(private), "hub_base_model": "me/base", "hub_revision": "trial"}
     hub.failing = True
-    sprout("sft", output_dir="pushed", push_to_hub=True, hub_model_id=repo, **flags)
-    assert same_weights("plain", "pushed")
-    assert f"sprout push pushed {repo}" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="2"):
+        sprout("sft", output_dir="my run", push_to_hub=True, hub_model_id=repo, **flags)
+    assert same_weights("plain", "my run")
+    hub.failing, hub.repos, hub.private = False, {}, set()
+    sprout(*shlex.split(capsys.readouterr().err.rpartition("To try again: sprout ")[2]))
+    assert (repo in hub.private, hub.branches) == (private, ["trial"])
+    assert json.loads(hub.repos[repo]["adapter_config.json"])["base_model_name_or_path"] == "me/base"
+
+
+def test_a_pause_whose_checkpoint_did_not_arrive_is_a_failure_and_a_finished_run_still_uploads(hub, repo, tiny):
+    flags = {"model_name_or_path": tiny, "max_steps": 2, "output_dir": "out", "resume": True}
+    hub.failing = True
+    with pytest.raises(SystemExit, match="2"):
+        sprout("sft", push_to_hub=True, hub_model_id=repo, stop_after=1, **flags)
+    sprout("sft", **flags)
+    hub.failing = False
+    sprout("sft", push_to_hub=True, hub_model_id=repo, **flags)
+    assert hub.repos[repo]["model.safetensors"] == Path("out/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("token", [READ_TOKEN, NARROW_TOKEN, "hf_expired"])
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_token_that_cannot_write_is_refused_before_training(hub, repo, tiny, refused, token, exists):
+    if exists:
+        hub.repos[repo], hub.private = {}, {repo}
+    flags = {"model_name_or_path": tiny, "max_steps": 1, "output_dir": "out", "hub_token": token}
+    assert "token" in refused("sft", push_to_hub=True, hub_model_id=repo, **flags) and not Path("out").exists()
+
+
+def test_everything_is_private_unless_the_user_asks(hub, repo, tiny, refused, capsys):
+    sprout("prepare", write_jsonl("rows.jsonl", uneven_rows(4)), out="data")
+    Path("trl.yaml").write_text("hub_private_repo: null")
+    sprout("push", tiny, f"{repo}-model")
+    sprout("push", "data", f"{repo}-data")
+    sprout("sft", config="trl.yaml", model_name_or_path=tiny, max_steps=1, push_to_hub=True, hub_model_id=repo)
+    assert hub.private == hub.repos.keys() == {repo, f"{repo}-model", f"datasets/{repo}-data"}
+    assert capsys.readouterr().out.count("Uploaded to the private repository") == 3
+    assert "its earlier uploads" in refused("push", tiny, f"{repo}-model", public=True)
+    hub.repos["me/open"] = {}
+    assert "--public" in refused("push", tiny, "me/open") and not hub.repos["me/open"]
+
+
+def test_a_public_push_lists_the_users_text_that_goes_out(hub, repo, labeller, capsys):
+    sprout("push", labeller, repo, public=True)
+    output = capsys.readouterr()
+    assert "the public repository" in output.out and not hub.private
+    assert all(text in output.err for text in ("'=thing', 'animal', 'plant'", "'thing', 'kind'", "'data.csv'"))
+    assert not [name for name in ("README.md", "run.json") if b"The cat" in hub.repos[repo][name]]
+    flags = {"dataset_name": labeller.with_name("data.csv"), "columns": "prompt=Thing,completion=Kind", "max_steps": 1}
+    sprout("sft", model_name_or_path=labeller, push_to_hub=True, hub_model_id="me/b", hub_private_repo="false", **flags)
+    assert "'animal'" in capsys.readouterr().err and not hub.private
+    sprout("prepare", write_jsonl("rows.jsonl", uneven_rows(4)), out="data")
+    sprout("push", "data", repo, public=True)
+    assert "every row" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("iterations", [1, 2])
+def test_grpo_uploads_no_prompt_and_resumes_from_the_hub(hub, repo, tuned, iterations):
+    flags = {"model_name_or_path": tuned, "max_steps": 4, "num_iterations": iterations, "max_completion_length": 8}
+    flags |= {"per_device_train_batch_size": 4, "num_generations": 4, "validation_fraction": 0, "learning_rate": 1e-3}
+    sprout("grpo", output_dir="plain", **flags)
+    flags |= {"push_to_hub": True, "hub_model_id": repo, "resume": True}
+    sprout("grpo", output_dir="here", stop_after=1, **flags)
+    tensors = [name for name in hub.repos[repo] if name.endswith(".safetensors")]
+    assert tensors == ["last-checkpoint/model.safetensors"] and list(Path("here").glob("*/rollouts_0.*"))
+    sprout("grpo", output_dir="there", **flags)
+    assert not [name for name, content in hub.repos[repo].items() if b"Words: robot" in content]
+    assert same_weights("plain", "there") == (iterations == 1) and losses("there")[-1]["step"] == 4
+
+
+@pytest.mark.parametrize("first", [{"stop_after": 1}, {"hub_strategy": "end"}, {"hub_strategy": "every_save"}])
+def test_a_new_run_is_refused_where_another_is(hub, repo, tiny, refused, first):
+    flags = {"model_name_or_path": tiny, "max_steps": 2, "push_to_hub": True, "hub_model_id": repo}
+    sprout("sft", output_dir="first", **flags, **first)
+    before = dict(hub.repos[repo])
+    assert "holds another run" in refused("sft", output_dir="second", **flags)
+    assert hub.repos[repo] == before and not Path("second").exists()
+    sprout("sft", output_dir="first", resume=True, **flags)
+
+
+def test_a_repository_describes_one_model(hub, repo, tiny, refused):
+    sprout("sft", model_name_or_path=tiny, max_steps=1, output_dir="first", push_to_hub=True, hub_model_id=repo)
+    for name in ("first", tiny):
+        sprout("export", name, f"{Path(name).name}-gguf", format="gguf")
+    assert "holds another model" in refused("push", "tiny-gguf", repo)
+    sprout("push", "first-gguf", repo)
+    sprout("push", "first", repo)
+    assert {"model.gguf", "Modelfile", "README.md", "last-checkpoint/optimizer.pt"} <= hub.repos[repo].keys()
+    card = hub.repos[repo]["README.md"]
+    hub.repos[repo]["README.md"] += b"Thanks to all."
+    assert "another model's results" in refused("push", tiny, repo)
+    hub.repos[repo]["README.md"] = card
+    sprout("push", tiny, repo)
+    assert hub.repos[repo].keys() == {WRITTEN_FILE, *(path.name for path in tiny.iterdir())}
 
 
 @pytest.mark.parametrize("lora", [{}, {"use_peft": True, "hub_base_model": "me/base"}])
@@ -138,11 +232,12 @@ def test_a_push_deletes_only_what_it_replaces(hub, repo, tiny, tuned, adapter, r
     sprout("push", tuned, repo)
     hub.repos[repo] |= {"notes.txt": b"mine", "README.md": b"My own card."}
     model = dict(hub.repos[repo])
-    sprout("export", tiny, "gguf", format="gguf")
+    sprout("export", tuned, "gguf", format="gguf")
     sprout("push", "gguf", repo)
     assert {name for name in hub.repos[repo] if hub.repos[repo][name] != model.get(name)} == {
         "model.gguf",
         "Modelfile",
+        "exported_from.json",
         WRITTEN_FILE,
     }
     assert model.keys() < hub.repos[repo].keys()
@@ -154,6 +249,7 @@ def test_a_push_deletes_only_what_it_replaces(hub, repo, tiny, tuned, adapter, r
 
 def test_another_tools_model_is_replaced_only_when_asked(hub, repo, tiny, refused):
     hub.repos[repo] = dict(theirs := {"config.json": b"{}", "model.safetensors": b"theirs"})
+    hub.private.add(repo)
     assert "did not upload" in refused("push", tiny, repo)
     flags = {"model_name_or_path": tiny, "output_dir": "out", "push_to_hub": True, "hub_model_id": repo}
     assert "did not upload" in refused("sft", **flags) and hub.repos[repo] == theirs and not Path("out").exists()

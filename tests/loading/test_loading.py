@@ -50,3 +50,23 @@ def test_remote_code_is_never_run(tiny, refused):
     Path("m/configuration_sprout.py").write_text("open('ran', 'w')")
     assert "custom code" in refused("generate", "m")
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("change", ["another prefix", "one more tensor", "one tensor fewer"])
+def test_every_tensor_of_an_adapter_is_used_or_it_is_refused(adapter, refused, change):
+    tensors = weights(shutil.copytree(adapter, "foreign"))
+    name, tensor = next(iter(tensors.items()))
+    tensors = {
+        "another prefix": {key.replace("base_model.model.", "policy."): own for key, own in tensors.items()},
+        "one more tensor": tensors | {name.replace("layers.0", "layers.7"): tensor.clone()},
+        "one tensor fewer": {key: own for key, own in tensors.items() if key != name},
+    }[change]
+    save_file(tensors, "foreign/adapter_model.safetensors")
+    assert "do not fit its base" in refused("export", "foreign", "out") and not Path("out").exists()
+    assert "do not fit its base" in refused("sft", model_name_or_path="foreign", use_peft=True)
+
+
+def test_a_config_that_leaves_weights_unused_is_refused(tiny, refused):
+    config = Path(shutil.copytree(tiny, "shallow"), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 1}))
+    assert "no place for" in refused("export", "shallow", "out")

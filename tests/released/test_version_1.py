@@ -13,6 +13,7 @@ from helpers import assistant, losses, read_jsonl, sprout, user
 from transformers import AutoModelForCausalLM
 
 from sprout_hf.client import AdamParams, Datum, ModelInput, ServiceClient
+from sprout_hf.data.settings import OLD_DEFAULTS
 from sprout_hf.trainers.configs import Origin
 from sprout_hf.training import DataArguments, ModelArguments, SFTArguments, load_examples, load_policy
 
@@ -50,7 +51,7 @@ def test_a_paused_run_goes_on_to_the_same_losses(expected, name):
 
 def test_a_new_run_records_all_that_an_old_one_did(expected):
     then = expected["paused"]["dpo-lora"]
-    sprout(*then["command"].split(), output_dir="new")
+    sprout(*then["command"].split(), output_dir="new", split_by="row")
     record = json.loads(Path("new/run.json").read_text())
     assert record.keys() >= then["run"].keys() and record["data"] == then["run"]["data"]
     assert record["settings"].items() >= then["run"]["settings"].items()
@@ -104,7 +105,7 @@ def test_a_paused_run_reads_untidy_data_as_it_did_then():
     """The hashes are those in the `run.json` that the release writes for this file."""
     Path("untidy.jsonl").write_text("".join(json.dumps(row) + "\n" for row in untidy_rows()))
     args = SFTArguments(output_dir="out", use_cpu=True, assistant_only_loss=True)
-    args.origin = Origin(version_1=True)
+    args.origin = Origin(version_1=True, settings=OLD_DEFAULTS)
     examples = load_examples(
         DataArguments(dataset_name="untidy.jsonl"), args, *load_policy(ModelArguments("base"), args)
     )

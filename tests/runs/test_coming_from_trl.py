@@ -285,7 +285,8 @@ def test_a_recipe_takes_metrics_and_stops_early(tiny):
     trainer, _, results = edited_recipe(
         tiny, lambda rows: rows, compute_metrics=count, callbacks=[EarlyStoppingCallback(2)], settings=settings
     )
-    assert results["steps"] == 3 and weights("out") and "loss" in read_jsonl("out/metrics.jsonl")[-1]
+    assert results["steps"] == 3 and weights("out")
+    assert [line["step"] for line in read_jsonl("out/metrics.jsonl") if "loss" in line][-1] == 3
     assert results["last_validation"]["eval_labels"] == sum(
         label != -100 for row in trainer.eval_dataset for label in row["labels"]
     )

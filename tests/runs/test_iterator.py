@@ -8,7 +8,7 @@ from helpers import losses, same_weights, sprout, uneven_pairs, write_jsonl
 
 from sprout_hf import SproutError, finetune
 
-SETTINGS = {"epochs": 3, "batch_size": 4, "learning_rate": 1e-2, "validation_fraction": 0.2, "output_dir": "out"}
+SETTINGS = {"epochs": 3, "batch_size": 5, "learning_rate": 1e-2, "validation_fraction": 0.2, "output_dir": "out"}
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +38,7 @@ def test_it_trains_exactly_as_the_recipe_does(tiny, method, lora, caplog):
         output_dir="recipe",
         use_peft=lora,
         num_train_epochs=3,
-        per_device_train_batch_size=4,
+        per_device_train_batch_size=5,
         learning_rate=1e-2,
         validation_fraction=0.2,
     )

@@ -68,14 +68,27 @@ def test_a_base_model_is_taught_to_chat(refused, source):
     assert stock_answers("out") == [f"Oak.{stop}", f"Elm!{stop}"]
 
 
-def test_an_adapter_carries_the_stop_token_that_its_base_lacks(capsys):
-    sprout("sft", **save_model("qwen2_5_base"), use_peft=True, max_steps=2, output_dir="out")
+def test_an_adapter_stops_under_stock_generate_where_its_base_would_not(capsys):
+    sprout("sft", **save_model("qwen2_5_base"), use_peft=True, **MEMORISE, output_dir="out")
+    assert stock_answers("out") == ["Oak.<|im_end|></s>", "Elm!<|im_end|></s>"]
+    assert "Note" not in capsys.readouterr().err
     stop = tokenizer_for("qwen2_5_base").convert_tokens_to_ids("<|im_end|>")
     sprout("export", "out", "merged")
     for folder in ("out", "merged"):
         assert stop in json.loads(Path(folder, "generation_config.json").read_text())["eos_token_id"]
-    for text in (capsys.readouterr().err, Path("out/README.md").read_text()):
-        assert re.search(rf"eos_token_id ?= ?\[.*{stop}\]", text)
+    assert re.search(rf"eos_token_id = \[.*{stop}\]", Path("out/README.md").read_text())
+
+
+@pytest.mark.parametrize("lora", [{}, {"use_peft": True}])
+def test_generation_settings_that_have_no_effect_do_not_stop_a_save(lora):
+    run = save_model("phi3")
+    settings = {"temperature": 0.6, "top_p": 0.9, "length_penalty": 2.0, "repetition_penalty": 1.1}
+    Path("base/generation_config.json").write_text(json.dumps(settings))
+    sprout("sft", **run, **lora, max_steps=1, output_dir="out")
+    sprout("export", "base", "exported")
+    for folder in ("out", "exported"):
+        saved = json.loads(Path(folder, "generation_config.json").read_text())
+        assert saved["repetition_penalty"] == 1.1 and not saved.get("do_sample")
 
 
 def test_a_run_keeps_the_date_that_its_template_prints(monkeypatch):
@@ -96,7 +109,7 @@ def test_a_run_keeps_the_date_that_its_template_prints(monkeypatch):
 def test_check_shows_the_text_that_a_template_removes(capsys):
     base = save_model("deepseek_r1_distill_v2")
     write_jsonl("chat.jsonl", [{"messages": [CHAT[0], assistant("<think>Trees grow.</think>Oak."), *CHAT[2:]]}])
-    sprout("check", **base)
+    sprout("check", **base, assistant_only_loss="false")
     shown = capsys.readouterr()
     assert re.search(r"removes text of the assistant.*Trees grow\.", shown.err) and "FAILED" not in shown.out
 
@@ -147,10 +160,11 @@ def test_more_tokens_than_embeddings(refused, lora):
     assert logits_of(load_model("out")[0]).shape[-1] == len(tokenizer_for("phi3"))
 
 
-def test_lora_targets_that_match_nothing_are_named(capsys):
-    targets = ["q_proj", "c_attn", "fc1"]
-    sprout("sft", **save_model("phi3"), use_peft=True, lora_target_modules=targets, max_steps=2, output_dir="out")
-    assert "no LoRA target named c_attn, fc1." in capsys.readouterr().err
+def test_a_lora_flag_is_used_or_refused(refused, adapter):
+    base, targets = save_model("phi3"), ["q_proj", "c_attn", "fc1"]
+    assert refused("sft", **base, use_peft=True, lora_target_modules=targets).endswith("target named c_attn, fc1")
+    assert "--lora_r would have no effect without --use_peft" in refused("sft", **base, lora_r=3)
+    assert "another --lora_r" in refused("sft", model_name_or_path=adapter, use_peft=True, lora_r=3)
 
 
 def test_export_keeps_the_bases_type_on_request():

@@ -131,11 +131,6 @@ def test_few_rows_with_short_answers_change_only_the_settings_that_were_left_alo
     assert (args.per_device_train_batch_size, args.num_train_epochs, args.learning_rate) == expected
 
 
-def test_a_setting_without_effect_is_named(tiny, capsys):
-    sprout("sft", model_name_or_path=tiny, max_steps=1, lora_r=4)
-    assert "without --use_peft, --lora_r has no effect" in capsys.readouterr().err
-
-
 def test_config_and_flags_in_either_spelling(tiny):
     Path("a.yaml").write_text(
         "learning-rate: 1e-3\nmax_steps: 9\nuse_peft: true\nlora_target_modules: [q_proj, v_proj]"

@@ -22,10 +22,12 @@ from helpers import (
     sprout,
     tiny_model,
     uneven_pairs,
+    user,
     weights,
     write_jsonl,
 )
 
+from sprout_hf import SproutError, training
 from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.runs import stopping
 from sprout_hf.training import ModelArguments, Run, SFTArguments, SproutSFTTrainer
@@ -321,3 +323,29 @@ def test_load_best_model_at_end(flags):
     validations = {line["step"]: line["eval_loss"] for line in losses("out")[1:] if "eval_loss" in line}
     best = min(validations, key=validations.get)
     assert best < 30 and same_weights("out", f"out/checkpoint-{best}")
+
+
+@pytest.mark.parametrize("method", ["kto", "grpo"])
+def test_edited_labels_or_prompts_are_refused_on_a_resume(tuned, method):
+    def recipe(edit):
+        settings = {"max_completion_length": 4, "num_generations": 2} if method == "grpo" else {}
+        settings |= {"output_dir": "out", "resume": True, "stop_after": 1, "per_device_train_batch_size": 4}
+        args, model_args = (
+            getattr(training, f"{method.upper()}Arguments")(**settings),
+            training.ModelArguments(str(tuned)),
+        )
+        with training.Run(args, model_args) as run:
+            model, tokenizer = training.load_policy(model_args, args)
+            examples = training.load_examples(training.DataArguments(validation_fraction=0), args, model, tokenizer)
+            cls = getattr(training, f"Sprout{method.upper()}Trainer")
+            run.train(
+                cls(model=model, args=args, processing_class=tokenizer, train_dataset=examples.train.map(edit)),
+                examples,
+            )
+
+    recipe(lambda row: row)
+    with pytest.raises(SproutError, match="the trained prompts or labels changed"):
+        recipe(
+            lambda row: {"label": not row["label"]} if method == "kto" else {"prompt": [user("Write a short story.")]}
+        )
+    recipe(lambda row: row)

@@ -11,6 +11,8 @@ import pandas as pd
 import pytest
 from datasets import load_dataset
 from helpers import assistant, on_two_ranks, read_jsonl, sprout, uneven_rows, user, write_jsonl
+from templates import tokenizer_for
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from sprout_hf import finetune
 from sprout_hf.data.cases import Case
@@ -68,14 +70,14 @@ def test_every_other_column_arrives_as_the_file_has_it(tuned, rewards, command):
     cells = [7, "007", 1.5, None, {"a": [1, "2"]}, ["x"], " padded ", 10**30]
     rows = [{"prompt": "Go on.", "answer": cell, "solution": "s", "Max Len": 3, "label": False} for cell in cells]
     data = write_jsonl("data.jsonl", [*rows, rows[0]])
-    run(command, tuned, data, reward="own_rewards:spy", **{"max_steps": 4} if command == "grpo" else {})
+    run(command, tuned, data, reward="own_rewards:spy", **{"max_steps": 8} if command == "grpo" else {})
     seen = {json.dumps(cell) for call in rewards.calls for cell in call["answer"]}
     assert seen == set(map(json.dumps, cells))
     call = rewards.calls[0]
     assert (call["prompts"][0], call["solution"][0], call["Max Len"][0], call["label"][0]) == ("Go on.", "s", 3, False)
     assert isinstance(call["completions"][0], str) and isinstance(call["completion_ids"][0][0], int)
     if command == "grpo":
-        assert json.loads(Path("out/run.json").read_text())["data"]["train"]["duplicate"] == 1
+        assert json.loads(Path("out/run.json").read_text())["data"]["train"]["kept"] == 9
 
 
 def test_messages_stay_messages_and_parquet_keeps_its_types(tiny, rewards):
@@ -104,7 +106,7 @@ def test_messages_stay_messages_and_parquet_keeps_its_types(tiny, rewards):
 )
 def test_rewards_by_name(rewards, name, text, expected):
     case = Case(as_text=False, answer="Paris")
-    attempt = Attempt([user("Capital?")], [assistant(text)], [1], True, case)
+    attempt = Attempt([user("Capital?")], [assistant(text)], [1], True, case, lambda: text)
     assert Rewards(RewardOptions(reward=[name]), [], case)([attempt])[0] == [expected]
 
 
@@ -228,11 +230,18 @@ def test_kto_needs_labels_and_says_when_they_are_lopsided(tiny, refused, capsys)
     assert "nor a label" in refused("kto", dataset_name=write_jsonl("plain.jsonl", uneven_rows()), **flags)
     rows = [row | {"label": "yes" if n < 2 else "no"} for n, row in enumerate(uneven_rows())]
     sprout("kto", dataset_name=write_jsonl("rows.jsonl", rows), **flags)
-    assert "2 rows are labelled true and 6 false; --desirable_weight 3 " in capsys.readouterr().err
+    assert "2 rows are labelled true and 6 false, so a true one weighs 3." in capsys.readouterr().out
 
 
 def test_kto_on_a_real_file(outside):
-    sprout("kto", dataset_name=outside / "data/formats/unpaired_llamafactory.json", output_dir="out", max_steps=4)
+    sprout(
+        "kto",
+        dataset_name=outside / "data/formats/unpaired_llamafactory.json",
+        output_dir="out",
+        max_steps=4,
+        desirable_weight=1,
+        split_by="row",
+    )
     steps = [line["loss"] for line in read_jsonl("out/metrics.jsonl") if "loss" in line]
     assert steps[0] == 0.5 > steps[-1]
 
@@ -246,3 +255,36 @@ def test_both_run_on_two_ranks(tiny):
     on_two_ranks("both.py", "--model_name_or_path", tiny, "--max_steps", 2, "--per_device_train_batch_size", 4)
     assert all(Path(name, "model.safetensors").exists() for name in ("kto", "grpo"))
     assert read_jsonl("kto/metrics.jsonl")[1]["loss"] == pytest.approx(0.5, abs=1e-4)
+
+
+def test_rewards_in_files_of_one_name_are_both_used(tiny, numbered):
+    for folder, value in (("a", 1), ("b", 20)):
+        Path(folder).mkdir()
+        Path(folder, "amount.py").write_text(f"VALUE = {value}")
+        Path(folder, "score.py").write_text(
+            "import amount\ndef f(completions): return [amount.VALUE] * len(completions)"
+        )
+    Path("json.py").write_text("def f(completions): return [300] * len(completions)")
+    words = [word for name in ("a/score.py:f", "b/score.py:f", "json.py:f") for word in ("--reward", name)]
+    sprout("evaluate", tiny, *words, prompts=numbered, out="out.json", max_new_tokens=1)
+    assert json.loads(Path("out.json").read_text())["models"][0]["scores"]["reward"]["value"] == 321
+
+
+@pytest.mark.parametrize("command", ["grpo", "evaluate"])
+def test_the_think_reward_sees_the_tag_that_the_prompt_opens(command):
+    tokenizer = tokenizer_for("deepseek_r1_distill")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    rows = [{"prompt": [user(f"Why {n}?")], "completion": [assistant("<think>Hm.</think>So.")]} for n in range(4)]
+    data = write_jsonl("data.jsonl", rows)
+    sprout("sft", model_name_or_path="base", dataset_name=data, output_dir="thinker", learning_rate=2e-2, max_steps=30)
+    if command == "grpo":
+        flags = {"max_completion_length": 12, "temperature": 0.1, "output_dir": "out", "stop_after": 1}
+        sprout(
+            "grpo", model_name_or_path="thinker", dataset_name=data, reward_funcs="think_format_reward", **QUICK | flags
+        )
+        assert read_jsonl("out/metrics.jsonl")[-1]["reward"] == 1
+    else:
+        run(command, "thinker", data, reward_funcs="think_format_reward", max_new_tokens=12)
+        assert json.loads(Path("out.json").read_text())["models"][0]["scores"]["reward"]["value"] == 1

@@ -119,3 +119,11 @@ def test_rollouts_follow_the_temperature_and_other_settings_are_left_to_trl(tiny
     greedy = trainer.model.generate(torch.tensor(found["prompt_ids"]), do_sample=False, max_new_tokens=20)
     assert found["prompt_ids"][0] + found["completion_ids"][0] == greedy[0].tolist()
     assert build(min_p=0.1).rollout_func is None and "does not cover min_p" in caplog.text
+
+
+@pytest.mark.parametrize(("given", "weights"), [({}, (4, 1)), ({"undesirable_weight": 1.0}, (1, 1))])
+def test_lopsided_labels_are_balanced_unless_the_user_sets_a_weight(tiny, given, weights):
+    rows = [row | {"label": index % 5 == 0} for index, row in enumerate(uneven_rows(10))]
+    stated = dict(zip(("desirable_weight", "undesirable_weight"), weights, strict=True))
+    ours, expected = (trained(trainer_for("kto", tiny, rows, **SETTINGS | own)[0]) for own in (given, stated))
+    assert_same_training(ours, expected)

@@ -159,3 +159,15 @@ def test_a_row_of_context_plus_one_tokens_also_trains_on_trls_head(tiny):
     add_fused_lm_head(model)
     Seam(Head(100), torch.enable_grad, uncovered="this test").attach(model)
     torch.testing.assert_close(model(input_ids=ids, labels=ids, fused_lm_head=True).loss, expected)
+
+
+def test_an_orpo_subclass_keeps_its_own_forward_pass(tiny):
+    class Halving(ORPOTrainer):
+        def concatenated_forward(self, model, batch):
+            chosen, *rest = super().concatenated_forward(model, batch)
+            return chosen / 2, *rest
+
+    def build():
+        return Halving(str(tiny), args=ORPOConfig("out", **SETTINGS), train_dataset=chat_rows(uneven_pairs()))
+
+    assert_same_training(trained(speed_up(build())), trained(build()))

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -38,7 +39,9 @@ def find_dialect(file: TextFile, known: Collection[str]) -> Dialect:
     return found[max(found)]
 
 
-def read_cells(file: TextFile, dialect: Dialect, quoting: str | None) -> Iterator[tuple[int, Cells | Unusable | Note]]:
+def read_cells(
+    file: TextFile, dialect: Dialect, quoting: str | None, reads_stray_quotes: bool
+) -> Iterator[tuple[int, Cells | Unusable | Note]]:
     """`quoting` is the user's word, `standard` or `none`, for a file that leaves it in doubt."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))  # the module has one limit for all readers
     head = list(_parse(io.StringIO(file.peek()), dialect))
@@ -60,11 +63,15 @@ def read_cells(file: TextFile, dialect: Dialect, quoting: str | None) -> Iterato
         if "field limit" in row.error:
             raise file.too_long(row.line)
         if row.error and len(row.lines) == 1:
-            unquoted = dialect.delimiter == "\t"  # TSV is often written with no quoting at all
-            yield row.line, _split(row.lines[0], dialect) if unquoted else Unusable(f"broken quoting: {row.error}")
+            if dialect.delimiter == "\t":  # TSV is often written with no quoting at all
+                yield row.line, _split(row.lines[0], dialect)
+            elif reads_stray_quotes and "expected after" in row.error:
+                yield row.line, _split_around_quotes(row.lines[0], dialect)
+            else:
+                yield row.line, Unusable(f"broken quoting: {row.error}", text=row.lines[0].rstrip("\n"))
         elif row.error and quoting:
-            for line in range(row.line, last + 1):
-                yield line, Unusable(f"broken quoting in lines {row.line}-{last}: {row.error}")
+            for line, text in enumerate(row.lines, row.line):
+                yield line, Unusable(f"broken quoting in lines {row.line}-{last}: {row.error}", text=text.rstrip("\n"))
         elif row.error or (not trusted and row.looks_like_rows(dialect)):
             cure = "close it" if row.error else "if they are one cell, pass --quoting standard"
             raise SproutError(
@@ -127,3 +134,11 @@ def _parse(lines: Iterable[str], dialect: Dialect) -> Iterator[_Parsed]:
 def _split(line: str, dialect: Dialect) -> Cells:
     cells = line.removesuffix("\n").split(dialect.delimiter)
     return [cell.removeprefix(" ") for cell in cells] if dialect.spaced else cells
+
+
+def _split_around_quotes(line: str, dialect: Dialect) -> Cells:
+    """A cell that goes on after its closing quote, as `"Urgent" it leaks` does, was typed so and keeps its quotes."""
+    delimiter, space = re.escape(dialect.delimiter), " ?" if dialect.spaced else ""
+    cell = rf'{delimiter}{space}(?:"((?:[^"]|"")*)"(?={delimiter}|$)|((?:"[^"]*")?[^{delimiter}]*))'
+    found = re.findall(cell, dialect.delimiter + line.removesuffix("\n"))
+    return [quoted.replace('""', '"') or as_typed for quoted, as_typed in found]

@@ -30,7 +30,7 @@ def _read_lines(file: TextFile) -> Iterator[Entry]:
             try:
                 yield number, _as_row(parse_json(line.removesuffix(",")))
             except Unusable as problem:
-                yield number, problem
+                yield number, Unusable(problem.cause, text=line)
 
 
 def _read_values(file: TextFile, skip: int) -> Iterator[Entry]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import chain, count, islice
+from itertools import chain, count, dropwhile, islice, tee
 
 from sprout_hf.data.records import Entry, Note, Unusable, normal_key, with_names
 from sprout_hf.errors import SproutError
@@ -13,10 +13,12 @@ Cells = list[str]
 
 
 def read_rows(
-    name: str, rows: Iterable[tuple[int, Cells | Unusable | Note]], known: Collection[str]
+    name: str, rows: Iterable[tuple[int, Cells | Unusable | Note]], known: Collection[str], keeps_blank_rows: bool
 ) -> Iterator[Entry]:
-    rows = (own for own in rows if not isinstance(own[1], list) or filled(own[1]))
-    head = list(islice(rows, HEAD_ROWS))
+    """With `keeps_blank_rows`, a blank row below the header is a record too, unless it is an empty last line."""
+    rows, ahead = tee(rows)
+    head = list(islice((own for own in ahead if not isinstance(own[1], list) or filled(own[1])), HEAD_ROWS))
+    del ahead  # or `tee` would keep every row for it
     table = [cells if isinstance(cells, list) else [] for _, cells in head]
     if not any(table):
         yield from ((line, cells) for line, cells in head if not isinstance(cells, list))
@@ -32,7 +34,7 @@ def read_rows(
         if not isinstance(cells, list):
             yield line, cells
         elif filled(cells) >= max(filled(titles), 2):
-            yield line, Unusable(f"it stands above the header in line {head[index][0]}")
+            yield line, Unusable(f"it stands above the header in line {head[index][0]}", text=", ".join(cells))
         else:
             yield line, Note(f"the title above the header in line {head[index][0]} is not read")
     names = [written if title else name for written, title, name in zip(table[index], titles, header, strict=True)]
@@ -42,9 +44,20 @@ def read_rows(
         problem.written = dict(zip(chain(names, beyond), cells, strict=False))
         return problem
 
-    for line, cells in chain(head[index + 1 :], rows):
+    empty_lines: list[int] = []
+    for line, cells in islice(dropwhile(lambda own: own[1] is not head[index][1], rows), 1, None):
+        is_blank = isinstance(cells, list) and not filled(cells)
+        if is_blank and not keeps_blank_rows:
+            continue
+        if isinstance(cells, list) and is_blank and len(cells) < 2:
+            empty_lines.append(line)
+            continue
+        yield from ((number, unusable("the row is blank", [])) for number in empty_lines)
+        empty_lines.clear()
         if not isinstance(cells, list):
             yield line, cells
+        elif is_blank:
+            yield line, unusable("the row is blank", cells[: len(names)])
         elif filled(cells[len(header) :]) or len(cells) < width:
             yield line, unusable(f"{len(cells)} cells under a header of {len(header)}", cells)
         elif len(cells[width - 1]) < 80 and all(

@@ -1,0 +1,65 @@
+"""What commit e07377f stored still works. `record_second_release.py` made the files, with that release."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import read_jsonl, sprout
+from transformers import AutoModelForCausalLM
+
+from sprout_hf.client import AdamParams, Datum, ModelInput, ServiceClient
+
+ARCHIVE = "second-release.tar.xz"
+PAUSED = (
+    "repeats last-answers text-and-label lone-text workbook late-shape weighted unstopping pretrain dpo orpo kto grpo"
+)
+
+
+@pytest.mark.parametrize("name", PAUSED.split())
+def test_a_paused_run_goes_on_to_the_same_losses(expected, name, monkeypatch):
+    unbroken = expected["paused"][name]
+    recipe, *flags = unbroken["command"].split()
+    # Twice, since a run must also stay what it was after this release has saved it.
+    monkeypatch.setattr(sys, "argv", [recipe, *flags, "--output_dir", f"paused/{name}", "--stop_after", "2"])
+    runpy.run_path(f"recipes/{recipe}.py", run_name="__main__")
+    sprout(recipe, *flags, output_dir=f"paused/{name}")
+    for line, then in zip(read_jsonl(f"paused/{name}/metrics.jsonl"), unbroken["log"], strict=True):
+        then.pop("tokens_per_second", None)
+        assert {key: line[key] for key in then} == pytest.approx(then, rel=2e-4, abs=2e-4)
+
+
+def test_paused_rounds_go_on_to_the_same_answers(expected):
+    sprout(*expected["rounds"]["command"].split(), output_dir="paused-rounds")
+    reports = json.loads(Path("paused-rounds/report.json").read_text()), expected["rounds"]["report"]
+    now, then = ([own["story"] for own in report["models"][-1]["samples"]] for report in reports)
+    assert now == then
+
+
+@pytest.mark.parametrize("name", ["base", "labeller", "nano-adapter", "client-state"])
+def test_models_and_adapters_give_the_same_logits(expected, name):
+    sprout("export", name, "merged")
+    logits = AutoModelForCausalLM.from_pretrained("merged")(torch.arange(5, 25)[None]).logits
+    assert logits[0, -1, :50].tolist() == pytest.approx(expected["logits"][name], abs=1e-4)
+
+
+def test_a_labelling_run_still_knows_its_task(refused):
+    sprout("predict", "labeller", "log.csv", out="out.jsonl", choices="a,b,c")
+    assert {row["prediction"] for row in read_jsonl("out.jsonl")} <= {"a", "b", "c"}
+    assert "nearest label is 'a'" in refused("predict", "labeller", "log.csv", out="other.jsonl", choices="A,b")
+
+
+def test_a_clients_state_goes_on_to_the_same_losses(expected):
+    client = ServiceClient().create_training_client_from_state_with_optimizer("client-state")
+    data = [Datum(ModelInput.from_ints(range(20)), {"target_tokens": list(range(1, 21)), "weights": [1.0] * 20})]
+    for then in expected["client"][2:]:
+        assert client.forward_backward(data, "cross_entropy").result().metrics["loss:sum"] == pytest.approx(then, 1e-5)
+        client.optim_step(AdamParams(learning_rate=1e-2))
+
+
+def test_prepared_data_is_trained_on_whole():
+    sprout("sft", model_name_or_path="base", dataset_name="prepared", max_steps=1, output_dir="out")
+    counts, stats = (json.loads(Path(name).read_text()) for name in ("out/run.json", "prepared/stats.json"))
+    assert all(counts["data"][split]["source"] == stats[split]["kept"] for split in ("train", "validation"))
