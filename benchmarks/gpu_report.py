@@ -16,10 +16,11 @@ from watch import Contender, watch
 
 from sprout_hf import nano_path
 from sprout_hf.assets import SAMPLE_STORIES
+from sprout_hf.data.settings import DataOptions
+from sprout_hf.data.splits import Corpus
 from sprout_hf.loading.devices import best_device
 from sprout_hf.markdown import code, table
 from sprout_hf.storage import new_folder_name, write_text
-from sprout_hf.stories.reading import StoryCorpus, StoryOptions
 
 ROOT = Path(__file__).parent.parent
 LIBRARIES = ("sprout-hf", "torch", "transformers", "trl", "peft", "accelerate")
@@ -38,8 +39,8 @@ def attempt(name: str, words: list[object], folder: Path, device: str) -> tuple[
 
 def speeds(folder: Path, device: str) -> str:
     print("benchmark ...", file=sys.stderr, flush=True)
-    corpus = StoryCorpus([str(SAMPLE_STORIES)], "supervised", StoryOptions(draws=8, validation_fraction=0))
-    rows = ({key: own.row[key] for key in ("prompt", "completion")} for own in corpus.examples("train"))
+    corpus = Corpus([str(SAMPLE_STORIES)], "supervised", DataOptions(draws=8, validation_fraction=0))
+    rows = ({key: row[key] for key in ("prompt", "completion")} for row in corpus.rows("train"))
     data, out = folder / "rows.jsonl", folder / "timed"
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     script = [sys.executable, ROOT / "benchmarks/contenders/stock_trl.py", nano_path(), data, out]

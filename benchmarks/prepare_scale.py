@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from sprout_hf.data.splits import Corpus
 from sprout_hf.stories.format import FIELDS
-from sprout_hf.stories.reading import StoryCorpus
 
 
 def write_records(rows: list[dict], path: Path, megabytes: int) -> None:
@@ -45,7 +45,7 @@ def measure(source: Path, out: Path) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stories", help="A file or folder of plain stories.")
-    rows = [example.row for example in StoryCorpus([parser.parse_args().stories]).examples("train", 20_000)]
+    rows = list(Corpus([parser.parse_args().stories]).rows("train", 20_000))
     with tempfile.TemporaryDirectory(prefix="sprout-bench-") as folder:
         for megabytes in (27, 270):
             source, out = Path(folder, f"{megabytes}.txt"), Path(folder, f"out-{megabytes}")

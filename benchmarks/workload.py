@@ -3,19 +3,21 @@
 import csv
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import cycle, islice, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sprout_hf import SproutConfig, SproutForCausalLM, SproutTokenizer, nano_path
-from sprout_hf.data.encoding import Encoder
+from sprout_hf.data.encoding import Encoder, Tokens
 from sprout_hf.data.messages import message
-from sprout_hf.data.records import Message
+from sprout_hf.data.records import Message, Row, Unusable
+from sprout_hf.data.splits import Corpus
 from sprout_hf.interop.export import export
 from sprout_hf.loading.models import load_tokenizer
-from sprout_hf.stories.reading import StoryCorpus
 
 SIZES = {
     "1.6M": {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4},
@@ -24,13 +26,21 @@ SIZES = {
 CONTEXT = 512
 
 
+class Example(NamedTuple):
+    row: Row
+    tokens: tuple[Tokens, ...]
+
+
 class Workload:
     def __init__(self, stories: str, folder: Path) -> None:
         self.stories, self.folder = stories, folder
-        texts = [example.row["text"] for example in StoryCorpus([stories], "text").examples("train", 20_000)]
+        texts = [row["text"] for row in Corpus([stories], "text").rows("train", 20_000)]
         self.tokenizer = SproutTokenizer.from_texts(texts, 4096, CONTEXT)
         self.encoder = Encoder(self.tokenizer, CONTEXT)
-        self.examples = list(StoryCorpus([stories], "supervised", encoder=self.encoder).examples("train", 2_000))
+        self.examples = []
+        for row in Corpus([stories], "supervised").rows("train", 2_000):
+            with suppress(Unusable):  # it is too long
+                self.examples.append(Example(row, self.encoder.row(row)))
         for size, settings in SIZES.items():
             torch.manual_seed(0)
             model = SproutForCausalLM(SproutConfig(vocab_size=len(self.tokenizer), **settings))

@@ -1,13 +1,16 @@
 """Sprout for Transformers. Importing this package registers the model with the Auto classes."""
 
+import sys
+from collections.abc import Callable, Sequence
 from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
-
-from sprout_hf.import_hooks import after_import
 
 __version__ = "0.2.0"
 
-_HOMES = {
+# Each name is imported on first use, since most of them take seconds to load.
+_MODULES = {
     "SproutConfig": "model",
     "SproutForCausalLM": "model",
     "SproutForSequenceClassification": "model",
@@ -25,16 +28,52 @@ _HOMES = {
     "story_instruction": "stories.format",
     "FineTuning": "finetuning",
     "finetune": "finetuning",
+    "DataOptions": "data.settings",
+    "prepare_dataset": "preparation",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+def __getattr__(name: str) -> Any:  # a module's attributes have no one type
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+class _AfterImport:
+    """An import hook that calls `register` as soon as the program has imported `library`."""
+
+    def __init__(self, library: str, register: Callable[[], object]) -> None:
+        self.library, self.register = library, register
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != self.library:
+            return None
+        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        if (spec := next(filter(None, others), None)) and (loader := spec.loader):
+            load = loader.exec_module
+
+            def load_and_register(module: ModuleType) -> None:
+                load(module)
+                if module.__name__ == self.library:  # one loader may serve many modules
+                    self.register()
+
+            loader.exec_module = load_and_register  # type: ignore[method-assign]
+        return spec
+
+
+def _register_with_transformers() -> None:
+    import_module(f"{__name__}.loading.for_transformers")
+
+
+def _register_with_peft() -> None:
+    default_targets = import_module("peft.utils").TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+    default_targets["sprout"] = default_targets["llama"]
 
 
 # Registering imports torch, which takes seconds, so it waits until the program wants those libraries.
-after_import("transformers", f"{__name__}.loading.for_transformers")
-after_import("peft", f"{__name__}.loading.for_peft")
+for _library, _register in (("transformers", _register_with_transformers), ("peft", _register_with_peft)):
+    if _library in sys.modules:
+        _register()
+    else:
+        sys.meta_path.insert(0, _AfterImport(_library, _register))

@@ -12,15 +12,13 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from sprout_hf.arguments import RECIPES
 from sprout_hf.data.records import Row
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.loading.models import CausalLM
-from sprout_hf.overriding import overriding
 from sprout_hf.runs.checkpoints import list_checkpoints
 from sprout_hf.runs.reporting import summarise_epoch
 from sprout_hf.runs.run import Run
-from sprout_hf.runs.stage import build_trainer
+from sprout_hf.runs.stage import RECIPES, build_trainer
 from sprout_hf.runs.turns import Turns
 from sprout_hf.storage import Json
 from sprout_hf.trainers.base import SproutTrainer
@@ -162,9 +160,7 @@ class FineTuning:
                 self._relay.trainer, final = trainer, None
                 trainer.add_callback(self._relay)
                 try:
-                    # A step's chance depends on the step alone, so a checkpoint's random state is not needed.
-                    with overriding(trainer, _load_rng_state=lambda checkpoint: None):
-                        final = run.train(trainer, examples, self._relay.should_stop)
+                    final = run.train(trainer, examples, self._relay.should_stop)
                 finally:
                     self.result = _result(run, final)
             self._relay.outbox.put(self._relay.failure)

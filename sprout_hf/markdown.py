@@ -16,3 +16,10 @@ def code(value: object) -> str:
 def table(rows: Sequence[Sequence[str]]) -> str:
     header, *body = rows
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *body])
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column is aligned left and the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
+    return printable("\n".join("  ".join(line) for line in lines))

@@ -1,9 +1,44 @@
 """Settings that are also flags."""
 
-from dataclasses import field
-from typing import Any
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import field, fields
+from enum import Enum
+from typing import Any, ClassVar, Self
 
 
 def option(default: object, help: str) -> Any:
     """A dataclass field that is also a flag."""
     return field(default=default, metadata={"help": help})
+
+
+class Resolvable:
+    """A dataclass of settings that knows which the user gave, so that the data or a paused run can decide the rest."""
+
+    # Settings from which `__post_init__` derives others, or that depend on the machine, are compared and never taken.
+    never_resumed: ClassVar[tuple[str, ...]] = ()
+
+    _given: set[str]
+    _initial: dict[str, object]
+
+    def __new__(cls, *values: object, **named: object) -> Self:
+        settings = super().__new__(cls)
+        positional = [field.name for field in fields(cls) if field.init and not field.kw_only]  # type: ignore[arg-type]
+        settings._given, settings._initial = {*named, *positional[: len(values)]}, {}
+        return settings
+
+    def remember_initial_values(self) -> None:
+        """Call this at the end of `__post_init__`. A value that is assigned later counts as given."""
+        self._initial = {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
+
+    def is_unset(self, name: str) -> bool:
+        return name not in self._given and name in self._initial and self._initial[name] == getattr(self, name)
+
+    def take_recorded(self, recorded: Mapping[str, object]) -> None:
+        """Take a paused run's `recorded` value for each setting that the user has left alone."""
+        for name, value in recorded.items():
+            if name not in self.never_resumed and self.is_unset(name):
+                if isinstance(current := getattr(self, name), Enum):
+                    with suppress(ValueError):
+                        value = type(current)(value)
+                setattr(self, name, value)

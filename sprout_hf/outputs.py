@@ -1,6 +1,5 @@
 """Where a command may write. It replaces only what it can prove that it wrote, and never one of its inputs."""
 
-import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,7 +12,6 @@ from sprout_hf.storage import flush_to_disk, read_json, sha256_of, staging_path,
 
 WRITTEN_FILE = ".sprout-files.json"  # the hash of each file that the package wrote beside it
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # left by merely looking at a folder
-_UNLISTED_DATA = re.compile(r"stats\.json|dropped\.jsonl|README\.md|data/\w+-\d{5}-(\w{12})\.parquet")
 
 Inputs = Iterable[str | Path | None]  # a name that is no path, such as a Hub id, does no harm
 
@@ -133,14 +131,5 @@ def _first_foreign(folder: Path) -> str | None:
     names = [name for name in files_in(folder) if name != WRITTEN_FILE]
     if links := [name for name in names if (folder / name).is_symlink()]:
         return links[0]
-    if (folder / WRITTEN_FILE).is_file():
-        written = read_json(folder / WRITTEN_FILE).get("files", {})
-        return next((name for name in names if written.get(name) != sha256_of(folder / name)), None)
-
-    # The first release kept no list, but its Parquet files have their hash in their names.
-    def is_ours(name: str) -> bool:
-        found = _UNLISTED_DATA.fullmatch(name)
-        return bool(found and (not found[1] or sha256_of(folder / name).startswith(found[1])))
-
-    unproven = names if not any(name.endswith(".parquet") for name in names) else [n for n in names if not is_ours(n)]
-    return next(iter(unproven), None)
+    written = read_json(folder / WRITTEN_FILE).get("files", {}) if (folder / WRITTEN_FILE).is_file() else {}
+    return next((name for name in names if written.get(name) != sha256_of(folder / name)), None)

@@ -9,13 +9,10 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from sprout_hf.errors import SproutError, blame
+from sprout_hf.migration import FORMAT_VERSION, Json, upgrade
 
-Json = dict[str, Any]  # an object of a file that the package writes
-
-FORMAT_VERSION = 1
 STAGING_PREFIX = ".tmp-"
 
 
@@ -68,14 +65,14 @@ def write_jsonl(target: Path, rows: Iterable[Json]) -> None:
 
 
 def read_json(path: Path) -> Json:
-    """Read what `write_json` wrote, refusing a format from a later release."""
+    """Read what `write_json` wrote. An earlier format is upgraded, and a later one refused."""
     with blame(f"cannot read {path}"):
         content = json.loads(path.read_text(encoding="utf-8-sig"))
         if not isinstance(content, dict):
             raise SproutError(f"{path} was not written by sprout-hf")
         if content.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
             raise SproutError(f"{path} has format version {content['format_version']}; upgrade sprout-hf to read it")
-    return content
+        return upgrade(path, content)
 
 
 def sha256_of(*paths: Path) -> str:

@@ -12,10 +12,9 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from sprout_hf import SproutConfig, SproutForCausalLM
-from sprout_hf.arguments import RECIPES
 from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.cli import main
-from sprout_hf.runs.stage import build_trainer
+from sprout_hf.runs.stage import RECIPES, build_trainer
 from sprout_hf.training import DataArguments, ModelArguments
 
 ROOT = Path(__file__).parent.parent

@@ -86,7 +86,7 @@ class Parser(HfArgumentParser):
         """An instance of each dataclass, then a namespace with the other arguments."""
         finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         finder.add_argument("--config", nargs="?")
-        problems = []
+        problems, defaults = [], set(self._defaults)
         if name := finder.parse_known_args(argv)[0].config:
             config = read_config(name)
             _set_environment(name, config.pop("env", None) or {})
@@ -100,7 +100,7 @@ class Parser(HfArgumentParser):
             known = (word for key in kept for word in self._apply(key, config[key]))
             argv = [*known, "--config", name, *argv]
         namespace, unknown = self.parse_known_intermixed_args(argv)
-        self.given = {action.dest for action in self._actions_in(argv)}
+        self.given = {action.dest for action in self._actions_in(argv)} | (self._defaults.keys() - defaults)
         if flags := [
             word.lstrip("-").split("=")[0] for word in unknown if word.startswith("-") and not word[1:2].isdigit()
         ]:
@@ -111,7 +111,8 @@ class Parser(HfArgumentParser):
         for cls in self.dataclass_types:
             names = [field.name for field in dataclasses.fields(cls) if field.init and hasattr(namespace, field.name)]
             with blame("bad settings"):
-                instances.append(cls(**{name: vars(namespace).pop(name) for name in names}))
+                values = {name: vars(namespace).pop(name) for name in names}
+                instances.append(cls(**{name: value for name, value in values.items() if name in self.given}))
         return (*instances, namespace)
 
     def _actions_in(self, argv: Sequence[str]) -> list[argparse.Action]:

@@ -7,11 +7,11 @@ from sprout_hf.assets import NANO
 from sprout_hf.cli.arguments import Parser, config_path, read_config
 from sprout_hf.cli.console import command
 from sprout_hf.cli.steps import placed_steps, run_step
+from sprout_hf.data.splits import Corpus
 from sprout_hf.errors import SproutError
 from sprout_hf.loading.devices import Placement
 from sprout_hf.outputs import require_free
 from sprout_hf.storage import public_name, read_json, sha256_of, write_json
-from sprout_hf.stories.reading import StoryCorpus
 
 _CHAIN_FILE = "chain.json"
 _STAGES = ("pretrain", "drill", "sft", "rounds")
@@ -51,7 +51,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _claim(folder: Path, corpus: str) -> None:
     """Refuse a folder that holds something else, or a chain on other stories."""
-    sources = [source for split in StoryCorpus([corpus], "text").sources.values() for source in split]
+    sources = [source for split in Corpus([corpus], "text").sources.values() for source in split]
     record = {"corpus": public_name(corpus), "sha256": sha256_of(*(source.path for source in sources if source.path))}
     if not (folder / _CHAIN_FILE).exists():
         require_free(folder)

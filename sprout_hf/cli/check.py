@@ -8,7 +8,6 @@ from itertools import groupby
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from sprout_hf.arguments import RECIPES
 from sprout_hf.cli.arguments import parse_recipe
 from sprout_hf.cli.console import command, show
 from sprout_hf.data.encoding import Tokens
@@ -16,7 +15,7 @@ from sprout_hf.errors import if_out_of_memory
 from sprout_hf.runs.examples import Examples
 from sprout_hf.runs.preflight import Check, Cost, estimate_cost, run_checks, sequence_lengths, sequences_of
 from sprout_hf.runs.reporting import announce, memory_advice
-from sprout_hf.runs.stage import build_trainer
+from sprout_hf.runs.stage import RECIPES, build_trainer
 from sprout_hf.runs.trial_rollouts import try_rollouts
 from sprout_hf.text import printable
 from sprout_hf.trainers.base import SproutTrainer

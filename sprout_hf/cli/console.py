@@ -102,10 +102,3 @@ def _silence_libraries() -> None:
             enable_progress_bars()  # downloads and uploads are long work
     if "datasets" in sys.modules:
         sys.modules["datasets"].disable_progress_bars()
-
-
-def format_table(rows: Sequence[Sequence[str]]) -> str:
-    """The first column is aligned left and the others right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
-    return printable("\n".join("  ".join(line) for line in lines))

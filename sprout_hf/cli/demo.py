@@ -6,15 +6,17 @@ from pathlib import Path
 
 from sprout_hf.assets import NANO, SAMPLE_STORIES
 from sprout_hf.cli.arguments import Parser
-from sprout_hf.cli.console import command, format_table, show
+from sprout_hf.cli.console import command, show
 from sprout_hf.cli.steps import heading, placed_steps
 from sprout_hf.data.builder import prepare
+from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.sources import SPLITS
+from sprout_hf.data.splits import Corpus
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.loading.devices import Placement
+from sprout_hf.markdown import format_table
 from sprout_hf.outputs import require_free
 from sprout_hf.storage import new_folder_name
-from sprout_hf.stories.reading import StoryCorpus, StoryOptions
 from sprout_hf.stories.suite import EvaluationOptions, StorySuite
 
 _STORY = {"words": "bird,river,brave", "guide": True, "temperature": 0.5}
@@ -66,9 +68,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _split_sample(folder: Path) -> None:
     """Several instructions for each story, in a folder for each split, with no story in both."""
-    sample = StoryCorpus([str(SAMPLE_STORIES)], "text", StoryOptions(validation_fraction=_HELD_OUT))
-    options = StoryOptions(derive_instructions=True, draws=_DRAWS, validation_fraction=0)
+    sample = Corpus([str(SAMPLE_STORIES)], "text", DataOptions(validation_fraction=_HELD_OUT))
+    options = DataOptions(derive_instructions=True, draws=_DRAWS, validation_fraction=0)
     for split in SPLITS:
-        prepare(
-            StoryCorpus.of([example.row for example in sample.examples(split)], "any", options=options), folder / split
-        )
+        prepare(Corpus.of(list(sample.rows(split)), "any", options), folder / split)

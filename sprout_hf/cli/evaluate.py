@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sprout_hf.assets import NANO
 from sprout_hf.cli.arguments import Parser
-from sprout_hf.cli.console import command, format_table, show
+from sprout_hf.cli.console import command, show
 from sprout_hf.cli.decoding import greedy_by_default
 from sprout_hf.cli.process import tune_process
 from sprout_hf.engine.sampler import Sampling
@@ -15,6 +15,7 @@ from sprout_hf.evaluation.suite import Suite
 from sprout_hf.interop.cards import task_of
 from sprout_hf.loading.devices import Placement
 from sprout_hf.loading.names import locate
+from sprout_hf.markdown import format_table
 from sprout_hf.stories.suite import STORY_FLAGS, EvaluationOptions, StorySuite
 
 _SHOWN_LABELS = 12

@@ -9,7 +9,7 @@ from functools import cache
 import psutil
 import torch
 
-from sprout_hf.data.workers import usable_cores
+from sprout_hf.data.arrow import usable_cores
 from sprout_hf.runs.machine import accelerate_launcher
 
 # Keep freed activations for the next step. Handed back to the system, every page would fault in again.

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from sprout_hf.cli.arguments import parse_recipe
-from sprout_hf.cli.console import command, format_table, show
+from sprout_hf.cli.console import command, show
 from sprout_hf.engine.sampler import Sampling
+from sprout_hf.markdown import format_table
 from sprout_hf.stories.rounds import RoundOptions, run_rounds
 from sprout_hf.training import DataArguments, DPOArguments, ModelArguments
 

@@ -10,10 +10,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from sprout_hf.assets import nano_version
+from sprout_hf.assets import lasting_name
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.loading.adapters import adapter_config, base_of, name_adapter_base
-from sprout_hf.loading.nano_versions import fit_base_to
 from sprout_hf.storage import FORMAT_VERSION, write_json
 
 Metadata = Mapping[str, object] | None
@@ -47,13 +46,13 @@ def load_adapter(model: PeftModel, folder: Path) -> None:
             load_file(folder / "adapter_model.safetensors"),
             get_peft_model_state_dict(model, save_embedding_layers=False),
         )
-    same_shapes = {name: value.shape for name, value in saved.items()} == {
-        name: value.shape for name, value in own.items()
-    }
-    if same_shapes:
-        fit_base_to(model, folder, nano_version(base_of(folder, config)))
-    if not same_shapes or base_of(folder, config) != model.get_base_model().name_or_path:
-        raise SproutError(f"{folder.name} has another base, rank or targets than this client")
+    if (base := base_of(folder, config)) != model.get_base_model().name_or_path:
+        raise SproutError(
+            f"{folder.name} has another base than this client, {lasting_name(base)}; "
+            "open it with create_training_client_from_state"
+        )
+    if {name: value.shape for name, value in saved.items()} != {name: value.shape for name, value in own.items()}:
+        raise SproutError(f"{folder.name} has another rank or other targets than this client")
     set_peft_model_state_dict(model, saved)
 
 

@@ -1,24 +1,24 @@
 """Write rows as a dataset that plain `load_dataset` reads: Parquet, a card, counts and the dropped rows."""
 
-import json
 import logging
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
-from itertools import chain, islice
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
+from typing import cast
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import yaml
+from datasets import Dataset, Features
 
+from sprout_hf.data.arrow import RowTokenizing, library_progress, load_splits
 from sprout_hf.data.conflicts import CONFLICTS_FILE
-from sprout_hf.data.mapped import as_table
-from sprout_hf.data.records import Row
+from sprout_hf.data.encoding import Encoder
+from sprout_hf.data.records import Note, Row
 from sprout_hf.data.sources import DROPPED_FILE, SPLITS, STATS_FILE
 from sprout_hf.data.splits import Corpus
-from sprout_hf.data.spool import Spool, features_of
-from sprout_hf.data.writers import in_chunks
 from sprout_hf.markdown import code, table
 from sprout_hf.outputs import replaceable_folder
 from sprout_hf.storage import public_name, sha256_of, write_json, write_jsonl
@@ -27,44 +27,35 @@ logger = logging.getLogger(__name__)
 
 
 class SproutDatasetBuilder(datasets.ArrowBasedBuilder):
-    """Builds each split from a stream of rows, in the given order, and leaves out a split that has none."""
+    """Builds a dataset from `splits`, which all have the same features."""
 
-    def __init__(self, rows: Mapping[str, Iterable[Row]], features: datasets.Features, **kwargs: str) -> None:
-        self._rows, self._features = rows, features
+    def __init__(self, splits: Mapping[str, Dataset], **kwargs: str) -> None:
+        self._splits = splits
         super().__init__(**kwargs)
 
     def _info(self) -> datasets.DatasetInfo:
-        return datasets.DatasetInfo(features=self._features)
+        return datasets.DatasetInfo(features=next(iter(self._splits.values())).features)
 
-    def _split_generators(self, dl_manager: datasets.DownloadManager) -> Iterator[datasets.SplitGenerator]:
-        for split, rows in self._rows.items():
-            rest = iter(rows)
-            if first := list(islice(rest, 1)):
-                yield datasets.SplitGenerator(split, gen_kwargs={"rows": chain(first, rest)})
+    def _split_generators(self, dl_manager: datasets.DownloadManager) -> list[datasets.SplitGenerator]:
+        return [datasets.SplitGenerator(split, gen_kwargs={"split": split}) for split in self._splits]
 
-    def _generate_tables(self, rows: Iterator[Row]) -> Iterator[tuple[datasets.builder.Key, pa.Table]]:
-        for index, batch in enumerate(in_chunks(rows, 1000)):
-            yield datasets.builder.Key(0, index), as_table(batch, self._features.arrow_schema)
+    def _generate_tables(self, split: str) -> Iterator[tuple[datasets.builder.Key, pa.Table]]:
+        for index, batch in enumerate(self._splits[split].with_format("arrow").iter(1000)):
+            yield datasets.builder.Key(0, index), batch
 
 
-def write_splits(folder: Path, rows: Mapping[str, Iterable[Row]]) -> dict[str, list[str]]:
+def write_splits(folder: Path, splits: Mapping[str, Dataset]) -> dict[str, list[str]]:
     """Write Parquet files under `folder/data`, and return each split's."""
     (folder / "data").mkdir()
     files: dict[str, list[str]] = {}
     # A fresh cache: `datasets` would otherwise hand back an earlier build's rows.
-    with tempfile.TemporaryDirectory(dir=folder) as cache, ExitStack() as cleanup:
-        spools = {split: cleanup.enter_context(closing(Spool(folder))) for split in rows}
-        for split, spool in spools.items():
-            for row in rows[split]:
-                spool.add(row)
-        features = features_of(spools.values())
-        stored = {split: spool.stored(features) for split, spool in spools.items()}
-        builder = SproutDatasetBuilder(stored, features, cache_dir=cache, dataset_name="rows")
+    with tempfile.TemporaryDirectory(dir=folder) as cache, library_progress(shown=False):
+        builder = SproutDatasetBuilder(splits, cache_dir=cache, dataset_name="rows")
         try:
             builder.download_and_prepare(f"{cache}/built", file_format="parquet", verification_mode="no_checks")
         except datasets.exceptions.DatasetGenerationError as error:
             raise error.__cause__ or error from None
-        for split in sorted(rows):
+        for split in sorted(splits):
             for index, path in enumerate(sorted(Path(cache, "built").glob(f"rows-{split}*.parquet"))):
                 # `load_dataset` caches a folder by its card, so the card has to change with the content.
                 name = f"data/{split}-{index:05d}-{sha256_of(path)[:12]}.parquet"
@@ -84,25 +75,27 @@ def write_card(folder: Path, files: Mapping[str, list[str]], tags: list[str], bo
 
 
 def prepare(
-    corpus: Corpus, out: Path, splits: Sequence[str] = SPLITS, overwrite: bool = False
+    corpus: Corpus, out: Path, splits: Sequence[str] = SPLITS, overwrite: bool = False, encoder: Encoder | None = None
 ) -> dict[str, dict[str, int | None]]:
-    """Write `corpus` to `out`, and return the counts of each split."""
+    """Write `corpus` to `out`, and return the counts of each split. With an `encoder`, rows must fit its model."""
 
-    with replaceable_folder(out, overwrite, corpus.inputs) as staging:
-        with (staging / DROPPED_FILE).open("w", encoding="utf-8") as dropped:
-            corpus.on_drop = lambda drop: print(json.dumps(drop.as_dict()), file=dropped)
-            rows = {split: (example.row for example in corpus.examples(split)) for split in splits}
-            files = write_splits(staging, rows)
+    def count_tokens(row: Row, notes: list[Note]) -> tuple[list[Row], int]:
+        return [], sum(int(np.count_nonzero(tokens.weights)) for tokens in cast(Encoder, encoder).row(row, notes))
+
+    tokenizer_path, max_length = (encoder.tokenizer.name_or_path, encoder.max_length) if encoder else (None, None)
+    with replaceable_folder(out, overwrite, [*corpus.inputs, tokenizer_path]) as staging:
+        loaded = load_splits(corpus, splits, tokenizing=RowTokenizing(count_tokens, Features()) if encoder else None)
         for split in splits:
-            if split not in files and (corpus.sources[split] or not files):
+            if split not in loaded and (corpus.sources[split] or not loaded):
                 raise corpus.nothing_usable(split if corpus.tallies[split].source else splits[-1])
+        files = write_splits(staging, {name: split.rows for name, split in loaded.items()})
         tallies = {split: corpus.tallies[split] for split in sorted(splits) if corpus.tallies[split].source}
         stats = {split: tally.stats() for split, tally in tallies.items()}
-        reasons = {split: dict(tally.reasons) for split, tally in tallies.items()}
-        write_json(staging / STATS_FILE, stats | {"dropped": reasons})
+        write_json(staging / STATS_FILE, stats | {"dropped": {split: dict(t.reasons) for split, t in tallies.items()}})
+        write_jsonl(staging / DROPPED_FILE, (drop.as_dict() for drop in corpus.drops))
         if conflicts := corpus.list_conflicts():
             write_jsonl(staging / CONFLICTS_FILE, conflicts)
-        write_card(staging, files, [corpus.kind], _describe(corpus, stats))
+        write_card(staging, files, [corpus.kind], _describe(corpus, stats, max_length))
     for line in corpus.notes.lines():
         logger.warning("Note: %s", line)
     return stats
@@ -117,15 +110,15 @@ def stats_table(stats: Mapping[str, Mapping[str, int | None]]) -> list[list[str]
     ]
 
 
-def _describe(corpus: Corpus, stats: Mapping[str, Mapping[str, int | None]]) -> str:
+def _describe(corpus: Corpus, stats: Mapping[str, Mapping[str, int | None]], max_length: int | None) -> str:
     sources = [[code(public_name(name)), shape.name] for name, shape in corpus.shapes.items()]
-    settings = {"seed": corpus.seed, "max_length": corpus.encoder and corpus.encoder.max_length, **vars(corpus.options)}
+    settings = {"seed": corpus.seed, "max_length": max_length, **vars(corpus.options)}
     settings |= {key: public_name(settings[key]) for key in ("validation", "exclude") if settings[key]}
     return "\n\n".join(
         [
             f"# {corpus.kind.capitalize()} data",
-            "Rows in TRL's format, written by `sprout prepare`. They keep the licence and credit of their sources."
-            + corpus.task.card_note,
+            "Rows in TRL's format, written by `sprout prepare`. They keep the licence and credit of their sources. "
+            "Where a source is plain stories, a program derived the instructions from them.",
             table([["source", "shape"], *sources]),
             table(stats_table(stats)),
             table([["setting", "value"], *([key, code(value)] for key, value in settings.items() if value)]),

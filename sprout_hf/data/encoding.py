@@ -78,6 +78,8 @@ class TextCheck:
 
 
 class _WordCache(dict[str, list[int]]):
+    """The ids of each word that has been seen."""
+
     def __init__(self, backend: Tokenizer) -> None:
         self._backend = backend
 
@@ -167,14 +169,14 @@ class Encoder:
             return self._fitted([self._conversation(row, key, notes)[0] for key in ("chosen", "rejected")])
         return tuple(self._fitted([own])[0] for own in self._conversation(row, "completion", notes))
 
-    def windows(self, texts: Iterable[str], length: int | None = None) -> Iterator[Tokens]:
-        """Texts, each followed by the separator, in consecutive windows. Every token but BOS is a target once."""
+    def windows(self, texts: Iterable[list[int]], length: int | None = None) -> Iterator[Tokens]:
+        """Cut the ids of texts, each followed by the separator, into windows. Every token but BOS is a target once."""
         stream: list[int] = []
         length = length or self.max_length
         bos = None if self.bos == self.separator else self.bos  # else each text's end also starts the next
-        for index, text in enumerate(texts):
+        for index, ids in enumerate(texts):
             with_bos = self.bos is not None and (index == 0 or bos is not None)
-            stream += [*(self.document(text) if with_bos else self.text(text)), self.separator]
+            stream += [*self.document("")[:with_bos], *ids, self.separator]
             starts = range(0, len(stream) - length + 1, length - 1)
             yield from (_window(stream[start : start + length], bos) for start in starts)
             del stream[: len(starts) * (length - 1)]

@@ -3,7 +3,8 @@
 import codecs
 import re
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
@@ -16,7 +17,8 @@ from sprout_hf.data.readers.json_files import read_json_records
 from sprout_hf.data.readers.tables import read_rows
 from sprout_hf.data.readers.textfile import TextFile, encoding_of, open_bytes, open_text
 from sprout_hf.data.records import Entry, Note, Record, Row, as_row
-from sprout_hf.data.settings import ReadOptions
+from sprout_hf.data.settings import DataOptions
+from sprout_hf.data.stories import read_stories
 from sprout_hf.data.transcripts import transcript_messages
 from sprout_hf.errors import SproutError, blame
 
@@ -31,7 +33,7 @@ class Source:
     read: Callable[[Collection[str]], Iterator[Record]]  # takes the column names that mark a table's header
     size: int = 1
     path: Path | None = None
-    settings: tuple[str, ...] = ()  # those of `ReadOptions` for particular files that apply to this one
+    settings: tuple[str, ...] = ()  # those of `DataOptions` for particular files that apply to this one
 
 
 def suffix_of(path: Path) -> str:
@@ -57,7 +59,7 @@ def _numbered(name: str, rows: Iterator[object], count: int) -> Iterator[Record]
     return (Record(name, number, as_row(row), number / count) for number, row in enumerate(rows, 1))
 
 
-def file_source(path: Path, options: ReadOptions) -> Source:
+def file_source(path: Path, options: DataOptions) -> Source:
     size = max(path.stat().st_size, 1)
     with blame(f"cannot read {path}"), open_bytes(path) as (_, content):
         start = content.read(4)
@@ -73,10 +75,14 @@ def file_source(path: Path, options: ReadOptions) -> Source:
     return Source(str(path), partial(_read_text, path, options, encoding), size, path, settings)
 
 
-def _encoding(path: Path, options: ReadOptions) -> str:
-    name = codecs.lookup(options.encoding or encoding_of(path)).name
-    its_only_code_page = options.as_version_1 and not options.encoding and not name.startswith(("utf", "ascii"))
-    return "cp1252" if its_only_code_page else name
+def _encoding(path: Path, options: DataOptions) -> str:
+    if (
+        options.encoding and options.from_other_file
+    ):  # the flag was meant for the main file, and Unicode is unmistakable
+        with suppress(SproutError):
+            if (detected := codecs.lookup(encoding_of(path)).name).startswith("utf"):
+                return detected
+    return codecs.lookup(options.encoding or encoding_of(path)).name
 
 
 def _read_arrow(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
@@ -86,9 +92,9 @@ def _read_arrow(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
             yield Record(str(path), number, as_row(row), number / count if count else raw.tell() / size)
 
 
-def _choose_sheet(path: Path, options: ReadOptions) -> str:
+def _choose_sheet(path: Path, options: DataOptions) -> str:
     sheets = workbooks.filled_sheets(path)
-    wanted = None if options.is_shared and len(sheets) == 1 else options.sheet
+    wanted = None if options.from_other_file and len(sheets) == 1 else options.sheet
     matching = [name for name in sheets if wanted is None or name.casefold() == wanted.casefold()]
     if not sheets:
         raise SproutError(f"{path} is empty")
@@ -98,16 +104,16 @@ def _choose_sheet(path: Path, options: ReadOptions) -> str:
     return matching[0]
 
 
-def _read_sheet(path: Path, sheet: str, options: ReadOptions, known_columns: Collection[str]) -> Iterator[Record]:
+def _read_sheet(path: Path, sheet: str, options: DataOptions, known_columns: Collection[str]) -> Iterator[Record]:
     name = f"{path}[{sheet}]"
     with blame(f"cannot read {name}"):
-        count, rows = workbooks.read_sheet(path, sheet, as_shown=options.reader_version > 1)
-        for line, value in read_rows(name, rows, known_columns, options.keeps_blank_rows):
+        count, rows = workbooks.read_sheet(path, sheet, options.reader_version > 1, rounds=not options.for_predictions)
+        for line, value in read_rows(name, rows, known_columns, options.for_predictions):
             yield Record(name, line, value, line / count)
 
 
 def _read_text(
-    path: Path, options: ReadOptions, encoding: Callable[[], str], known_columns: Collection[str]
+    path: Path, options: DataOptions, encoding: Callable[[], str], known_columns: Collection[str]
 ) -> Iterator[Record]:
     name = str(path)
     with blame(f"cannot read {path}"), open_text(path, encoding()) as file:
@@ -119,20 +125,28 @@ def _read_text(
             yield Record(name, line, value, file.progress)
 
 
-def _read_entries(file: TextFile, options: ReadOptions, known_columns: Collection[str]) -> Iterator[Entry]:
+def _read_entries(file: TextFile, options: DataOptions, known_columns: Collection[str]) -> Iterator[Entry]:
     suffix, start = suffix_of(file.path), file.peek()
     if suffix in _JSON or re.match(r'\s*\[?\s*\{\s*"', start):
         return read_json_records(file)
-    if not options.as_version_1 and (suffix in MARKDOWN or transcript_messages(start.partition(SEPARATOR)[0])):
+    if suffix in MARKDOWN or transcript_messages(start.partition(SEPARATOR)[0]):
         return ((line, {"text": text}) for line, text in read_documents(file))
     if suffix in _TABLES or SEPARATOR not in start:
         dialect = find_dialect(file, known_columns)
         # Spreadsheets also save tables as .txt.
         named = dialect.known_names > 1 or (options.columns and dialect.known_names)
-        if suffix in _TABLES or (named and (dialect.delimiter == "\t" or not options.as_version_1)):
-            quoting = options.quoting
-            if options.as_version_1:
-                quoting, dialect = "standard", replace(dialect, spaced=dialect.delimiter != "\t")
-            cells = read_cells(file, dialect, quoting, reads_stray_quotes=options.reader_version > 1)
-            return read_rows(str(file.path), cells, known_columns, options.keeps_blank_rows)
-    return options.task.read_text(file)
+        if suffix in _TABLES or named:
+            cells = read_cells(file, dialect, options.quoting, reads_stray_quotes=options.reader_version > 1)
+            return read_rows(str(file.path), cells, known_columns, options.for_predictions)
+    return _read_prompts(file) if options.for_predictions else read_stories(file)
+
+
+def _read_prompts(file: TextFile) -> Iterator[Entry]:
+    if SEPARATOR in file.peek():
+        yield from ((line, {"text": text}) for line, text in read_documents(file))
+        return
+    last = 0
+    for number, line in enumerate(file.lines(), 1):
+        if line.strip():  # blank lines before it keep their places, and those at the end of the file are no rows
+            yield from ((blank, {"text": ""}) for blank in range(last + 1, number))
+            yield (last := number), {"text": line.rstrip("\n")}

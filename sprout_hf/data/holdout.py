@@ -4,11 +4,13 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from itertools import islice
 
 from sprout_hf.data.records import Row
+from sprout_hf.errors import SproutError
 
 HEAD_ROWS = 20_000  # looked at to size the validation split
 _FEWEST_ROWS = 20
@@ -17,6 +19,7 @@ _LONG_TEXT = 5_000  # characters
 # The default share for up to this many prompts. It never grows with the data, or trained prompts would be held out.
 _SHARES = {500: 0.2, 1000: 0.1, 2000: 0.05, 5000: 0.02}
 _LEAST_SHARE = 0.01
+_COMMON_SHARE, _FEWEST_USES = 0.05, 10  # of the prompts, that an opening must start to say little about a row
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,13 @@ class Holdout:
             return key(row) / 2**64
 
         positions: set[float] = set()
-        for row in rows:
+        count = 0
+        for count, row in enumerate(rows, 1):  # noqa: B007
             positions.add(position(row))
             if len(positions) > HEAD_ROWS:  # more prompts would change nothing
                 return cls(fraction or _LEAST_SHARE, position=position)
+        if fraction and len(positions) == 1 < count:
+            raise SproutError("all rows have one prompt, so none can be held out by it; pass --split_by row")
         if len(positions) < (2 if fraction else _FEWEST_ROWS):
             return cls()
         share = fraction or next((share for most, share in _SHARES.items() if len(positions) <= most), _LEAST_SHARE)
@@ -84,10 +90,29 @@ def split_position(row: Row) -> float:
     return (value % 10_000 + (value >> 32) / 2**32) / 10_000
 
 
-def prompt_hash(row: Row) -> int:
-    """Hash what the user says, in any case and spacing. A new system message or a corrected answer changes nothing."""
-    said = " ".join(turn["content"] for turn in row["prompt"] if turn["role"] == "user")
-    return text_hash(" ".join(said.casefold().split()))
+def prompt_hash(row: Row, common_openings: Container[int] = ()) -> int:
+    """Hash a row's first user message, so that a conversation stays with its own start under any system message.
+
+    After one of the `common_openings`, such as a greeting or a fixed instruction, the whole prompt counts.
+    """
+    said = [turn["content"] for turn in row["prompt"] if turn["role"] == "user"]
+    opening = _loose_hash(said[:1])
+    return _whole_prompt_hash(row) if opening in common_openings else opening
+
+
+def find_common_openings(rows: Iterable[Row]) -> set[int]:
+    prompts = {(prompt_hash(row), _whole_prompt_hash(row)) for row in rows if "prompt" in row}
+    counts = Counter(opening for opening, _ in prompts)
+    return {opening for opening, count in counts.items() if count >= max(_FEWEST_USES, _COMMON_SHARE * len(prompts))}
+
+
+def _whole_prompt_hash(row: Row) -> int:
+    given = [turn["content"] for turn in row["prompt"] if turn["role"] != "assistant"]
+    return _loose_hash([*given, *map(json.dumps, row.get("documents") or ())])
+
+
+def _loose_hash(texts: list[str]) -> int:
+    return text_hash(" ".join(" ".join(texts).casefold().split()))
 
 
 def text_hash(text: str, salt: bytes = b"") -> int:

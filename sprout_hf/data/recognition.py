@@ -11,6 +11,7 @@ from sprout_hf.data import shapes
 from sprout_hf.data.messages import ROLES
 from sprout_hf.data.records import Row, Unusable, normal_key
 from sprout_hf.data.shapes import ANSWERS, PROMPTS, TEMPLATE_COLUMNS, Kind, Purpose, Shape
+from sprout_hf.data.stories import STORY_COLUMNS, STORY_SHAPES
 from sprout_hf.data.values import Fields, Number, as_flag, as_text, is_blank, is_missing
 from sprout_hf.errors import SproutError
 
@@ -28,6 +29,7 @@ _ALIASES = {
         ["rejected_messages", "non_preferred_output", "rejected_response", "response_rejected"], "rejected"
     ),
     "kto_tag": "label",
+    "random_sentence": "sentence",
 }
 _MAIN_NAMES = ("prompt", "completion", "context", "system", "messages", "chosen", "rejected", "label", "text")
 _NAMES = (
@@ -53,24 +55,21 @@ _METADATA = re.compile(
 class Columns:
     """The user's `--columns ours=theirs,...`. With any given, no other column supplies text."""
 
-    def __init__(
-        self, option: str | None, more_names: Sequence[str] = (), more_aliases: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, option: str | None) -> None:
         self.mapping: dict[str, str] = {}
-        self._aliases = {**_ALIASES, **(more_aliases or {})}
         for pair in option.split(",") if option else []:
             ours, _, theirs = map(normal_key, pair.partition("="))
-            if not theirs or ours not in (*_NAMES, *more_names):
-                names = ", ".join((*_MAIN_NAMES, *TEMPLATE_COLUMNS, *more_names))
+            if not theirs or ours not in (*_NAMES, *STORY_COLUMNS):
+                names = ", ".join((*_MAIN_NAMES, *TEMPLATE_COLUMNS, *STORY_COLUMNS[:-1]))
                 raise SproutError(f"--columns takes NAME=COLUMN with a name among {names}; got {pair!r}")
             if self.mapping.setdefault(ours, theirs) != theirs:
                 raise SproutError(f"--columns gives {ours} twice")
-        self.known = set(self.mapping.values()) or {*_NAMES, *more_names, *self._aliases}
+        self.known = set(self.mapping.values()) or {*_NAMES, *STORY_COLUMNS, *_ALIASES}
 
     def rename(self, row: Row) -> tuple[Row, Row]:
         """The columns that may be read, under our names, and the others."""
         if not self.mapping:
-            renamed = {self._aliases.get(key, key): value for key, value in row.items()}
+            renamed = {_ALIASES.get(key, key): value for key, value in row.items()}
             return renamed if len(renamed) == len(row) else row, {}
         others = {key: value for key, value in row.items() if key not in self.known}
         ours = {name: row[theirs] for name, theirs in self.mapping.items() if theirs in row}
@@ -87,7 +86,7 @@ class Reading:
     shape: Shape
     columns: Columns
     labelled: bool  # its answers are unpaired preferences
-    sample: Sequence[Row]  # the records that it was recognised from
+    sample: list[Row]  # the records that it was recognised from
 
     @property
     def name(self) -> str:
@@ -113,14 +112,12 @@ class Reading:
 
 def recognise(
     name: str,
-    records: Sequence[Row],
+    records: list[Row],
     columns: Columns,
     purpose: Purpose,
-    more: Sequence[Shape],
-    keeps_text: bool,
     for_reward: bool = False,
 ) -> Reading:
-    """How to read the file `name`, from a sample of its `records`. With `keeps_text`, no text is a transcript."""
+    """How to read the file `name`, from a sample of its `records`."""
     found = list(dict.fromkeys(key for record in records for key in record))
     keys = ", ".join(found[:20]) + (", ..." if len(found) > 20 else "") or "none"
     if absent := [column for column in columns.mapping.values() if column not in found]:
@@ -129,7 +126,7 @@ def recognise(
     if not columns.mapping:
         _refuse_loose_messages(name, rows)
 
-    fitting = _fitting(rows, [*shapes.SHAPES, *more], purpose, keeps_text or purpose == "text")
+    fitting = _fitting(rows, [*shapes.SHAPES, *STORY_SHAPES], purpose)
     if not fitting and len(found) == 1 and found[0] in PROMPTS:
         raise SproutError(f"{name} has prompts and no answers: its only key is {keys}")
     if not fitting:
@@ -143,7 +140,7 @@ def recognise(
         # In a preference file, messages may be the prompt alone.
         best, rivals = next((own for own in fitting if "output" in own.keys and own.rank < 3), chosen[0]), []
     if purpose != "text" and not columns.mapping:
-        _refuse_lost_answer(name, rows, best, columns)
+        _refuse_lost_answer(name, rows, best)
     if for_reward:  # it gets every candidate for the answer
         rivals = [shape for shape in rivals if shape.keys[0] != best.keys[0]]
     if rivals:
@@ -163,7 +160,7 @@ def recognise(
     return Reading(best, columns, flags_alone and best.kind == "supervised", records)
 
 
-def refuse_lost_label(name: str, reading: Reading, read_columns: Collection[str]) -> None:
+def refuse_lost_label(name: str, reading: Reading) -> None:
     """Beside a text, any column but metadata may be its label, and training on the text alone would lose that."""
     if reading.shape.kind != "text" or reading.columns.mapping:
         return
@@ -171,7 +168,7 @@ def refuse_lost_label(name: str, reading: Reading, read_columns: Collection[str]
         key: None for row in reading.sample for key, cell in row.items() if not (is_missing(cell) or is_blank(cell))
     }
     (text,) = reading.shape.keys
-    if others := [key for key in filled if key not in (text, *read_columns) and not _METADATA.search(key)]:
+    if others := [key for key in filled if key not in (text, *STORY_COLUMNS) and not _is_metadata(key)]:
         label = next((key for key in others if key in _LABELS), others[-1])
         raise SproutError(
             f"{name} has the columns {text} and {label}, and {label} would be lost; pass --columns "
@@ -179,11 +176,15 @@ def refuse_lost_label(name: str, reading: Reading, read_columns: Collection[str]
         )
 
 
-def _fitting(rows: Sequence[Row], known: Sequence[Shape], purpose: Purpose, keeps_text: bool) -> list[Shape]:
+def _is_metadata(column: str) -> bool:
+    return bool(_METADATA.search(column)) and not set(column.split("_")) & {*_LABELS, "tag", "target"}
+
+
+def _fitting(rows: Sequence[Row], known: Sequence[Shape], purpose: Purpose) -> list[Shape]:
     """The shapes that at least half as many rows have as the commonest, best first."""
     keys = set().union(*rows)
     possible = [own for own in known if own.kind in _KINDS[purpose] and keys.issuperset(own.keys)]
-    if keeps_text and shapes.TEXT in possible:
+    if purpose == "text" and shapes.TEXT in possible:  # then no text is taken for a transcript
         possible = [own for own in possible if own.rank < 3 or own.kind == "text"]
     counts = Counter(own for own in possible for row in rows if row.keys() >= set(own.keys) and own.holds(row))
     most = max(counts.values(), default=0)
@@ -201,12 +202,12 @@ def _refuse_loose_messages(name: str, rows: Sequence[Row]) -> None:
         raise SproutError(f"{name} has one message in each row; group each conversation into one row of messages")
 
 
-def _refuse_lost_answer(name: str, rows: Sequence[Row], shape: Shape, columns: Columns) -> None:
+def _refuse_lost_answer(name: str, rows: Sequence[Row], shape: Shape) -> None:
     """A text would be trained without the answer to it, or a question without the passage that it is about."""
     filled = {key for row in rows for key, value in row.items() if not is_blank(value)}
     question = next((key for key in PROMPTS if key in filled), None)
     if shape.kind == "text":
-        (passage,), own_fields = shape.keys, columns.known - set(_NAMES) if shape is not shapes.TEXT else set()
+        (passage,), own_fields = shape.keys, set(STORY_COLUMNS) if shape is not shapes.TEXT else set()
         answer = next((key for key in _ANSWERS_TO_A_TEXT if key in filled - own_fields), None)
         if answer is None:
             return

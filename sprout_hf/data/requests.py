@@ -1,16 +1,13 @@
 """A file of prompts to answer, read so that every row and column can be written out again."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from sprout_hf.data.files import file_source
-from sprout_hf.data.readers.documents import SEPARATOR, read_documents
-from sprout_hf.data.readers.textfile import TextFile
 from sprout_hf.data.recognition import Columns, guess_prompt_column
-from sprout_hf.data.records import Entry, Note, Row, Unusable, as_written
-from sprout_hf.data.settings import FileOptions, ReadOptions
+from sprout_hf.data.records import Note, Row, Unusable, as_written
+from sprout_hf.data.settings import DataOptions, FileOptions
 from sprout_hf.data.shapes import (
     CONTEXTS,
     CONVERSATIONS,
@@ -21,7 +18,6 @@ from sprout_hf.data.shapes import (
     read_request,
 )
 from sprout_hf.data.tally import Notes
-from sprout_hf.data.task import Task
 from sprout_hf.data.values import Fields, as_text
 from sprout_hf.errors import SproutError
 
@@ -29,25 +25,8 @@ _SHOWN_CELLS = 200  # of each column, to suggest one as the prompt
 _INPUTS = (*PROMPTS, *CONVERSATIONS, *CONTEXTS, *SYSTEMS, *TEMPLATE_COLUMNS, "history")
 
 
-class _Lines(Task):
-    def read_text(self, file: TextFile) -> Iterator[Entry]:
-        if SEPARATOR in file.peek():
-            yield from ((line, {"text": text}) for line, text in read_documents(file))
-            return
-        last = 0
-        for number, line in enumerate(file.lines(), 1):
-            if line.strip():  # blank lines before it keep their places, and those at the end of the file are no rows
-                yield from ((blank, {"text": ""}) for blank in range(last + 1, number))
-                yield (last := number), {"text": line.rstrip("\n")}
-
-
-@dataclass
-class _RequestOptions(ReadOptions):
-    keeps_blank_rows = True
-
-    @property
-    def task(self) -> Task:
-        return _Lines()
+class _RequestOptions(DataOptions):
+    for_predictions = True
 
 
 class Requests:

@@ -4,14 +4,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import ClassVar, Literal, Self
 
-from sprout_hf.data.task import Task
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.options import option
+from sprout_hf.stories.derive import WORDS_PER_STORY
 
 # Raised whenever the reader makes other rows of the same file. A run records it, and reads its data so when it resumes.
 READER_VERSION = 2
 RECORDED_OPTIONS = ("keep_duplicates", "split_by", "reader_version")
-OLD_DEFAULTS = {"keep_duplicates": False, "split_by": "row", "reader_version": 1}  # for a record that lacks them
+DERIVING_OPTIONS = ("sentence_rate", "draws", "drills", "swap_rate", "extra_fields_rate", "max_words")
 
 
 @dataclass(kw_only=True)
@@ -33,8 +33,16 @@ class FileOptions:
 
 
 @dataclass
-class ReadOptions(FileOptions):
-    keeps_blank_rows: ClassVar[bool] = False
+class DataOptions(FileOptions):
+    """How files become rows: which columns are read, how they are split, and how stories get their instructions.
+
+    Each field is also a flag of `sprout prepare` and of the recipes, whose `--help` explains it.
+
+    Example:
+        >>> options = DataOptions(columns="prompt=Message,completion=Team", validation_fraction=0.1)
+    """
+
+    for_predictions: ClassVar[bool] = False  # blank rows are kept, and a text file has a prompt in each line
 
     dataset_config: str | None = option(None, "The configuration of a dataset, or the subfolder to read.")
     validation: str | None = option(None, "A file or folder to validate on, in place of a share of the data.")
@@ -47,6 +55,15 @@ class ReadOptions(FileOptions):
     keep_duplicates: bool | None = option(
         None, "Keep rows that repeat within a split. By default all are kept but plain texts and stories."
     )
+    derive_instructions: bool | None = option(
+        None, "Make instructions for plain text. By default for a file of stories, and not for a text column."
+    )
+    sentence_rate: float = option(0.5, "The share of derived instructions that ask for a sentence.")
+    draws: int = option(1, "Derived instructions for each training story.")
+    drills: int = option(0, "Short excerpts of each training story, with derived instructions of their own.")
+    swap_rate: float = option(0.0, "The share of requested words that a training story trades for an unrelated one.")
+    extra_fields_rate: float = option(0.0, "The share of derived instructions with a rough Summary and more Features.")
+    max_words: int = option(WORDS_PER_STORY, "A training instruction asks for three words, or for up to this many.")
     _: KW_ONLY
     split_by: Literal["prompt", "row"] = option(
         "prompt", "prompt keeps all rows of one prompt in one split; row does not."
@@ -54,8 +71,8 @@ class ReadOptions(FileOptions):
     dataset_train_split: str | None = option(None, "The split to train on. By default found by its name.")
     dataset_test_split: str | None = option(None, "The split to validate on. By default validation, or else test.")
     reader_version: int = field(default=READER_VERSION, init=False)
-    is_shared: bool = field(default=False, init=False)  # they were given for another file, so need not all apply
-    as_version_1: bool = field(default=False, init=False, repr=False)  # for a run that began under that release
+    # The user gave these options for another file, so it is no error if some do not apply to this one.
+    from_other_file: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,17 +80,25 @@ class ReadOptions(FileOptions):
             raise SproutError(f"--validation_fraction must be at least 0 and below 1, not {self.validation_fraction}")
         if self.split_by not in ("prompt", "row"):
             raise SproutError(f"--split_by is prompt or row, not {self.split_by}")
+        for name in ("sentence_rate", "swap_rate", "extra_fields_rate"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise SproutError(f"--{name} must be between 0 and 1, not {getattr(self, name)}")
+        if self.draws < 0 or self.drills < 0 or not self.draws + self.drills:
+            raise SproutError("--draws and --drills cannot be negative, and one of them must be at least 1")
+        if self.max_words < WORDS_PER_STORY:
+            raise SproutError(f"--max_words must be at least {WORDS_PER_STORY}, not {self.max_words}")
 
-    def for_other_data(self) -> Self:
-        """The options for a second file or folder, such as the validation data, that is read as it comes."""
-        other = type(self)(validation_fraction=0, sheet=self.sheet, encoding=self.encoding, quoting=self.quoting)
-        other.as_version_1, other.reader_version, other.is_shared = self.as_version_1, self.reader_version, True
+    def for_other_data(self) -> "DataOptions":
+        """Return the options for a second file or folder, such as the validation data, that is read as it comes."""
+        other = DataOptions(validation_fraction=0, derive_instructions=False)
+        other.sheet, other.encoding, other.quoting = self.sheet, self.encoding, self.quoting
+        other.reader_version, other.from_other_file = self.reader_version, True
         return other
 
     def resume(self, recorded: Mapping[str, object]) -> Self:
         """Take a paused run's `recorded` choices, wherever the user has left the default."""
         for name in RECORDED_OPTIONS:
-            if name in recorded and getattr(self, name) == getattr(ReadOptions, name):
+            if name in recorded and getattr(self, name) == getattr(DataOptions, name):
                 setattr(self, name, recorded[name])
         return self
 
@@ -81,7 +106,3 @@ class ReadOptions(FileOptions):
     def named_splits(self) -> dict[str, str]:
         names = {"train": self.dataset_train_split, "validation": self.dataset_test_split}
         return {split: name for split, name in names.items() if name}
-
-    @property
-    def task(self) -> Task:
-        return Task()

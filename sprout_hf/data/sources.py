@@ -11,10 +11,9 @@ from pathlib import Path
 import datasets
 from huggingface_hub import DatasetCard, hf_hub_download
 
-from sprout_hf.data import version_1
 from sprout_hf.data.conflicts import CONFLICTS_FILE
 from sprout_hf.data.files import MARKDOWN, SUFFIXES, Source, dataset_source, file_source, suffix_of
-from sprout_hf.data.settings import ReadOptions
+from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.split_names import are_defaults, choose_splits
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.overriding import overriding
@@ -26,6 +25,14 @@ SPLITS = ("validation", "train")  # in the order of reading: a row in both stays
 _PAPERWORK = re.compile(
     r"(readme|licen[cs]e|notice)(\.(txt|md|markdown))?|(stats|expected|dataset_infos?|dropped)\.jsonl?|~\$.*", re.I
 )
+# The original's datasets are read from their own files, at the commits that it used.
+_PINNED = {
+    "roneneldan/TinyStoriesInstruct": (
+        "ee050ed1f8720795be342921335e821856a2b42e",
+        {"train": "TinyStories-Instruct-train.txt", "validation": "TinyStories-Instruct-valid.txt"},
+    ),
+    "roneneldan/TinyStories": ("f54c09fd23315a6f9c86f9dc80f725de7d8f9c64", {"train": "TinyStoriesV2-GPT4-train.txt"}),
+}
 _SHARD = re.compile(r"-\d+(-of-\d+.*)?$")
 
 
@@ -48,7 +55,7 @@ def uncounted_downloads() -> AbstractContextManager:
     return overriding(datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=False)
 
 
-def find_sources(name: str, options: ReadOptions, splits: Collection[str] = SPLITS) -> Sources:
+def find_sources(name: str, options: DataOptions, splits: Collection[str] = SPLITS) -> Sources:
     """`splits` spares the download of a split that is not wanted."""
     path = Path(name).expanduser()
     if path.is_dir():
@@ -63,15 +70,15 @@ def find_sources(name: str, options: ReadOptions, splits: Collection[str] = SPLI
         return _hub_sources(name, options, splits)
 
 
-def _refuse_config(name: str | Path, options: ReadOptions, known: Collection[str] = ()) -> None:
+def _refuse_config(name: str | Path, options: DataOptions, known: Collection[str] = ()) -> None:
     if options.dataset_config not in (None, "default"):
         only = f", only: {', '.join(known)}" if known else ""
         raise SproutError(f"{name} has no configuration {options.dataset_config!r}{only}")
 
 
-def _folder_sources(folder: Path, options: ReadOptions) -> Sources:
+def _folder_sources(folder: Path, options: DataOptions) -> Sources:
     config = options.dataset_config
-    if len(_configs_in_card(folder)) > 1 and not options.as_version_1:
+    if len(_configs_in_card(folder)) > 1:
         with blame(f"cannot load {folder}"):
             return _load_dataset(str(folder), options)
     if config and (folder / config).is_dir():
@@ -90,13 +97,11 @@ def _folder_sources(folder: Path, options: ReadOptions) -> Sources:
     files = [path for path in paths if suffix_of(path) in SUFFIXES and not _PAPERWORK.fullmatch(path.name)]
     files = [path for path in files if not (prepared and path.name == CONFLICTS_FILE)]
     files = [path for path in files if suffix_of(path) not in MARKDOWN] or files  # beside data, it only describes that
-    if options.as_version_1:
-        files = list(filter(version_1.reads_file, files))
     if not files:
         raise SproutError(f"{folder} holds no data file ({', '.join(SUFFIXES)})")
 
     names = {path: (path.parent / _SHARD.sub("", path.name.partition(".")[0])).as_posix() for path in files}
-    chosen = choose_splits(str(folder), dict.fromkeys(names.values()), options.named_splits, True, options.as_version_1)
+    chosen = choose_splits(str(folder), dict.fromkeys(names.values()), options.named_splits, True)
     sources, read = Sources(prepared=prepared), defaultdict(list)
     for split, own in chosen.items():
         read[split] = [path for path in files if names[path] in own]
@@ -116,7 +121,7 @@ def _configs_in_card(folder: Path) -> list[str]:
         return [config["config_name"] for config in DatasetCard.load(card).data.get("configs") or []]
 
 
-def _load_dataset(name: str, options: ReadOptions) -> Sources:
+def _load_dataset(name: str, options: DataOptions) -> Sources:
     try:
         with uncounted_downloads():
             found = datasets.load_dataset(name, options.dataset_config)
@@ -127,18 +132,19 @@ def _load_dataset(name: str, options: ReadOptions) -> Sources:
     return _dataset_sources(name, found, options, Path(name) if Path(name).is_dir() else None)
 
 
-def _hub_sources(name: str, options: ReadOptions, splits: Collection[str]) -> Sources:
-    if (pinned := options.task.hub_files.get(name)) and are_defaults(options.named_splits):
+def _hub_sources(name: str, options: DataOptions, splits: Collection[str]) -> Sources:
+    if name in _PINNED and are_defaults(options.named_splits):
         _refuse_config(name, options)
-        download = partial(hf_hub_download, name, repo_type="dataset", revision=pinned.revision)
-        wanted = {split: file for split, file in pinned.files.items() if split in splits} or pinned.files
+        revision, files = _PINNED[name]
+        download = partial(hf_hub_download, name, repo_type="dataset", revision=revision)
+        wanted = {split: file for split, file in files.items() if split in splits} or files
         found = {split: [file_source(Path(download(file)), options)] for split, file in wanted.items()}
         return Sources(found.get("train", []), found.get("validation", []))
     return _load_dataset(name, options)
 
 
 def _dataset_sources(
-    name: str, found: Mapping[str, datasets.Dataset], options: ReadOptions, path: Path | None = None
+    name: str, found: Mapping[str, datasets.Dataset], options: DataOptions, path: Path | None = None
 ) -> Sources:
     chosen = choose_splits(name, list(map(str, found)), options.named_splits, others_train=len(found) == 1)
     if not any(chosen.values()):

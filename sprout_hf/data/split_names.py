@@ -24,7 +24,7 @@ def _variant(name: str) -> str:
 
 
 def choose_splits(
-    data: str, found: Collection[str], named: Mapping[str, str], others_train: bool, merges_variants: bool = False
+    data: str, found: Collection[str], named: Mapping[str, str], others_train: bool
 ) -> dict[str, list[str]]:
     """The names in `found` for each split. The user's `named` may join several with `+`, as in `datasets`."""
     chosen = {}
@@ -41,9 +41,9 @@ def choose_splits(
     for split, names in (("train", uses["train"]), ("validation", uses["validation"] or uses["test"])):
         if split in chosen:
             continue
-        if split == "validation" and not merges_variants:  # `test_sft` goes with `train_sft`
+        if split == "validation":  # `test_sft` goes with `train_sft`
             names = [name for name in names if _variant(name) in map(_variant, chosen["train"])] or names
-        if len(set(map(_variant, names))) > 1 and not merges_variants:
+        if len(set(map(_variant, names))) > 1:
             raise SproutError(
                 f"{data} has several such splits ({', '.join(names)}); "
                 f"choose with --dataset_{_TRLS_NAMES[split]}_split NAME, or join them with NAME+NAME"

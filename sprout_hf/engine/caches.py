@@ -1,7 +1,7 @@
 """What the sampler decodes with: each takes the prompts, then one token for each row that is still running."""
 
 from collections.abc import Sequence
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from typing import cast
 
 import torch
@@ -14,6 +14,7 @@ from sprout_hf.engine.forward import micro_batch_tokens, only_last_logits
 from sprout_hf.engine.fused_step import FusedStep, steps_before_fusing
 from sprout_hf.engine.grouping import balanced_groups, similar_groups
 from sprout_hf.engine.head import logits_of
+from sprout_hf.engine.prefixes import common_prefix_length
 from sprout_hf.loading.models import CausalLM, without_peft
 
 _GROWTH = 128  # positions, at least
@@ -38,8 +39,7 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sc
 
 def _shared_length(prompts: Sequence[Sequence[int]]) -> int:
     """Of a start that is worth reading once for all, such as a system prompt."""
-    shared = sum(takewhile(bool, (len(set(tokens)) == 1 for tokens in zip(*prompts, strict=False))))
-    shared = min(shared, min(map(len, prompts)) - 1)
+    shared = min(common_prefix_length(prompts), min(map(len, prompts)) - 1)
     worth_it = len(prompts) > 1 and shared >= _LEAST_SHARED and max(map(len, prompts)) - shared <= _LONGEST_REST
     return shared if worth_it else 0
 

@@ -3,10 +3,21 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sprout_hf.data.encoding import IGNORE, Document
 
 _SHORTEST_PREFIX = 8  # a shorter one saves less than gathering its keys costs
+
+
+def common_prefix_length(sequences: Sequence[ArrayLike]) -> int:
+    """Count the positions at the start in which all `sequences` agree. A position may hold several numbers."""
+    arrays = [np.asarray(sequence) for sequence in sequences]
+    length = min(map(len, arrays), default=0)
+    for array in arrays[1:]:
+        differing = np.nonzero(array[:length] != arrays[0][:length])[0]
+        length = int(differing[0]) if len(differing) else length
+    return length
 
 
 def in_prefix_order(documents: Sequence[Document]) -> Iterator[tuple[int, int]]:
@@ -18,8 +29,7 @@ def in_prefix_order(documents: Sequence[Document]) -> Iterator[tuple[int, int]]:
     previous = np.empty((0, 3))
     for index in sorted(range(len(tables)), key=lambda index: tables[index].tobytes()):
         table = tables[index]
-        agrees = (table[: len(previous)] == previous[: len(table)]).all(1)
-        common = len(agrees) if agrees.all() else int(agrees.argmin())
+        common = common_prefix_length([previous, table])
         yield index, common if common >= _SHORTEST_PREFIX else 0
         previous = table
 

@@ -5,8 +5,8 @@ The call is TRL's convention and not a promised API. So whatever is not known he
 
 import functools
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
@@ -49,6 +49,16 @@ class Seam:
         if self.uncovered is None:
             self.uncovered = reason
             logger.warning("The fast path does not cover %s, so TRL's own code runs the model.", reason)
+
+    @contextmanager
+    def expecting(self, token_weights: Tensor | None, slopes: Slopes | None = None) -> Iterator[None]:
+        """Say how the loss of the calls in this block weighs each label, and so what its gradient will be."""
+        usual = self.slopes
+        self.token_weights, self.slopes = token_weights, slopes or usual
+        try:
+            yield
+        finally:
+            self.token_weights, self.slopes = None, usual
 
     def attach(self, model: PreTrainedModel) -> None:
         """`model` must have TRL's head already."""

@@ -34,7 +34,7 @@ def _total(model: CausalLM, sequences: Sequence[Tokens], description: str) -> tu
 def base_loss(model: CausalLM, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> dict[str, float]:
     """The original's measure: texts, each followed by the separator, in consecutive context-sized windows."""
     encoder = _encoder(model, tokenizer)
-    windows = list(encoder.windows(texts, min(encoder.max_length, _LONGEST_WINDOW + 1)))
+    windows = list(encoder.windows(map(encoder.text, texts), min(encoder.max_length, _LONGEST_WINDOW + 1)))
     nats, targets = _total(model, windows, "Base loss")
     # Separators count no bytes, and nor does the first token, which is no target.
     first = str(tokenizer.convert_ids_to_tokens(int(windows[0].ids[0])))

@@ -54,7 +54,7 @@ def read_rows(corpus: Corpus, split: str) -> Iterator[Row]:
     """The rows of `split` where the data has it, and otherwise all of them."""
     split = split if corpus.sources[split] else next(other for other in SPLITS if corpus.sources[other])
     try:
-        yield from (example.row for example in corpus.examples(split))
+        yield from corpus.rows(split)
     finally:
         for line in corpus.tallies[split].describe_drops():
             logger.warning("Dropped: %s", line)

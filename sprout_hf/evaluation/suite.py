@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 
 from sprout_hf.data.answers import AnswerKind, answer_of, without_thought
 from sprout_hf.data.samples import seeded_sample
-from sprout_hf.data.settings import READER_VERSION, FileOptions, ReadOptions
+from sprout_hf.data.settings import READER_VERSION, DataOptions, FileOptions
 from sprout_hf.data.splits import Corpus
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, blame
@@ -56,8 +56,8 @@ class SuiteOptions(FileOptions, RewardOptions):
     )
     reader_version: int = field(default=READER_VERSION, init=False)  # resumed `rounds` keep theirs
 
-    def reading(self) -> ReadOptions:
-        return ReadOptions(validation_fraction=0)
+    def reading(self) -> DataOptions:
+        return DataOptions(validation_fraction=0)
 
     def open_prompts(self, name: str, keep_duplicates: bool) -> Corpus:
         names = ("columns", "dataset_config", "dataset_test_split", "sheet", "encoding", "quoting")
@@ -237,7 +237,7 @@ def _answer(prompt: Prompt) -> str | None:
 
 
 def _differences(first: Json, second: Json) -> Json:
-    """In each score that single rows have. The first release's results do not number their rows."""
+    """Compare two models row by row, in each score that single rows have."""
     before = {sample["row"]: sample["score"] for sample in first["samples"] if "row" in sample}
     pairs = [(before[own["row"]], own["score"]) for own in second["samples"] if own.get("row") in before]
     found = {name: difference((a.get(name), b.get(name)) for a, b in pairs) for name in second["scores"]}

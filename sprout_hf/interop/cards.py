@@ -25,11 +25,7 @@ _METHODS = {
 def task_of(model: str | Path) -> Json:
     """What the run in this folder was trained to do, if it is a run and says so."""
     path = Path(model, RUN_FILE).expanduser()
-    if not path.is_file() or not (task := (record := read_json(path)).get("task")):
-        return {}
-    # An earlier release read the task from the first 2,000 rows alone.
-    from_all_rows = "reader_version" in record["settings"] or record["data"].get("train", {}).get("kept", 0) <= 2000
-    return task | {"from_all_rows": from_all_rows}
+    return (read_json(path).get("task") or {}) if path.is_file() else {}
 
 
 def has_one_answer(task: Json) -> bool:
@@ -94,6 +90,12 @@ def model_card(record: Json, repo: str | None = None, base: str | None = None) -
             f"{code(record['license'])}. The terms of the base model and of the data also apply.",
         ]
     ) + "\n"  # fmt: skip
+
+
+def is_unedited(card: str, record: Json) -> bool:
+    """Whether `card` is the one that this run wrote. Its settings are left aside, since an upgrade may add some."""
+    found, written = (re.sub(r"## Settings\n\n(\|.*\n)+", "", text) for text in (card, model_card(record)))
+    return found == written
 
 
 def quoted_text(record: Json) -> str:

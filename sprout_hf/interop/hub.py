@@ -11,7 +11,7 @@ from huggingface_hub.utils import filter_repo_objects
 from sprout_hf.assets import NANO_NAMES, lasting_name, nano_path, nano_version, stored_nano_version
 from sprout_hf.data.sources import STATS_FILE, looks_like_hub_id
 from sprout_hf.errors import SproutError, blame
-from sprout_hf.interop.cards import RESULTS_HEADER, RUN_FILE, model_card, quoted_text
+from sprout_hf.interop.cards import RESULTS_HEADER, RUN_FILE, is_unedited, model_card, quoted_text
 from sprout_hf.interop.export import SOURCE_FILE, WEIGHT_FILES, export, source_weights
 from sprout_hf.interop.remote import CARD, Remote
 from sprout_hf.loading.names import locate
@@ -44,7 +44,7 @@ def push(
 ) -> str:
     """Upload in one commit, and return a line that says where to.
 
-    An adapter with a local base needs `base_model` or `merge`. Unless the caller has, it `announces` what is published.
+    An adapter with a local base needs `base_model` or `merge`. With `announces`, it first lists what becomes public.
     """
     path = Path(locate(path)) if str(path) in NANO_NAMES else path
     if not path.is_dir():
@@ -69,7 +69,7 @@ def push(
         if record.get("results"):
             card = staging / "README.md"
             # A card that the user has edited is theirs.
-            if merge or not card.exists() or card.read_text("utf-8") == model_card(record):
+            if merge or not card.exists() or is_unedited(card.read_text("utf-8"), record):
                 record["adapter"] &= not merge
                 write_text(card, model_card(record, remote.repo, base_model))
         if not private and announces:

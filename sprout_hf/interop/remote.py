@@ -18,7 +18,6 @@ logger = logging.getLogger(__name__)
 
 CARD = "README.md"
 MANIFEST = "checkpoint.json"  # in each checkpoint: its run's record, and the hash of each file
-_FIRST_RELEASES_MARKS = ("run.json", "stats.json")
 
 
 class Remote:
@@ -137,13 +136,10 @@ class Remote:
         return self.api.create_commit(self.repo, operations, commit_message="Upload with sprout-hf", **where).commit_url
 
     def _written(self, files: Mapping[str, RepoFile], listing: str) -> dict[str, str | None]:
-        """The hash of each file that the package uploaded, or None where it kept no hash."""
-        if listing in files:
-            place = listing.removesuffix(Path(listing).name)
-            listed = self.read_json(listing).get("files", {})
-            return {place + name: digest for name, digest in listed.items()} | {listing: None} if listed else {}
-        marked = any(name in files and "format_version" in self.read_json(name) for name in _FIRST_RELEASES_MARKS)
-        return dict.fromkeys(name for name in files if marked and listing == WRITTEN_FILE and name != CARD)
+        """The hash of each file that `listing` says the package uploaded. The listing itself has None."""
+        listed = self.read_json(listing).get("files", {}) if listing in files else {}
+        place = listing.removesuffix(Path(listing).name)
+        return {place + name: digest for name, digest in listed.items()} | {listing: None} if listed else {}
 
     def _is_ours(self, file: RepoFile, written: Mapping[str, str | None], new: Mapping[str, str] | None = None) -> bool:
         """Or the same as the `new` one, so that nothing is lost."""

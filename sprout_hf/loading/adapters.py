@@ -43,9 +43,8 @@ def base_of(name: str | Path, adapter: PeftConfig) -> str:
     except SproutError as error:
         raise SproutError(f"the base of the adapter {name} is gone ({error}); set it in {ADAPTER_CONFIG}") from error
     record = Path(name, BASE_RECORD)
-    # The first release recorded the hash of nothing for a base in PyTorch's own format.
-    known = read_json(record)["sha256"] if record.is_file() and Path(base).is_dir() else sha256_of()
-    if known != sha256_of() and known != _weight_files_hash(base):
+    known = read_json(record)["sha256"] if record.is_file() and Path(base).is_dir() else None
+    if known and known != _weight_files_hash(base):
         raise SproutError(f"{base} is no longer the model that the adapter {name} was trained on")
     return base
 

@@ -1,7 +1,7 @@
 """What `import sprout_hf` tells Transformers: the model's classes, and where the base `sprout-nano` lies.
 
 An adapter names that base and not its folder, which differs from machine to machine. Transformers would look for the
-name on the Hub, and has no hook for it, so its lookup of an adapter's config is wrapped, and its `load_adapter`.
+name on the Hub, and has no hook for it, so its lookup of an adapter's config is wrapped.
 """
 
 import functools
@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from transformers import utils
-from transformers.integrations.peft import PeftAdapterMixin
 
 import sprout_hf.model  # noqa: F401  (registers the Auto classes)
 from sprout_hf.assets import nano_path
-from sprout_hf.loading.nano_versions import fitting_the_base, version_in
+from sprout_hf.loading.nano_versions import version_in
 
 _CALLERS = ("models.auto.auto_factory", "integrations.peft", "pipelines")
 _find = utils.find_adapter_config_file
@@ -41,4 +40,3 @@ def _stand_in(version: int) -> tempfile.TemporaryDirectory:
 
 for _module in (utils, *filter(None, (sys.modules.get(f"transformers.{name}") for name in _CALLERS))):
     vars(_module)["find_adapter_config_file"] = _find_with_embedded_base
-PeftAdapterMixin.load_adapter = fitting_the_base(PeftAdapterMixin.load_adapter)  # type: ignore[method-assign]

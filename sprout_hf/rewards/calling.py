@@ -22,7 +22,6 @@ _FROM_THE_TRAINER = {
     "log_metric": lambda name, value: None,
     "log_extra": lambda name, values: None,
 }
-_VERSION_1 = ("prompt", "story", "ended")
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ class Reward:
 
 
 class UsersReward(Reward):
-    """A function in TRL's form, or in the first release's: `function(prompt=, story=, ended=)` for one answer."""
+    """A function in TRL's form, which scores a batch of completions."""
 
     def __init__(self, function: Callable) -> None:
         inner = getattr(function, "func", function)  # of a `partial`
@@ -114,12 +113,9 @@ class UsersReward(Reward):
         parameters = inspect.signature(function).parameters.values()
         self._takes_all = any(own.kind == own.VAR_KEYWORD for own in parameters)
         self._named = {own.name: own for own in parameters if own.kind not in (own.VAR_KEYWORD, own.VAR_POSITIONAL)}
-        self._is_trls: bool | None = None  # until it is called, where the signature is only `**kwargs`
-        if self._named.keys() & {*_ALWAYS_GIVEN, *_VERSION_1}:
-            self._is_trls = bool(self._named.keys() & set(_ALWAYS_GIVEN))
 
     def require(self, case: Case) -> None:
-        if self._is_trls is False or not case.record:
+        if not case.record:
             return
         if taken := sorted(case.record.keys() & {*_ALWAYS_GIVEN, *_FROM_THE_TRAINER}):
             raise SproutError(f"the column {taken[0]!r} has the name of one of a reward's own arguments; rename it")
@@ -131,33 +127,22 @@ class UsersReward(Reward):
             )
 
     def compute(self, attempts: Sequence[Attempt], from_trainer: Mapping[str, object]) -> object:
-        if self._is_trls is not False:
-            try:
-                returned = self._call(_trl_keywords(attempts) | _FROM_THE_TRAINER | dict(from_trainer))
-                if self._is_trls or not isinstance(returned, int | float):
-                    return returned
-            except (KeyError, TypeError) as error:
-                if self._is_trls or not any(repr(name) in str(error) for name in (*_VERSION_1, "prompts")):
-                    raise
-            self._is_trls = False
-        return [self._call({"prompt": own.instruction, "story": own.text, "ended": own.ended}) for own in attempts]
+        keywords = _trl_keywords(attempts) | _FROM_THE_TRAINER | dict(from_trainer)
+        result = self.function(
+            **{name: value for name, value in keywords.items() if self._takes_all or name in self._named}
+        )
+        if inspect.iscoroutine(result):
+            return asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+        return result
 
     def explain(self, error: Exception, attempt: Attempt) -> str:
         file = getattr(getattr(self.function, "__code__", None), "co_filename", None)
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
         text = super().explain(error, attempt) + (f" ({Path(str(file)).name}, line {lines[-1]})" if lines else "")
-        if self._is_trls and isinstance(error, TypeError | AttributeError):
+        if isinstance(error, TypeError | AttributeError):
             form = "strings" if attempt.case.as_text else "lists of messages"
             text += f"; as in TRL, the completions are {form}, like the data's prompts"
         return text
-
-    def _call(self, keywords: Row) -> object:
-        result = self.function(
-            **{name: own for name, own in keywords.items() if self._takes_all or name in self._named}
-        )
-        return (
-            asyncio.run_coroutine_threadsafe(result, _event_loop()).result() if inspect.iscoroutine(result) else result
-        )
 
 
 def _trl_keywords(attempts: Sequence[Attempt]) -> Row:

@@ -18,6 +18,8 @@ from sprout_hf.data.cases import Case
 from sprout_hf.data.messages import message
 from sprout_hf.errors import SproutError, blame
 from sprout_hf.rewards.calling import Attempt, Reward, UsersReward, Values
+from sprout_hf.stories.format import ask_for_stories, parse_instruction, split_words
+from sprout_hf.stories.scoring import score_story
 
 _BUILT_IN = "exact_match, valid_json, regex:PATTERN, story"
 _THINK_FORMAT = "think_format_reward"  # it looks for tags that a completion alone may lack
@@ -49,16 +51,8 @@ class RewardOptions:
         names = (own if isinstance(own, str) else UsersReward(own).name for own in self.named_rewards)
         return [name if name.startswith("regex:") else Path(name).name for name in names]
 
-    def task_reward(self, name: str) -> Reward | None:
-        """A task's subclass may have rewards of its own."""
-        return None
-
-    def default_reward(self, instructions: Sequence[str]) -> str | None:
-        """The name of the one that suits these prompts, if the task has one."""
-        return None
-
     def load_rewards(self, instructions: Sequence[str], first: Case) -> list[Reward]:
-        if not (names := self.named_rewards or list(filter(None, [self.default_reward(instructions)]))):
+        if not (names := self.named_rewards or ["story"] * ask_for_stories(instructions)):
             raise SproutError(f"these prompts need a reward: pass --reward module:function, or one of {_BUILT_IN}")
         return with_distinct_names([self.as_reward(name, first) for name in names])
 
@@ -85,7 +79,7 @@ class RewardOptions:
             if name.startswith("regex:"):
                 pattern = re.compile(name.removeprefix("regex:"))
                 return Reward("regex", lambda own: pattern.search(without_thought(own.text)) is not None)
-            return self.task_reward(name) or UsersReward(_import(name))
+            return Reward(name, _story) if name == "story" else UsersReward(_import(name))
 
 
 class Rewards:
@@ -111,6 +105,13 @@ def with_distinct_names(rewards: list[Reward]) -> list[Reward]:
         if any(own.name == reward.name for own in rewards[:place]):
             reward.name += f"_{place + 1}"
     return rewards
+
+
+def _story(attempt: Attempt) -> float:
+    asked = parse_instruction(attempt.instruction)
+    return score_story(
+        attempt.text, split_words(asked.get("words", "")), asked.get("sentence", ""), attempt.ended
+    ).reward
 
 
 def _exact_match(attempt: Attempt) -> bool | None:

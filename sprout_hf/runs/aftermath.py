@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 from datasets import Dataset
 
+from sprout_hf.assets import EXAMPLE_REQUEST
 from sprout_hf.data.answers import AnswerKind, answer_of
 from sprout_hf.data.cases import CASE, Case
-from sprout_hf.data.holdout import prompt_hash, text_hash
+from sprout_hf.data.holdout import text_hash
 from sprout_hf.data.records import Row
 from sprout_hf.data.samples import seeded_sample
 from sprout_hf.data.shapes import TEMPLATE_COLUMNS
@@ -22,8 +23,9 @@ from sprout_hf.loading.models import load_tokenizer
 from sprout_hf.loading.names import locate
 from sprout_hf.runs.examples import Examples
 from sprout_hf.storage import Json
+from sprout_hf.stories.format import asks_for_a_story
 from sprout_hf.trainers.configs import RecipeConfig
-from sprout_hf.trainers.methods import GRPORecipeConfig
+from sprout_hf.trainers.grpo import GRPOArguments
 
 VALIDATION_FILE = "validation.jsonl"
 TRAINED_FILE = "trained-rows.npy"
@@ -34,22 +36,22 @@ _COLUMNS = ("prompt", "completion", "chosen", "rejected", *TEMPLATE_COLUMNS)
 
 def describe_task(examples: Examples) -> Json | None:
     """None where the rows are no conversations."""
-    requests = Counter[str | None]()
+    asks_for_stories = Counter[bool]()
 
     def answers() -> Iterator[str]:
         seen = set()  # a row that repeats does not make its answer a label
         for row in _exchanges(examples.train):
-            requests[examples.task.example_request(row)] += 1
-            if (answer := answer_of(row)) and (key := (prompt_hash(row), hash(answer))) not in seen:
+            asks_for_stories[asks_for_a_story(row["prompt"][-1]["content"])] += 1
+            if (answer := answer_of(row)) and (key := hash((str(row["prompt"]), answer))) not in seen:
                 seen.add(key)
                 yield answer
 
     kind = AnswerKind.of(answers())
-    if not requests:
+    if not asks_for_stories:
         return None
     # Drills ask for something else, and may outnumber the stories that they come from.
-    request = next((text for text, count in requests.items() if text and 20 * count >= requests.total()), None)
-    return {"columns": examples.columns, "answers": asdict(kind), "request": request}
+    request = EXAMPLE_REQUEST if 20 * asks_for_stories[True] >= asks_for_stories.total() else None
+    return {"columns": examples.columns, "answers": asdict(kind), "request": request, "from_all_rows": True}
 
 
 def keep_rows(folder: Path, examples: Examples, base: str | None) -> None:
@@ -73,11 +75,11 @@ def evaluation_command(folder: Path, base: str | None, args: RecipeConfig, examp
     with suppress(SproutError):
         models = [base, folder] if load_tokenizer(base).chat_template else models
     prompts = folder / VALIDATION_FILE if (folder / VALIDATION_FILE).exists() else "YOUR_TEST_FILE"
-    flags = ["--prompts", prompts, *(_reward_flags(args, examples) if isinstance(args, GRPORecipeConfig) else ())]
+    flags = ["--prompts", prompts, *(_reward_flags(args, examples) if isinstance(args, GRPOArguments) else ())]
     return shlex.join(map(str, ["sprout", "evaluate", *models, *flags, "--out", folder / "report.json"]))
 
 
-def _reward_flags(args: GRPORecipeConfig, examples: Examples) -> list[object]:
+def _reward_flags(args: GRPOArguments, examples: Examples) -> list[object]:
     """Its held-out rows are kept as the file had them, for the reward."""
     flags: list[object] = ["--columns", ",".join(map("=".join, examples.columns.items()))] if examples.columns else []
     if not args.reward_model_name_or_path and all(isinstance(name, str) for name in args.named_rewards):

@@ -9,31 +9,30 @@ import torch
 from datasets import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase
 
-from sprout_hf.data import version_1
-from sprout_hf.data.encoding import Encoder
+from sprout_hf.assets import SAMPLE_PAIRS, SAMPLE_PROMPTS, SAMPLE_STORIES
+from sprout_hf.data.encoding import TextCheck
 from sprout_hf.data.files import Source, dataset_source, memory_source
 from sprout_hf.data.records import Row
 from sprout_hf.data.samples import seeded_sample
-from sprout_hf.data.settings import ReadOptions
+from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.sources import SPLITS, Sources
 from sprout_hf.data.splits import Corpus
 from sprout_hf.data.tally import Drop, Tally
-from sprout_hf.data.task import Task
 from sprout_hf.errors import SproutError
 from sprout_hf.loading.models import CausalLM
-from sprout_hf.runs.settings import DatasetOptions
+from sprout_hf.runs.settings import DataArguments
 from sprout_hf.runs.small_data import fit_to_data
 from sprout_hf.runs.stock_data import load_mixture, load_unchecked
-from sprout_hf.runs.token_cache import tokenize_once
 from sprout_hf.storage import Json, public_name
 from sprout_hf.trainers.base import data_seed
 from sprout_hf.trainers.configs import RecipeConfig
-from sprout_hf.trainers.methods import GRPORecipeConfig
-from sprout_hf.trainers.tokens import Tokenizing, text_column, workers
+from sprout_hf.trainers.grpo import GRPOArguments
+from sprout_hf.trainers.tokens import Tokenizing, text_column
 
 logger = logging.getLogger(__name__)
 
 _SAMPLE = "the embedded sample (model-written)"
+_SAMPLE_FILES = {"preference": SAMPLE_PAIRS, "unpaired": SAMPLE_PAIRS, "prompts": SAMPLE_PROMPTS}
 _SAMPLE_VALIDATION_FRACTION = 0.15
 _SAMPLE_COMPLETION = 128  # tokens; fewer than sprout-nano takes, so that it has something to learn
 _TRLS_MAX_LENGTH = 1024
@@ -54,13 +53,12 @@ class Examples:
     share_read: float = 1.0
     notes: list[str] = field(default_factory=list)
     columns: dict[str, str] = field(default_factory=dict)  # `--columns`
-    task: Task = field(default_factory=Task)
     conflicts: list[Json] = field(default_factory=list)
-    options: ReadOptions = field(default_factory=ReadOptions)
+    options: DataOptions = field(default_factory=DataOptions)
 
 
 def load_examples(
-    data_args: DatasetOptions,
+    data_args: DataArguments,
     args: RecipeConfig,
     model: CausalLM,
     tokenizer: PreTrainedTokenizerBase,
@@ -68,7 +66,19 @@ def load_examples(
     rows: Collection[Row] | None = None,
     limit: int | None = None,
 ) -> Examples:
-    """Read, check and split `data_args.dataset_name`, or `rows` in its place, or a sample of about `limit` records."""
+    """Read, check and split a recipe's data.
+
+    Args:
+        data_args: What to read, and how.
+        args: The recipe's config. Settings that the user left alone may be fitted to the data.
+        model, tokenizer: From `load_policy`. A row that does not fit them is dropped and counted.
+        rows: Rows in memory, in place of `data_args.dataset_name`.
+        limit: Read only a seeded sample of about this many records.
+
+    Example:
+        >>> examples = load_examples(data_args, args, model, tokenizer)
+        >>> examples.train = examples.train.select(range(100))
+    """
     examples, tokenizing = Examples(_data_name(data_args, rows)), Tokenizing(args, tokenizer, model.config)
     if data_args.dataset_streaming or data_args.streaming:
         args.dataset_preparation = "trl"
@@ -78,7 +88,7 @@ def load_examples(
         ignored = [name for name, buffer in model.named_buffers() if buffer.dtype == torch.bool]
         vars(model)["_ddp_params_and_buffers_to_ignore"] = ignored
 
-    corpus, examples.options = None, _as_the_run_began(replace(data_args), args)
+    corpus, examples.options = None, replace(data_args).resume(args.recorded)
     if args.dataset_preparation == "trl":
         args.max_length = args.max_length or min(tokenizing.limit, _TRLS_MAX_LENGTH)
         found = load_unchecked(data_args, data_seed(args)) if rows is None else {"train": Dataset.from_list(list(rows))}
@@ -91,32 +101,30 @@ def load_examples(
         if limit and isinstance(found["train"], Dataset):
             examples.share_read = min(1.0, limit / len(found["train"]))
     else:
-        corpus = open_corpus(data_args, args, tokenizing.encoder, rows)
+        corpus = open_corpus(data_args, args, tokenizing.encoder.check, rows)
         _read_splits(examples, corpus, tokenizing, limit)
         if examples.name == _SAMPLE:
             examples.notes.clear()  # it is read as it is meant
-            if isinstance(args, GRPORecipeConfig) and args.is_unset("max_completion_length"):
+            if isinstance(args, GRPOArguments) and args.is_unset("max_completion_length") and not args.recorded:
                 args.max_completion_length = _SAMPLE_COMPLETION
                 examples.notes.append(f"the sample's task is to finish within {_SAMPLE_COMPLETION} tokens")
         if examples.share_read == 1 and (note := fit_to_data(args, examples.tallies["train"], model)):
             examples.notes.append(note)
     if data_args.replay_dataset:
         # The same share is held out as in pretraining, so that replay does not train on the base's validation set.
-        options = type(data_args)(exclude=None if corpus else data_args.exclude, keep_duplicates=False)
-        options.split_by = data_args.split_by
-        options = _as_the_run_began(options, args)
-        texts = Corpus([data_args.replay_dataset], "text", options)
+        options = DataOptions(exclude=None if corpus else data_args.exclude, split_by=data_args.split_by)
+        options.keep_duplicates = False
+        texts = Corpus([data_args.replay_dataset], "text", options.resume(args.recorded))
         texts.excluded |= corpus.excluded if corpus else set()
-        replay = tokenize_once(texts, ["train"], tokenizing, limit, True)
-        examples.replay, examples.hashes["replay"] = replay.rows["train"], replay.hashes["train"]
-        for line in replay.tallies["train"].describe_drops():
+        examples.replay, _, examples.hashes["replay"] = tokenizing.load(texts, ["train"], limit)["train"]
+        for line in texts.tallies["train"].describe_drops():
             logger.warning("Dropped from replay: %s", line)
-        examples.notes += replay.notes
+        examples.notes += texts.notes.lines()
     return examples
 
 
 def open_corpus(
-    data_args: DatasetOptions, args: RecipeConfig, encoder: Encoder | None, rows: Collection[Row] | None = None
+    data_args: DataArguments, args: RecipeConfig, check: TextCheck | None, rows: Collection[Row] | None = None
 ) -> Corpus:
     options = replace(data_args, columns=data_args.columns or text_column(args))
     data: str | Source | Sources
@@ -131,22 +139,14 @@ def open_corpus(
     elif options.dataset_name is not None:
         data = options.dataset_name
     else:
-        data = str(options.task.samples[args.purpose])
+        data = str(_SAMPLE_FILES.get(args.purpose, SAMPLE_STORIES))
         if options.validation_fraction is None and not options.validation:
             options.validation_fraction = _SAMPLE_VALIDATION_FRACTION
-    options, for_reward = _as_the_run_began(options, args), args.purpose == "prompts"
-    return Corpus([data], args.purpose, options, encoder, data_seed(args), workers=workers(args), for_reward=for_reward)
+    options.resume(args.recorded)
+    return Corpus([data], args.purpose, options, check, data_seed(args), for_reward=args.purpose == "prompts")
 
 
-def _as_the_run_began(options: DatasetOptions, args: RecipeConfig) -> DatasetOptions:
-    if args.origin.version_1:
-        options.as_version_1 = True
-        if options.validation_fraction is None:
-            options.validation_fraction = version_1.VALIDATION_FRACTION
-    return options.resume(args.origin.settings)
-
-
-def _data_name(data_args: DatasetOptions, rows: Collection[Row] | None) -> str:
+def _data_name(data_args: DataArguments, rows: Collection[Row] | None) -> str:
     if rows is not None:
         return "rows in memory"
     if data_args.datasets:
@@ -155,14 +155,10 @@ def _data_name(data_args: DatasetOptions, rows: Collection[Row] | None) -> str:
 
 
 def _read_splits(examples: Examples, corpus: Corpus, tokenizing: Tokenizing, limit: int | None) -> None:
-    read = tokenize_once(corpus, SPLITS, tokenizing, limit)
-    examples.train, examples.validation = read.rows["train"], read.rows.get("validation")
-    examples.tallies, examples.hashes, examples.drops, examples.notes = (
-        read.tallies,
-        read.hashes,
-        read.drops,
-        read.notes,
-    )
-    examples.columns, examples.task = corpus.columns.mapping, corpus.task
-    examples.read_as = ", ".join(dict.fromkeys(shape.name for shape in corpus.shapes.values()))
-    examples.conflicts, examples.share_read = read.conflicts, corpus.share_read
+    for split, (rows, _, sha256) in tokenizing.load(corpus, SPLITS, limit).items():
+        setattr(examples, split, rows)
+        examples.hashes[split] = sha256
+    examples.conflicts = corpus.list_conflicts()
+    examples.tallies, examples.drops, examples.notes = corpus.tallies, corpus.drops, corpus.notes.lines()
+    examples.columns, examples.share_read = corpus.columns.mapping, corpus.share_read
+    examples.read_as = ", ".join(dict.fromkeys(reading.name for reading in corpus.shapes.values()))

@@ -30,7 +30,7 @@ from sprout_hf.loading.models import (
 from sprout_hf.loading.names import locate
 from sprout_hf.model import SproutConfig, SproutForCausalLM, SproutTokenizer
 from sprout_hf.runs.examples import open_corpus
-from sprout_hf.runs.settings import ArchitectureArguments, DatasetOptions, ModelArguments
+from sprout_hf.runs.settings import ArchitectureArguments, DataArguments, ModelArguments
 from sprout_hf.trainers.configs import RecipeConfig
 
 logger = logging.getLogger(__name__)
@@ -39,10 +39,13 @@ _TOKENIZER_RECORDS = 200_000
 
 
 def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalLM, PreTrainedTokenizerBase]:
-    """The model and its tokenizer.
+    """Load the model that a recipe trains, with any LoRA or quantization, and its tokenizer.
 
     From an adapter, `use_peft` goes on training that adapter; otherwise it is merged, and every weight is trained.
     `args.model_init_kwargs` and `args.chat_template_path` are applied here and cleared, as the rows depend on them.
+
+    Example:
+        >>> model, tokenizer = load_policy(ModelArguments("sprout-nano", use_peft=True), SFTArguments())
     """
     options: dict = {
         "revision": model_args.model_revision,
@@ -51,7 +54,7 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
         "trust_remote_code": args.trust_remote_code,
     } | cast(dict, args.model_init_kwargs or {})
     args.model_init_kwargs = None
-    if not args.origin.settings:  # a paused run goes on under the flags that it began with
+    if not args.recorded:  # a paused run goes on under the flags that it began with
         _refuse_unused(model_args)
     if args.device.type == "mps":
         args.fit_the_model(load_config(model_args.model_name_or_path, args.trust_remote_code))
@@ -64,7 +67,7 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
     )
     with adding_layers(model, args.seed):
         model = _trainable(model, tokenizer, model_args, args, options["revision"])
-    args.base_eos_token_id = args.origin.settings.get("base_eos_token_id", _base_eos_to_learn(model, tokenizer, args))
+    args.base_eos_token_id = args.recorded.get("base_eos_token_id", _base_eos_to_learn(model, tokenizer, args))
     return model, tokenizer
 
 
@@ -110,12 +113,12 @@ def _trainable(
     if isinstance(model, PeftModel):
         if added_tokens:
             raise SproutError("the new tokens need embeddings, which this adapter cannot train; merge it first")
-        if not args.origin.settings:
+        if not args.recorded:
             _require_same_lora(model, model_args)
         logger.info("Training the adapter further, with its own rank and targets.")
     elif model_args.use_peft:
         model = _add_lora(model, model_args, revision, added_tokens)
-        if not args.origin.settings:
+        if not args.recorded:
             _require_named_modules(model, model_args)
     if isinstance(model.get_output_embeddings(), BaseTunerLayer):
         raise SproutError("TRL cannot train LoRA on the head; merge such an adapter first with `sprout export`")
@@ -155,10 +158,11 @@ def _add_lora(model: PreTrainedModel, model_args: ModelArguments, revision: str 
 
 
 def _require_same_lora(model: PeftModel, model_args: ModelArguments) -> None:
-    asked, default = (get_peft_config(own) for own in (model_args, ModelArguments(use_peft=True)))
+    asked = get_peft_config(model_args)
     for name in ("r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "use_rslora", "use_dora"):
-        if getattr(asked, name) not in (getattr(default, name), getattr(model.active_peft_config, name, None)):
-            flag = name if name.startswith(("lora", "use")) else f"lora_{name}"
+        flag = name if name.startswith(("lora", "use")) else f"lora_{name}"
+        differs = getattr(asked, name) not in ("all-linear", getattr(model.active_peft_config, name, None))
+        if differs and not model_args.is_unset(flag):
             raise SproutError(
                 f"{model_args.model_name_or_path} is an adapter with another --{flag}; leave that flag out to train "
                 "it further, or merge it with `sprout export` to start a new one"
@@ -177,7 +181,7 @@ def _require_named_modules(model: PeftModel, model_args: ModelArguments) -> None
 
 
 def new_policy(
-    size: ArchitectureArguments, data_args: DatasetOptions, args: RecipeConfig, limit: int | None = None
+    size: ArchitectureArguments, data_args: DataArguments, args: RecipeConfig, limit: int | None = None
 ) -> tuple[SproutForCausalLM, SproutTokenizer]:
     """A seeded Sprout model, with a tokenizer that is given or trained on a sample of the training split."""
     sizes = asdict(size)
@@ -194,7 +198,7 @@ def new_policy(
     else:
         corpus = open_corpus(data_args, args, None)
         most = limit or _TOKENIZER_RECORDS
-        splits = {split: [e.row["text"] for e in corpus.examples(split, most)] for split in SPLITS}
+        splits = {split: [row["text"] for row in corpus.rows(split, most)] for split in SPLITS}
         if not splits["train"]:
             raise corpus.nothing_usable("train")
         with blame("cannot train the tokenizer"):

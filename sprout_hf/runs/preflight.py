@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import cast
 
 import numpy as np
 import psutil
@@ -25,6 +24,7 @@ from sprout_hf.overriding import overriding
 from sprout_hf.runs.examples import Examples
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.reference import AgainstReference
+from sprout_hf.trainers.tokens import LAYOUTS
 
 Answered = list[tuple[list[int], Tokens]]  # sequences, each with the ids of its prompt at inference
 
@@ -83,7 +83,7 @@ def run_checks(trainer: SproutTrainer, examples: Examples) -> list[Check]:
 
 def _answered(trainer: SproutTrainer, examples: Examples) -> Answered:
     rows = examples.train
-    if rows is None or not trainer.tokenizes(trainer.args, rows) or "prompt" not in rows.column_names:
+    if rows is None or not trainer.tokenizes(rows) or "prompt" not in rows.column_names:
         return []
     tokenizing, answered = trainer.tokenizing(trainer.args, trainer.processing_class), []
     for row in seeded_sample(rows, _CHECKED_ROWS):
@@ -91,12 +91,12 @@ def _answered(trainer: SproutTrainer, examples: Examples) -> Answered:
             continue
         # The row's last sequence, which holds its last answer, and before any packing.
         sequences = tokenizing.encoder.row(row)[-1 - trainer.paired :]
-        stored = cast(Dataset, tokenizing.store([sequences], training=True))
+        stored = {name: values.tolist() for name, values in LAYOUTS[trainer.args.method].row(sequences).items()}
         messages = row["prompt"] + (row.get("completion") or [])[:-1]
         prompt = trainer.processing_class.encode(
             tokenizing.encoder.chat.prompt(messages, row), add_special_tokens=False
         )
-        answered += [(prompt, sequence) for sequence in sequences_of(trainer, stored[0])]
+        answered += [(prompt, sequence) for sequence in sequences_of(trainer, stored)]
     return answered
 
 

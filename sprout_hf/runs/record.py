@@ -5,9 +5,7 @@ import json
 import platform
 import subprocess
 import uuid
-from collections.abc import Collection
-from dataclasses import asdict
-from datetime import datetime
+from dataclasses import asdict, fields
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,12 +14,12 @@ from datasets import Dataset
 from peft import PeftModel
 
 import sprout_hf
-from sprout_hf.assets import stored_nano_version
 from sprout_hf.data.cases import SOURCE
-from sprout_hf.data.settings import OLD_DEFAULTS, RECORDED_OPTIONS
-from sprout_hf.errors import SproutError, blame
+from sprout_hf.data.settings import RECORDED_OPTIONS
+from sprout_hf.errors import SproutError
 from sprout_hf.loading.adapters import base_stop_tokens
 from sprout_hf.loading.models import stop_tokens, weights_hash
+from sprout_hf.migration import hash_of_counts
 from sprout_hf.runs.aftermath import describe_task
 from sprout_hf.runs.checkpoints import badness
 from sprout_hf.runs.examples import Examples
@@ -30,10 +28,9 @@ from sprout_hf.runs.reporting import summarise
 from sprout_hf.runs.settings import ModelSettings
 from sprout_hf.storage import Json
 from sprout_hf.trainers.base import SproutTrainer
-from sprout_hf.trainers.configs import Origin
+from sprout_hf.trainers.configs import RecipeConfig
+from sprout_hf.trainers.tokens import vocabulary_of
 
-# As the trainer has them, after any edits. An earlier release's record may lack these hashes.
-_EDITED = _TRAINED_ROWS, _OTHER_COLUMNS, _REPLAYED_ROWS = "trained rows", "trained prompts or labels", "replayed rows"
 _TOKEN_COLUMNS = ("_ids", "labels", "_weights")
 _LIBRARIES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers")
 
@@ -46,13 +43,13 @@ def describe_run(trainer: SproutTrainer, base: str | None, model_args: ModelSett
     model_settings.pop("resize_token_embeddings", None)  # it shows in the weights' hash
     if not model_settings.get("use_peft", True):
         model_settings = {"use_peft": False, "dtype": model_settings["dtype"]}
-    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else json.dumps(tokenizer.get_vocab())
+    data = {"name": examples.name, **{split: tally.stats() for split, tally in examples.tallies.items()}}
     own_stops = isinstance(model, PeftModel) and not set(stop_tokens(model, tokenizer)) <= set(base_stop_tokens(model))
     reading = {name: getattr(examples.options, name) for name in RECORDED_OPTIONS}
     record = {
         "method": args.method,
         "id": uuid.uuid4().hex[:12],
-        "began": args.origin.began,
+        "began": args.began,
         "base_model": base,
         "adapter": isinstance(model, PeftModel),
         # For an adapter whose base would not stop at them all.
@@ -61,15 +58,17 @@ def describe_run(trainer: SproutTrainer, base: str | None, model_args: ModelSett
         "parameters": model.num_parameters(),
         "trainable_parameters": model.num_parameters(only_trainable=True),
         "license": args.license,
-        "data": {"name": examples.name, **{split: t.stats() for split, t in examples.tallies.items()}},
+        "data": data,
         "task": describe_task(examples),
         "settings": args.result_settings() | model_settings | reading,
         "hashes": {
-            **{f"{split} data": digest for split, digest in examples.hashes.items()},
-            _TRAINED_ROWS: _hash_tokens(trainer.train_dataset),
-            _OTHER_COLUMNS: _hash_other_columns(trainer.train_dataset),
-            _REPLAYED_ROWS: _hash_tokens(trainer.replay_dataset),
-            "tokenizer": hashlib.sha256(f"{rules}{tokenizer.chat_template}".encode()).hexdigest(),
+            **{f"{split} data": examples.hashes.get(split) for split in ("train", "validation", "replay")},
+            "numbers of rows": hash_of_counts(data),
+            # As the trainer has them, after any edits.
+            "trained rows": _hash_tokens(trainer.train_dataset),
+            "trained prompts or labels": _hash_other_columns(trainer.train_dataset),
+            "replayed rows": _hash_tokens(trainer.replay_dataset),
+            "tokenizer": hashlib.sha256(f"{vocabulary_of(tokenizer)}{tokenizer.chat_template}".encode()).hexdigest(),
             "base weights": weights_hash(model) if base else None,
         },
         "device": describe_device(args),
@@ -84,28 +83,17 @@ def describe_run(trainer: SproutTrainer, base: str | None, model_args: ModelSett
     return json.loads(json.dumps(record))  # as it will be read back
 
 
-def origin_of(record: Json, path: Path) -> Origin:
-    """The first release's records name no sampler, and have only their file's date."""
-    with blame(f"{path} is not a run's record"):
-        began = record.get("began") or datetime.fromtimestamp(path.stat().st_mtime).isoformat(timespec="seconds")
-        version_1 = "train_sampling_strategy" not in record["settings"]
-        settings = OLD_DEFAULTS | {"base_eos_token_id": None} | record["settings"]
-        return Origin(began, version_1, stored_nano_version(record["base_model"]), settings)
-
-
-def require_same_run(saved: Json, current: Json, rare_settings: Collection[str], folder: Path) -> None:
+def require_same_run(saved: Json, current: Json, args: RecipeConfig, folder: Path) -> None:
     differences = [f"the method was {saved['method']}"] if saved["method"] != current["method"] else []
-    hashes = sorted(saved["hashes"].keys() | (current["hashes"].keys() - set(_EDITED)))
     differences += [
-        f"the {name} changed" for name in hashes if saved["hashes"].get(name) != current["hashes"].get(name)
+        f"the {name} changed" for name, digest in saved["hashes"].items() if digest != current["hashes"].get(name)
     ]
-    # Not every current key, so that a setting from a later release does not lock out an earlier run.
-    settings = {"train_sampling_strategy": "random"} | dict.fromkeys(rare_settings, "not set") | saved["settings"]
-    differences += [
-        f"{name} was {value} and is now {current['settings'].get(name, 'not set')}"
-        for name, value in settings.items()
-        if value != current["settings"].get(name)
-    ]
+    # A setting that the record lacks came with a later release, or did not apply. It was at its default.
+    given = {name for name in current["settings"] if not args.is_unset(name)} - {"per_device_train_batch_size"}
+    defaults = {field.name: field.default for field in fields(args) if field.name in given}
+    for name, value in (defaults | saved["settings"]).items():
+        if value != (now := current["settings"].get(name, value)):
+            differences.append(f"{name} was {'not set' if value is None else value} and is now {now}")
     if differences:
         raise SproutError(f"cannot resume {folder}: {'; '.join(differences[:5])}")
 

@@ -7,9 +7,9 @@ from sprout_hf.errors import SproutError, blame
 from sprout_hf.interop.cards import RUN_FILE
 from sprout_hf.runs import checkpoints
 from sprout_hf.runs.folder import set_aside
-from sprout_hf.runs.record import origin_of, require_same_run
+from sprout_hf.runs.record import require_same_run
 from sprout_hf.storage import Json, read_json, write_json
-from sprout_hf.trainers.configs import Origin, RecipeConfig
+from sprout_hf.trainers.configs import RecipeConfig
 
 logger = logging.getLogger(__name__)
 
@@ -32,12 +32,11 @@ class Start:
         sealed = ((checkpoints.record_in(own), own) for own in reversed(checkpoints.list_checkpoints(self.folder)))
         return next(((record, own / checkpoints.MANIFEST) for record, own in sealed if record), None)
 
-    def origin(self) -> Origin:
+    def continued_record(self) -> Json | None:
+        """The record of the run that this one continues, in its own folder or from a checkpoint elsewhere."""
         if saved := self.saved_record():
-            return origin_of(*saved)
-        if self._asked_for and (record := checkpoints.record_in(self._asked_for)):
-            return origin_of(record, self._asked_for / checkpoints.MANIFEST)
-        return self.args.origin
+            return saved[0]
+        return checkpoints.record_in(self._asked_for) if self._asked_for else None
 
     def check(self, record: Json) -> tuple[Json, Path | None]:
         """The record to go on under, and the checkpoint to go on from. It writes nothing."""
@@ -45,7 +44,7 @@ class Start:
             return record, self._checkpoint_elsewhere(record)
         saved, path = found
         with blame(f"{path} is not a run's record"):
-            require_same_run(saved, record, self.args.rare_settings(), self.folder)
+            require_same_run(saved, record, self.args, self.folder)
         for own in checkpoints.list_checkpoints(self.folder):
             if (checkpoints.record_in(own) or saved)["id"] != saved["id"]:
                 raise SproutError(f"cannot resume {self.folder}: {own.name} belongs to another run; move it away")
@@ -65,6 +64,10 @@ class Start:
             raise SproutError(
                 f"cannot resume {self.folder}: its checkpoints lack the optimizer or the synced reference"
             )
+        if notice := saved.pop("notice", None):
+            logger.warning("Note: %s", notice)
+        # From now on it has every hash and setting, also those that an earlier release did not record.
+        saved |= {key: record[key] for key in ("hashes", "settings", "data")}
         return saved | {"results": None}, checkpoint or self._checkpoint_elsewhere(record)
 
     def prepare(self, record: Json, checkpoint: Path | None) -> None:
@@ -75,8 +78,7 @@ class Start:
                 if checkpoints.step_of(damaged) > step:
                     set_aside(damaged)
             logger.info("Resuming from %s.", checkpoint or "the start, since there is no complete checkpoint")
-        if not (path := self.folder / RUN_FILE).exists() or read_json(path)["results"]:
-            write_json(path, record)
+        write_json(self.folder / RUN_FILE, record)
 
     def _checkpoint_elsewhere(self, record: Json) -> Path | None:
         """`resume_from_checkpoint` may name one of another folder, or one that TRL wrote, which has no seal."""
@@ -88,8 +90,7 @@ class Start:
             if damage := checkpoints.find_damage(checkpoint):
                 raise SproutError(f"{checkpoint} is damaged: {damage}")
             saved = read_json(checkpoint / checkpoints.MANIFEST)["run"]
-            require_same_run(saved, record, self.args.rare_settings(), checkpoint)
-            record["settings"] = saved["settings"]
+            require_same_run(saved, record, self.args, checkpoint)
         return checkpoint
 
 

@@ -13,11 +13,11 @@ from accelerate.utils import broadcast_object_list
 from peft import PeftModel
 from transformers import PrinterCallback, ProgressCallback, TrainerState
 
-from sprout_hf.assets import lasting_name, nano_version
+from sprout_hf.assets import NANO_NAMES, NEWEST_NANO, lasting_name, nano_version
 from sprout_hf.data.conflicts import CONFLICTS_FILE
 from sprout_hf.data.sources import DROPPED_FILE
 from sprout_hf.engine.lanes import close_lanes
-from sprout_hf.errors import SproutError, if_out_of_memory
+from sprout_hf.errors import SproutError, blame, if_out_of_memory
 from sprout_hf.interop.cards import RUN_FILE
 from sprout_hf.interop.hub import require_public_base
 from sprout_hf.loading.models import weights_hash, without_peft
@@ -32,13 +32,12 @@ from sprout_hf.runs.record import describe_run, final_results
 from sprout_hf.runs.reporting import Console, MetricsFile, announce, memory_advice
 from sprout_hf.runs.resuming import STATE_FILE, Start
 from sprout_hf.runs.saving import Saver
-from sprout_hf.runs.settings import ModelSettings
+from sprout_hf.runs.settings import ModelArguments, ModelSettings
 from sprout_hf.runs.stopping import StepAbandoned, Stopper
 from sprout_hf.runs.uploads import Uploader
-from sprout_hf.runs.version_1 import keeping_row_order
 from sprout_hf.storage import Json, public_name, read_json, write_jsonl
 from sprout_hf.trainers.base import SproutTrainer
-from sprout_hf.trainers.configs import Origin, RecipeConfig
+from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.trainers.grpo import SproutGRPOTrainer
 
 logger = logging.getLogger(__name__)
@@ -54,7 +53,19 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Run:
-    """Holds `args.output_dir` for the length of a `with` block. Nothing is left in it if the set-up fails."""
+    """Holds `args.output_dir` for the length of a `with` block, and trains in it with checkpoints and a record.
+
+    Nothing is left in the folder if the set-up fails. On a resume, the settings that the user left alone take their
+    recorded values as the block is entered.
+
+    Args:
+        args: A recipe's config, such as `SFTArguments`.
+        model_args: `ModelArguments`, or for pretraining `ArchitectureArguments`.
+
+    Example:
+        >>> with Run(args, model_args) as run:
+        ...     results = run.train(trainer, examples)
+    """
 
     def __init__(self, args: RecipeConfig, model_args: ModelSettings) -> None:
         if not isinstance(args, RecipeConfig):
@@ -69,16 +80,26 @@ class Run:
 
     def __enter__(self) -> Self:
         try:
-            self.args.origin = self._on_writer(self._claim)
+            if record := self._on_writer(self._claim):
+                with blame(f"{self.folder / RUN_FILE} is not a run's record"):
+                    self._take_settings(record)
         except BaseException:
             self._cleanup.__exit__(*sys.exc_info())
             raise
-        # The run uploads and answers SIGTERM by itself, with sealed checkpoints.
+        # The run uploads and answers SIGTERM by itself, with checkpoints that have their manifest.
         self._cleanup.enter_context(overriding(self.args, push_to_hub=False, enable_jit_checkpoint=False))
-        if self._base and nano_version(self._base):
-            self._base = lasting_name(self.args.origin.model(self._base))
-            self._cleanup.enter_context(overriding(self.model_args, model_name_or_path=self._base))
+        self._base = self._base and lasting_name(self._base)
         return self
+
+    def _take_settings(self, record: Json) -> None:
+        """Go on under a paused run's recorded settings, so that no change of a default reaches it."""
+        self.args.began = record["began"]
+        if record["method"] == self.args.method:
+            self.args.take_recorded(record["settings"])
+            self.model_args.take_recorded(record["settings"])
+        is_newest_nano = self._base and nano_version(self._base) == NEWEST_NANO
+        if isinstance(self.model_args, ModelArguments) and is_newest_nano and record["base_model"] in NANO_NAMES:
+            self._base = self.model_args.model_name_or_path = record["base_model"]
 
     def __exit__(self, *error: object) -> None:
         if self._uploader:
@@ -90,9 +111,9 @@ class Run:
         self, trainer: SproutTrainer, examples: Examples, cancelled: Callable[[], bool] | None = None
     ) -> Json | None:
         """Train, and return the final metrics, or None if the run paused."""
-        if not getattr(trainer, "as_recipe", False):
+        if not isinstance(getattr(trainer, "settings", None), RecipeConfig):
             raise SproutError("a Run trains the package's own trainers, built with the run's args")
-        self.trainer = trainer
+        self.trainer, trainer.has_run = trainer, True
         if self._uploader and isinstance(trainer.model, PeftModel) and not self.args.hub_base_model:
             require_public_base(str(without_peft(trainer.model).name_or_path), "pass --hub_base_model HUB_ID")
         trainer.try_the_optimizer()
@@ -126,14 +147,14 @@ class Run:
             raise Interrupted(stopper.signal)
         return None
 
-    def _claim(self) -> Origin:
-        """Take the folder, and see whether this run began earlier. Its data is read as it was then."""
+    def _claim(self) -> Json | None:
+        """Take the folder, and return the record of the run that this one continues, if there is one."""
         self._cleanup.enter_context(claimed(self.folder, self._start.resumes))
         if self._uploader:
             self._uploader.open(self.folder, fetch=self._start.resumes and not self._start.saved_record())
             saved = self._start.saved_record()
             self._uploader.require_no_other_run(saved[0]["id"] if saved else None)
-        return self._start.origin()
+        return self._start.continued_record()
 
     def _on_writer(self, action: Callable[[], Result]) -> Result:
         """Run `action` on the process that writes, and give its result or its refusal to all."""
@@ -179,10 +200,9 @@ class Run:
             trainer.add_callback(Completions(trainer, self.folder))
         if checkpoint and (checkpoint / checkpoints.MANIFEST).exists():
             trainer.schedule.unlogged_steps = read_json(checkpoint / checkpoints.MANIFEST)["unlogged_steps"]
+        trainer.args.eval_on_start &= not checkpoint
+        trainer.seam.before_micro_batch = stopper.check
         with (
-            overriding(trainer.args, eval_on_start=trainer.args.eval_on_start and not checkpoint),
-            overriding(trainer.seam, before_micro_batch=stopper.check),
-            keeping_row_order(trainer),
             self._tracker_run(),
             if_out_of_memory(memory_advice(trainer)),
             saver.in_charge(),
@@ -196,6 +216,7 @@ class Run:
                 saver.save_now()
             finally:
                 console.close()
+                trainer.seam.before_micro_batch = lambda: None
 
     def _load_last_step(self, checkpoint: Path, state: TrainerState) -> None:
         """Only the final save was missing. `Trainer.train` would take another step."""

@@ -34,9 +34,9 @@ class Saver(TrainerCallback):
 
     @contextmanager
     def in_charge(self) -> Iterator[None]:
-        """`Trainer` would delete an older checkpoint before the new one is sealed, and TRL would write its card."""
+        """`Trainer` would delete an older checkpoint before the new one has its manifest."""
         trainer = self.trainer
-        with overriding(trainer.args, save_total_limit=None), overriding(trainer, create_model_card=lambda **_: None):
+        with overriding(trainer.args, save_total_limit=None):
             try:
                 yield
             except Exception as error:

@@ -5,13 +5,19 @@ from dataclasses import KW_ONLY, dataclass, field
 from trl import ModelConfig
 
 from sprout_hf.assets import NANO
-from sprout_hf.data.settings import ReadOptions
+from sprout_hf.data.settings import DataOptions
 from sprout_hf.errors import SproutError
-from sprout_hf.options import option
+from sprout_hf.options import Resolvable, option
 
 
 @dataclass
-class DatasetOptions(ReadOptions):
+class DataArguments(DataOptions):
+    """A recipe's data: `DataOptions`, with the name to read and the keys of TRL's scripts.
+
+    Example:
+        >>> data_args = DataArguments(dataset_name="tickets.csv", columns="prompt=Message,completion=Team")
+    """
+
     dataset_name: str | None = option(None, "A file, folder or Hub dataset. By default a small embedded sample.")
     replay_dataset: str | None = option(None, "Plain text to mix into every step, which holds the base loss.")
     _: KW_ONLY
@@ -32,7 +38,13 @@ class DatasetOptions(ReadOptions):
 
 
 @dataclass
-class ModelArguments(ModelConfig):
+class ModelArguments(Resolvable, ModelConfig):
+    """TRL's `ModelConfig`, with LoRA on every linear layer and no dropout by default.
+
+    Example:
+        >>> model_args = ModelArguments("HuggingFaceTB/SmolLM2-135M-Instruct", use_peft=True)
+    """
+
     model_name_or_path: str = option(NANO, "A folder, a Hub id, an adapter, or the embedded sprout-nano.")
     lora_dropout: float = option(0.0, "LoRA's dropout. Above 0, a CPU runs one lane and shares no prefixes.")
     resize_token_embeddings: bool = field(
@@ -45,10 +57,11 @@ class ModelArguments(ModelConfig):
             raise SproutError(f"{flag} needs --use_peft: quantized weights cannot be trained, only a LoRA adapter can")
         self.lora_target_modules: list[str] | None = self.lora_target_modules or ["all-linear"]
         super().__post_init__()
+        self.remember_initial_values()
 
 
 @dataclass
-class ArchitectureArguments:
+class ArchitectureArguments(Resolvable):
     """A new model's size. The defaults give 1.6M parameters, which a laptop trains in minutes."""
 
     tokenizer_name: str | None = option(None, "A Sprout tokenizer's folder. By default one is trained on the data.")
@@ -59,6 +72,9 @@ class ArchitectureArguments:
     num_attention_heads: int = option(4, "Attention heads in each layer.")
     max_position_embeddings: int = option(512, "The context.")
     position_embedding_type: str = option("rope", "rope or learned.")
+
+    def __post_init__(self) -> None:
+        self.remember_initial_values()
 
 
 ModelSettings = ModelArguments | ArchitectureArguments

@@ -21,7 +21,7 @@ _HIGHEST_RATE = 1e-3
 def fit_to_data(args: RecipeConfig, train: Tally, model: CausalLM) -> str | None:
     """Change the settings that the user left alone, and say which."""
     short = 0 < (train.assistant_tokens or 0) <= _SHORT_ANSWER * train.kept
-    if args.method != "sft" or args.origin.version_1 or train.kept >= _FEW_ROWS or not short:
+    if args.method != "sft" or args.recorded or train.kept >= _FEW_ROWS or not short:
         return None
     fitted: dict[str, float] = {}
     if args.max_steps < 0 and not getattr(args, "packing", False):

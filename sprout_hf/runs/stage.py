@@ -7,16 +7,24 @@ from sprout_hf.guest import own_python_randomness
 from sprout_hf.runs.examples import Examples, load_examples
 from sprout_hf.runs.policy import load_policy, new_policy
 from sprout_hf.runs.run import Run
-from sprout_hf.runs.settings import ArchitectureArguments, DatasetOptions, ModelSettings
+from sprout_hf.runs.settings import ArchitectureArguments, DataArguments, ModelArguments, ModelSettings
 from sprout_hf.storage import Json
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.configs import RecipeConfig
-from sprout_hf.trainers.dpo import SproutDPOTrainer
-from sprout_hf.trainers.grpo import SproutGRPOTrainer
-from sprout_hf.trainers.kto import SproutKTOTrainer
-from sprout_hf.trainers.orpo import SproutORPOTrainer
-from sprout_hf.trainers.sft import SproutSFTTrainer
+from sprout_hf.trainers.dpo import DPOArguments, SproutDPOTrainer
+from sprout_hf.trainers.grpo import GRPOArguments, SproutGRPOTrainer
+from sprout_hf.trainers.kto import KTOArguments, SproutKTOTrainer
+from sprout_hf.trainers.orpo import ORPOArguments, SproutORPOTrainer
+from sprout_hf.trainers.sft import PretrainArguments, SFTArguments, SproutSFTTrainer
 
+RECIPES: dict[str, tuple[type, ...]] = {
+    "sft": (ModelArguments, DataArguments, SFTArguments),
+    "dpo": (ModelArguments, DataArguments, DPOArguments),
+    "orpo": (ModelArguments, DataArguments, ORPOArguments),
+    "kto": (ModelArguments, DataArguments, KTOArguments),
+    "grpo": (ModelArguments, DataArguments, GRPOArguments),
+    "pretrain": (ArchitectureArguments, DataArguments, PretrainArguments),
+}
 _TRAINERS: dict[str, type[SproutTrainer]] = {
     "pretrain": SproutSFTTrainer,
     "sft": SproutSFTTrainer,
@@ -29,7 +37,7 @@ _TRAINERS: dict[str, type[SproutTrainer]] = {
 
 def build_trainer(
     model_args: ModelSettings,
-    data_args: DatasetOptions,
+    data_args: DataArguments,
     args: RecipeConfig,
     rows: Collection[Row] | None = None,
     limit: int | None = None,
@@ -40,12 +48,12 @@ def build_trainer(
         else load_policy(model_args, args)
     )
     examples = load_examples(data_args, args, model, tokenizer, rows=rows, limit=limit)
-    datasets = (examples.train, examples.validation, examples.replay)
+    datasets = {"train_dataset": examples.train, "eval_dataset": examples.validation, "replay_dataset": examples.replay}
     with own_python_randomness():
-        return _TRAINERS[args.method](model, args, *datasets, processing_class=tokenizer), examples
+        return _TRAINERS[args.method](model=model, args=args, processing_class=tokenizer, **datasets), examples
 
 
-def train_stage(model_args: ModelSettings, data_args: DatasetOptions, args: RecipeConfig) -> Json | None:
+def train_stage(model_args: ModelSettings, data_args: DataArguments, args: RecipeConfig) -> Json | None:
     """The final metrics, or None if the run paused."""
     with Run(args, model_args) as run:
         return run.train(*build_trainer(model_args, data_args, args))

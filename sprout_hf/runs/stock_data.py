@@ -8,18 +8,18 @@ from datasets import Dataset, IterableDataset
 from trl import DatasetMixtureConfig, get_dataset
 from trl.scripts.utils import DatasetConfig
 
-from sprout_hf.data.settings import ReadOptions
+from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.sources import uncounted_downloads
 from sprout_hf.errors import SproutError, blame
-from sprout_hf.runs.settings import DatasetOptions
+from sprout_hf.runs.settings import DataArguments
 
 Splits = dict[str, Dataset | IterableDataset]  # train, and validation if there is one
 
 _FOR_TRL = {"dataset_config", "dataset_train_split", "dataset_test_split", "exclude"}
-_FOR_TRL |= {field.name for field in fields(DatasetOptions)} - {field.name for field in fields(ReadOptions)}
+_FOR_TRL |= {field.name for field in fields(DataArguments)} - {field.name for field in fields(DataOptions)}
 
 
-def load_mixture(options: DatasetOptions, seed: int) -> Splits:
+def load_mixture(options: DataArguments, seed: int) -> Splits:
     with uncounted_downloads(), blame("cannot load `datasets`"):
         listed = [DatasetConfig(**own) for own in options.datasets or []]
         whole = get_dataset(DatasetMixtureConfig(listed, options.streaming))["train"]
@@ -29,7 +29,7 @@ def load_mixture(options: DatasetOptions, seed: int) -> Splits:
     return {"train": splits["train"], "validation": splits["test"]}
 
 
-def load_unchecked(options: DatasetOptions, seed: int) -> Splits:
+def load_unchecked(options: DataArguments, seed: int) -> Splits:
     for field in fields(options):
         for_reader = field.name not in _FOR_TRL or (field.name == "exclude" and not options.replay_dataset)
         if for_reader and getattr(options, field.name) != field.default:

@@ -57,7 +57,8 @@ class Uploader:
             remote = Remote(self.repo, **self._options)
             files, owners = remote.files(), set(remote.checkpoints().values())
             owners |= {remote.read_json(RUN_FILE).get("id")} if RUN_FILE in files else set()
-        if owners - {run_id} or (run_id is None and any(name.endswith((".safetensors", ".gguf")) for name in files)):
+        has_weights = any(name.endswith((".safetensors", ".gguf")) for name in files)
+        if owners - {run_id} or (has_weights and run_id not in owners):
             raise SproutError(
                 f"{self.repo} holds another run or model; choose another --hub_model_id, "
                 "or train without --push_to_hub and replace it with `sprout push`"

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from sprout_hf.data.records import Unusable
 from sprout_hf.stories.format import STORY_TASK, split_sentences, word_pattern
 
 DRILL_TASK = "Write a few sentences."
@@ -65,7 +64,7 @@ class WordSlots:
 
 @dataclass(frozen=True)
 class Deriver:
-    """The options are described in `StoryOptions`. What a story gives depends only on it, the options and the seed."""
+    """The options are described in `DataOptions`. What a story gives depends only on it, the options and the seed."""
 
     seed: int = 0
     sentence_rate: float = 0.5
@@ -80,7 +79,7 @@ class Deriver:
         rng = random.Random(f"{self.seed} {story}")
         words, sentences = content_words(story), split_sentences(story)
         if not words:
-            raise Unusable("the story has no content word to ask for")
+            raise ValueError("the story has no content word to ask for")
         for _ in range(self.draws):
             fields, text = self._draw(story, words, rng)
             features = ["Dialogue"] if re.search(r'"[^"]+"|“[^”]+”', story) else []

@@ -6,10 +6,11 @@ from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
+from sprout_hf.data.arrow import StagedRows
 from sprout_hf.data.builder import write_card, write_splits
 from sprout_hf.data.encoding import Encoder
 from sprout_hf.data.samples import seeded_sample
-from sprout_hf.data.settings import READER_VERSION
+from sprout_hf.data.settings import READER_VERSION, DataOptions
 from sprout_hf.data.sources import STATS_FILE
 from sprout_hf.data.splits import Corpus
 from sprout_hf.engine.sampler import Sampling
@@ -21,17 +22,15 @@ from sprout_hf.loading.models import context_of, load_placed
 from sprout_hf.markdown import code, table
 from sprout_hf.options import option
 from sprout_hf.outputs import replaceable_folder
-from sprout_hf.rewards.options import Rewards
+from sprout_hf.rewards.options import RewardOptions, Rewards
 from sprout_hf.storage import public_name, write_json
 from sprout_hf.stories.prompts import DERIVE_HELP, GUIDE_HELP, guided, mix_words
-from sprout_hf.stories.reading import StoryOptions
-from sprout_hf.stories.rewards import StoryRewardOptions
 
 _PROMPT_POOL = 50_000  # the prompts of a round are drawn from a sample of this many
 
 
 @dataclass
-class PairOptions(StoryRewardOptions):
+class PairOptions(RewardOptions):
     num_prompts: int = option(256, "How many prompts to draw.")
     num_samples: int = option(4, "Answers for each prompt.")
     mix_words: bool = option(False, "Draw each prompt's words from different stories.")
@@ -79,7 +78,7 @@ def make_pairs(
 
         counts: dict[str, float] = {"prompts": len(drawn), "pairs": len(pairs), "skipped": len(drawn) - len(pairs)}
         counts["mean_reward"] = round(fmean(rewards), 4)
-        files = write_splits(staging, {"train": pairs})
+        files = write_splits(staging, {"train": StagedRows(("train", "", 0, pair) for pair in pairs).typed("train")})
         settings = {"model": public_name(name), "source": public_name(prompts), "seed": seed}
         settings |= (
             asdict(options) | asdict(sampling) | {"reward": [own.name for own in reward.rewards], "reward_funcs": None}
@@ -95,7 +94,7 @@ def make_pairs(
 
 
 def prompt_pool(prompts: str, options: PairOptions, seed: int) -> list[Prompt]:
-    reading = StoryOptions(validation_fraction=0, columns=options.columns, keep_duplicates=False)
+    reading = DataOptions(validation_fraction=0, columns=options.columns, keep_duplicates=False)
     reading.derive_instructions, reading.reader_version = options.derive_instructions, options.reader_version
     corpus = Corpus([prompts], "prompts", reading, seed=seed, splits=["train"], for_reward=bool(options.named_rewards))
     rows = read_rows(corpus, "train")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sprout_hf.assets import NANO_FOLDERS, NEWEST_NANO, nano_path, nano_version
 from sprout_hf.data.cases import CASE
-from sprout_hf.data.settings import OLD_DEFAULTS
+from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.splits import Corpus
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
@@ -21,12 +21,11 @@ from sprout_hf.loading.models import load_model, weights_hash
 from sprout_hf.options import option
 from sprout_hf.outputs import one_writer, require_free
 from sprout_hf.rewards.options import RewardOptions
-from sprout_hf.runs.settings import DatasetOptions, ModelArguments
+from sprout_hf.runs.settings import DataArguments, ModelArguments
 from sprout_hf.runs.stage import train_stage
 from sprout_hf.storage import public_name, read_json, write_json
 from sprout_hf.stories.format import ask_for_stories
 from sprout_hf.stories.pairs import PairOptions, make_pairs, prompt_pool, rewards_for
-from sprout_hf.stories.reading import StoryOptions
 from sprout_hf.stories.suite import EvaluationOptions, StorySuite
 from sprout_hf.trainers.configs import RecipeConfig
 
@@ -46,7 +45,7 @@ class RoundOptions(PairOptions):
 
 
 def run_rounds(
-    model_args: ModelArguments, options: RoundOptions, sampling: Sampling, data_args: DatasetOptions, args: RecipeConfig
+    model_args: ModelArguments, options: RoundOptions, sampling: Sampling, data_args: DataArguments, args: RecipeConfig
 ) -> list[list[str]] | None:
     """The table of every round's scores, or None if one paused."""
     if options.prompts is None or options.rounds < 1:
@@ -59,7 +58,7 @@ def run_rounds(
     elif not args.resume:
         raise SproutError(f"{folder} holds rounds; pass --resume to continue them, or choose another folder")
     else:
-        recorded = OLD_DEFAULTS | read_json(folder / ROUNDS_FILE)["settings"]
+        recorded = read_json(folder / ROUNDS_FILE)["settings"]
         model_args = _as_it_began(model_args, recorded["model_name_or_path"])
         options.reader_version = recorded["reader_version"]
     placement = Placement(args.device_name or ("cpu" if args.use_cpu else None), model_args.dtype)  # type: ignore[arg-type]
@@ -92,7 +91,8 @@ def _as_it_began(model_args: ModelArguments, saved_hash: str) -> ModelArguments:
     """`sprout-nano` may have meant an earlier version then."""
     versions = NANO_FOLDERS if nano_version(model_args.model_name_or_path) == NEWEST_NANO else ()
     same = (name for name in map(nano_path, versions) if _hash_of(name) == saved_hash)
-    return replace(model_args, model_name_or_path=next(same, model_args.model_name_or_path))
+    (model_args := copy.copy(model_args)).model_name_or_path = next(same, model_args.model_name_or_path)
+    return model_args
 
 
 def _record_settings(
@@ -107,7 +107,7 @@ def _record_settings(
     if options.named_rewards:
         settings["their columns"] = content_hash([own.case.as_columns()[CASE] for own in pool])
     if options.replay_dataset:
-        reading = StoryOptions(validation_fraction=0, keep_duplicates=False)
+        reading = DataOptions(validation_fraction=0, keep_duplicates=False)
         reading.reader_version = options.reader_version
         texts = read_rows(Corpus([options.replay_dataset], "text", reading, splits=["train"]), "train")
         settings["replay data"] = content_hash([row["text"] for row in islice(texts, _HASHED_TEXTS)])
@@ -116,9 +116,8 @@ def _record_settings(
     if not path.exists():
         write_json(path, {"settings": settings})
         return
-    defaults = asdict(Sampling()) | dict.fromkeys(["reward_funcs", "reward_weights", "columns"]) | {"guide": False}
-    saved = defaults | read_json(path)["settings"]
-    if changed := [key for key, value in saved.items() if settings.get(key) != value]:
+    saved = read_json(path)["settings"]
+    if changed := [key for key, value in saved.items() if settings.get(key, value) != value]:
         raise SproutError(f"cannot resume {path.parent}: {', '.join(changed)} changed")
 
 
@@ -126,7 +125,7 @@ def _run(
     folder: Path,
     model_args: ModelArguments,
     options: RoundOptions,
-    data_args: DatasetOptions,
+    data_args: DataArguments,
     args: RecipeConfig,
     suite: Suite,
 ) -> list[list[str]] | None:
@@ -145,7 +144,8 @@ def _run(
             own.output_dir, own.resume = str(trained), True
             pairs = replace(data_args, dataset_name=str(home / "pairs"), replay_dataset=options.replay_dataset)
             own.seed = args.seed + number  # other replay windows in each round
-            if train_stage(replace(model_args, model_name_or_path=model), pairs, own) is None:
+            (start := copy.copy(model_args)).model_name_or_path = model
+            if train_stage(start, pairs, own) is None:
                 return None
         model = str(trained) if number else model
         if not (home / "scores.json").exists():

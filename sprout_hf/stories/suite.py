@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Literal
 
 from sprout_hf.assets import SAMPLE_STORIES
+from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.splits import Corpus
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.evaluation.prompts import Answer, Prompt, as_prompt
@@ -16,9 +17,7 @@ from sprout_hf.storage import Json
 from sprout_hf.stories.format import ask_for_stories
 from sprout_hf.stories.metrics import InstructionFollowing, StoryQuality
 from sprout_hf.stories.prompts import DERIVE_HELP, GUIDE_HELP, guided, mix_words, sentence_of, words_of
-from sprout_hf.stories.reading import StoryOptions
 from sprout_hf.stories.report import LAYOUT
-from sprout_hf.stories.rewards import StoryRewardOptions
 from sprout_hf.stories.scoring import score_story
 
 STORY_FLAGS = ("protocol", "mix_words", "sentence_rate", "extra_fields_rate", "guide")
@@ -27,7 +26,7 @@ _SAMPLED_RECORDS = 200
 
 
 @dataclass
-class EvaluationOptions(StoryRewardOptions, SuiteOptions):
+class EvaluationOptions(SuiteOptions):
     protocol: Literal["default", "original"] = option(
         "default", "original: the first 20 story prompts that have both words and a sentence."
     )
@@ -37,10 +36,10 @@ class EvaluationOptions(StoryRewardOptions, SuiteOptions):
     guide: bool = option(False, GUIDE_HELP)
     derive_instructions: bool | None = option(None, DERIVE_HELP)
 
-    def reading(self) -> StoryOptions:
+    def reading(self) -> DataOptions:
         rates = (self.sentence_rate, self.extra_fields_rate)
         derives = True if self.stories and not self.prompts else self.derive_instructions
-        return StoryOptions(
+        return DataOptions(
             validation_fraction=0, sentence_rate=rates[0], extra_fields_rate=rates[1], derive_instructions=derives
         )
 
@@ -50,8 +49,8 @@ class EvaluationOptions(StoryRewardOptions, SuiteOptions):
 
     def is_for_stories(self) -> bool:
         corpus = self.open_prompts(self.source, keep_duplicates=True)
-        examples = corpus.examples("validation" if corpus.sources["validation"] else "train", _SAMPLED_RECORDS)
-        return ask_for_stories([as_prompt(example.row).instruction for example in examples])
+        rows = corpus.rows("validation" if corpus.sources["validation"] else "train", _SAMPLED_RECORDS)
+        return ask_for_stories([as_prompt(row).instruction for row in rows])
 
 
 class StorySuite(Suite):

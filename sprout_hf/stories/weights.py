@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from sprout_hf.data.encoding import TokenWeigher
 from sprout_hf.errors import SproutError
 from sprout_hf.options import option
 from sprout_hf.stories.format import parse_instruction, split_words, word_pattern
@@ -59,6 +58,6 @@ class WeightOptions:
     copy_weight: float = option(1.0, "The loss weight of the rest of that sentence.")
 
     @property
-    def token_weigher(self) -> TokenWeigher | None:
+    def token_weigher(self) -> Emphasis | None:
         emphasis = Emphasis(self.word_weight, self.repeat_weight, self.sentence_weight, self.copy_weight)
         return emphasis if emphasis != Emphasis() else None

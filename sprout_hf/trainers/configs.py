@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime
 from pathlib import Path
@@ -12,30 +13,32 @@ from transformers import PreTrainedConfig, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 from transformers.training_args import OptimizerNames
 
-from sprout_hf.assets import NEWEST_NANO, nano_path, nano_version
 from sprout_hf.data.encoding import TokenWeigher
 from sprout_hf.data.shapes import Purpose
 from sprout_hf.errors import SproutError
 from sprout_hf.loading.devices import best_device, has_bfloat16, require_device
-from sprout_hf.options import option
+from sprout_hf.options import Resolvable, option
 from sprout_hf.storage import Json, new_folder_name
 
 logger = logging.getLogger(__name__)
 
-# The settings that shape a run's result.
-_MAIN_SETTINGS = (
-    *("num_train_epochs", "max_steps", "learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
-    *("optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "bf16"),
-    *("fp16", "seed", "data_seed", "dataloader_drop_last", "train_sampling_strategy", "max_length", "beta"),
-    *("assistant_only_loss", "loss_weights", "loss_type", "replay_rows", "replay_weight"),
-)
-_RARE_SETTINGS = (
-    *("label_smoothing_factor", "neftune_noise_alpha", "optim_target_modules", "average_tokens_across_devices"),
-    *("length_column_name", "packing", "packing_strategy", "shuffle_dataset", "completion_only_loss", "ld_alpha"),
-    *("f_divergence_type", "f_alpha_divergence_coef", "label_smoothing", "use_weighting", "discopop_tau"),
-    *("sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps", "router_aux_loss_coef", "disable_dropout"),
-    *("average_over", "dataset_preparation", "master_weights"),
-)
+# The settings that shape a run's result. A run records those that its method has, and a resume must share them.
+_RESULT_SETTINGS = """
+    num_train_epochs max_steps learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps optim optim_args
+    weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm bf16 fp16 seed data_seed dataloader_drop_last
+    train_sampling_strategy max_length truncation_mode drop_long_rows replay_rows replay_weight label_smoothing_factor
+    neftune_noise_alpha optim_target_modules average_tokens_across_devices length_column_name average_over
+    dataset_preparation master_weights shuffle_dataset router_aux_loss_coef disable_dropout beta loss_type loss_weights
+    packing packing_strategy completion_only_loss word_weight repeat_weight sentence_weight copy_weight
+    ld_alpha f_divergence_type f_alpha_divergence_coef label_smoothing use_weighting discopop_tau sync_ref_model
+    ref_model_mixup_alpha ref_model_sync_steps desirable_weight undesirable_weight
+    num_generations generation_batch_size max_completion_length temperature reward_weights top_p top_k min_p
+    repetition_penalty generation_kwargs chat_template_kwargs use_vllm num_iterations epsilon epsilon_high delta
+    sapo_temperature_neg sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
+    importance_sampling_level multi_objective_aggregation scale_rewards mask_truncated_completions top_entropy_quantile
+    entropy_coef use_adaptive_entropy entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target
+    off_policy_mask_threshold use_bias_correction_kl num_generations_eval
+""".split()  # noqa: SIM905
 _POSITIVE = (
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "num_train_epochs"),
     *("stop_after", "eval_steps", "micro_batch_tokens", "save_total_limit", "replay_rows"),
@@ -43,10 +46,6 @@ _POSITIVE = (
 )
 _NOT_NEGATIVE = ("weight_decay", "warmup_steps", "replay_weight", "dataloader_num_workers")
 _BELOW = {"seed": 2**32, "data_seed": 2**32, "adam_beta1": 1, "adam_beta2": 1, "label_smoothing_factor": 1}
-_FITTED_TO_THE_DATA = {
-    **dict.fromkeys(("learning_rate", "num_train_epochs", "desirable_weight", "undesirable_weight"), float),
-    **dict.fromkeys(("per_device_train_batch_size", "max_completion_length"), int),
-}
 _CHOICES = {
     "average_over": ("update", "batch"),
     "dataset_preparation": ("sprout", "trl"),
@@ -54,42 +53,26 @@ _CHOICES = {
 }
 
 
-class Default(float):
-    """Told from the same number given by the user, which the data must not change."""
+class TrainerSettings:
+    """What the package's trainers can be told beyond TRL's config. With the values here, they do just what TRL's do."""
 
-    def __str__(self) -> str:
-        return f"{self:g}"
-
-
-@dataclass(frozen=True)
-class Origin:
-    """When a run began, whether under the first release, and on which sprout-nano. A resumed run keeps them."""
-
-    began: str = field(default_factory=lambda: datetime.now().isoformat(timespec="seconds"))
-    version_1: bool = False
-    nano: int | None = None
-    settings: Json = field(default_factory=dict)  # as it recorded them; empty for a run that begins now
-
-    def model(self, name: str) -> str:
-        """`name`, or for the embedded model its folder, where the newest stands for the one that the run began on."""
-        if not (version := nano_version(name)):
-            return name
-        return nano_path((version == NEWEST_NANO and self.nano) or version)
-
-    @property
-    def date(self) -> datetime:
-        return datetime.fromisoformat(self.began)
+    dataset_preparation: str = "trl"
+    micro_batch_tokens: int | None = None
+    master_weights: bool = False
+    splits_updates: ClassVar[bool] = False  # cut each update into micro-batches by tokens, whatever its batches are
+    resumes_exactly: ClassVar[bool] = False  # seed and log each step by itself, so that a resume changes nothing
 
 
 @dataclass
-class RecipeConfig(TrainingArguments):
-    """With one of these in place of TRL's config, a trainer does what the recipes do."""
+class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
+    """The settings that all recipes share. Each method's config joins these with TRL's own."""
 
+    splits_updates: ClassVar[bool] = True
+    resumes_exactly: ClassVar[bool] = True
+    never_resumed: ClassVar[tuple[str, ...]] = ("bf16", "fp16", "reward", "num_generations", "generation_batch_size")
     method: ClassVar[str]
     purpose: ClassVar[Purpose]
     inapplicable: ClassVar[tuple[str, ...]] = ()  # inherited settings that the recipe refuses
-    own_settings: ClassVar[tuple[str, ...]] = ()  # the method's, that shape its result
-    own_rare_settings: ClassVar[tuple[str, ...]] = ()
     positive: ClassVar[tuple[str, ...]] = ("beta",)
 
     if TYPE_CHECKING:  # each method's config has these from TRL's
@@ -135,14 +118,21 @@ class RecipeConfig(TrainingArguments):
     master_weights: bool = field(
         default=True, kw_only=True, metadata={"help": "Keep the trained weights in float32, whatever --dtype is."}
     )
+    drop_long_rows: bool | None = field(
+        default=None,
+        kw_only=True,
+        metadata={"help": "Drop a row that is too long. By default unless --truncation_mode."},
+    )
+    save_on_eval: bool | None = field(
+        default=None,
+        kw_only=True,
+        metadata={"help": "Also save at each validation. By default unless --save_strategy."},
+    )
 
     def __post_init__(self) -> None:
-        self._unset = {}
-        for name, kind in _FITTED_TO_THE_DATA.items():
-            if isinstance(value := getattr(self, name, None), Default):
-                self._unset[name] = vars(self)[name] = kind(value)
         self._validate()
-        self.origin = Origin()
+        self.began = datetime.now().isoformat(timespec="seconds")  # a chat template may print the date
+        self.recorded: Json = {}  # the settings of the paused run that this one continues
         self.base_eos_token_id: int | None = None  # trained after each answer, where `load_policy` sees a need
         self.hub_private_repo = self.hub_private_repo is not False  # to the Hub, None means public
         self.license = "-".join(self.license.lower().split())  # the Hub's spelling
@@ -155,9 +145,13 @@ class RecipeConfig(TrainingArguments):
         self.ddp_find_unused_parameters = bool(self.ddp_find_unused_parameters)
         self.ddp_broadcast_buffers = bool(self.ddp_broadcast_buffers)
 
-        # Three choices that Transformers and TRL have no name for.
-        self.drops_long_rows, self.truncation_mode = not self.truncation_mode, self.truncation_mode or "keep_start"
-        self.saves_when_validating = self.save_strategy is None
+        if self.drop_long_rows is None:
+            self.drop_long_rows = not self.truncation_mode
+        elif self.drop_long_rows and self.truncation_mode == "keep_end":
+            raise SproutError("--truncation_mode keep_end needs --drop_long_rows false")
+        self.truncation_mode = self.truncation_mode or "keep_start"
+        if self.save_on_eval is None:
+            self.save_on_eval = self.save_strategy is None
         if self.save_strategy is None:
             # Transformers loads the best model only where it saves on the schedule of validation.
             self.save_strategy = self.eval_strategy if self.load_best_model_at_end else "steps"
@@ -178,6 +172,14 @@ class RecipeConfig(TrainingArguments):
                 super().n_gpu,
                 self.method,
             )
+        self.remember_initial_values()
+
+    def take_recorded(self, recorded: Mapping[str, object]) -> None:
+        super().take_recorded(recorded)
+        self.recorded = dict(recorded)
+        batches = self.gradient_accumulation_steps * self.world_size
+        if self.is_unset("per_device_train_batch_size") and self.splits_updates:  # only the product is recorded
+            self.per_device_train_batch_size = max(1, self.recorded["batch_size"] // batches)
 
     def _validate(self) -> None:
         for name in (*_POSITIVE, *self.positive):
@@ -221,9 +223,6 @@ class RecipeConfig(TrainingArguments):
             self.bf16 = has_bf16 and not self.fp16
             self.fp16 = self.fp16 or (device == "cuda" and not has_bf16)
 
-    def is_unset(self, name: str) -> bool:
-        return self._unset.get(name) == getattr(self, name)
-
     def fit_the_model(self, config: PreTrainedConfig) -> None:
         """Move to the CPU, if no device was asked for and the model is better off there."""
         if not (self.device_name or self.use_cpu) and best_device(config) == "cpu":
@@ -245,7 +244,7 @@ class RecipeConfig(TrainingArguments):
 
     @property
     def token_weigher(self) -> TokenWeigher | None:
-        """A task's subclass may weigh the tokens of an answer."""
+        """SFT and DPO may weigh the tokens of a story."""
         return None
 
     @property
@@ -263,19 +262,13 @@ class RecipeConfig(TrainingArguments):
 
     def result_settings(self) -> Json:
         """What a resumed run must share with its start."""
-        names = {*_MAIN_SETTINGS, *self.own_settings}
-        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name in names}
-        plain = {name: getattr(value, "value", value) for name, value in values.items()}
-        resolved = {"batch_size": self.rows_per_update, "base_eos_token_id": self.base_eos_token_id}
-        resolved |= {"assistant_only_loss": self.trains_every_answer} if "assistant_only_loss" in plain else {}
-        return plain | resolved | self.rare_settings()
+        names = [field.name for field in fields(self) if field.name in _RESULT_SETTINGS]
+        names += ["per_device_train_batch_size"] if self.keeps_batches else []
+        values = {name: getattr(self, name) for name in names if name not in self.inapplicable}
+        plain = {name: getattr(value, "value", value) for name, value in values.items()}  # an enum as its text
+        return {"batch_size": self.rows_per_update, **plain, "base_eos_token_id": self.base_eos_token_id}
 
-    def rare_settings(self) -> Json:
-        """Those of `result_settings` that it has only where they are set."""
-        rare = [field for field in fields(self) if field.name in (*_RARE_SETTINGS, *self.own_rare_settings)]
-        values = {field.name: value for field in rare if (value := getattr(self, field.name)) != field.default}
-        if not self.drops_long_rows:
-            values["truncation_mode"] = self.truncation_mode
-        if self.keeps_batches:
-            values["per_device_train_batch_size"] = self.per_device_train_batch_size
-        return values
+
+def require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise SproutError(f"--{name} is one of {', '.join(choices)}; not {value}")

@@ -1,6 +1,7 @@
 """Direct preference optimization."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from datasets import Dataset
 from torch import Tensor
@@ -8,18 +9,60 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from trl import DPOConfig, DPOTrainer
 from trl.trainer.utils import FusedCausalLMOutput
 
-from sprout_hf.trainers.methods import DPORecipeConfig
+from sprout_hf.data.shapes import Purpose
+from sprout_hf.errors import SproutError
+from sprout_hf.options import option
+from sprout_hf.stories.weights import WeightOptions
+from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.trainers.parts import Part
 from sprout_hf.trainers.reference import AgainstReference
 from sprout_hf.trainers.updates import Terms
 
 
+@dataclass
+class DPOArguments(WeightOptions, RecipeConfig, DPOConfig):
+    """TRL's `DPOConfig` with the recipes' defaults and settings. Each field is a flag of `sprout dpo`.
+
+    Example:
+        >>> args = DPOArguments(output_dir="runs/dpo", learning_rate=1e-4)
+    """
+
+    method: ClassVar[str] = "dpo"
+    purpose: ClassVar[Purpose] = "preference"
+
+    learning_rate: float = option(5e-5, "The peak learning rate.")
+    num_train_epochs: float = option(1.0, "Passes over the pairs.")
+    precompute_ref_log_probs: bool | None = option(  # type: ignore[assignment]
+        None, "Score the pairs once, and keep no reference model. By default wherever that is possible."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.token_weigher and ("sft" not in self.loss_type or self.use_weighting):
+            cure = "drop --use_weighting" if self.use_weighting else "add sft to --loss_type"
+            raise SproutError(f"the token weights apply to the chosen answer's likelihood; {cure}")
+
+    @property
+    def keeps_batches(self) -> bool:
+        sorts_the_batch = any(name.startswith("aot") for name in self.loss_type)
+        return super().keeps_batches or sorts_the_batch or (self.use_weighting and "sft" in self.loss_type)
+
+
 class SproutDPOTrainer(AgainstReference, DPOTrainer):
-    """TRL's `DPOTrainer`, faster. It takes the same arguments, and with `DPOArguments` also a `replay_dataset`."""
+    """TRL's `DPOTrainer`, faster, with the same losses.
+
+    Args:
+        *args, **kwargs: Those of `trl.DPOTrainer`. With `DPOArguments` as `args`, it is the recipe's trainer.
+        replay_dataset: Plain text to mix into every update, under that config.
+
+    Example:
+        >>> trainer = SproutDPOTrainer("sprout-nano", args=DPOConfig("runs/out"), train_dataset=rows)
+        >>> trainer.train()
+    """
 
     token_columns = ("prompt_ids", "chosen_ids", "prompt_ids", "rejected_ids")
     reference_columns = ("ref_chosen_logps", "ref_rejected_logps")
-    args: DPORecipeConfig
+    args: DPOArguments
 
     def _prepare_dataset(
         self,
@@ -28,8 +71,8 @@ class SproutDPOTrainer(AgainstReference, DPOTrainer):
         args: DPOConfig,
         dataset_name: str,
     ) -> Dataset:
-        if self.tokenizes(args, dataset):
-            return self.tokenizing(args, processing_class)(dataset, training=dataset_name == "train")
+        if self.tokenizes(dataset):
+            return self.tokenizing(args, processing_class)(dataset, weighted=dataset_name == "train")
         return super()._prepare_dataset(dataset, processing_class, args, dataset_name)
 
     def part_tokens(self) -> float:

@@ -1,11 +1,10 @@
 """Group relative policy optimization."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from datasets import Dataset
@@ -13,17 +12,21 @@ from torch import Tensor, nn
 from torch.utils.data import Sampler
 from transformers import PreTrainedModel
 from transformers.trainer_utils import TrainOutput
+from trl import GRPOConfig
 from trl.trainer.utils import RepeatSampler
 
 from sprout_hf.data.cases import CASE
 from sprout_hf.data.records import Row
+from sprout_hf.data.shapes import Purpose
 from sprout_hf.errors import SproutError
 from sprout_hf.guest import own_torch_randomness
 from sprout_hf.loading.models import count_embeddings
-from sprout_hf.overriding import overriding
-from sprout_hf.trainers.base import Given, SproutTrainer, data_seed
+from sprout_hf.options import option
+from sprout_hf.rewards.options import RewardOptions
+from sprout_hf.storage import Json, public_name
+from sprout_hf.trainers.base import ParentArguments, SproutTrainer, data_seed
+from sprout_hf.trainers.configs import RecipeConfig, require_choice
 from sprout_hf.trainers.generations import EpochSeeded, Generation, Group, means_of
-from sprout_hf.trainers.methods import GRPORecipeConfig
 from sprout_hf.trainers.rewarding import recipe_rewards
 from sprout_hf.trainers.rollouts import roll_out, unsampled
 from sprout_hf.trainers.schedule import Metrics
@@ -33,10 +36,75 @@ from sprout_hf.trainers.stock_grpo import GRPOTrainer
 logger = logging.getLogger(__name__)
 
 
-class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
-    """TRL's `GRPOTrainer`, faster. It takes the same arguments. `GRPOArguments` may name the rewards."""
+@dataclass
+class GRPOArguments(RewardOptions, RecipeConfig, GRPOConfig):
+    """TRL's `GRPOConfig` with the recipes' defaults and settings. Each field is a flag of `sprout grpo`.
 
-    args: GRPORecipeConfig
+    Example:
+        >>> args = GRPOArguments(output_dir="runs/grpo", learning_rate=1e-4)
+    """
+
+    method: ClassVar[str] = "grpo"
+    purpose: ClassVar[Purpose] = "prompts"
+    splits_updates: ClassVar[bool] = False  # a group's completions belong together, so the step stays TRL's
+    inapplicable: ClassVar[tuple[str, ...]] = (
+        *("truncation_mode", "average_over", "replay_dataset", "replay_rows", "replay_weight"),
+        *("train_sampling_strategy", "label_smoothing_factor", "drop_long_rows"),
+    )
+    positive: ClassVar[tuple[str, ...]] = (
+        *("temperature", "max_completion_length", "num_generations", "num_generations_eval", "num_iterations"),
+    )
+
+    learning_rate: float = option(5e-5, "The peak learning rate.")
+    num_train_epochs: float = option(1.0, "Passes over the prompts.")
+    per_device_train_batch_size: int = option(16, "Completions in each update, for each process and accumulation step.")
+    max_completion_length: int | None = option(512, "The most tokens in a completion.")
+    num_generations_eval: int | None = option(4, "Completions for each held-out prompt.")
+    max_length: int | None = option(None, "Drop the prompts that leave no room under this. By default the context + 1.")
+    remove_unused_columns: bool = option(False, "Keep every column but the prompt from the rewards.")
+    reward_model_name_or_path: str | None = option(None, "A reward model, which comes before any other reward.")
+
+    def __post_init__(self) -> None:
+        if self.load_best_model_at_end or self.save_strategy == "best":
+            self.metric_for_best_model = self.metric_for_best_model or "reward"
+        super().__post_init__()
+        if self.beta < 0:
+            raise SproutError(f"--beta must be 0 or more, not {self.beta}")
+        losses = ("dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo")
+        require_choice("loss_type", self.loss_type, losses)
+        require_choice("scale_rewards", self.scale_rewards, ("group", "batch", "none"))
+
+    @property
+    def keeps_batches(self) -> bool:
+        return True
+
+    def __getstate__(self) -> dict[str, object]:
+        """`Trainer` pickles its arguments, and a reward from Python may be a local function."""
+        by_name = {"reward": self.reward_settings(), "reward_funcs": None}
+        return vars(self) | by_name | {"_initial": self._initial | by_name}
+
+    def to_dict(self) -> Json:
+        return super().to_dict() | {"reward": self.reward_settings(), "reward_funcs": None}
+
+    def result_settings(self) -> Json:
+        """A reward is known by its name, so that one which failed can be mended before a resume."""
+        model = [public_name(self.reward_model_name_or_path)] if self.reward_model_name_or_path else []
+        return {"reward": model + self.reward_settings() or None} | super().result_settings()
+
+
+class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
+    """TRL's `GRPOTrainer`, faster, with the same losses.
+
+    Args:
+        *args, **kwargs: Those of `trl.GRPOTrainer`. With `GRPOArguments` as `args`, it is the recipe's trainer.
+            Those arguments may name the rewards, in place of `reward_funcs`.
+
+    Example:
+        >>> trainer = SproutGRPOTrainer("sprout-nano", reward, args=GRPOConfig("runs/out"), train_dataset=rows)
+        >>> trainer.train()
+    """
+
+    args: GRPOArguments
     num_generations: int
     num_generations_eval: int
     chat_template_kwargs: dict
@@ -55,16 +123,13 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
         else:
             self.rollout_func = partial(roll_out, self.seam)
 
-    @contextmanager
-    def setting_up(self, args: GRPORecipeConfig, given: Given) -> Iterator[None]:  # type: ignore[override]
-        rows, prompts = (
-            given.get("train_dataset"),
-            cast(int, args.generation_batch_size) // cast(int, args.num_generations),
-        )
+    def build(self, args: RecipeConfig, parent: ParentArguments) -> None:
+        args, rows = cast(GRPOArguments, args), parent.get("train_dataset")
+        prompts = cast(int, args.generation_batch_size) // cast(int, args.num_generations)
         if isinstance(rows, Dataset) and len(rows) < prompts:
             raise SproutError(f"a step takes {prompts} prompts and the data has {len(rows)}; lower the batch size")
-        given["reward_funcs"] = recipe_rewards(args, given.get("reward_funcs"), rows, self)
-        yield
+        parent["reward_funcs"] = recipe_rewards(args, parent.get("reward_funcs"), rows, self)
+        super().build(args, parent)
         if isinstance(self.ref_model, PreTrainedModel) and not self.is_fsdp_enabled:
             # TRL loaded it again by its name, which is the base's if an adapter was merged into it.
             self.ref_model.resize_token_embeddings(count_embeddings(self.model))
@@ -79,7 +144,7 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
             for prompt, row in zip(prompts, self._rows, strict=True):
                 settings = self.chat_template_kwargs | (row.get("chat_template_kwargs") or {})
                 found[0].append(encoder.prompt(prompt, row | {"chat_template_kwargs": settings}))
-        if self.as_recipe and not self.use_vllm:  # TRL's `generate` would run past the context
+        if self.settings.resumes_exactly and not self.use_vllm:  # TRL's `generate` would run past the context
             room = self._context - max(map(len, found[0]))
             self.generation_config.max_new_tokens = min(self.max_completion_length or room, room)
         return found
@@ -101,19 +166,19 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         lengths = inputs["completion_mask"].sum(1)
         weights = inputs["advantages"] / (lengths.clamp(min=1) if self.loss_type in ("grpo", "sapo") else 1)
-        with overriding(self.seam, slopes=weights_as_slopes, token_weights=weights.repeat_interleave(lengths)):
+        with self.seam.expecting(weights.repeat_interleave(lengths), weights_as_slopes):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
     # A recipe's log and exact resume
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Tensor | int | None = None) -> Tensor:
-        if not self.as_recipe:
+        if not self.settings.resumes_exactly:
             return super().training_step(model, inputs, num_items_in_batch)
         if not self._unfinished:
             self.seed_step()
             self.groups = []
-        with overriding(self, _rows=inputs):
-            loss = super().training_step(model, inputs, num_items_in_batch)
+        self._rows = inputs
+        loss = super().training_step(model, inputs, num_items_in_batch)
         if sampled := "reward" in (metrics := self.take_metrics()):
             self.groups += Group.all_in(self._logs, self.reward_weights.tolist(), self.num_generations)
         self._unfinished.append((metrics, sampled, loss.item(), self._trained_tokens))
@@ -139,11 +204,12 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """Every validation has the same seeds, so that a change in its reward is the model's."""
-        if not self.as_recipe:
+        if not self.settings.resumes_exactly:
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         means = self._validation[0]
         seed = self.args.seed + means.parts * self.args.world_size + self.args.process_index
-        with overriding(self, _rows=inputs), own_torch_randomness(seed):
+        self._rows = inputs
+        with own_torch_randomness(seed):
             result = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         metrics = means_of([self.take_metrics()])  # each is its own unit, since a batch may lack a reward
         means.add(dict.fromkeys(metrics, len(inputs)), {(name, name): value for name, value in metrics.items()})
@@ -153,17 +219,19 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
         sampler = cast(RepeatSampler, super()._get_train_sampler(dataset))
         return (
             EpochSeeded(sampler, lambda: data_seed(self.args) + int(self.state.epoch or 0))
-            if self.as_recipe
+            if self.settings.resumes_exactly
             else sampler
         )
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         super()._save_checkpoint(model, trial)
-        if self.as_recipe and not self.args.push_to_hub:  # outside a `Run`, `Trainer` would upload these prompts
+        if (
+            self.settings.resumes_exactly and not self.args.push_to_hub
+        ):  # outside a `Run`, `Trainer` would upload these prompts
             self.generation.save(self.args.folder / f"checkpoint-{self.state.global_step}", self.args.process_index)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        if self.as_recipe and isinstance(resume_from_checkpoint, str):
+        if self.settings.resumes_exactly and isinstance(resume_from_checkpoint, str):
             self.generation = Generation.load(Path(resume_from_checkpoint), self.args.process_index, self.args.device)
             self._step, self._buffered_inputs = self.generation.micro_steps, self.generation.batches
         self._unfinished = []

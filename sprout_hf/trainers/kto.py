@@ -1,8 +1,8 @@
 """Kahneman-Tversky optimization."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import ClassVar
 
 from datasets import Dataset
 from torch import Tensor
@@ -10,9 +10,11 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from trl import KTOConfig, KTOTrainer
 from trl.trainer.kto_trainer import DataCollatorForUnpairedPreference
 
+from sprout_hf.data.shapes import Purpose
 from sprout_hf.loading.models import row_limit
-from sprout_hf.trainers.base import Given
-from sprout_hf.trainers.methods import KTORecipeConfig
+from sprout_hf.options import option
+from sprout_hf.trainers.base import ParentArguments, data_seed
+from sprout_hf.trainers.configs import RecipeConfig, require_choice
 from sprout_hf.trainers.parts import Batch, Counts
 from sprout_hf.trainers.reference import AgainstReference
 
@@ -21,8 +23,47 @@ logger = logging.getLogger(__name__)
 _BALANCE = (1, 4 / 3)  # of the desirable rows' total weight to the others', as KTO's paper advises
 
 
+@dataclass
+class KTOArguments(RecipeConfig, KTOConfig):
+    """TRL's `KTOConfig` with the recipes' defaults and settings. Each field is a flag of `sprout kto`.
+
+    Example:
+        >>> args = KTOArguments(output_dir="runs/kto", learning_rate=1e-4)
+    """
+
+    method: ClassVar[str] = "kto"
+    purpose: ClassVar[Purpose] = "unpaired"
+    positive: ClassVar[tuple[str, ...]] = ("beta", "desirable_weight", "undesirable_weight")
+
+    learning_rate: float = option(5e-5, "The peak learning rate.")
+    num_train_epochs: float = option(1.0, "Passes over the rows.")
+    desirable_weight: float = option(1.0, "The weight of rows labelled true. By default it balances the labels.")
+    undesirable_weight: float = option(1.0, "The weight of rows labelled false.")
+    train_sampling_strategy: str = option("sequential", "The rows are shuffled once: each is matched with a neighbour.")
+    precompute_ref_log_probs: bool | None = option(  # type: ignore[assignment]
+        None, "Score the rows once, and keep no reference model. By default wherever that is possible."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("loss_type", self.loss_type, ("kto", "apo_zero_unpaired"))
+
+    @property
+    def keeps_batches(self) -> bool:
+        return True  # its baseline is a mean over the batch
+
+
 class SproutKTOTrainer(AgainstReference, KTOTrainer):
-    """TRL's `KTOTrainer`, faster. It takes the same arguments, and with `KTOArguments` also a `replay_dataset`."""
+    """TRL's `KTOTrainer`, faster, with the same losses.
+
+    Args:
+        *args, **kwargs: Those of `trl.KTOTrainer`. With `KTOArguments` as `args`, it is the recipe's trainer.
+        replay_dataset: Plain text to mix into every update, under that config.
+
+    Example:
+        >>> trainer = SproutKTOTrainer("sprout-nano", args=KTOConfig("runs/out"), train_dataset=rows)
+        >>> trainer.train()
+    """
 
     paired = False
     token_columns = ("prompt_ids", "completion_ids")
@@ -33,18 +74,16 @@ class SproutKTOTrainer(AgainstReference, KTOTrainer):
         **{f"{name}/chosen": "desirable" for name in ("rewards", "logps", "logits")},
         **{f"{name}/rejected": "undesirable" for name in ("rewards", "logps", "logits")},
     }
-    args: KTORecipeConfig
+    args: KTOArguments
 
-    @contextmanager
-    def setting_up(self, args: KTORecipeConfig, given: Given) -> Iterator[None]:  # type: ignore[override]
-        with super().setting_up(args, given):
-            yield
-        self._balance_labels(args)
+    def build(self, args: RecipeConfig, parent: ParentArguments) -> None:
+        super().build(args, parent)
+        self._balance_labels(self.args)
         if isinstance(self.data_collator, DataCollatorForUnpairedPreference):
             # A prompt with its neighbour's answer may be longer than either row.
             self.data_collator.max_length = row_limit(self._context, args.max_length)
 
-    def _balance_labels(self, args: KTORecipeConfig) -> None:
+    def _balance_labels(self, args: KTOArguments) -> None:
         """Weigh the desirable rows so that neither label outweighs the other, unless the user has set a weight."""
         if not isinstance(self.train_dataset, Dataset):
             return
@@ -52,9 +91,9 @@ class SproutKTOTrainer(AgainstReference, KTOTrainer):
         undesirable = len(self.train_dataset) - desirable
         if not desirable or not undesirable:
             logger.warning("Note: every row is labelled %s; KTO learns best from both.", str(bool(desirable)).lower())
-        elif args.is_unset("desirable_weight") and args.is_unset("undesirable_weight"):
+        elif args.is_unset("desirable_weight") and args.is_unset("undesirable_weight") and not args.recorded:
             is_balanced = 0.9 * _BALANCE[0] <= desirable / undesirable <= 1.1 * _BALANCE[1]
-            weight = args.origin.settings.get("desirable_weight", 1.0 if is_balanced else undesirable / desirable)
+            weight = 1.0 if is_balanced else undesirable / desirable
             self.desirable_weight = args.desirable_weight = weight
             if weight != 1:
                 logger.info(
@@ -68,11 +107,11 @@ class SproutKTOTrainer(AgainstReference, KTOTrainer):
         args: KTOConfig,
         dataset_name: str,
     ) -> Dataset:
-        if not self.tokenizes(args, dataset):
+        if not self.tokenizes(dataset):
             return super()._prepare_dataset(dataset, processing_class, args, dataset_name)
-        tokens = self.tokenizing(args, processing_class)(dataset, training=dataset_name == "train")
+        tokens = self.tokenizing(args, processing_class)(dataset, weighted=dataset_name == "train")
         # Validation too, or the neighbour would be the other side of the same pair.
-        tokens = tokens.shuffle(seed=args.seed if args.data_seed is None else args.data_seed)
+        tokens = tokens.shuffle(seed=data_seed(args))
         if not self.calculate_KL:
             return tokens
         size = args.per_device_train_batch_size

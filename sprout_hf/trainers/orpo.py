@@ -1,52 +1,73 @@
 """Odds-ratio preference optimization."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import cast
+from dataclasses import dataclass
+from typing import ClassVar, cast
 
 from datasets import Dataset
 
+from sprout_hf.data.shapes import Purpose
 from sprout_hf.errors import SproutError
+from sprout_hf.options import option
 from sprout_hf.overriding import overriding
-from sprout_hf.trainers.base import Given, SproutTrainer
-from sprout_hf.trainers.experimental import ORPOTrainer
-from sprout_hf.trainers.methods import ORPORecipeConfig
+from sprout_hf.trainers.base import ParentArguments, SproutTrainer
+from sprout_hf.trainers.configs import RecipeConfig
+from sprout_hf.trainers.experimental import ORPOConfig, ORPOTrainer
 from sprout_hf.trainers.parts import Batch
 from sprout_hf.trainers.schedule import Metrics
-from sprout_hf.trainers.speed import fused_concatenated_forward, overrides_orpo
+from sprout_hf.trainers.speed import overrides_orpo
+
+
+@dataclass
+class ORPOArguments(RecipeConfig, ORPOConfig):
+    """TRL's `ORPOConfig` with the recipes' defaults and settings. Each field is a flag of `sprout orpo`.
+
+    Example:
+        >>> args = ORPOArguments(output_dir="runs/orpo", learning_rate=1e-4)
+    """
+
+    method: ClassVar[str] = "orpo"
+    purpose: ClassVar[Purpose] = "preference"
+
+    learning_rate: float = option(5e-5, "The peak learning rate.")
+    num_train_epochs: float = option(1.0, "Passes over the pairs.")
+    completion_only_loss: bool = option(True, "The likelihood term covers the answer alone; TRL's adds the prompt.")
+
+    @property
+    def keeps_batches(self) -> bool:
+        return super().keeps_batches or not self.completion_only_loss
 
 
 class SproutORPOTrainer(SproutTrainer, ORPOTrainer):
-    """TRL's `ORPOTrainer`, faster. It takes the same arguments, and with `ORPOArguments` also a `replay_dataset`."""
+    """TRL's `ORPOTrainer`, faster, with the same losses.
+
+    Args:
+        *args, **kwargs: Those of `trl.ORPOTrainer`. With `ORPOArguments` as `args`, it is the recipe's trainer.
+        replay_dataset: Plain text to mix into every update, under that config.
+
+    Example:
+        >>> trainer = SproutORPOTrainer("sprout-nano", args=ORPOConfig("runs/out"), train_dataset=rows)
+        >>> trainer.train()
+    """
 
     token_columns = ("chosen_input_ids", "rejected_input_ids")
-    args: ORPORecipeConfig
+    args: ORPOArguments
 
-    def __init__(self, *positional: object, **keywords: object) -> None:
-        super().__init__(*positional, **keywords)
-        if self.as_recipe and self.args.completion_only_loss:
-            if overrides_orpo(type(self)):
-                raise SproutError(
-                    f"{type(self).__name__} has its own forward pass, which decides what the likelihood covers; "
-                    "pass --completion_only_loss false"
-                )
-            self.concatenated_forward = partial(fused_concatenated_forward, self, answer_only=True)  # type: ignore[assignment]
-
-    @contextmanager
-    def setting_up(self, args: ORPORecipeConfig, given: Given) -> Iterator[None]:  # type: ignore[override]
-        if (tokenizer := given.get("processing_class")) is not None and tokenizer.pad_token is None:
+    def build(self, args: RecipeConfig, parent: ParentArguments) -> None:
+        if (tokenizer := parent.get("processing_class")) is not None and tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         args.remove_unused_columns = False  # as TRL would set it, with a warning
         # TRL tokenizes inside its constructor, so there it gets one row in place of the real ones.
-        real = {
-            name: given[name] for name in ("train_dataset", "eval_dataset") if self.tokenizes(args, given.get(name))
-        }
-        given |= dict.fromkeys(real, Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}]))
+        real = {name: parent[name] for name in ("train_dataset", "eval_dataset") if self.tokenizes(parent.get(name))}
+        parent |= dict.fromkeys(real, Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}]))
         with overriding(args, max_length=self._context if real else args.max_length or self._context):
-            yield
+            super().build(args, parent)
         for name, rows in real.items():
-            setattr(self, name, self.tokenizing(args, self.processing_class)(rows, training=name == "train_dataset"))
+            setattr(self, name, self.tokenizing(args, self.processing_class)(rows))
+        if self.args.completion_only_loss and overrides_orpo(self):
+            raise SproutError(
+                f"{type(self).__name__} has its own forward pass, which decides what the likelihood covers; "
+                "pass --completion_only_loss false"
+            )
 
     def model_inputs(self, batch: Batch) -> Batch:
         joined = self.concatenated_inputs(cast(dict, batch), padding_value=self.padding_value)

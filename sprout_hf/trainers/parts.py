@@ -1,6 +1,7 @@
 """An update in parts: what each part counts for, and means over all of them."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from accelerate.utils import gather_object
@@ -9,6 +10,8 @@ from transformers import DataCollator
 
 from sprout_hf.data.encoding import IGNORE
 from sprout_hf.data.records import Row
+from sprout_hf.engine.grouping import balanced_groups, similar_groups
+from sprout_hf.engine.prefixes import common_prefix_length
 
 Batch = dict[str, Tensor]
 Counts = dict[str, float]  # by unit: how much of it a part holds
@@ -44,6 +47,26 @@ class Part:
         if self.weights is None:
             return values.mean()
         return (values * self.weights.to(values.device)).sum() / self.weights.sum()
+
+
+def plan_micro_batches(
+    rows: list[Row], token_columns: Sequence[str], budget: float, padded: bool, sharing: int
+) -> list[list[Row]]:
+    """Divide the rows of an update into micro-batches of about `budget` tokens.
+
+    Args:
+        token_columns: The columns whose lengths add up to what a row costs.
+        padded: Whether a micro-batch is padded to its longest row. Rows of like length then go together.
+        sharing: How many sequences of each row share the start that all rows have, which is computed only once.
+    """
+    sizes = [sum(len(row.get(name) or ()) for name in token_columns) or 1 for row in rows]
+    budget = int(min(budget, sum(sizes) + 1))
+    if sharing:
+        common = common_prefix_length([row[token_columns[0]] for row in rows])
+        sizes = [max(1, size - common * sharing) for size in sizes]
+        budget = max(budget - common, -(-budget // 2))
+    groups = similar_groups(sizes, budget) if padded else balanced_groups(sizes, budget)
+    return [[rows[index] for index in sorted(group)] for group in groups]
 
 
 def count(inputs: Batch, rows: int, paired: bool, weights: Tensor | None) -> Counts:

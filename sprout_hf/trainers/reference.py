@@ -1,9 +1,8 @@
 """What DPO and KTO share: a reference that is the starting model, scored once."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import torch
 from datasets import Dataset
@@ -17,9 +16,13 @@ from sprout_hf.data.records import Row
 from sprout_hf.errors import SproutError
 from sprout_hf.overriding import overriding
 from sprout_hf.progress import progress_bar
-from sprout_hf.trainers.base import Given, SproutTrainer
-from sprout_hf.trainers.methods import DPORecipeConfig, KTORecipeConfig
+from sprout_hf.trainers.base import ParentArguments, SproutTrainer
+from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.trainers.parts import Batch
+
+if TYPE_CHECKING:
+    from sprout_hf.trainers.dpo import DPOArguments
+    from sprout_hf.trainers.kto import KTOArguments
 
 
 class AgainstReference(SproutTrainer):
@@ -27,24 +30,24 @@ class AgainstReference(SproutTrainer):
 
     reference_columns: ClassVar[tuple[str, str]]
 
-    args: DPORecipeConfig | KTORecipeConfig
+    args: "DPOArguments | KTOArguments"
     ref_model: PreTrainedModel | None
     precompute_ref_logps: bool
     compute_ref_log_probs: Callable[..., tuple[Tensor, Tensor | None]]
 
-    @contextmanager
-    def setting_up(self, args: DPORecipeConfig | KTORecipeConfig, given: Given) -> Iterator[None]:  # type: ignore[override]
-        model, rows = given["model"], given.get("train_dataset")
+    def build(self, args: RecipeConfig, parent: ParentArguments) -> None:
+        args = cast("DPOArguments | KTOArguments", args)
+        model, rows = parent["model"], parent.get("train_dataset")
         if args.precompute_ref_log_probs is None:
             args.precompute_ref_log_probs = isinstance(rows, Dataset) and not args.sync_ref_model
         needs_copy = isinstance(model, PreTrainedModel) and not (
-            args.precompute_ref_log_probs or given.get("peft_config")
+            args.precompute_ref_log_probs or parent.get("peft_config")
         )
-        if needs_copy and given.get("ref_model") is None:
+        if needs_copy and parent.get("ref_model") is None:
             # TRL would load the model again by its name, which is the base's if an adapter was merged into it.
-            given["ref_model"] = copy.deepcopy(model)
-        args.remove_unused_columns &= not self.tokenizes(args, rows)  # the token weights are a column
-        yield
+            parent["ref_model"] = copy.deepcopy(model)
+        args.remove_unused_columns &= not self.tokenizes(rows)  # the token weights are a column
+        super().build(args, parent)
         if self._defers_reference() and isinstance(self.model, PeftModel) and "ref" in self.model.peft_config:
             self.model.delete_adapter("ref")  # TRL's frozen copy: the starting weights will do
 
@@ -57,7 +60,7 @@ class AgainstReference(SproutTrainer):
         return self.args.per_device_eval_batch_size
 
     def _defers_reference(self) -> bool:
-        return self.as_recipe and self.precompute_ref_logps and not self.is_deepspeed_enabled
+        return self.settings.splits_updates and self.precompute_ref_logps and not self.is_deepspeed_enabled
 
     def _precompute_ref_logps(self, dataset: Dataset, name: str, batch_size: int) -> Dataset:
         if not self._defers_reference():

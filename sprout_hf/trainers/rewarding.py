@@ -16,18 +16,17 @@ from sprout_hf.data.samples import seeded_sample
 from sprout_hf.data.shapes import ANSWERS
 from sprout_hf.loading.models import CausalLM, answer_ends
 from sprout_hf.rewards.calling import Attempt, Reward, Values
-from sprout_hf.rewards.options import with_distinct_names
-from sprout_hf.trainers.methods import GRPORecipeConfig
+from sprout_hf.rewards.options import RewardOptions, with_distinct_names
 from sprout_hf.trainers.stock_grpo import GRPOTrainer
 
 _SAMPLED_ROWS = 200
 
 
 def recipe_rewards(
-    args: GRPORecipeConfig, given: object, rows: Dataset | IterableDataset | None, trainer: GRPOTrainer
+    args: RewardOptions, given: object, rows: Dataset | IterableDataset | None, trainer: GRPOTrainer
 ) -> list:
     """The trainer's `reward_funcs`: those that it was `given`, then those that the flags name."""
-    own = [*(given if isinstance(given, list) else [given]), args.reward_model_name_or_path]
+    own = [*(given if isinstance(given, list) else [given]), getattr(args, "reward_model_name_or_path", None)]
     rewards = [function for function in own if function]
     if isinstance(rows, Dataset):
         head = list(rows.select(seeded_sample(range(len(rows)), _SAMPLED_ROWS)))

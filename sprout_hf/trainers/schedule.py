@@ -33,12 +33,12 @@ class Schedule(DefaultFlowCallback):
         args = self.args
         if ends_epoch(state):
             control.should_log |= args.logging_strategy != "no" or state.global_step >= state.max_steps
-            control.should_save |= args.saves_when_validating or args.save_strategy == "epoch"
+            control.should_save |= bool(args.save_on_eval) or args.save_strategy == "epoch"
             if args.eval_strategy == "epoch":
                 control.should_evaluate |= args.eval_delay <= state.epoch
             elif args.eval_strategy == "steps" and args.eval_on_epoch_end:
                 control.should_evaluate |= args.eval_delay <= state.global_step
-        control.should_save |= args.saves_when_validating and control.should_evaluate  # the best step has a checkpoint
+        control.should_save |= bool(args.save_on_eval) and control.should_evaluate  # the best step has a checkpoint
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object

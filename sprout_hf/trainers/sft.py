@@ -1,7 +1,9 @@
 """Supervised fine-tuning, and pretraining."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal, cast
 
 from datasets import Dataset
 from torch import Tensor
@@ -9,27 +11,110 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from trl import SFTConfig, SFTTrainer
 from trl.trainer.utils import FusedCausalLMOutput
 
+from sprout_hf.data.shapes import Purpose
+from sprout_hf.errors import SproutError
+from sprout_hf.options import option
 from sprout_hf.overriding import overriding
-from sprout_hf.trainers.base import Given, SproutTrainer
+from sprout_hf.storage import Json
+from sprout_hf.stories.weights import WeightOptions
+from sprout_hf.trainers.base import ParentArguments, SproutTrainer
 from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.trainers.parts import Batch, Part
 from sprout_hf.trainers.updates import Terms
 
 
+@dataclass
+class SFTArguments(WeightOptions, RecipeConfig, SFTConfig):
+    """TRL's `SFTConfig` with the recipes' defaults and settings. Each field is a flag of `sprout sft`.
+
+    Example:
+        >>> args = SFTArguments(output_dir="runs/sft", learning_rate=1e-4)
+    """
+
+    method: ClassVar[str] = "sft"
+    purpose: ClassVar[Purpose] = "supervised"
+
+    learning_rate: float = option(2e-4, "The peak learning rate. LoRA on a small file gets more.")
+    num_train_epochs: float = option(3.0, "Passes over the data. A small file gets more.")
+    per_device_train_batch_size: int = option(
+        16, "Rows in each update, for each process and accumulation step. A small file gets fewer."
+    )
+    assistant_only_loss: bool | None = option(  # type: ignore[assignment]
+        None, "Train every answer of a conversation, which is the default. false trains only the last."
+    )
+
+    def __post_init__(self) -> None:
+        if self.dataset_kwargs:  # they are for TRL's preparation
+            self.dataset_preparation = "trl"
+        super().__post_init__()
+        if self.token_weigher and (self.packing or self.label_smoothing_factor):
+            raise SproutError("token weights cannot be used with --packing or --label_smoothing_factor")
+
+    @property
+    def trains_every_answer(self) -> bool:
+        if self.assistant_only_loss is not None:
+            return self.assistant_only_loss
+        return self.completion_only_loss is None and self.dataset_preparation == "sprout" and self.purpose != "text"
+
+    def result_settings(self) -> Json:
+        return super().result_settings() | {"assistant_only_loss": self.trains_every_answer}
+
+
+@dataclass
+class PretrainArguments(SFTArguments):
+    """TRL's `SFTConfig` with the recipes' defaults and settings. Each field is a flag of `sprout pretrain`.
+
+    Example:
+        >>> args = PretrainArguments(output_dir="runs/pretrain", learning_rate=1e-4)
+    """
+
+    method: ClassVar[str] = "pretrain"
+    purpose: ClassVar[Purpose] = "text"
+    inapplicable: ClassVar[tuple[str, ...]] = (
+        *("assistant_only_loss", "completion_only_loss", "truncation_mode", "packing", "packing_strategy"),
+        *("eval_packing", "eos_token", "chat_template_path", "model_init_kwargs", "trust_remote_code"),
+        *("word_weight", "repeat_weight", "sentence_weight", "copy_weight"),
+    )
+
+    learning_rate: float = option(3e-3, "The peak learning rate.")
+    per_device_train_batch_size: int = option(8, "Context-sized windows in each update, for each process.")
+    weight_decay: float = option(0.1, "Weight decay on matrices, the embedding too.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = field(
+        default="auto", kw_only=True, metadata={"help": "The type to compute in. The weights are float32."}
+    )
+
+    def __post_init__(self) -> None:
+        if self.dtype != "auto":
+            self.bf16, self.fp16 = self.dtype == "bfloat16", self.dtype == "float16"
+        super().__post_init__()
+
+
 class SproutSFTTrainer(SproutTrainer, SFTTrainer):
-    """TRL's `SFTTrainer`, faster. It takes the same arguments, and with `SFTArguments` also a `replay_dataset`."""
+    """TRL's `SFTTrainer`, faster, with the same losses.
+
+    Args:
+        *args, **kwargs: Those of `trl.SFTTrainer`. With `SFTArguments` as `args`, it is the recipe's trainer.
+        replay_dataset: Plain text to mix into every update, under that config.
+
+    Example:
+        >>> trainer = SproutSFTTrainer("sprout-nano", args=SFTConfig("runs/out"), train_dataset=rows)
+        >>> trainer.train()
+    """
 
     paired = False
     token_columns = ("input_ids",)
 
-    @contextmanager
-    def setting_up(self, args: RecipeConfig, given: Given) -> Iterator[None]:
-        self._assistant_only_loss = getattr(args, "assistant_only_loss", None)
-        own = self.tokenizes(args, given.get("train_dataset")) and not given.get("formatting_func")
-        args.remove_unused_columns &= not own  # the token weights are a column
-        # TRL would look in the template for a mask that the package makes without it.
-        with overriding(args, assistant_only_loss=bool(self._assistant_only_loss) and not own):
-            yield
+    def build(self, args: RecipeConfig, parent: ParentArguments) -> None:
+        args = cast(SFTArguments, args)
+        if not self.tokenizes(parent.get("train_dataset")) or parent.get("formatting_func"):
+            args.assistant_only_loss = bool(args.assistant_only_loss)  # TRL prepares these rows, under its default
+            super().build(args, parent)
+            return
+        args.remove_unused_columns = False  # the token weights are a column
+        self._tokenizing_args = copy.copy(args)
+        # TRL would look in the chat template for a mask of the answers, which the package makes without it.
+        with overriding(args, assistant_only_loss=False):
+            super().build(args, parent)
 
     def _prepare_dataset(
         self,
@@ -40,14 +125,13 @@ class SproutSFTTrainer(SproutTrainer, SFTTrainer):
         formatting_func: Callable[[dict], str] | None,
         dataset_name: str,
     ) -> Dataset:
-        if formatting_func or not self.tokenizes(args, dataset):
+        if formatting_func or not self.tokenizes(dataset):
             return super()._prepare_dataset(dataset, processing_class, args, packing, formatting_func, dataset_name)
-        with overriding(args, assistant_only_loss=self._assistant_only_loss):
-            tokenizing = self.tokenizing(args, processing_class)
-        tokens = tokenizing(dataset, training=dataset_name == "train")
+        tokenizing = self.tokenizing(getattr(self, "_tokenizing_args", args), processing_class)
+        tokens = tokenizing(dataset, weighted=dataset_name == "train")
         if packing:
-            with overriding(args, max_length=tokenizing.limit):
-                return super()._prepare_dataset(tokens, processing_class, args, True, None, dataset_name)
+            (packing_args := copy.copy(args)).max_length = tokenizing.limit
+            return super()._prepare_dataset(tokens, processing_class, packing_args, True, None, dataset_name)
         return tokens.shuffle(seed=args.seed) if args.shuffle_dataset else tokens
 
     def model_inputs(self, batch: Batch) -> Batch:

@@ -139,10 +139,9 @@ def overrides_orpo(trainer: object) -> bool:
     return any(getattr(method, "__func__", method) is not trls for method, trls in methods)
 
 
-def fused_concatenated_forward(
-    trainer: ORPOTrainer, model: torch.nn.Module, batch: dict, answer_only: bool = False
-) -> tuple[Tensor, ...]:
+def fused_concatenated_forward(trainer: ORPOTrainer, model: torch.nn.Module, batch: dict) -> tuple[Tensor, ...]:
     """ORPO's `concatenated_forward` through the seam. In place of logits, which ORPO only averages, it gives means."""
+    answer_only = getattr(trainer.args, "completion_only_loss", False)  # TRL's own config has no such setting
     joined = trainer.concatenated_inputs(batch, padding_value=trainer.padding_value, device=trainer.accelerator.device)
     ids, mask, labels = (joined[f"concatenated_{name}"] for name in ("input_ids", "attention_mask", "labels"))
     scored = labels if answer_only else ids.masked_fill(mask == 0, IGNORE)

@@ -1,21 +1,26 @@
 """The recipes' tokenization: rows through the package's `Encoder`, into the columns that TRL's collators read."""
 
+import json
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+from datetime import datetime
+from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
 from datasets import Dataset, Features, List, Value
+from datasets.fingerprint import Hasher
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from sprout_hf.data.arrow import RowTokenizing, Split, load_splits, temporary_path, write_dataset, write_tables
+from sprout_hf.data.chat import dated
 from sprout_hf.data.encoding import IGNORE, Encoder, Tokens
 from sprout_hf.data.files import dataset_source
-from sprout_hf.data.mapped import MappedRows
-from sprout_hf.data.records import Row
-from sprout_hf.data.settings import ReadOptions
-from sprout_hf.data.splits import Corpus, Example
-from sprout_hf.data.version_1 import Version1Encoder
+from sprout_hf.data.records import Note, Row
+from sprout_hf.data.settings import DataOptions
+from sprout_hf.data.shapes import Purpose
+from sprout_hf.data.splits import Corpus
 from sprout_hf.loading.models import context_of, row_limit
 from sprout_hf.trainers.configs import RecipeConfig
 
@@ -28,8 +33,17 @@ Sequences = tuple[Tokens, ...]  # a row's one, or a pair's two
 
 @dataclass(frozen=True)
 class Layout:
+    """The token columns that one of TRL's collators reads."""
+
     columns: tuple[str, ...]
     values: Callable[..., tuple[np.ndarray, ...]]  # from a row's sequences
+
+    def row(self, sequences: Sequences) -> Row:
+        return dict(zip(self.columns, self.values(*sequences), strict=True))
+
+    def features(self, weighted: bool) -> Features:
+        columns = {name: Value("bool") if name == "label" else List(Value("int32")) for name in self.columns}
+        return Features(columns | ({WEIGHTS: List(Value("float32"))} if weighted else {}))
 
 
 def _labels(sequence: Tokens) -> np.ndarray:
@@ -62,107 +76,112 @@ _SFT = Layout(("input_ids", "labels"), lambda sequence: (sequence.ids, _labels(s
 _ORPO_COLUMNS = [
     f"{side}_{name}" for side in ("prompt", "chosen", "rejected") for name in ("input_ids", "attention_mask")
 ]
-_LAYOUTS = {
+LAYOUTS = {
     "pretrain": _SFT,
     "sft": _SFT,
     "dpo": Layout(("prompt_ids", "chosen_ids", "rejected_ids"), _dpo_values),
     "orpo": Layout((*_ORPO_COLUMNS, "chosen_labels", "rejected_labels"), _orpo_values),
     "kto": Layout(("prompt_ids", "completion_ids", "label"), _kto_values),
-    "grpo": Layout(("prompt_ids",), lambda sequence: (sequence.ids,)),
+    "grpo": Layout((), lambda sequence: ()),
 }
+
+
+def _token_rows(
+    encoder: Encoder, layout: Layout, purpose: Purpose, row: Row, notes: list[Note]
+) -> tuple[list[Row], int | None]:
+    """Tokenize one row for `layout`. This runs in the workers of `Dataset.map`."""
+    if purpose == "text":
+        return [{"input_ids": encoder.text(row["text"])}], None
+    if purpose == "prompts":  # GRPO tokenizes its prompts as it samples, so they are only checked here
+        encoder.request(row, notes)
+        return [], 0
+    sequences = encoder.row(row, notes)
+    trained = sum(int(np.count_nonzero(sequence.weights)) for sequence in sequences)
+    if purpose == "unpaired":
+        sequences = (Tokens(sequences[-1].ids, sequences[-1].weights * (1 if row["label"] else -1)),)
+    groups = [sequences] if purpose == "preference" else [(sequence,) for sequence in sequences]
+    return [layout.row(group) | {WEIGHTS: group[0].document().weights} for group in groups], trained
 
 
 class Tokenizing:
     """How one run turns rows into tokens."""
 
-    # `load_examples` needs a row's tokens to know whether it fits. They are kept for as long as its dataset lives.
-    _known: WeakKeyDictionary[Dataset, tuple[object, Dataset]] = WeakKeyDictionary()
-
     def __init__(self, args: RecipeConfig, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
         self.args, self.limit = args, row_limit(context_of(config), args.max_length)
         splits_rows = getattr(args, "packing", False) and getattr(args, "packing_strategy", None) != "bfd"
-        every_turn = args.trains_every_answer
-        self.encoder = (Version1Encoder if args.origin.version_1 else Encoder)(
-            tokenizer,
-            2**62 if splits_rows else self.limit,
-            every_turn,
-            args.token_weigher,
-            truncation=None if args.drops_long_rows else args.truncation_mode,
-            whole_rows=args.method == "sft" and getattr(args, "completion_only_loss", None) is False and not every_turn,
-            date=args.origin.date,
-            embeddings=config.get_text_config().vocab_size,
-            final_token=args.base_eos_token_id,
-        )
+        whole_rows = args.method == "sft" and getattr(args, "completion_only_loss", None) is False
+        self._rules: dict = {
+            "max_length": 2**62 if splits_rows else self.limit,
+            "every_turn": args.trains_every_answer,
+            "weigher": args.token_weigher,
+            "truncation": None if args.drop_long_rows else args.truncation_mode,
+            "whole_rows": whole_rows and not args.trains_every_answer,
+            "embeddings": config.get_text_config().vocab_size,
+            "final_token": args.base_eos_token_id,
+        }
+        self.encoder = Encoder(tokenizer, date=datetime.fromisoformat(args.began), **self._rules)
 
-    def sequences(self, examples: Iterable[Example], training: bool, plain_text: bool = False) -> Iterator[Sequences]:
-        if plain_text or self.args.purpose == "text":
-            return ((window,) for window in self.encoder.windows((e.row["text"] for e in examples), self.limit))
-        if self.args.purpose == "unpaired":
-            return ((Tokens(e.tokens[-1].ids, e.tokens[-1].weights * (1 if e.row["label"] else -1)),) for e in examples)
-        # Validation is not weighted, so that its loss can be compared between runs.
-        rows = (tuple(t if training else Tokens(t.ids, np.sign(t.weights)) for t in e.tokens) for e in examples)
-        return rows if self.args.purpose == "preference" else ((sequence,) for row in rows for sequence in row)
+    def load(self, corpus: Corpus, splits: Sequence[str], limit: int | None = None) -> dict[str, Split]:
+        """Read the rows that can be tokenized. Their tokens go into the cache file in which `__call__` will look."""
+        purpose, layout = corpus.purpose, _SFT if corpus.purpose == "text" else LAYOUTS[self.args.method]
+        features = layout.features(weighted=purpose in ("supervised", "preference") and bool(self.encoder.weigher))
+        # The code of a user's own class could change without a trace in the key.
+        packages = {type(part).__module__.partition(".")[0] for part in (self.encoder.weigher, self.encoder.tokenizer)}
+        key = (self._key, purpose) if packages <= {"builtins", "sprout_hf", "transformers"} else None
+        tokenize = partial(_token_rows, self.encoder, layout, purpose)
+        processes = getattr(self.args, "dataset_num_proc", None)
+        loaded = load_splits(corpus, splits, limit, RowTokenizing(tokenize, features, key, processes))
+        for split in splits:
+            if split not in loaded and (split == "train" or corpus.sources[split]):
+                raise corpus.nothing_usable(split)
+        for rows, tokens, _ in loaded.values() if features else ():
+            if purpose == "text":
+                texts = (ids for table in tokens for ids in table["input_ids"].to_pylist())
+                windows = (_SFT.row((window,)) for window in self.encoder.windows(texts, self.limit))
+                write_dataset(windows, features, self._cache_file(rows, purpose))
+            else:
+                write_tables(tokens, features, self._cache_file(rows, purpose))
+        return loaded
 
-    def store(self, rows: Iterable[Sequences], training: bool, plain_text: bool = False) -> Dataset | None:
-        layout = _SFT if plain_text else _LAYOUTS[self.args.method]
-        features = Features(
-            {name: Value("bool") if name == "label" else List(Value("int32")) for name in layout.columns}
-        )
-        if weighted := training and not plain_text and self.encoder.weigher is not None:
-            features[WEIGHTS] = List(Value("float32"))
-        with MappedRows(features) as stored:
-            for sequences in rows:
-                row: Row = dict(zip(layout.columns, layout.values(*sequences), strict=True))
-                stored.add(row | {WEIGHTS: sequences[0].document().weights} if weighted else row)
-        return stored.dataset
+    def __call__(self, rows: Dataset, weighted: bool = False, plain_text: bool = False) -> Dataset:
+        """Return the tokens of `rows`, in any format that the reader knows. Rows that cannot be used are counted.
 
-    def remember(self, rows: Dataset, tokens: Dataset, training: bool, plain_text: bool = False) -> None:
-        self._known[rows] = self._key(rows, training, plain_text), tokens
-
-    def __call__(self, rows: Dataset, training: bool, plain_text: bool = False) -> Dataset:
-        """The tokens of `rows`, in any shape that the reader knows. Those that cannot be used are counted."""
-        key, tokens = self._known.get(rows, (None, None))
-        if tokens is not None and key == self._key(rows, training, plain_text):
-            return tokens
-        options = ReadOptions(validation_fraction=0, keep_duplicates=True, columns=text_column(self.args, rows))
-        options.resume(self.args.origin.settings).as_version_1 = self.args.origin.version_1
+        Only training rows are `weighted`, so that the validation loss can be compared between runs.
+        """
         purpose = "text" if plain_text else self.args.purpose
-        corpus = Corpus(
-            [dataset_source(rows, "the dataset")], purpose, options, self.encoder, workers=workers(self.args)
-        )
-        tokens = self.store(self.sequences(corpus.examples("train"), training, plain_text), training, plain_text)
-        if tokens is None:
-            raise corpus.nothing_usable("train")
-        for line in corpus.tallies["train"].describe_drops():
-            logger.warning("Dropped: %s", line)
-        for line in corpus.notes.lines():
-            logger.warning("Note: %s", line)
-        return tokens
+        if not self._cache_file(rows, purpose).exists():
+            options = DataOptions(validation_fraction=0, keep_duplicates=True, derive_instructions=False)
+            options.columns = text_column(self.args, rows)
+            corpus = Corpus(
+                [dataset_source(rows, "the dataset")], purpose, options.resume(self.args.recorded), self.encoder.check
+            )
+            rows = self.load(corpus, ["train"])["train"].rows
+            for line in corpus.tallies["train"].describe_drops():
+                logger.warning("Dropped: %s", line)
+            for line in corpus.notes.lines():
+                logger.warning("Note: %s", line)
+        tokens = Dataset.from_file(str(self._cache_file(rows, purpose)))
+        return tokens if weighted or WEIGHTS not in tokens.column_names else tokens.remove_columns(WEIGHTS)
 
-    @property
-    def rules(self) -> tuple[object, ...]:
-        own = self.encoder
-        return (
-            own.max_length,
-            own.every_turn,
-            own.weigher,
-            own.truncation,
-            own.whole_rows,
-            own.embeddings,
-            own.final_token,
-        )
+    def _cache_file(self, rows: Dataset, purpose: Purpose) -> Path:
+        """As in `datasets`, it goes by the fingerprint of the rows, which every edit changes."""
+        return temporary_path(Hasher.hash((rows._fingerprint, self._key, purpose)))
 
-    def _key(self, rows: Dataset, training: bool, plain_text: bool) -> object:
+    @cached_property
+    def _key(self) -> str:
         tokenizer = self.encoder.tokenizer
-        vocabulary = (id(tokenizer), len(tokenizer), tokenizer.chat_template, tokenizer.eos_token)
-        return self.args.method, training, plain_text, rows.format, self.args.origin, self.rules, vocabulary
+        template = dated(str(tokenizer.chat_template), self.encoder.chat.date)
+        special = (type(tokenizer).__name__, tokenizer.special_tokens_map, self.encoder.bos)
+        return Hasher.hash(
+            repr((self.args.method, self.limit, self._rules, template, special, vocabulary_of(tokenizer)))
+        )
+
+
+def vocabulary_of(tokenizer: PreTrainedTokenizerBase) -> str:
+    return tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else json.dumps(tokenizer.get_vocab())
 
 
 def text_column(args: RecipeConfig, rows: Dataset | None = None) -> str | None:
     """TRL's `dataset_text_field`, as the reader's `columns`."""
     name = getattr(args, "dataset_text_field", "text")
     return f"text={name}" if name != "text" and (rows is None or name in rows.column_names) else None
-
-
-def workers(args: RecipeConfig) -> int | None:
-    return getattr(args, "dataset_num_proc", None)

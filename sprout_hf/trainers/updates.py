@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import chain, islice, takewhile
+from itertools import chain, islice
 from typing import ClassVar
 
 import numpy as np
@@ -25,13 +25,23 @@ from trl.trainer.utils import FusedCausalLMOutput
 
 from sprout_hf.data.records import Row
 from sprout_hf.engine.forward import shares_prefixes
-from sprout_hf.engine.grouping import balanced_groups, similar_groups
 from sprout_hf.engine.lanes import count_lanes
 from sprout_hf.engine.seam import Seam
 from sprout_hf.loading.models import CausalLM
 from sprout_hf.overriding import overriding
-from sprout_hf.trainers.configs import RecipeConfig
-from sprout_hf.trainers.parts import ROWS, Batch, Counts, KeepingRows, Means, Part, Rows, count, total_over_ranks
+from sprout_hf.trainers.configs import RecipeConfig, TrainerSettings
+from sprout_hf.trainers.parts import (
+    ROWS,
+    Batch,
+    Counts,
+    KeepingRows,
+    Means,
+    Part,
+    Rows,
+    count,
+    plan_micro_batches,
+    total_over_ranks,
+)
 from sprout_hf.trainers.schedule import Metrics, Schedule
 from sprout_hf.trainers.tokens import WEIGHTS
 
@@ -59,8 +69,7 @@ class WholeUpdates(Trainer):
     train_dataset: Dataset
     eval_dataset: Dataset | dict[str, Dataset] | None
     _metrics: dict[str, defaultdict[str, list[float]]]
-    as_recipe: bool
-    in_parts: bool
+    settings: TrainerSettings
     seam: Seam
     schedule: Schedule
     replay_dataset: Dataset | None
@@ -100,17 +109,9 @@ class WholeUpdates(Trainer):
     def cut(self, batches: Sequence[list[Row]]) -> list[list[Row]]:
         if self.args.keeps_batches or getattr(self, "aux_loss_enabled", False):  # routers balance over a batch
             return [rows for rows in batches if rows]
-        rows = list(chain(*batches))
-        sizes = [sum(len(row.get(name) or ()) for name in self.token_columns) or 1 for row in rows]
-        budget = int(min(self.part_tokens(), sum(sizes) + 1))
-        if not self.seam.uncovered and shares_prefixes(self.model):  # what all rows start with is computed once
-            places = zip(*(row[self.token_columns[0]] for row in rows), strict=False)
-            common = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, places)))
-            sizes = [max(1, size - common * (1 + self.paired)) for size in sizes]
-            budget = max(budget - common, -(-budget // 2))
-        share_out = similar_groups if self.seam.uncovered and not self.args.origin.version_1 else balanced_groups
-        groups = share_out(sizes, budget)
-        return [[rows[index] for index in sorted(group)] for group in groups]
+        padded = bool(self.seam.uncovered)
+        sharing = (1 + self.paired) * (not padded and shares_prefixes(self.model))
+        return plan_micro_batches(list(chain(*batches)), self.token_columns, self.part_tokens(), padded, sharing)
 
     def _parts(self, batches: Sequence[list[Row]]) -> list[Part]:
         """As many on every rank."""
@@ -138,7 +139,7 @@ class WholeUpdates(Trainer):
         else:
             with (
                 overriding(self.accelerator, gather=self.gather_in_part, gather_for_metrics=self.gather_in_part),
-                overriding(self.seam, token_weights=None if self.paired else part.weights),
+                self.seam.expecting(None if self.paired else part.weights),
                 _fused_outputs(model) as outputs,
             ):
                 loss = compute_loss(model, inputs)
@@ -188,7 +189,8 @@ class WholeUpdates(Trainer):
 
     @contextmanager
     def _keeping_rows(self) -> Iterator[None]:
-        with overriding(self, data_collator=KeepingRows(self.data_collator)) if self.in_parts else nullcontext():
+        collator = KeepingRows(self.data_collator) if self.settings.splits_updates else self.data_collator
+        with overriding(self, data_collator=collator):  # `Trainer` has no argument for it
             yield
 
     def _without_repeats(self, rows: list[Row], dataset: object) -> list[Row]:
@@ -205,12 +207,12 @@ class WholeUpdates(Trainer):
         self, epoch_iterator: Iterator, num_batches: int, device: torch.device
     ) -> tuple[list, Tensor | int | None]:
         """The update's last batch carries the rows of all."""
-        if not self.as_recipe:
+        if not self.settings.resumes_exactly:
             return super().get_batch_samples(epoch_iterator, num_batches, device)
         self.schedule.step_started = time.perf_counter()
         torch.manual_seed(self.args.seed + int(self.state.epoch or 0))  # a sampler may draw an epoch's order from it
         samples, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
-        if batches := [sample.pop(ROWS).rows for sample in samples if self.in_parts]:
+        if batches := [sample.pop(ROWS).rows for sample in samples if self.settings.splits_updates]:
             if self.args.train_sampling_strategy != "batch_rebalance":  # which shares out the rows by itself
                 batches[-1] = self._without_repeats(batches[-1], self.train_dataset)
             samples[-1][ROWS] = [Rows(rows) for rows in batches]
@@ -224,7 +226,7 @@ class WholeUpdates(Trainer):
         return windows
 
     def training_step(self, model: nn.Module, inputs: dict, num_items_in_batch: Tensor | int | None = None) -> Tensor:
-        if not self.in_parts:
+        if not self.settings.splits_updates:
             return super().training_step(model, inputs, num_items_in_batch)
         loss = 0.0
         if batches := inputs.pop(ROWS, None):
@@ -243,14 +245,14 @@ class WholeUpdates(Trainer):
     ) -> EvalLoopOutput:
         self._validation = Means(), getattr(dataloader, "dataset", None)
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
-        if self.as_recipe and output.metrics is not None:
+        if self.settings.resumes_exactly and output.metrics is not None:
             output.metrics.update({f"{metric_key_prefix}_{k}": v for k, v in self._validation[0].over_ranks().items()})
         return output
 
     def prediction_step(
         self, model: nn.Module, inputs: dict, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        if not self.in_parts or not isinstance(inputs.get(ROWS), Rows):
+        if not self.settings.splits_updates or not isinstance(inputs.get(ROWS), Rows):
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         (means, dataset), rows = self._validation, inputs.pop(ROWS).rows
         with torch.no_grad():
@@ -264,7 +266,7 @@ class WholeUpdates(Trainer):
 
     def log(self, logs: Metrics, start_time: float | None = None) -> None:
         """But for `tokens_per_second`, the log of a resumed run is that of an unbroken one."""
-        if not self.as_recipe:
+        if not self.settings.resumes_exactly:
             super().log(logs, start_time)
         elif "loss" in logs:
             scale = {"loss_scale": self.accelerator.scaler.get_scale()} if self.args.fp16 else {}

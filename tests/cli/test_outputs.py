@@ -10,7 +10,6 @@ import pytest
 from helpers import posix_only, snapshot, sprout, uneven_rows, write_jsonl
 
 from sprout_hf import SproutForCausalLM
-from sprout_hf.outputs import WRITTEN_FILE
 
 
 @pytest.fixture
@@ -38,11 +37,8 @@ def test_a_folder_of_the_users_is_not_overwritten(rows, untouched, stats):
     assert "did not write stats.json" in untouched("prepare", rows, out="mine", overwrite=True)
 
 
-@pytest.mark.parametrize("listed", [True, False], ids=["today's", "the first release's"])
-def test_prepared_data_is_overwritten_until_the_user_adds_to_it(rows, untouched, listed):
+def test_prepared_data_is_overwritten_until_the_user_adds_to_it(rows, untouched):
     sprout("prepare", rows, out="data")
-    if not listed:
-        Path("data", WRITTEN_FILE).unlink()
     Path("data/data/notes.txt").write_text("mine")
     assert "data/notes.txt" in untouched("prepare", rows, out="data", overwrite=True)
     Path("data/data/notes.txt").rename("data/.DS_Store")

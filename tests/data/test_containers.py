@@ -16,7 +16,8 @@ from pyarrow import feather
 
 from sprout_hf import SproutError
 from sprout_hf.data.records import MAX_RECORD_CHARS
-from sprout_hf.stories.reading import StoryCorpus, StoryOptions
+from sprout_hf.data.settings import DataOptions
+from sprout_hf.data.splits import Corpus
 
 ROWS = [("007", "NA"), ("Café, “quoted”; 1,5", 'Say "hi"\nthen go'), ("null", "1.50")]
 
@@ -25,9 +26,8 @@ def read(name, content=None, purpose="any", **options):
     """The rows of a file, and what was dropped."""
     if content is not None:
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    corpus, drops = StoryCorpus([name], purpose, StoryOptions(validation_fraction=0, **options)), []
-    corpus.on_drop = drops.append
-    return [example.row for example in corpus.examples("train")], drops
+    corpus = Corpus([name], purpose, DataOptions(validation_fraction=0, **options))
+    return list(corpus.rows("train")), corpus.drops
 
 
 def exchanges(name, content=None, **options):
@@ -163,8 +163,8 @@ def test_the_record_limit(name, start):
 
 
 def notes(name, **options):
-    corpus = StoryCorpus([name], "any", StoryOptions(validation_fraction=0, **options))
-    list(corpus.examples("train"))
+    corpus = Corpus([name], "any", DataOptions(validation_fraction=0, **options))
+    list(corpus.rows("train"))
     return "\n".join(corpus.notes.lines())
 
 
@@ -285,7 +285,7 @@ def test_different_kinds_of_split_are_never_merged_unasked():
     folder(train_sft=[0], train_prefs=[1], test_sft=[2], test_prefs=[1])
     with pytest.raises(SproutError, match=r"train_prefs, train_sft.*--dataset_train_split"):
         read("in")
-    corpus = StoryCorpus(["in"], options=StoryOptions(dataset_train_split="train_sft"))
+    corpus = Corpus(["in"], options=DataOptions(dataset_train_split="train_sft"))
     assert [Path(name).stem for name in corpus.shapes] == ["test_sft", "train_sft"]
 
 

@@ -59,6 +59,28 @@ def test_no_prompt_is_in_both_splits():
     assert "Message 3" not in prompts(prepared(log(5, 3), validation="held.jsonl")["train"])
 
 
+def test_a_conversation_stays_with_its_own_start():
+    starts = [[user(f"Question {n}"), assistant("One")] for n in range(40)]
+    rows = [{"messages": turns} for start in starts for turns in (start, [*start, user("And?"), assistant("Two")])]
+    sprout("prepare", write_jsonl("rows.jsonl", rows), out="out")
+    train, validation = ({row[0]["content"] for row in part["prompt"]} for part in load_dataset("out").values())
+    assert validation and not train & validation
+
+
+def test_rows_that_differ_only_in_their_system_message_can_be_split(refused):
+    rows = [{"system": f"Article {n}", "prompt": "Summarise it.", "completion": f"Summary {n}"} for n in range(100)]
+    assert 10 < len(prepared(rows)["validation"]) < 30
+    write_jsonl("same.jsonl", [{"prompt": "Write a joke.", "completion": f"Joke {n}"} for n in range(30)])
+    assert "--split_by row" in refused("prepare", "same.jsonl", out="same", validation_fraction=0.2)
+
+
+def test_the_encoding_of_the_main_file_does_not_garble_an_excluded_one():
+    Path("a.csv").write_text("prompt,completion\nCafé,a\nTea,b\n", "cp1252")
+    Path("held.jsonl").write_text('{"prompt": "Café", "completion": "a"}', "utf-8")
+    sprout("prepare", "a.csv", out="out", encoding="cp1252", exclude="held.jsonl")
+    assert load_dataset("out")["train"]["prompt"] == [[user("Tea")]]
+
+
 @pytest.mark.parametrize("flags", [{}, {"validation_fraction": 0.02}])
 def test_corrections_and_new_rows_never_move_a_trained_prompt_into_validation(flags):
     rng, trained = random.Random(0), set()
@@ -91,7 +113,7 @@ def test_as_plain_text_every_answer_is_kept(tiny):
     assert list(examples.replay["text"]) == ["One.", "Two."]
 
 
-@pytest.mark.parametrize("column", ["label", "category", "Team", "spanish"])
+@pytest.mark.parametrize("column", ["label", "category", "Team", "spanish", "label_id"])
 def test_a_label_beside_a_text_is_never_dropped(refused, column):
     Path("a.csv").write_text(f"id,text,{column},url\n1,It was late.,slow,x\n2,So kind.,praise,y\n")
     words = shlex.split(refused("prepare", "a.csv", out="out").replace(", or ", " or "))
@@ -107,6 +129,7 @@ def test_a_label_beside_a_text_is_never_dropped(refused, column):
     [
         {"a.txt": "__label__slow It was late.\n__label__praise So kind.\n"},
         {"slow/1.txt": "It was late.", "praise/1.txt": "So kind."},
+        {"a.txt": "One day late again.\tslow\nOne day they were kind.\tpraise\n"},
         {"a.txt": "Ana B-PER\nleft O\nLima B-LOC\n\nRain O\n"},
     ],
 )

@@ -70,7 +70,7 @@ def test_a_tokenizer_that_adds_bos_gets_it_once_in_each_text():
     tokenizer = copy.deepcopy(tokenizer_for("llama3"))
     tokenizer.add_bos_token = True
     encoder = Encoder(tokenizer, 99)
-    (row,), (window,) = encoder.row({"text": "ab"}), encoder.windows(["ab", "c"])
+    (row,), (window,) = encoder.row({"text": "ab"}), encoder.windows(map(encoder.text, ["ab", "c"]))
     assert (
         row.ids.tolist() == [*tokenizer.encode("ab"), tokenizer.eos_token_id] and row.ids[0] == tokenizer.bos_token_id
     )

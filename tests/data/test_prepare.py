@@ -8,8 +8,8 @@ from datasets import load_dataset
 from helpers import STORIES, read_jsonl, sprout, uneven_pairs, uneven_rows, write_jsonl
 
 from sprout_hf.assets import SAMPLE_STORIES
-from sprout_hf.data import holdout, splits
-from sprout_hf.stories.files import parse_instruct_record
+from sprout_hf.data import arrow, holdout
+from sprout_hf.data.stories import parse_instruct_record
 
 
 def stats(folder="out"):
@@ -60,8 +60,7 @@ def test_derived_instructions_are_true_of_their_stories():
 def test_the_seed_decides_the_rows_and_the_number_of_processes_does_not(monkeypatch, tiny):
     sprout("prepare", SAMPLE_STORIES, out="one", model=tiny)
     sprout("prepare", SAMPLE_STORIES, out="other", model=tiny, seed=1)
-    monkeypatch.setattr(splits, "_PARALLEL_BYTES", 0)
-    monkeypatch.setattr(splits, "_CHUNK_RECORDS", 3)
+    monkeypatch.setattr(arrow, "_PARALLEL_BYTES", 0)
     sprout("prepare", SAMPLE_STORIES, out="many", model=tiny)
     one, other, many = (load_dataset(name)["train"].to_list() for name in ("one", "other", "many"))
     assert one == many != other and stats("one") == stats("many")

@@ -9,7 +9,8 @@ from datasets import Dataset, load_dataset
 from helpers import assistant, read_jsonl, sprout, user, write_jsonl
 
 from sprout_hf import SproutError
-from sprout_hf.stories.reading import StoryCorpus, StoryOptions
+from sprout_hf.data.settings import DataOptions
+from sprout_hf.data.splits import Corpus
 
 SYSTEM = {"role": "system", "content": "s"}
 ANSWERED = {"prompt": [user("q")], "completion": [assistant("a")]}
@@ -19,8 +20,8 @@ CALLING = assistant("") | {"tool_calls": [{"type": "function", "function": {"nam
 
 
 def convert(record, purpose="any", **options):
-    corpus = StoryCorpus.of([record], purpose, options=StoryOptions(**options))
-    rows = [example.row for example in corpus.examples("train")]
+    corpus = Corpus.of([record], purpose, options=DataOptions(**options))
+    rows = list(corpus.rows("train"))
     return rows[0] if rows else next(iter(corpus.tallies["train"].reasons))
 
 
@@ -218,8 +219,8 @@ def test_labels_survive_prepare_and_sft_takes_the_true_rows(tiny, labels):
 
 def test_a_class_is_no_preference():
     records = [{"text": f"t{i}", "label": i % 2, "name": "a"} for i in range(4)]
-    corpus = StoryCorpus.of(records, "supervised", options=StoryOptions(columns="prompt=text,completion=name"))
-    assert len(list(corpus.examples("train"))) == 4
+    corpus = Corpus.of(records, "supervised", options=DataOptions(columns="prompt=text,completion=name"))
+    assert len(list(corpus.rows("train"))) == 4
 
 
 def test_tools_and_the_like_are_the_same_from_every_container():
@@ -245,8 +246,8 @@ def test_messages_as_pandas_writes_them_from_parquet():
     table = pd.read_parquet("a.parquet")
     table.to_csv("a.csv")
     for data in ("a.csv", table.to_dict("records")):
-        (example,) = StoryCorpus.of(data, "any").examples("train")
-        assert example.row == {"prompt": [user("it's\nq")], "completion": [assistant('"a"')]}
+        (row,) = Corpus.of(data, "any").rows("train")
+        assert row == {"prompt": [user("it's\nq")], "completion": [assistant('"a"')]}
 
 
 def test_every_row_of_every_public_file_is_kept_or_counted(outside):

@@ -2,9 +2,7 @@
 
 import io
 import sys
-import tempfile
 from itertools import pairwise
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -223,13 +221,6 @@ def test_redirected_output_takes_any_character(tiny, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp1252"))  # as on Windows
     sprout("generate", tiny, plain=True, prompt="猫", max_new_tokens=1)
     assert written.getvalue().decode().startswith("猫")
-
-
-def test_mapped_rows_have_no_file_that_could_stay_behind(tiny, monkeypatch):
-    Path("temp").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(Path("temp").resolve()))
-    trainer, _ = trainer_for("sft", tiny, uneven_pairs())
-    assert not trainer.train_dataset.cache_files and not list(Path("temp").iterdir())
 
 
 def test_trls_code_for_vllm_still_gets_bitsandbytes():

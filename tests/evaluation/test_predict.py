@@ -161,6 +161,16 @@ def test_stray_quotes_and_blank_rows_keep_their_cells_and_places(labeller):
     assert read_jsonl("in.jsonl.jsonl")[1] == {"unread_text": '{"prompt": broken}', "prediction": None}
 
 
+def test_a_workbooks_number_keeps_the_digits_that_its_format_hides(labeller):
+    book = openpyxl.Workbook()
+    for row in [("Thing", "Price"), ("The cat 0", 3.14159)]:
+        book.active.append(row)
+    book.active["B2"].number_format = "0.00"
+    book.save("in.xlsx")
+    sprout("predict", labeller, "in.xlsx", out="out.csv")
+    assert read_csv("out.csv")[1] == ["The cat 0", "3.14159", "animal"]
+
+
 def test_a_workbooks_cells_come_out_as_they_are_shown(labeller):
     book = openpyxl.Workbook()
     for row in [

@@ -188,6 +188,15 @@ def test_a_new_run_is_refused_where_another_is(hub, repo, tiny, refused, first):
     sprout("sft", output_dir="first", resume=True, **flags)
 
 
+def test_a_resumed_run_does_not_replace_a_model_that_was_pushed(hub, repo, tiny, refused):
+    flags = {"model_name_or_path": tiny, "max_steps": 2, "output_dir": "run"}
+    sprout("sft", stop_after=1, **flags)
+    sprout("push", tiny, repo)
+    before = dict(hub.repos[repo])
+    assert "holds another run" in refused("sft", resume=True, push_to_hub=True, hub_model_id=repo, **flags)
+    assert hub.repos[repo] == before
+
+
 def test_a_repository_describes_one_model(hub, repo, tiny, refused):
     sprout("sft", model_name_or_path=tiny, max_steps=1, output_dir="first", push_to_hub=True, hub_model_id=repo)
     for name in ("first", tiny):

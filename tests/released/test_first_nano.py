@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import logits_of, losses, sprout
-from peft import LoraConfig, PeftModel, get_peft_model
-from peft.utils import hotswap
+from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, pipeline
 
 from sprout_hf import SproutError, nano_path
@@ -29,27 +28,10 @@ def edit(path, **changes):
     Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
 
 
-def by_transformers(name):
-    (model := newest()).load_adapter(name)
-    return model
-
-
-def into_a_new_adapter(name, load):
-    config = LoraConfig.from_pretrained(name)
-    config.base_model_name_or_path = None
-    model = get_peft_model(newest(), config).eval()
-    load(model, name, "default")
-    return model
-
-
 LOADERS = {
     "ours": lambda name: load_model(name, device="cpu")[0],
     "auto": AutoModelForCausalLM.from_pretrained,
     "pipeline": lambda name: pipeline("text-generation", name, device="cpu").model,
-    "the old card's": lambda name: PeftModel.from_pretrained(newest(), name),
-    "load_adapter": by_transformers,
-    "a stock resume": lambda name: into_a_new_adapter(name, PeftModel.load_adapter),
-    "hotswap": lambda name: into_a_new_adapter(name, hotswap.hotswap_adapter),
 }
 
 
@@ -78,16 +60,6 @@ def test_a_new_adapter_names_its_version_and_its_hash_outweighs_the_name():
     torch.testing.assert_close(logits_of(AutoModelForCausalLM.from_pretrained("new")), right)
 
 
-def test_a_base_that_something_rests_on_is_refused_and_left_as_it_is():
-    trained, shared = newest(), get_peft_model(newest(), LoraConfig())
-    trained.model.norm.weight.data += 1
-    for model in (trained, shared):
-        before = logits_of(model)
-        with pytest.raises(SproutError, match=r"nano_path\(1\)"):
-            model.load_adapter(OLD, "old")
-        torch.testing.assert_close(logits_of(model), before)
-
-
 @pytest.mark.parametrize("base_model", [None, "sprout-nano"])
 def test_an_upload_names_the_first_version(base_model):
     make_portable(Path(OLD), base_model)
@@ -99,7 +71,7 @@ def test_a_paused_run_goes_on_from_the_first_weights(refused, use_peft):
     flags = {"max_steps": 3, "per_device_train_batch_size": 2, "logging_steps": 1, "use_peft": str(use_peft)}
     sprout("sft", model_name_or_path="sprout-nano-v1", output_dir="whole", **flags)
     sprout("sft", model_name_or_path="sprout-nano-v1", output_dir="run", stop_after=1, **flags)
-    edit("run/run.json", base_model="sprout-nano")
+    edit("run/run.json", base_model="sprout-nano", format_version=1)
     sprout("sft", output_dir="run", resume=True, **flags)
     assert losses("run") == losses("whole")
     sprout("sft", output_dir="second", stop_after=1, **flags)
@@ -118,16 +90,15 @@ def test_rounds_go_on_from_the_first_weights():
     assert sha256_of(Path("rounds/round-1/model/model.safetensors")) == weights
 
 
-def test_a_client_loads_an_old_state_and_its_earlier_sampler_is_untouched():
+def test_a_client_loads_an_old_state_on_the_first_weights_or_not_at_all():
     service, tokens = ServiceClient(), ModelInput.from_ints(range(5, 25))
     data = [Datum(tokens, {"target_tokens": list(range(6, 26)), "weights": [1.0] * 20})]
     first, second = (service.create_lora_training_client(name, rank=2) for name in ("sprout-nano-v1", "sprout-nano"))
     right, state = first.forward(data, "cross_entropy").result().metrics, first.save_state("old").result().path
     edit(f"{state}/adapter_config.json", base_model_name_or_path="sprout-nano")
     assert second.forward(data, "cross_entropy").result().metrics != pytest.approx(right)
-    sampler = second.save_weights_and_get_sampling_client()
-    before = sampler.compute_logprobs(tokens).result()
-    second.load_state(state).result()
-    for client in (second, service.create_training_client_from_state(state, "sprout-nano")):
+    with pytest.raises(SproutError, match="sprout-nano-v1; open it with create_training_client_from_state"):
+        second.load_state(state).result()
+    for base in (None, "sprout-nano"):
+        client = service.create_training_client_from_state(state, base)
         assert client.forward(data, "cross_entropy").result().metrics == pytest.approx(right)
-    assert sampler.compute_logprobs(tokens).result() == before

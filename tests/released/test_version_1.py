@@ -9,13 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 from datasets import load_dataset
-from helpers import assistant, losses, read_jsonl, sprout, user
+from helpers import losses, read_jsonl, sprout, weights
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import AutoModelForCausalLM
 
 from sprout_hf.client import AdamParams, Datum, ModelInput, ServiceClient
-from sprout_hf.data.settings import OLD_DEFAULTS
-from sprout_hf.trainers.configs import Origin
-from sprout_hf.training import DataArguments, ModelArguments, SFTArguments, load_examples, load_policy
 
 PAUSED = ["sft", "sft-weighted", "sft-lora", "dpo", "dpo-lora", "orpo"]
 
@@ -32,21 +30,36 @@ def last_logits(model):
 
 
 @pytest.mark.parametrize("name", PAUSED)
-def test_a_paused_run_goes_on_to_the_same_losses(expected, name):
-    unbroken = expected["paused"][name]
+def test_a_paused_run_goes_on_from_its_weights_optimizer_and_step(expected, name, capsys):
+    """It may read its rows in another order, so its later losses are not those of an unbroken run."""
+    unbroken, folder = expected["paused"][name], Path("paused", name)
     recipe, *flags = unbroken["command"].split()
-    # Twice, since a run must also stay what it was after this release has saved it.
-    run_recipe(recipe, *flags, "--output_dir", f"paused/{name}", "--stop_after", "2")
-    sprout(recipe, *flags, output_dir=f"paused/{name}")
+    before, (paused,) = read_jsonl(folder / "metrics.jsonl"), folder.glob("checkpoint-*")
+    step, start = int(paused.name.split("-")[1]), weights(paused)
+    moments = torch.load(paused / "optimizer.pt")["state"]
 
-    for line, then in zip(read_jsonl(f"paused/{name}/metrics.jsonl"), unbroken["log"], strict=True):
-        assert line.keys() >= then.keys()
-        then.pop("tokens_per_second", None)
-        assert {key: line[key] for key in then} == pytest.approx(then, rel=2e-4, abs=2e-4)
-    record, then = json.loads(Path("paused", name, "run.json").read_text()), unbroken["run"]
+    def check_the_start(optimizer, *_):
+        hook.remove()
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        assert all(any(torch.equal(parameter, saved) for saved in start.values()) for parameter in parameters)
+        torch.testing.assert_close(optimizer.state_dict()["state"], moments, atol=0, rtol=0)
+        checked.append(len(parameters))
+
+    hook, checked = register_optimizer_step_pre_hook(check_the_start), []
+    # Twice, since a run must also go on after this release has saved it.
+    run_recipe(recipe, *flags, "--output_dir", str(folder), "--stop_after", "2")
+    assert checked == [len(moments)] and (folder / f"checkpoint-{step + 2}").is_dir()
+    assert "in another order" in capsys.readouterr().err
+    sprout(recipe, *flags, output_dir=folder)
+
+    log = read_jsonl(folder / "metrics.jsonl")
+    assert log[: len(before)] == before
+    for line, then in zip(log, unbroken["log"], strict=True):
+        assert line.keys() >= then.keys() and line["step"] == then["step"]
+    record, then = json.loads((folder / "run.json").read_text()), unbroken["run"]
     assert record.keys() >= then.keys() and record["results"].keys() >= then["results"].keys()
-    for key in ("steps", "tokens", "loss", "best_step"):
-        assert record["results"][key] == pytest.approx(then["results"][key], rel=2e-4)
+    assert record["results"]["steps"] == then["results"]["steps"]
+    assert log[-1]["eval_loss"] < log[0]["eval_loss"]
 
 
 def test_a_new_run_records_all_that_an_old_one_did(expected):
@@ -55,8 +68,8 @@ def test_a_new_run_records_all_that_an_old_one_did(expected):
     record = json.loads(Path("new/run.json").read_text())
     assert record.keys() >= then["run"].keys() and record["data"] == then["run"]["data"]
     assert record["settings"].items() >= then["run"]["settings"].items()
-    # A new run holds out more of a small corpus, so it replays less of it.
-    assert {name for name, own in then["run"]["hashes"].items() if record["hashes"][name] != own} == {"replay data"}
+    # The hashes of the data were of its tokens, and are now of its rows.
+    assert all(record["hashes"][name] == digest for name, digest in then["run"]["hashes"].items() if "data" not in name)
     assert losses("new")[0].items() >= {"step": 0, "eval_rewards/margins": 0}.items()
     assert losses("new")[0]["eval_loss"] == pytest.approx(then["log"][0]["eval_loss"], rel=1e-5)
 
@@ -81,8 +94,8 @@ def test_prepared_data_is_trained_on_whole_and_prepared_again_the_same():
     counts, stats = json.loads(Path("out/run.json").read_text())["data"], Path("prepared/stats.json").read_text()
     assert all(counts[split]["source"] == json.loads(stats)[split]["kept"] for split in ("train", "validation"))
     flags = "--validation_fraction 0.2 --draws 2 --drills 1 --swap_rate 0.3"
-    run_recipe("prepare", "stories.txt", "--out", "again", *flags.split())
-    assert Path("again/stats.json").read_text() == stats
+    sprout("prepare", "stories.txt", "--out", "again", *flags.split())
+    assert json.loads(Path("again/stats.json").read_text()) == json.loads(stats) | {"format_version": 2}
     rows = [{split: part.to_list() for split, part in load_dataset(name).items()} for name in ("again", "prepared")]
     assert rows[0] == rows[1]
 
@@ -99,27 +112,3 @@ def test_every_command_flag_and_public_name_is_still_there(expected, capsys):
         assert set(flags) <= set(capsys.readouterr().out.split())
     names = expected["names"] | {"sprout_hf.evaluation": ["InstructionFollowing", "StoryQuality"]}
     assert not [name for module, own in names.items() for name in own if not hasattr(import_module(module), name)]
-
-
-def test_a_paused_run_reads_untidy_data_as_it_did_then():
-    """The hashes are those in the `run.json` that the release writes for this file."""
-    Path("untidy.jsonl").write_text("".join(json.dumps(row) + "\n" for row in untidy_rows()))
-    args = SFTArguments(output_dir="out", use_cpu=True, assistant_only_loss=True)
-    args.origin = Origin(version_1=True, settings=OLD_DEFAULTS)
-    examples = load_examples(
-        DataArguments(dataset_name="untidy.jsonl"), args, *load_policy(ModelArguments("base"), args)
-    )
-    assert {split: digest[:16] for split, digest in examples.hashes.items()} == {
-        "validation": "2ee50ed13eccbe79",
-        "train": "b82afa7dcbb23cb3",
-    }
-
-
-def untidy_rows():
-    answers = ["  indented\n", {"value": 3, "unit": "m"}, float("nan"), True, [assistant("a") | {"weight": 0}]]
-    prompts = ["Why?", "Human: Hi\n\nAssistant:", [user("a"), assistant(" b") | {"thinking": "c"}, user("d")]]
-    extras = [{}, {"label": False}, {"context": "c", "system_prompt": "s"}, {"tools": [{"name": "f"}]}]
-    return [
-        {"system": f"Row {i}.", "prompt": prompts[i % 3], "completion": answers[i % 5], **extras[i % 4]}
-        for i in range(150)
-    ]

@@ -29,9 +29,9 @@ from helpers import (
 from transformers import AutoModelForCausalLM, AutoTokenizer, EarlyStoppingCallback
 
 from sprout_hf import SproutError
-from sprout_hf.arguments import RECIPES
 from sprout_hf.cli.arguments import Parser
 from sprout_hf.loading.models import load_model
+from sprout_hf.runs.stage import RECIPES
 from sprout_hf.trainers.experimental import ORPOConfig, ORPOTrainer
 from sprout_hf.training import (
     DataArguments,

@@ -164,7 +164,8 @@ def test_a_lora_flag_is_used_or_refused(refused, adapter):
     base, targets = save_model("phi3"), ["q_proj", "c_attn", "fc1"]
     assert refused("sft", **base, use_peft=True, lora_target_modules=targets).endswith("target named c_attn, fc1")
     assert "--lora_r would have no effect without --use_peft" in refused("sft", **base, lora_r=3)
-    assert "another --lora_r" in refused("sft", model_name_or_path=adapter, use_peft=True, lora_r=3)
+    for rank in (3, 16):  # the second is the default
+        assert "another --lora_r" in refused("sft", model_name_or_path=adapter, use_peft=True, lora_r=rank)
 
 
 def test_export_keeps_the_bases_type_on_request():

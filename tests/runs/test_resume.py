@@ -185,7 +185,7 @@ def test_a_damaged_checkpoint_and_the_users_files_are_kept(flags):
 def test_a_later_format_is_refused(flags, refused):
     sprout("sft", output_dir="out", stop_after=1, **flags)
     path = Path("out/checkpoint-1/checkpoint.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
     assert "upgrade sprout-hf" in refused("sft", output_dir="out", **flags) and path.exists()
 
 

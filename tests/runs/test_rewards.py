@@ -40,7 +40,6 @@ def short(completions, **_): return [1.0]
 def words(completions, **_): return ["good" for _ in completions]
 def chat(completions, **_): return [len(own[0]["content"]) for own in completions]
 def needs(completions, solution, **_): return [0] * len(completions)
-def old(**given): return len(given["story"])
 def new(**given): return [len(own) for own in given["completions"]]
 """
 
@@ -100,7 +99,6 @@ def test_messages_stay_messages_and_parquet_keeps_its_types(tiny, rewards):
         (r"regex:\d:\d+$", "At 9:30", 1),
         (r"regex:\d:\d+$", "At 9:30.", 0),
         ("think_format_reward", "<think>a</think>b", 1),
-        ("own_rewards:old", "four", 4),
         ("own_rewards.new", "four", 1),
     ],
 )

@@ -1,22 +1,25 @@
+import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import datasets
 import pytest
-from helpers import losses, read_jsonl, same_weights, sprout, trainer_for, uneven_rows, write_jsonl
+from helpers import losses, posix_only, python, read_jsonl, same_weights, sprout, trainer_for, uneven_rows, write_jsonl
 from transformers import AutoTokenizer
 
-from sprout_hf.runs import token_cache
+from sprout_hf.assets import SAMPLE_STORIES
+from sprout_hf.data import arrow
 from sprout_hf.storage import read_json
 
 
 @pytest.fixture
 def readings(monkeypatch, tmp_path):
     """It grows by one each time that data is tokenized."""
-    calls, real = [], token_cache.tokenize
+    calls, real = [], arrow.RowTokenizing._tokenize_batch
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(token_cache, "_SMALLEST_BYTES", 0)
-    monkeypatch.setattr(token_cache, "tokenize", lambda *inputs: calls.append(1) or real(*inputs))
+    monkeypatch.setattr(arrow, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(arrow.RowTokenizing, "_tokenize_batch", lambda *inputs: calls.append(1) or real(*inputs))
     write_jsonl("rows.jsonl", [{**row, "id": 1} for row in [*uneven_rows(12), *uneven_rows(1), {"prompt": "Alone"}]])
     return calls
 
@@ -25,10 +28,10 @@ def run(model, out, **flags):
     sprout("sft", model_name_or_path=model, dataset_name="rows.jsonl", output_dir=out, max_steps=2, **flags)
 
 
-def test_a_second_run_reads_nothing_and_is_the_same_run(tiny, readings, capsys):
+def test_a_second_run_tokenizes_nothing_and_is_the_same_run(tiny, readings, capsys):
     said = []
     for out in "ab":
-        run(tiny, out, replay_dataset=Path(token_cache._PACKAGE, "assets/sample-stories.txt"), word_weight=2)
+        run(tiny, out, replay_dataset=SAMPLE_STORIES, word_weight=2)
         said.append([line for line in capsys.readouterr().err.splitlines() if line.startswith(("Dropped", "Note"))])
     assert len(readings) == 2 and same_weights("a", "b") and losses("a") == losses("b")
     assert said[0] == said[1] != []
@@ -43,25 +46,25 @@ def test_whatever_shapes_the_tokens_is_in_the_key(tiny, tmp_path, readings):
         return len(readings) > before
 
     assert read() and not read(learning_rate=0.5)
-    assert read(max_length=100) and read(data_seed=5) and read(word_weight=3) and read(completion_only_loss=False)
-    assert read(data={"validation_fraction": 0.3}) and read(data={"keep_duplicates": True})
+    assert read(max_length=100) and read(word_weight=3) and read(completion_only_loss=False)
+    assert read(data={"validation_fraction": 0.3}) and read(data={"keep_duplicates": False})
     for count in (1, 2):
         assert read(data={"exclude": str(write_jsonl("other.jsonl", uneven_rows(count)))})
     shutil.copytree(tiny, "copy")
-    assert read("copy") and not read("copy")
+    assert not read("copy")  # the tokenizer counts, and not its folder
     tokenizer = AutoTokenizer.from_pretrained("copy")
     tokenizer.chat_template = "Well. " + tokenizer.chat_template
     tokenizer.save_pretrained("copy")
     assert read("copy")
     Path("rows.jsonl").write_text(Path("rows.jsonl").read_text().replace("story 3", "story 7"))
     assert read("copy")
-    assert len(list((tmp_path / "cache/sprout_hf").iterdir())) == token_cache._ENTRIES
+    assert len(list((tmp_path / "cache/sprout_hf").iterdir())) == arrow._CACHE_ENTRIES
 
 
 def test_a_damaged_or_unwritable_cache_costs_only_time(tiny, tmp_path, readings, monkeypatch):
     run(tiny, "a")
-    (tokens,) = tmp_path.glob("cache/sprout_hf/*/train.tokens")
-    tokens.write_bytes(tokens.read_bytes()[:-50])
+    (tokens,) = tmp_path.glob("cache/sprout_hf/*/tokens.arrow")
+    tokens.write_bytes(tokens.read_bytes()[:-500])
     run(tiny, "b")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "rows.jsonl")
     run(tiny, "c")
@@ -72,3 +75,17 @@ def test_datasets_own_switch_turns_it_off(tiny, tmp_path, readings, monkeypatch)
     monkeypatch.setattr(datasets.fingerprint, "_CACHING_ENABLED", False)
     run(tiny, "a")
     assert not (tmp_path / "cache").exists()
+
+
+@posix_only
+def test_rows_that_a_killed_process_left_go_with_the_next_and_those_of_a_living_one_stay(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    living, killed = (arrow._temporary_folder.__wrapped__(process) for process in (1, 2))
+    killed[1].release()  # as the system does
+    for folder, _ in (living, killed):
+        Path(folder.name, "rows").touch()
+        Path(folder.name, "lock").touch()
+        os.utime(Path(folder.name, "lock"), (0, 0))
+    code = "from sprout_hf.data.arrow import temporary_path; temporary_path().touch()"
+    python(code, env=os.environ | {"TMPDIR": str(tmp_path)})
+    assert list(tmp_path.glob("sprout-data-*")) == [Path(living[0].name)] and Path(living[0].name, "rows").exists()

@@ -91,7 +91,7 @@ def test_the_report_is_reproducible_and_takes_adapters(tuned, adapter, capsys):
     one, other = report["models"]
     assert one["sha256"] != other["sha256"] and one["scores"]["ended"]["value"] > 0
     assert evaluate(tuned, num_prompts=6)["models"][0]["samples"] == one["samples"]
-    assert (report["settings"]["temperature"], report["settings"]["top_k"], report["format_version"]) == (0.8, 50, 1)
+    assert (report["settings"]["temperature"], report["settings"]["top_k"], report["format_version"]) == (0.8, 50, 2)
 
 
 def test_which_prompts_are_used(tiny):

@@ -28,16 +28,19 @@ def filled_sheets(path: Path) -> list[str]:
     return [name for name in book.sheet_names if book.get_sheet_by_name(name).height]
 
 
-def read_sheet(path: Path, name: str, as_shown: bool) -> tuple[int, Iterator[tuple[int, Cells]]]:
-    """How many rows it has, and each with its number. Without `as_shown`, number formats are not applied."""
+def read_sheet(path: Path, name: str, as_shown: bool, rounds: bool) -> tuple[int, Iterator[tuple[int, Cells]]]:
+    """How many rows it has, and each with its number.
+
+    Number formats apply only with `as_shown`, and those that would hide digits only with `rounds` too.
+    """
     with path.open("rb") as file:
         sheet = CalamineWorkbook.from_filelike(file).get_sheet_by_name(name)
     if as_shown and zipfile.is_zipfile(path) and zipfile.Path(path, "xl/workbook.xml").exists():
-        return sheet.total_height + 1, enumerate(_shown_rows(path, sheet), 1)
+        return sheet.total_height + 1, enumerate(_shown_rows(path, sheet, rounds), 1)
     return sheet.total_height + 1, enumerate(([_as_text(cell) for cell in row] for row in sheet.iter_rows()), 1)
 
 
-def _shown_rows(path: Path, sheet: CalamineSheet) -> Iterator[Cells]:
+def _shown_rows(path: Path, sheet: CalamineSheet, rounds: bool) -> Iterator[Cells]:
     import openpyxl  # only here, since it takes a quarter of a second
 
     (_, first), (last_row, last) = sheet.start or (0, 0), sheet.end or (0, 0)
@@ -45,12 +48,12 @@ def _shown_rows(path: Path, sheet: CalamineSheet) -> Iterator[Cells]:
         styled = book[sheet.name].iter_rows(min_row=1, max_row=last_row + 1, min_col=first + 1, max_col=last + 1)
         for values, cells in zip(sheet.iter_rows(), styled, strict=False):
             yield [
-                str(cell.value) if cell.data_type == "e" else _as_shown(value, cell.number_format or "General")
+                str(cell.value) if cell.data_type == "e" else _as_shown(value, cell.number_format or "General", rounds)
                 for value, cell in zip(values, cells, strict=False)
             ]
 
 
-def _as_shown(value: object, number_format: str) -> str:
+def _as_shown(value: object, number_format: str, rounds: bool) -> str:
     if not isinstance(value, float):
         return _as_text(value)
     plain = str(int(value)) if value.is_integer() and abs(value) < 1e21 else _as_text(value)  # an id keeps its digits
@@ -68,6 +71,8 @@ def _as_shown(value: object, number_format: str) -> str:
     whole, _, decimals = re.sub(r"[^0#?.,]", "", codes).partition(".")
     number = abs(Decimal(plain)) * 100 ** codes.count("%")
     rounded = number.quantize(Decimal(10) ** -len(decimals), ROUND_HALF_UP, Context(prec=400))
+    if rounded != number and not rounds:
+        return plain
     digits, _, fraction = format(rounded, ",f" if "," in whole else "f").partition(".")
     digits = digits.lstrip("0").zfill(whole.count("0"))
     fraction = fraction.rstrip("0").ljust(decimals.count("0"), "0")
