@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test test-all lint bench gpu
 
 demo: .venv/.package
 	$(BIN)/sprout demo
 
+# Each of the two test processes gets one thread. The long tests keep the default, so they also cover worker threads.
 test: .venv/.dev
-	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(PYTEST) -m "not long"
+
+test-all: test
+	$(PYTEST) -m long
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ from statistics import median
 from watch import Contender, Measurement
 from workload import Workload
 
-from sprout_hf.cli.process import ALLOCATOR
+from sprout_hf.cli.arguments import ALLOCATOR
 
 ROOT = Path(__file__).parent.parent
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,9 +43,12 @@ class Bench:
         ]
         return self.recipe(name, *once, "--per_device_train_batch_size", BATCH, *flags, checkout=checkout, mkl=mkl)
 
-    def script(self, name: str, model: object, data: Path, *flags: object, tuned: bool = False) -> Contender:
+    def script(
+        self, name: str, model: object, data: Path, *flags: object, tuned: bool = False, checkout: Path = ROOT
+    ) -> Contender:
         """A `tuned` one gets the recipes' allocator settings."""
         variables, out = {f"MALLOC_{key}_": str(value) for key, value in ALLOCATOR.items() if tuned}, self._folder()
+        variables["PYTHONPATH"] = str(checkout)
         return Contender(
             [sys.executable, ROOT / f"benchmarks/contenders/{name}.py", model, data, out, *flags], out, variables
         )

@@ -16,10 +16,10 @@ from watch import Contender, watch
 
 from sprout_hf import nano_path
 from sprout_hf.assets import SAMPLE_STORIES
+from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.settings import DataOptions
-from sprout_hf.data.splits import Corpus
-from sprout_hf.loading.devices import best_device
-from sprout_hf.markdown import code, table
+from sprout_hf.display import code, table
+from sprout_hf.loading.models import best_device
 from sprout_hf.storage import new_folder_name, write_text
 
 ROOT = Path(__file__).parent.parent

@@ -4,15 +4,14 @@ import argparse
 from dataclasses import replace
 
 from sprout_hf.assets import NANO
-from sprout_hf.data.messages import message
+from sprout_hf.data.formats import message
+from sprout_hf.data.stories import format_instruction, parse_instruction
+from sprout_hf.display import table
 from sprout_hf.engine.sampler import Sampling
-from sprout_hf.evaluation.losses import judge_loss
 from sprout_hf.evaluation.prompts import Prompt, write_answers
-from sprout_hf.loading.models import load_placed
-from sprout_hf.markdown import table
-from sprout_hf.stories.format import format_instruction, parse_instruction
-from sprout_hf.stories.prompts import guided
-from sprout_hf.stories.suite import EvaluationOptions, StorySuite
+from sprout_hf.evaluation.scores import judge_loss
+from sprout_hf.evaluation.stories import EvaluationOptions, StorySuite, guided
+from sprout_hf.loading.models import load_on_device
 
 
 def untold(prompt: Prompt) -> Prompt:
@@ -32,7 +31,7 @@ def main() -> None:
         args.stories, num_prompts=args.num_prompts, half=args.half, judge=args.judge, mix_words=True
     )
     suite = StorySuite(options, Sampling())
-    model, tokenizer = load_placed(args.model, suite.placement)
+    model, tokenizer = load_on_device(args.model, suite.device_options)
     asked = suite.prompts
     ways = {
         "nothing asked for": [untold(own) for own in asked],

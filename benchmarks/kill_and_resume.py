@@ -16,7 +16,7 @@ from pathlib import Path
 from forking import fork
 
 from sprout_hf.assets import SAMPLE_PAIRS, SAMPLE_STORIES
-from sprout_hf.markdown import table
+from sprout_hf.display import table
 from sprout_hf.storage import sha256_of
 
 KILLS_PER_RUN = 5

@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from bench import BATCH, ROOT, SMOLLM2, STEPS, Bench, Table, peaks, ratios, speeds, spread, whole_runs
-from watch import Contender, race
+from watch import Contender, race, watch
 
 from sprout_hf import nano_path
 
 PAIR_BATCH = 8
+_PREDICTED_ROWS = 600
+_REWARD = ("--reward", f"{ROOT}/benchmarks/contenders/reward.py:variety", "--learning_rate", 1e-6)
 
 
 def preference(bench: Bench) -> Table:
@@ -32,8 +34,7 @@ def grpo_smollm2(bench: Bench) -> Table:
 def _grpo(bench: Bench, title: str, model: str, length: int, our_flags: list[str], their_flags: list[str]) -> Table:
     """Two prompts a step, with eight completions each. The rate is TRL's, so that they stay as long."""
     data, most = bench.work.prompts(2 * STEPS), ("--max_completion_length", length)
-    reward = ("--reward", f"{ROOT}/benchmarks/contenders/reward.py:variety", "--learning_rate", 1e-6)
-    ours = bench.tune("grpo", model, data, *most, *reward, *our_flags)
+    ours = bench.tune("grpo", model, data, *most, *_REWARD, *our_flags)
     stock = bench.script("stock_trl", model, data, "--method", "grpo", *most, *their_flags)
     return _step_times(f"GRPO, {title}, up to {length} tokens", {"ours": ours, "stock TRL": stock})
 
@@ -52,10 +53,24 @@ def _step_times(title: str, contenders: dict[str, Contender]) -> Table:
 
 
 def against(bench: Bench, other: Path, size: str, method: str) -> Table:
-    work = bench.work
-    data, batch = (
-        (work.conversations(BATCH * STEPS), BATCH) if method == "sft" else (work.pairs(PAIR_BATCH * STEPS), PAIR_BATCH)
-    )
-    recipe = (method, work.sprout(size), data, "--per_device_train_batch_size", batch)
-    contenders = {"this checkout": bench.tune(*recipe), "the other": bench.tune(*recipe, checkout=other)}
+    """The same job in this checkout and in the `other`."""
+    work, checkouts = bench.work, {"this checkout": ROOT, "the other": other}
+    if method == "predict":
+        return _predict_against(bench, checkouts, size)
+    if method == "grpo":
+        flags = [work.prompts(2 * STEPS), "--max_completion_length", 64, *_REWARD]
+    elif method == "sft":
+        flags = [work.conversations(BATCH * STEPS)]
+    else:
+        flags = [work.pairs(PAIR_BATCH * STEPS), "--per_device_train_batch_size", PAIR_BATCH]
+    contenders = {name: bench.tune(method, work.sprout(size), *flags, checkout=at) for name, at in checkouts.items()}
     return speeds(f"{method.upper()}, {size}", race(contenders))
+
+
+def _predict_against(bench: Bench, checkouts: dict[str, Path], size: str) -> Table:
+    """A prediction is one step, so the checkouts take turns at the whole job."""
+    job = ("predicting", bench.work.sprout(size), bench.work.messages(_PREDICTED_ROWS), "--tokens", 32)
+    rounds = [[watch(bench.script(*job, checkout=at)) for at in checkouts.values()] for _ in range(3)]
+    rates = [[_PREDICTED_ROWS / result.seconds for result in results] for results in zip(*rounds, strict=True)]
+    row = [*map(spread, rates), ratios(*rates), peaks(*rounds[-1])]
+    return [[f"predict, {size}", *checkouts, "ratio", "peak memory"], ["rows/s", *row]]

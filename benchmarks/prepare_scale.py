@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from sprout_hf.data.splits import Corpus
-from sprout_hf.stories.format import FIELDS
+from sprout_hf.data.corpus import Corpus
+from sprout_hf.data.stories import FIELDS
 
 
 def write_records(rows: list[dict], path: Path, megabytes: int) -> None:

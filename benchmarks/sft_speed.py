@@ -7,8 +7,8 @@ from bench import BATCH, SMOLLM2, STEPS, Bench, Table, speeds
 from watch import Contender, race, watch
 
 from sprout_hf import nano_path
-from sprout_hf.engine.matmul import onednn_linear, prefers_onednn
-from sprout_hf.loading.devices import cpu_has_bfloat16
+from sprout_hf.engine.linear import onednn_linear, prefers_onednn
+from sprout_hf.loading.models import cpu_has_bfloat16
 
 LORA_BATCH = 4
 PRETRAIN_STEPS = 80

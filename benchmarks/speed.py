@@ -13,9 +13,9 @@ from sft_speed import drop_in, optimizers, quantized, second_run, sft, smollm2, 
 from workload import SIZES, Workload
 
 from sprout_hf.cli.console import command
-from sprout_hf.markdown import table
+from sprout_hf.display import table
 
-METHODS = ["sft", "dpo", "orpo"]
+METHODS = ["sft", "dpo", "orpo", "grpo", "predict"]
 FOR_EACH_SIZE = {own.__name__: own for own in (sft, sampling)}
 ONCE = {own.__name__: own for own in (smollm2, system_prompt, drop_in, second_run, preference, grpo, grpo_smollm2)}
 ONCE |= {own.__name__: own for own in (tinker, predict_labels, predict_text, optimizers, quantized)}
@@ -35,7 +35,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("stories", help="A file or folder with a few thousand stories: make bench STORIES=...")
     parser.add_argument("--only", nargs="+", choices=[*FOR_EACH_SIZE, *ONCE], default=[*FOR_EACH_SIZE, *ONCE])
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="Only compare the recipes with its own.")
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="Only compare this checkout with that one.")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS, help="Those to compare with it.")
     args = parser.parse_args(argv)
     with tempfile.TemporaryDirectory(prefix="sprout-bench-") as folder:

@@ -12,10 +12,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sprout_hf import SproutConfig, SproutForCausalLM, SproutTokenizer, nano_path
-from sprout_hf.data.encoding import Encoder, Tokens
-from sprout_hf.data.messages import message
+from sprout_hf.data.corpus import Corpus
+from sprout_hf.data.formats import message
 from sprout_hf.data.records import Message, Row, Unusable
-from sprout_hf.data.splits import Corpus
+from sprout_hf.data.tokenization import RowTokenizer, Tokens
 from sprout_hf.interop.export import export
 from sprout_hf.loading.models import load_tokenizer
 
@@ -36,11 +36,11 @@ class Workload:
         self.stories, self.folder = stories, folder
         texts = [row["text"] for row in Corpus([stories], "text").rows("train", 20_000)]
         self.tokenizer = SproutTokenizer.from_texts(texts, 4096, CONTEXT)
-        self.encoder = Encoder(self.tokenizer, CONTEXT)
+        self.row_tokenizer = RowTokenizer(self.tokenizer, CONTEXT)
         self.examples = []
         for row in Corpus([stories], "supervised").rows("train", 2_000):
             with suppress(Unusable):  # it is too long
-                self.examples.append(Example(row, self.encoder.row(row)))
+                self.examples.append(Example(row, self.row_tokenizer.row(row)))
         for size, settings in SIZES.items():
             torch.manual_seed(0)
             model = SproutForCausalLM(SproutConfig(vocab_size=len(self.tokenizer), **settings))
@@ -74,7 +74,7 @@ class Workload:
         rows = (
             {"prompt": one.row["prompt"], "chosen": one.row["completion"], "rejected": other.row["completion"]}
             for one, other in pairwise(self.examples)
-            if len(self.encoder.prompt(one.row["prompt"])) + other.tokens[0].weights.sum() <= CONTEXT
+            if len(self.row_tokenizer.prompt(one.row["prompt"])) + other.tokens[0].weights.sum() <= CONTEXT
         )
         return self._write("pairs", rows, count)
 
@@ -106,10 +106,10 @@ class Workload:
 
     def flops_per_token(self, model: str | Path, count: int, lora: bool = False) -> float:
         """The useful work of a training step on the first `count` rows."""
-        config, encoder = AutoConfig.from_pretrained(model), Encoder(load_tokenizer(str(model)), 2 * CONTEXT)
+        config, row_tokenizer = AutoConfig.from_pretrained(model), RowTokenizer(load_tokenizer(str(model)), 2 * CONTEXT)
         with torch.device("meta"):
             dense = (4 if lora else 6) * AutoModelForCausalLM.from_config(config).num_parameters()
-        lengths = [len(encoder.row(example.row)[0].ids) - 1 for example in self.examples[:count]]
+        lengths = [len(row_tokenizer.row(example.row)[0].ids) - 1 for example in self.examples[:count]]
         return sum(dense * n + 6 * config.num_hidden_layers * config.hidden_size * n**2 for n in lengths) / sum(lengths)
 
     def _write(self, kind: str, rows: Iterable[dict], count: int) -> Path:

@@ -22,12 +22,12 @@ _MODULES = {
     "SproutKTOTrainer": "training",
     "SproutGRPOTrainer": "training",
     "speed_up": "training",
-    "RequiredWordsLogitsProcessor": "engine.guiding",
+    "RequiredWordsLogitsProcessor": "engine.logits_process",
     "SproutError": "errors",
     "nano_path": "assets",
-    "story_instruction": "stories.format",
-    "FineTuning": "finetuning",
-    "finetune": "finetuning",
+    "story_instruction": "data.stories",
+    "FineTuning": "training",
+    "finetune": "training",
     "DataOptions": "data.settings",
     "prepare_dataset": "preparation",
 }
@@ -63,7 +63,7 @@ class _AfterImport:
 
 
 def _register_with_transformers() -> None:
-    import_module(f"{__name__}.loading.for_transformers")
+    import_module(f"{__name__}.loading.registration")
 
 
 def _register_with_peft() -> None:

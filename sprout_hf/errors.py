@@ -16,7 +16,7 @@ def first_line(error: BaseException) -> str:
 
 
 @contextmanager
-def blame(context: str, only: type[Exception] = Exception) -> Iterator[None]:
+def as_sprout_error(context: str, only: type[Exception] = Exception) -> Iterator[None]:
     """Turn whatever a library raises about a user's file into one line that starts with `context`."""
     try:
         yield

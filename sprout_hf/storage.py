@@ -1,19 +1,27 @@
-"""Writing that is all or nothing, hashes, and the version of the formats that the package writes."""
+"""Files that the package writes: all or nothing, with a format version, and never over what is the user's."""
 
 import hashlib
 import json
 import os
 import re
+import shutil
 import time
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sprout_hf.errors import SproutError, blame
+from filelock import FileLock, Timeout
+
+from sprout_hf.errors import SproutError, as_sprout_error, first_line
 from sprout_hf.migration import FORMAT_VERSION, Json, upgrade
 
 STAGING_PREFIX = ".tmp-"
+
+WRITTEN_FILE = ".sprout-files.json"  # the hash of each file that the package wrote beside it
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # left by merely looking at a folder
+
+Inputs = Iterable[str | Path | None]  # a name that is no path, such as a Hub id, does no harm
 
 
 def staging_path(target: Path) -> Path:
@@ -40,7 +48,7 @@ def is_staging(path: Path) -> bool:
 def staged_file(target: Path) -> Iterator[Path]:
     staging = staging_path(target)
     try:
-        with blame(f"cannot write {target}"):
+        with as_sprout_error(f"cannot write {target}"):
             target.parent.mkdir(parents=True, exist_ok=True)
             yield staging
             flush_to_disk([staging])
@@ -66,7 +74,7 @@ def write_jsonl(target: Path, rows: Iterable[Json]) -> None:
 
 def read_json(path: Path) -> Json:
     """Read what `write_json` wrote. An earlier format is upgraded, and a later one refused."""
-    with blame(f"cannot read {path}"):
+    with as_sprout_error(f"cannot read {path}"):
         content = json.loads(path.read_text(encoding="utf-8-sig"))
         if not isinstance(content, dict):
             raise SproutError(f"{path} was not written by sprout-hf")
@@ -87,3 +95,122 @@ def sha256_of(*paths: Path) -> str:
 def public_name(name: str | Path) -> str:
     """A Hub id as it is, and a local path without the folders above it."""
     return Path(name).resolve().name if Path(name).exists() or Path(name).is_absolute() else str(name)
+
+
+def files_in(folder: Path) -> list[str]:
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
+    return [path.relative_to(folder).as_posix() for path in paths if path.name not in _LITTER]
+
+
+def hashes_of(folder: Path) -> dict[str, str]:
+    return {name: sha256_of(folder / name) for name in files_in(folder)}
+
+
+def require_no_input(target: Path, inputs: Inputs) -> None:
+    """By the file system's own word, so that no link, letter case or other spelling hides one."""
+    for given in (Path(name).expanduser() for name in inputs if name and target.exists()):
+        linked = [path for path in given.rglob("*") if path.is_symlink()] if given.is_dir() else []
+        for path in filter(Path.exists, (given, *linked)):
+            if any(target.samefile(own) for own in (path, *path.resolve().parents, *path.absolute().parents)):
+                raise SproutError(f"{target} {'holds' if target.is_dir() else 'is'} the input {given}; write elsewhere")
+
+
+def require_writable(target: Path) -> None:
+    parent = next(path for path in target.absolute().parents if path.exists())
+    with as_sprout_error(f"cannot write to {target}"):
+        (probe := staging_path(parent / "probe")).mkdir()
+        probe.rmdir()
+
+
+def require_free(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise SproutError(f"{folder} already exists and is not empty; choose another output folder")
+
+
+def require_replaceable_file(file: Path, is_ours: Callable[[Path], bool], inputs: Inputs) -> None:
+    require_no_input(file, inputs)
+    require_writable(file)
+    if file.exists():
+        with suppress(SproutError, OSError):
+            if is_ours(file):
+                return
+        raise SproutError(f"{file} already exists, and is nothing that sprout-hf may replace; choose another name")
+
+
+@contextmanager
+def one_writer(lock_file: Path, target: Path) -> Iterator[None]:
+    lock = FileLock(lock_file, timeout=0, thread_local=False)
+    with as_sprout_error(f"cannot write to {target}"):
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise SproutError(f"another run is writing to {target}") from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows deletes it on release
+            lock_file.unlink()
+        lock.release()
+
+
+@contextmanager
+def staged_folder(target: Path) -> Iterator[Path]:
+    """Yield a folder that becomes `target`, which must be free, when the block ends, and vanishes if it fails."""
+    with _staged(target, lambda: require_free(target)) as staging:
+        yield staging
+
+
+@contextmanager
+def replaceable_folder(target: Path, overwrite: bool, inputs: Inputs) -> Iterator[Path]:
+    """Like `staged_folder`, but with `overwrite` it may replace a folder that this function made."""
+
+    def check() -> None:
+        if target.is_dir() and any(target.iterdir()):
+            if (foreign := _first_foreign(target)) is not None:
+                raise SproutError(
+                    f"{target} is not empty, and sprout-hf did not write {foreign} as it is; choose another folder"
+                )
+            if not overwrite:
+                raise SproutError(f"{target} already exists; pass --overwrite to replace it")
+        else:
+            require_free(target)
+
+    require_no_input(target, inputs)
+    with _staged(target, check) as staging:
+        yield staging
+        write_json(staging / WRITTEN_FILE, {"files": hashes_of(staging)})
+
+
+@contextmanager
+def _staged(target: Path, check: Callable[[], None]) -> Iterator[Path]:
+    check()
+    place = target.resolve()
+    staging, old = staging_path(place), staging_path(place)
+    created = [path for path in place.parents if not path.exists()]
+    try:
+        with as_sprout_error(f"cannot write to {target}"):
+            staging.mkdir(parents=True)
+        yield staging
+        flush_to_disk(staging.rglob("*"))
+        check()  # again, since the work may have taken hours
+        if place.exists():
+            place.rename(old)
+        staging.rename(place)
+        shutil.rmtree(old, ignore_errors=True)
+    except Exception as error:
+        if isinstance(error, SproutError) or not (isinstance(error, OSError) or "os error" in str(error)):
+            raise
+        raise SproutError(f"cannot write {target}: {first_line(error)}") from error  # Rust's libraries have own types
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        with suppress(OSError):  # succeeds only on folders that stayed empty
+            for path in created:
+                path.rmdir()
+
+
+def _first_foreign(folder: Path) -> str | None:
+    names = [name for name in files_in(folder) if name != WRITTEN_FILE]
+    if links := [name for name in names if (folder / name).is_symlink()]:
+        return links[0]
+    written = read_json(folder / WRITTEN_FILE).get("files", {}) if (folder / WRITTEN_FILE).is_file() else {}
+    return next((name for name in names if written.get(name) != sha256_of(folder / name)), None)

@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 from sprout_hf import SproutConfig, SproutForCausalLM
 from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.cli import main
-from sprout_hf.runs.stage import RECIPES, build_trainer
+from sprout_hf.runs.run import RECIPES, build_trainer
 from sprout_hf.training import DataArguments, ModelArguments
 
 ROOT = Path(__file__).parent.parent

@@ -1,12 +1,15 @@
 import ast
 import re
 import runpy
+import shutil
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
+from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
-from helpers import ROOT, posix_only
+from helpers import ROOT, posix_only, python
 
 
 def normal(name):
@@ -30,15 +33,24 @@ def test_every_imported_package_is_declared():
     }
 
 
-def test_every_folder_is_packaged():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    folders = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("sprout_hf/**/__init__.py")}
-    assert set(listed) == folders | {"sprout_hf.recipes"}
+def test_a_built_package_has_every_file_of_the_source():
+    for folder in ("sprout_hf", "recipes"):
+        shutil.copytree(ROOT / folder, folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / file, file)
+    expected = {path for path in Path("sprout_hf").rglob("*") if path.is_file()}
+    expected |= {"sprout_hf" / path for path in Path("recipes").rglob("*") if path.is_file()}
+    python("from setuptools import setup; setup()", "build_py", "--build-lib", "built")
+    assert {path.relative_to("built") for path in Path("built").rglob("*") if path.is_file()} == expected
 
 
 @posix_only
 @pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/**/*.py")), ids=lambda path: path.stem)
 def test_a_benchmark_finds_what_it_imports(path, monkeypatch):
+    """That includes the imports inside its functions, which loading it would not reach."""
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.syspath_prepend(path.parent)
-    assert any(map(callable, runpy.run_path(str(path)).values()))
+    runpy.run_path(str(path))
+    imports = [node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)]
+    names = [f"{node.module}.{alias.name}" for node in imports for alias in node.names]
+    assert [name for name in names if name.startswith("sprout_hf") and resolve_name(name) is None] == []

@@ -3,8 +3,8 @@
 import sys
 
 from sprout_hf.cli import main
-from sprout_hf.engine import matmul
+from sprout_hf.engine import linear
 
 if __name__ == "__main__":
-    matmul.prefers_onednn = lambda: False
+    linear.prefers_onednn = lambda: False
     main(sys.argv[1:])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers import pipeline
 
-from sprout_hf.cli import predict
+from sprout_hf.cli import main as sprout
 
 
 def with_pipeline(model: str, data: Path, tokens: int, batch_size: int) -> list[str]:
@@ -18,7 +18,7 @@ def with_pipeline(model: str, data: Path, tokens: int, batch_size: int) -> list[
 
 
 def with_command(model: str, data: Path, tokens: int, out: Path) -> list[str]:
-    predict.main([model, data, "--max_new_tokens", tokens, "--device", "cpu", "--out", out])
+    sprout(["predict", model, data, "--max_new_tokens", tokens, "--device", "cpu", "--out", out])
     return [json.loads(line)["prediction"] for line in out.read_text("utf-8").splitlines()]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sprout_hf.cli.process import tune_process
+from sprout_hf.cli.arguments import tune_process
 from sprout_hf.engine.sampler import Sampling, sample
 from sprout_hf.loading.models import load_model
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 
-from sprout_hf.cli.process import tune_process
+from sprout_hf.cli.arguments import tune_process
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """The `sprout` command. This is the only layer that prints or exits."""
 
 from collections.abc import Sequence
-from importlib import import_module
+from pkgutil import resolve_name
 
 from sprout_hf import __version__
 from sprout_hf.cli.console import command, show
@@ -9,27 +9,27 @@ from sprout_hf.errors import SproutError
 
 # Each module is imported only when its command runs, since most of them take seconds to load.
 COMMANDS = {
-    "demo": ("cli.demo", "fine-tune and align the embedded model, offline, in a few minutes"),
-    "generate": ("cli.generate", "stream a story from a model or an adapter"),
-    "prepare": ("recipes.prepare", "turn your files into a clean dataset"),
-    "check": ("cli.check", "test a run's set-up, and estimate its time and memory"),
-    "pretrain": ("recipes.pretrain", "train a tokenizer and a base model from plain text"),
-    "sft": ("recipes.sft", "fine-tune on prompts and answers"),
-    "pairs": ("cli.pairs", "make preference pairs from a model's own answers"),
-    "dpo": ("recipes.dpo", "train on preference pairs with DPO"),
-    "orpo": ("recipes.orpo", "train on preference pairs with ORPO"),
-    "kto": ("recipes.kto", "train on answers labelled good or bad with KTO"),
-    "grpo": ("recipes.grpo", "train against a reward with GRPO"),
-    "rounds": ("cli.rounds", "run several rounds of pairs and DPO"),
-    "chain": ("cli.chain", "train a story model from scratch, stage by stage"),
-    "evaluate": ("cli.evaluate", "measure and compare models"),
-    "predict": ("cli.predict", "answer every row of a file"),
-    "chat": ("cli.chat", "talk to a model"),
-    "playground": ("cli.playground", "compare models in a web page, and vote"),
-    "tinker-server": ("cli.tinker_server", "serve models to programs that use the tinker SDK"),
-    "convert": ("cli.convert", "convert the original Sprout's files"),
-    "export": ("cli.export", "merge an adapter; write Sprout, Llama or GGUF"),
-    "push": ("cli.push", "upload a model, adapter or dataset to the Hub"),
+    "demo": ("cli.workflows:demo_command", "fine-tune and align the embedded model, offline, in a few minutes"),
+    "generate": ("cli.inference:generate_command", "stream a story from a model or an adapter"),
+    "prepare": ("recipes.prepare:main", "turn your files into a clean dataset"),
+    "check": ("cli.workflows:check_command", "test a run's set-up, and estimate its time and memory"),
+    "pretrain": ("recipes.pretrain:main", "train a tokenizer and a base model from plain text"),
+    "sft": ("recipes.sft:main", "fine-tune on prompts and answers"),
+    "pairs": ("cli.inference:pairs_command", "make preference pairs from a model's own answers"),
+    "dpo": ("recipes.dpo:main", "train on preference pairs with DPO"),
+    "orpo": ("recipes.orpo:main", "train on preference pairs with ORPO"),
+    "kto": ("recipes.kto:main", "train on answers labelled good or bad with KTO"),
+    "grpo": ("recipes.grpo:main", "train against a reward with GRPO"),
+    "rounds": ("cli.workflows:rounds_command", "run several rounds of pairs and DPO"),
+    "chain": ("cli.workflows:chain_command", "train a story model from scratch, stage by stage"),
+    "evaluate": ("cli.inference:evaluate_command", "measure and compare models"),
+    "predict": ("cli.inference:predict_command", "answer every row of a file"),
+    "chat": ("cli.inference:chat_command", "talk to a model"),
+    "playground": ("cli.inference:playground_command", "compare models in a web page, and vote"),
+    "tinker-server": ("cli.inference:tinker_server_command", "serve models to programs that use the tinker SDK"),
+    "convert": ("cli.sharing:convert_command", "convert the original Sprout's files"),
+    "export": ("cli.sharing:export_command", "merge an adapter; write Sprout, Llama or GGUF"),
+    "push": ("cli.sharing:push_command", "upload a model, adapter or dataset to the Hub"),
 }
 
 
@@ -43,6 +43,6 @@ def main(argv: Sequence[str]) -> None:
         show("\n".join(f"  {name:<15}{summary}" for name, (_, summary) in COMMANDS.items()))
         show("\n`sprout COMMAND --help` lists a command's options. Start with `sprout demo`.")
     elif name in COMMANDS:
-        import_module(f"sprout_hf.{COMMANDS[name][0]}").main(rest)
+        resolve_name(f"sprout_hf.{COMMANDS[name][0]}")(rest)
     else:
         raise SproutError(f"unknown command {name!r}; choose among {', '.join(COMMANDS)}")

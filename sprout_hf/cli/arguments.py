@@ -1,22 +1,35 @@
-"""Flags and YAML files to dataclasses. Every flag takes dashes or underscores, and an unknown one is an error."""
+"""Flags and YAML files to dataclasses, and a recipe's set-up of its own process. Flags take dashes or underscores."""
 
 import argparse
+import ctypes
 import dataclasses
 import difflib
+import gc
 import os
+import platform
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 from importlib.resources import files
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NoReturn, cast, get_args, get_type_hints
 
+import psutil
+import torch
 import yaml
 from transformers import HfArgumentParser
 
-from sprout_hf.cli.process import tune_process
-from sprout_hf.errors import SproutError, blame
+from sprout_hf.data.arrow import usable_cores
+from sprout_hf.engine.sampler import Sampling
+from sprout_hf.errors import SproutError, as_sprout_error
+from sprout_hf.runs.callbacks import accelerate_launcher
 from sprout_hf.storage import Json
+
+# Keep freed activations for the next step. Handed back to the system, every page would fault in again.
+ALLOCATOR = {"TRIM_THRESHOLD": 1 << 30, "TOP_PAD": 64 << 20, "MMAP_THRESHOLD": 32 << 20}
+_MALLOPT = {"TRIM_THRESHOLD": -1, "TOP_PAD": -2, "MMAP_THRESHOLD": -3}
 
 MAX_CONFIG_VALUES = 10_000
 
@@ -29,6 +42,43 @@ _EXPLAINED = {
     *("lora_r", "lora_alpha", "lora_target_modules", "load_in_8bit", "load_in_4bit", "dtype", "model_revision"),
     *("desirable_weight", "undesirable_weight", "num_generations", "max_completion_length", "temperature"),
 }
+
+
+def tune_process() -> None:
+    """For a process of our own. An application that embeds the package keeps its settings."""
+    if _launcher_chose_one_thread():
+        cores = min(psutil.cpu_count(logical=False) or 1, usable_cores())
+        torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    _freeze_imports()
+    # oneDNN keeps a kernel for each shape, and micro-batches have many. By default they take 400 MB.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
+    if platform.libc_ver()[0] == "glibc":
+        for name, value in ALLOCATOR.items():
+            ctypes.CDLL(None).mallopt(_MALLOPT[name], value)
+
+
+def give_memory_back() -> None:
+    """To the system, after a model has gone."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@cache
+def _freeze_imports() -> None:
+    """Each full collection would walk the libraries' objects, for a quarter of a second."""
+    gc.freeze()
+
+
+def _launcher_chose_one_thread() -> bool:
+    """`accelerate launch` sets OMP_NUM_THREADS=1 where the user set nothing."""
+    if os.environ.get("OMP_NUM_THREADS") != "1" or (launcher := accelerate_launcher()) is None:
+        return False
+    command = " ".join(launcher.cmdline()).replace("-", "_")
+    return "OMP_NUM_THREADS" not in launcher.environ() and "num_cpu_threads_per_process" not in command
 
 
 class Parser(HfArgumentParser):
@@ -110,7 +160,7 @@ class Parser(HfArgumentParser):
         instances = []
         for cls in self.dataclass_types:
             names = [field.name for field in dataclasses.fields(cls) if field.init and hasattr(namespace, field.name)]
-            with blame("bad settings"):
+            with as_sprout_error("bad settings"):
                 values = {name: vars(namespace).pop(name) for name in names}
                 instances.append(cls(**{name: value for name, value in values.items() if name in self.given}))
         return (*instances, namespace)
@@ -181,7 +231,7 @@ def config_path(name: str) -> Path:
 
 
 def read_config(name: str) -> Json:
-    with blame(f"cannot read {name}"):
+    with as_sprout_error(f"cannot read {name}"):
         try:
             text = config_path(name).read_bytes()
             # Counted before it is built: merging aliases into each other takes time of its own.
@@ -210,3 +260,7 @@ def parse_recipe(name: str, description: str | None, argv: Sequence[str], *class
     """A recipe's settings, one for each dataclass. The process is tuned for training on the way."""
     tune_process()
     return Parser(name, description, *classes).parse(argv)[:-1]
+
+
+def greedy_by_default(sampling: Sampling, parser: Parser) -> Sampling:
+    return sampling if parser.given & {"temperature", "top_k", "top_p"} else replace(sampling, temperature=0.0)

@@ -12,9 +12,8 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from sprout_hf.display import SHOW_PROGRESS, printable
 from sprout_hf.errors import SproutError, if_out_of_memory
-from sprout_hf.progress import SHOW_PROGRESS
-from sprout_hf.text import printable
 
 _NOISY_LOGGERS = (
     "transformers",

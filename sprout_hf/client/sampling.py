@@ -6,10 +6,8 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.client.futures import APIFuture, Created, queue_for, returns_future, returns_result
-from sprout_hf.client.hosted import refuse
-from sprout_hf.client.inputs import token_ids
-from sprout_hf.client.types import ModelInput, SampledSequence, SampleResponse, SamplingParams
-from sprout_hf.data.encoding import Document
+from sprout_hf.client.types import ModelInput, SampledSequence, SampleResponse, SamplingParams, refuse, token_ids
+from sprout_hf.data.tokenization import TokenSequence
 from sprout_hf.engine.forward import score
 from sprout_hf.engine.sampler import Sampling, sample
 from sprout_hf.errors import SproutError
@@ -73,7 +71,7 @@ class SamplingClient(Created):
         unscored = max(1, len(ids) - (last or len(ids)))
         if unscored == len(ids):
             return [None]
-        (scores,) = score(self._model, [Document.from_tokens(ids, np.arange(len(ids)) >= unscored)])
+        (scores,) = score(self._model, [TokenSequence.from_tokens(ids, np.arange(len(ids)) >= unscored)])
         return [None] * unscored + scores.tolist()
 
     def _sample(self, ids: np.ndarray, count: int, params: SamplingParams) -> list[SampledSequence]:

@@ -11,14 +11,12 @@ from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.assets import NANO, nano_version
 from sprout_hf.client.futures import APIFuture, finished, in_thread
-from sprout_hf.client.hosted import require_adam
 from sprout_hf.client.sampling import SamplingClient
-from sprout_hf.client.states import Metadata
-from sprout_hf.client.training import TrainingClient
+from sprout_hf.client.training import Metadata, TrainingClient
+from sprout_hf.client.types import require_adam
 from sprout_hf.errors import SproutError
 from sprout_hf.loading.adapters import adapter_config, adding_layers, base_of, untie_head
-from sprout_hf.loading.devices import Placement
-from sprout_hf.loading.models import load_placed, without_peft
+from sprout_hf.loading.models import DeviceOptions, load_on_device, without_peft
 from sprout_hf.loading.names import locate
 from sprout_hf.storage import new_folder_name
 
@@ -45,7 +43,7 @@ class ServiceClient:
             raise SproutError(
                 "this client runs in your process and takes no base_url; for a server, use the tinker package"
             )
-        self._root, self._placement = Path(root).expanduser().resolve(), Placement(device, dtype)  # type: ignore[arg-type]
+        self._root, self._placement = Path(root).expanduser().resolve(), DeviceOptions(device, dtype)  # type: ignore[arg-type]
         labels = {"project_id": project_id, "display_name": display_name}
         self._metadata = {name: value for name, value in labels.items() if value} | dict(user_metadata or {})
 
@@ -75,7 +73,7 @@ class ServiceClient:
             raise SproutError("LoRA needs a rank of at least 1, and one of train_mlp, train_attn and train_unembed")
         if adapter_config(base_model):
             raise SproutError(f"{base_model} is an adapter; continue it with create_training_client_from_state")
-        model, tokenizer = load_placed(base_model, self._placement)
+        model, tokenizer = load_on_device(base_model, self._placement)
         if train_unembed:
             untie_head(without_peft(model))
         parts = {"mlp": train_mlp, "self_attn": train_attn, "lm_head": train_unembed}
@@ -100,7 +98,7 @@ class ServiceClient:
         base = base_of(path, config)
         if base_model and locate(base_model) != base and not (base_model == NANO and nano_version(base)):
             raise SproutError(f"{path} was trained on {config.base_model_name_or_path}, not on {base_model}")
-        model, tokenizer = load_placed(path, self._placement, keep_adapter=True)
+        model, tokenizer = load_on_device(path, self._placement, keep_adapter=True)
         return self._client(cast(PeftModel, model), tokenizer, user_metadata)
 
     def create_training_client_from_state_with_optimizer(
@@ -122,7 +120,7 @@ class ServiceClient:
             raise SproutError("give model_path or base_model")
         config = adapter_config(name)
         return SamplingClient(
-            *load_placed(name, self._placement), str(config.base_model_name_or_path if config else name)
+            *load_on_device(name, self._placement), str(config.base_model_name_or_path if config else name)
         )
 
     create_lora_training_client_async = in_thread(create_lora_training_client)

@@ -1,18 +1,27 @@
-"""What goes into the client and what comes out, under Tinker's names."""
+"""What goes into the client and what comes out, under Tinker's names, and the checks of what a caller sends."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
-from sprout_hf.data.messages import message
+from sprout_hf.data.formats import message
+from sprout_hf.data.tokenization import TokenSequence
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.models import load_encoder
+from sprout_hf.loading.models import load_row_tokenizer
 
-_encoder_of = lru_cache(maxsize=4)(load_encoder)
+logger = logging.getLogger(__name__)
+
+_row_tokenizer_of = lru_cache(maxsize=4)(load_row_tokenizer)
+
+_WITHOUT_EFFECT = {
+    "ttl_seconds": "saved weights stay until you delete them",
+}
 
 
 @dataclass(frozen=True)
@@ -48,8 +57,10 @@ class ModelInput:
     @classmethod
     def from_text(cls, text: str, model_name: str, *, chat: bool = False) -> "ModelInput":
         """The tokens of `text`. With `chat`, it is a user's message, rendered as the recipes render a prompt."""
-        encoder = _encoder_of(str(model_name))
-        return cls.from_ints(encoder.prompt([message("user", text)]) if chat else encoder.plain_prompt(text)[1:])
+        row_tokenizer = _row_tokenizer_of(str(model_name))
+        return cls.from_ints(
+            row_tokenizer.prompt([message("user", text)]) if chat else row_tokenizer.plain_prompt(text)[1:]
+        )
 
     @property
     def length(self) -> int:
@@ -181,3 +192,61 @@ class GetInfoResponse:
     lora_rank: int
     is_lora: bool = True
     model_data: ModelData | None = None
+
+
+def token_ids(values: ArrayLike, vocab_size: int, what: str) -> np.ndarray:
+    ids = np.asarray(values)
+    if ids.ndim != 1 or not len(ids) or ids.dtype.kind not in "iu":
+        raise SproutError(f"{what} must be a flat list of one or more whole numbers")
+    if len(outside := ids[(ids < 0) | (ids >= vocab_size)]):
+        raise SproutError(f"{what} has the id {outside[0]}, outside the vocabulary of {vocab_size}")
+    return ids.astype(np.int64)
+
+
+def read_data(
+    data: Sequence[Datum], names: Sequence[str], vocab_size: int, context: int
+) -> tuple[list[TokenSequence], list[dict[str, torch.Tensor]]]:
+    """Each datum as a document that is scored everywhere, and its loss inputs called `names`."""
+    if not data:
+        raise SproutError("data is empty")
+    sequences, inputs = [], []
+    for index, datum in enumerate(data):
+        ids = token_ids(datum.model_input.to_ints(), vocab_size, f"datum {index}: model_input")
+        if len(ids) > context:
+            raise SproutError(f"datum {index}: model_input has {len(ids)} tokens, beyond the context of {context}")
+        arrays = {}
+        for name in ("target_tokens", *names):
+            if name not in datum.loss_fn_inputs:
+                raise SproutError(f"datum {index}: loss_fn_inputs has no {name!r}")
+            array = arrays[name] = datum.loss_fn_inputs[name].to_numpy()
+            if array.shape != ids.shape:
+                raise SproutError(f"datum {index}: {name} has shape {list(array.shape)}, for {len(ids)} input tokens")
+            if not np.isfinite(array).all():
+                raise SproutError(f"datum {index}: {name} holds NaN or infinity")
+        targets = token_ids(arrays.pop("target_tokens"), vocab_size, f"datum {index}: target_tokens")
+        sequences.append(TokenSequence(ids, targets, np.ones(len(ids), np.float32)))
+        inputs.append({name: torch.tensor(array, dtype=torch.float32) for name, array in arrays.items()})
+    return sequences, inputs
+
+
+def note_unused(**settings: object) -> None:
+    for name, value in settings.items():
+        if value is not None:
+            _note(name)
+
+
+def refuse(**settings: object) -> None:
+    for name, value in settings.items():
+        if value is not None and value != 0:
+            raise SproutError(f"{name} is not supported")
+
+
+def require_adam(optimizer: object) -> None:
+    """Of a config or a step's parameters. Tinker's other optimizers name their `type`."""
+    if (kind := getattr(optimizer, "type", "adamw")) != "adamw":
+        raise SproutError(f"the optimizer {kind} is not supported; use AdamParams")
+
+
+@cache
+def _note(name: str) -> None:
+    logger.warning("Note: %s has no effect: %s.", name, _WITHOUT_EFFECT[name])

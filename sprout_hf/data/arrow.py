@@ -1,37 +1,44 @@
-"""A corpus as `Dataset`s. The rows are read once, and `datasets` tokenizes them, caches that, and keeps it on disk."""
+"""Rows as Arrow: read once into `Dataset`s that `datasets` tokenizes and caches, and written out as files."""
 
+import csv
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import datasets
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import transformers
 from datasets import Dataset, Features, Json, List, Value
 from datasets.arrow_writer import ArrowWriter
 from datasets.fingerprint import Hasher
 from filelock import BaseFileLock, FileLock
 
-from sprout_hf.data.cases import SOURCE
-from sprout_hf.data.records import Note, Row, Unusable
-from sprout_hf.data.splits import Corpus
-from sprout_hf.data.tally import Drop
-from sprout_hf.data.writers import in_chunks
-from sprout_hf.errors import blame
-from sprout_hf.progress import SHOW_PROGRESS
+from sprout_hf.data.corpus import Corpus
+from sprout_hf.data.records import SOURCE, Drop, Note, Number, Row, Unusable, as_text, is_missing
+from sprout_hf.display import SHOW_PROGRESS
+from sprout_hf.errors import as_sprout_error
 from sprout_hf.storage import sha256_of
+
+Item = TypeVar("Item")
+
+SUFFIXES = (".csv", ".jsonl", ".parquet")
+_FORMULA = re.compile(r"(?![+-]?\d*\.?\d+([eE][+-]?\d+)?\Z)(\s*[=+\-@＝＋－＠]|[\t\r])")
+_GROUP_ROWS = 1000
 
 # From a row and a list for notes, to the rows of token columns that it gives and how many of their tokens are trained.
 Tokenize = Callable[[Row, list[Note]], tuple[list[Row], int | None]]
@@ -45,6 +52,77 @@ _PLAIN_MESSAGES = List({"role": Value("string"), "content": Value("string")})
 _FEATURES = {"tools": List(Json()), "documents": List(Json()), "chat_template_kwargs": Json(), "label": Value("bool")}
 _STAGED = Features(split=Value("string"), file=Value("string"), line=Value("int64"), row=Value("large_string"))
 _OUTCOME = {"index": Value("int64"), "trained": Value("int64"), "problem": Value("string"), "notes": Value("string")}
+
+
+def in_chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    rest = iter(items)
+    return iter(lambda: list(islice(rest, size)), [])
+
+
+class TableWriter:
+    """`survey` all rows first, since a header or schema must be known before any is written."""
+
+    def __init__(self, suffix: str) -> None:
+        self.suffix = suffix
+        self.types: dict[str, pa.DataType | None] = {}  # None for a column of mixed values, which becomes text
+        self.guarded = 0  # cells that a spreadsheet would have taken for a formula
+
+    def survey(self, rows: Sequence[Row]) -> None:
+        for name in dict.fromkeys(key for row in rows for key in row):
+            known = self.types.setdefault(name, pa.null())
+            if self.suffix == ".parquet" and known is not None:
+                self.types[name] = _widened(known, [_plain(row.get(name)) for row in rows])
+
+    def write(self, path: Path, rows: Iterable[Row], from_csv: Collection[str] = ()) -> None:
+        """The columns `from_csv` stay as they are, since they already open in a spreadsheet as they do."""
+        if self.suffix == ".parquet":
+            self._write_parquet(path, rows)
+            return
+        # Without the mark, Excel reads a code page.
+        encoding = "utf-8-sig" if self.suffix == ".csv" else "utf-8"
+        with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+            if self.suffix == ".jsonl":
+                file.writelines(f"{as_text(row)}\n" for row in rows)
+                return
+            writer = csv.writer(file)
+            writer.writerow([self._cell(name, name in from_csv) for name in self.types])
+            writer.writerows([self._cell(row.get(name), name in from_csv) for name in self.types] for row in rows)
+
+    def _cell(self, value: object, as_it_is: bool) -> str:
+        if as_it_is or not _FORMULA.match(text := as_text(value)):
+            return as_text(value)
+        self.guarded += 1
+        return f"'{text}"
+
+    def _write_parquet(self, path: Path, rows: Iterable[Row]) -> None:
+        mixed = {name for name, kind in self.types.items() if kind is None or "struct<>" in str(kind)}
+        schema = pa.schema((name, pa.string() if name in mixed else kind) for name, kind in self.types.items())
+
+        def stored(name: str, value: object) -> object:
+            return _plain(as_text(value) if name in mixed and not is_missing(value) else value)
+
+        with pq.ParquetWriter(path, schema) as writer:
+            for chunk in in_chunks(rows, _GROUP_ROWS):
+                columns = {name: [stored(name, row.get(name)) for row in chunk] for name in self.types}
+                writer.write_table(pa.Table.from_pydict(columns, schema))
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Number):
+        return json.loads(value)
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {key: _plain(own) for key, own in value.items()}
+    return [_plain(own) for own in value] if isinstance(value, list) else value
+
+
+def _widened(known: pa.DataType, values: list[object]) -> pa.DataType | None:
+    try:
+        schemas = [pa.schema({"column": kind}) for kind in (known, pa.array(values).type)]
+        return pa.unify_schemas(schemas, promote_options="permissive")[0].type
+    except (pa.ArrowException, OverflowError):
+        return None
 
 
 class Split(NamedTuple):
@@ -105,7 +183,7 @@ def load_splits(
     outcomes = tokenizing.run(staged) if tokenizing and staged.digests else None
     dropped = [] if outcomes is None else _account_for(outcomes, staged.dataset, corpus)
     loaded = {}
-    for split in (split for split in splits if corpus.tallies[split].kept):
+    for split in (split for split in splits if corpus.counts[split].kept):
         tokens = _tokens_of(split, outcomes, list(tokenizing.features)) if tokenizing else ()
         loaded[split] = Split(staged.typed(split, dropped), tokens, staged.digests[split].hexdigest())
     for dataset in (staged.dataset, outcomes):
@@ -167,14 +245,14 @@ def _account_for(outcomes: Dataset, staged: Dataset, corpus: Corpus) -> list[int
     """Add what tokenizing found to the corpus's counts and notes, and return the indices of the refused rows."""
     dropped, places = [], staged.select_columns(["file", "line"])
     for line in _iterate(outcomes.select_columns([*_OUTCOME, "split"])):
-        tally = corpus.tallies[line["split"]]
+        counts = corpus.counts[line["split"]]
         place = places[line["index"]] if line["problem"] or line["notes"] else {}
         if line["problem"]:
             dropped.append(line["index"])
-            tally.kept -= 1
+            counts.kept -= 1
             corpus.drop(Drop(line["split"], place["file"], place["line"], *json.loads(line["problem"])))
         elif line["trained"] is not None:
-            tally.assistant_tokens = (tally.assistant_tokens or 0) + line["trained"]
+            counts.assistant_tokens = (counts.assistant_tokens or 0) + line["trained"]
         if line["notes"]:
             corpus.notes.add(place["file"], place["line"], [Note(*note) for note in json.loads(line["notes"])])
     return dropped
@@ -202,7 +280,7 @@ def write_dataset(rows: Iterable[Row], features: Features, path: Path | None = N
 def write_tables(tables: Iterable[pa.Table], features: Features, path: Path) -> Dataset:
     with ArrowWriter(features=features, path=str(path)) as writer:
         for table in tables:
-            with blame(f"cannot keep the rows in {tempfile.gettempdir()}; set TMPDIR"):
+            with as_sprout_error(f"cannot keep the rows in {tempfile.gettempdir()}; set TMPDIR"):
                 writer.write_table(table)
         writer.finalize()
     return Dataset.from_file(str(path))

@@ -1,4 +1,4 @@
-"""What a chat template makes of a conversation: the prompt that inference uses, and the answer that follows it."""
+"""What a chat template makes of a conversation: its prompt, its trained answers, and what it leaves out."""
 
 import inspect
 import json
@@ -11,8 +11,8 @@ from itertools import accumulate, pairwise, takewhile
 
 from transformers import PreTrainedTokenizerBase
 
-from sprout_hf.data.messages import REASONING, message
-from sprout_hf.data.records import Message, Row, Unusable
+from sprout_hf.data.formats import REASONING, message
+from sprout_hf.data.records import Message, Note, Row, Unusable
 from sprout_hf.errors import SproutError, first_line
 
 MAX_ANSWERS = 256  # in one conversation, where each must be rendered after all that came before it
@@ -229,3 +229,48 @@ def dated(template: str, date: datetime) -> str:
 
 def _only_rearranged(content: str, answer: str) -> bool:
     return "</think>" in content and "</think>" in answer and not missing_lines(content, answer)
+
+
+def omissions(chat: ChatFormat, messages: list[Message], row: Row, text: str) -> Iterator[Note]:
+    """A row whose tool calls or their results are left out makes no sense, so that is `Unusable`."""
+    for turn in messages:
+        content = turn["content"]
+        if content.strip() not in text and json.dumps(content, ensure_ascii=False)[1:-1] not in text:
+            removed = missing_lines(content, text)
+            if removed and turn["role"] == "tool":
+                _require_use(chat, messages, row, turn, {"content": ""}, "a tool's result")
+            elif removed:
+                yield Note(f"the chat template removes text of the {turn['role']}", _shortened(" ".join(removed)))
+        if len(turn) == 2:
+            continue
+        if calls := turn.get("tool_calls"):
+            renamed = [call | {"function": call["function"] | {"name": "_"}} for call in calls]
+            _require_use(chat, messages, row, turn, {"tool_calls": renamed}, "tool calls")
+        if removed := missing_lines(reasoning_of(turn), text):
+            whose = "the last answer" if turn is messages[-1] else "an earlier answer"
+            yield Note(f"the chat template leaves out the reasoning of {whose}", _shortened(" ".join(removed)))
+        if turn["role"] != "tool" and turn.get("name", "") not in text:
+            yield Note("the chat template has no use for a message's name", _shortened(turn["name"]))
+    for name in ("tools", "documents"):
+        if row.get(name) and _rendered(chat, messages, row | {name: None}) == _rendered(chat, messages, row):
+            yield Note(f"the chat template has no use for {name}")
+    for name in row.get("chat_template_kwargs") or ():
+        if not re.search(rf"\b{re.escape(name)}\b", str(chat.tokenizer.chat_template)):
+            yield Note(f"the chat template has no use for {name!r} in chat_template_kwargs")
+
+
+def _require_use(chat: ChatFormat, messages: list[Message], row: Row, turn: Message, change: Row, what: str) -> None:
+    changed = [own | change if own is turn else own for own in messages]
+    if _rendered(chat, changed, row) == _rendered(chat, messages, row):
+        raise Unusable(f"the chat template of {chat.tokenizer.name_or_path} leaves out {what}", "tool_calls")
+
+
+def _rendered(chat: ChatFormat, messages: list[Message], row: Row) -> str | None:
+    try:
+        return chat.render(messages, row)
+    except Unusable:
+        return None
+
+
+def _shortened(text: str, most: int = 120) -> str:
+    return repr(text if len(text) <= most else text[:most] + "...")

@@ -1,16 +1,21 @@
-"""Which part of the data is held out, where it has no validation split of its own."""
+"""Rows by their prompt: which are held out for validation, and which prompts have conflicting answers."""
 
 import hashlib
 import json
 import math
+import random
 import re
 from collections import Counter
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from itertools import islice
+from typing import TypeVar
 
-from sprout_hf.data.records import Row
+from sprout_hf.data.records import Record, Row
 from sprout_hf.errors import SproutError
+from sprout_hf.storage import Json
+
+Item = TypeVar("Item")
 
 HEAD_ROWS = 20_000  # looked at to size the validation split
 _FEWEST_ROWS = 20
@@ -20,6 +25,19 @@ _LONG_TEXT = 5_000  # characters
 _SHARES = {500: 0.2, 1000: 0.1, 2000: 0.05, 5000: 0.02}
 _LEAST_SHARE = 0.01
 _COMMON_SHARE, _FEWEST_USES = 0.05, 10  # of the prompts, that an opening must start to say little about a row
+
+CONFLICTS_FILE = "conflicts.jsonl"
+
+
+def seeded_sample(items: Iterable[Item], count: int, seed: int = 0) -> list[Item]:
+    """Draw `count` items evenly from a stream of any length, and return them in their own order."""
+    rng, reservoir = random.Random(seed), list[tuple[int, Item]]()
+    for index, item in enumerate(items):
+        if index < count:
+            reservoir.append((index, item))
+        elif (slot := rng.randrange(index + 1)) < count:
+            reservoir[slot] = index, item
+    return [item for _, item in sorted(reservoir, key=lambda entry: entry[0])]
 
 
 @dataclass(frozen=True)
@@ -117,3 +135,44 @@ def _loose_hash(texts: list[str]) -> int:
 
 def text_hash(text: str, salt: bytes = b"") -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8, salt=salt).digest(), "big")
+
+
+def prompt_and_answer(row: Row) -> tuple[int, int]:
+    """Hash what a row asks and what it answers. An unpaired preference asks about its completion, too."""
+    answer = "label" if "label" in row else "completion"
+    asked = {name: value for name, value in row.items() if name != answer}
+    return text_hash(json.dumps(asked)), text_hash(json.dumps(row[answer]))
+
+
+class Conflicts:
+    """Only hashes are kept while the data is read. The text of the few conflicts is fetched afterwards."""
+
+    def __init__(self) -> None:
+        self.prompts: set[int] = set()
+        self._first_answers: dict[int, int] = {}
+
+    def add(self, prompt: int, answer: int) -> None:
+        if self._first_answers.setdefault(prompt, answer) != answer:
+            self.prompts.add(prompt)
+
+    def describe(self, rows: Iterable[tuple[Record, Row]]) -> list[Json]:
+        """List each conflicting prompt with its answers, how many rows give each, and where the first of those is."""
+        found: dict[int, tuple[str, dict[int, Json]]] = {}
+        for record, row in rows if self.prompts else ():
+            if "completion" in row and (hashes := prompt_and_answer(row))[0] in self.prompts:
+                _, answers = found.setdefault(hashes[0], (row["prompt"][-1]["content"], {}))
+                last = row["completion"][-1]
+                answer = row.get("label", last.get("tool_calls") or last["content"])
+                first = {"answer": answer, "rows": 0, "file": record.file, "line": record.line}
+                answers.setdefault(hashes[1], first)["rows"] += 1
+        return [{"prompt": prompt, "answers": list(answers.values())} for prompt, answers in found.values()]
+
+
+def summarise_conflicts(conflicts: list[Json]) -> str:
+    one, other, *_ = conflicts[0]["answers"]
+    second = f"line {other['line']}" if one["file"] == other["file"] else f"{other['file']}, line {other['line']}"
+    count = "1 prompt has" if len(conflicts) == 1 else f"{len(conflicts):,} prompts have"
+    return (
+        f"{count} conflicting answers (first: {one['file']}, line {one['line']} against {second}); "
+        f"{CONFLICTS_FILE} in the output folder lists them"
+    )

@@ -1,18 +1,31 @@
-"""Which shape a file has, told from a sample of its rows, and what the user should write where that is unclear."""
+"""What a file holds, told from a sample of its rows: its dataset format, and the kind of its answers."""
 
+import json
 import re
 import shlex
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import fmean
+from typing import Literal, Self
 
-from sprout_hf.data import shapes
-from sprout_hf.data.messages import ROLES
-from sprout_hf.data.records import Row, Unusable, normal_key
-from sprout_hf.data.shapes import ANSWERS, PROMPTS, TEMPLATE_COLUMNS, Kind, Purpose, Shape
-from sprout_hf.data.stories import STORY_COLUMNS, STORY_SHAPES
-from sprout_hf.data.values import Fields, Number, as_flag, as_text, is_blank, is_missing
+from sprout_hf.data.formats import (
+    ANSWERS,
+    CONVERSATIONS,
+    DATASET_FORMATS,
+    MEDIA_COLUMNS,
+    PROMPTS,
+    ROLES,
+    SYSTEMS,
+    TEMPLATE_COLUMNS,
+    TEXT,
+    DatasetFormat,
+    Kind,
+    Purpose,
+)
+from sprout_hf.data.records import Fields, Number, Row, Unusable, as_flag, as_text, is_blank, is_missing, normal_key
+from sprout_hf.data.stories import STORY_COLUMNS, STORY_FORMATS
 from sprout_hf.errors import SproutError
 
 _KINDS: dict[Purpose, tuple[Kind, ...]] = {
@@ -36,13 +49,13 @@ _NAMES = (
     *_MAIN_NAMES,
     "history",
     "reasoning",
-    *shapes.CONVERSATIONS,
+    *CONVERSATIONS,
     *PROMPTS,
     *ANSWERS,
-    *shapes.SYSTEMS,
+    *SYSTEMS,
     *TEMPLATE_COLUMNS,
 )
-_ALWAYS_READ = (*TEMPLATE_COLUMNS, "functions", *shapes.MEDIA_COLUMNS)
+_ALWAYS_READ = (*TEMPLATE_COLUMNS, "functions", *MEDIA_COLUMNS)
 _ANSWERS_TO_A_TEXT = (*ANSWERS, "summary", "highlights", "translation")
 _PASSAGES = ("text", "story", "article", "document", "paragraph")
 _LABELS = ("label", "labels", "category", "class", "intent")
@@ -50,6 +63,11 @@ _METADATA = re.compile(
     r"^unnamed|(^|_)(ids?|idx|index|uuid|hash|url|path|file|filename|source|dump|date|time|timestamp|meta|metadata"
     r"|title|author|licen[cs]e|length|count|split)$"
 )
+
+_MOST_LABELS = 1000
+_FEW_LABELS = 10
+_LONGEST_LABEL = 60
+_MOST_KEYS = 30
 
 
 class Columns:
@@ -83,20 +101,20 @@ class Columns:
 class Reading:
     """How the records of one file become rows."""
 
-    shape: Shape
+    dataset_format: DatasetFormat
     columns: Columns
     labelled: bool  # its answers are unpaired preferences
     sample: list[Row]  # the records that it was recognised from
 
     @property
     def name(self) -> str:
-        return f"unpaired preferences ({self.shape.name})" if self.labelled else self.shape.name
+        return f"unpaired preferences ({self.dataset_format.name})" if self.labelled else self.dataset_format.name
 
     def convert(self, record: Row, unused: set[str]) -> Row:
         ours, others = self.columns.rename(record)
         fields = Fields(ours, unused)
-        row = self.shape.convert(fields)
-        if self.shape.kind == "supervised" and (self.labelled or "label" in fields.left):
+        row = self.dataset_format.convert(fields)
+        if self.dataset_format.kind == "supervised" and (self.labelled or "label" in fields.left):
             if (label := as_flag(fields.left.get("label"), bits=self.labelled)) is not None:
                 row["label"] = label
                 fields.take("label")
@@ -126,7 +144,7 @@ def recognise(
     if not columns.mapping:
         _refuse_loose_messages(name, rows)
 
-    fitting = _fitting(rows, [*shapes.SHAPES, *STORY_SHAPES], purpose)
+    fitting = _fitting(rows, [*DATASET_FORMATS, *STORY_FORMATS], purpose)
     if not fitting and len(found) == 1 and found[0] in PROMPTS:
         raise SproutError(f"{name} has prompts and no answers: its only key is {keys}")
     if not fitting:
@@ -135,16 +153,18 @@ def recognise(
             purpose, flag
         )
         raise SproutError(f"{name}: no usable shape has the keys {keys}; name the columns with --columns {flag}")
-    best, *rivals = [shape for shape in fitting if shape.rank == fitting[0].rank]
-    if best.kind != "preference" and (chosen := [shape for shape in fitting if "chosen" in shape.keys]):
+    best, *rivals = [dataset_format for dataset_format in fitting if dataset_format.rank == fitting[0].rank]
+    if best.kind != "preference" and (
+        chosen := [dataset_format for dataset_format in fitting if "chosen" in dataset_format.keys]
+    ):
         # In a preference file, messages may be the prompt alone.
         best, rivals = next((own for own in fitting if "output" in own.keys and own.rank < 3), chosen[0]), []
     if purpose != "text" and not columns.mapping:
         _refuse_lost_answer(name, rows, best)
     if for_reward:  # it gets every candidate for the answer
-        rivals = [shape for shape in rivals if shape.keys[0] != best.keys[0]]
+        rivals = [dataset_format for dataset_format in rivals if dataset_format.keys[0] != best.keys[0]]
     if rivals:
-        flags = [_flag(_naming(shape, found)) for shape in (best, rivals[0])]
+        flags = [_flag(_naming(dataset_format, found)) for dataset_format in (best, rivals[0])]
         raise SproutError(
             f"{name}: the keys {keys} fit both {best.name} and {rivals[0].name}; "
             f"choose with --columns {flags[0]} or --columns {flags[1]}"
@@ -162,12 +182,12 @@ def recognise(
 
 def refuse_lost_label(name: str, reading: Reading) -> None:
     """Beside a text, any column but metadata may be its label, and training on the text alone would lose that."""
-    if reading.shape.kind != "text" or reading.columns.mapping:
+    if reading.dataset_format.kind != "text" or reading.columns.mapping:
         return
     filled = {
         key: None for row in reading.sample for key, cell in row.items() if not (is_missing(cell) or is_blank(cell))
     }
-    (text,) = reading.shape.keys
+    (text,) = reading.dataset_format.keys
     if others := [key for key in filled if key not in (text, *STORY_COLUMNS) and not _is_metadata(key)]:
         label = next((key for key in others if key in _LABELS), others[-1])
         raise SproutError(
@@ -180,11 +200,11 @@ def _is_metadata(column: str) -> bool:
     return bool(_METADATA.search(column)) and not set(column.split("_")) & {*_LABELS, "tag", "target"}
 
 
-def _fitting(rows: Sequence[Row], known: Sequence[Shape], purpose: Purpose) -> list[Shape]:
+def _fitting(rows: Sequence[Row], known: Sequence[DatasetFormat], purpose: Purpose) -> list[DatasetFormat]:
     """The shapes that at least half as many rows have as the commonest, best first."""
     keys = set().union(*rows)
     possible = [own for own in known if own.kind in _KINDS[purpose] and keys.issuperset(own.keys)]
-    if purpose == "text" and shapes.TEXT in possible:  # then no text is taken for a transcript
+    if purpose == "text" and TEXT in possible:  # then no text is taken for a transcript
         possible = [own for own in possible if own.rank < 3 or own.kind == "text"]
     counts = Counter(own for own in possible for row in rows if row.keys() >= set(own.keys) and own.holds(row))
     most = max(counts.values(), default=0)
@@ -202,18 +222,18 @@ def _refuse_loose_messages(name: str, rows: Sequence[Row]) -> None:
         raise SproutError(f"{name} has one message in each row; group each conversation into one row of messages")
 
 
-def _refuse_lost_answer(name: str, rows: Sequence[Row], shape: Shape) -> None:
+def _refuse_lost_answer(name: str, rows: Sequence[Row], dataset_format: DatasetFormat) -> None:
     """A text would be trained without the answer to it, or a question without the passage that it is about."""
     filled = {key for row in rows for key, value in row.items() if not is_blank(value)}
     question = next((key for key in PROMPTS if key in filled), None)
-    if shape.kind == "text":
-        (passage,), own_fields = shape.keys, set(STORY_COLUMNS) if shape is not shapes.TEXT else set()
+    if dataset_format.kind == "text":
+        (passage,), own_fields = dataset_format.keys, set(STORY_COLUMNS) if dataset_format is not TEXT else set()
         answer = next((key for key in _ANSWERS_TO_A_TEXT if key in filled - own_fields), None)
         if answer is None:
             return
         lost = answer
-    elif shape.kind == "supervised" and len(shape.keys) == 2 and shape.rank > 2:
-        question, answer = shape.keys
+    elif dataset_format.kind == "supervised" and len(dataset_format.keys) == 2 and dataset_format.rank > 2:
+        question, answer = dataset_format.keys
         # A text that repeats the question is only the same row again, in some template.
         passages = [
             key
@@ -226,21 +246,23 @@ def _refuse_lost_answer(name: str, rows: Sequence[Row], shape: Shape) -> None:
     else:
         return
     naming = {"prompt": question, "context": passage} if question else {"prompt": passage}
-    other = {passage: passage} if shape.kind == "text" else _naming(shape, filled)
+    other = {passage: passage} if dataset_format.kind == "text" else _naming(dataset_format, filled)
     raise SproutError(
         f"{name} has the columns {', '.join(filter(None, (passage, question, answer)))}, and {lost} would be lost; "
         f"pass --columns {_flag(naming | {'completion': answer})}, or to leave it out, --columns {_flag(other)}"
     )
 
 
-def _naming(shape: Shape, found: Collection[str]) -> dict[str, str]:
-    """The `--columns` that reads all that `shape` would."""
-    if len(shape.keys) == 1:
-        naming = {key: key for key in shape.keys}
+def _naming(dataset_format: DatasetFormat, found: Collection[str]) -> dict[str, str]:
+    """The `--columns` that reads all that `dataset_format` would."""
+    if len(dataset_format.keys) == 1:
+        naming = {key: key for key in dataset_format.keys}
     else:
-        naming = dict(zip(("prompt", "completion"), shape.keys, strict=True))
-        naming |= {key: key for key in ("input", "context", "history") if key in found and key not in shape.keys}
-    system = next((key for key in shapes.SYSTEMS if key in found), None)
+        naming = dict(zip(("prompt", "completion"), dataset_format.keys, strict=True))
+        naming |= {
+            key: key for key in ("input", "context", "history") if key in found and key not in dataset_format.keys
+        }
+    system = next((key for key in SYSTEMS if key in found), None)
     return naming | {"system": system} if system else naming
 
 
@@ -269,3 +291,67 @@ def guess_prompt_column(cells: Mapping[str, Sequence[object]]) -> str:
 
 def _flag(naming: Mapping[str, str]) -> str:
     return shlex.quote(",".join(f"{ours}={theirs}" for ours, theirs in naming.items()))
+
+
+def without_thought(answer: str) -> str:
+    return answer.rpartition("</think>")[2].strip()
+
+
+def answer_of(row: Row) -> str | None:
+    turns = row.get("completion") or row.get("chosen")
+    return without_thought(turns[-1]["content"]) or None if turns else None
+
+
+def as_json(text: str) -> dict | list | None:
+    """An object or an array, with nothing around it."""
+
+    def refuse(constant: str) -> None:
+        raise ValueError(constant)
+
+    try:
+        value = json.loads(text, parse_constant=refuse)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict | list) else None
+
+
+def _loosely(text: str) -> str:
+    return " ".join(text.casefold().split()).removesuffix(".").strip("\"'*` ")
+
+
+@dataclass(frozen=True)
+class AnswerKind:
+    name: Literal["labels", "json", "text"] = "text"
+    labels: list[str] = field(default_factory=list)
+    keys: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, answers: Iterable[str]) -> Self:
+        """Read the kind from all of a file's answers, in one pass that holds no more than the labels."""
+        total, structures, keys, counts, short = 0, 0, dict[str, None](), Counter[str](), True
+        for answer in answers:
+            total += 1
+            if (value := as_json(answer)) is not None:
+                structures += 1
+                keys |= dict.fromkeys(value) if isinstance(value, dict) and len(keys) <= _MOST_KEYS else {}
+            short = short and len(answer) <= _LONGEST_LABEL and "\n" not in answer and len(counts) <= _MOST_LABELS
+            counts.update([answer] if short else [])
+        if 2 * structures > total:
+            return cls("json", keys=list(keys) if len(keys) <= _MOST_KEYS else [])
+        # A handful of rows can hardly repeat each label.
+        few = len(counts) <= _FEW_LABELS and len(counts) < total and all(len(own.split()) <= 3 for own in counts)
+        return (
+            cls("labels", sorted(counts)) if short and len(counts) > 1 and (few or 2 * len(counts) <= total) else cls()
+        )
+
+    def label_of(self, text: str) -> str | None:
+        """The label that a prediction means. Case, quotes and a full stop count only if labels differ by them."""
+        alike = self._by_loose_form.get(_loosely(text), [])
+        return text if text in alike else alike[0] if len(alike) == 1 and _loosely(text) else None
+
+    @cached_property
+    def _by_loose_form(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for label in self.labels:
+            found[_loosely(label)].append(label)
+        return found

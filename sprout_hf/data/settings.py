@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import ClassVar, Literal, Self
 
-from sprout_hf.errors import SproutError, blame
+from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.options import option
-from sprout_hf.stories.derive import WORDS_PER_STORY
 
+WORDS_PER_STORY = 3
 # Raised whenever the reader makes other rows of the same file. A run records it, and reads its data so when it resumes.
 READER_VERSION = 2
 RECORDED_OPTIONS = ("keep_duplicates", "split_by", "reader_version")
@@ -23,7 +23,7 @@ class FileOptions:
     def __post_init__(self) -> None:
         if self.quoting not in (None, "standard", "none"):
             raise SproutError(f"--quoting is standard or none, not {self.quoting}")
-        with blame("--encoding"):
+        with as_sprout_error("--encoding"):
             "".encode(self.encoding or "utf-8")
 
     def require_use(self, applying: Collection[str]) -> None:

@@ -1,23 +1,54 @@
-"""Turn a name (file, folder or Hub id) into sources of records, sorted into training and validation."""
+"""Turn a name (a file, a folder or a Hub id) into sources of records, sorted into training and validation."""
 
+import codecs
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import datasets
+from datasets import Dataset
 from huggingface_hub import DatasetCard, hf_hub_download
 
-from sprout_hf.data.conflicts import CONFLICTS_FILE
-from sprout_hf.data.files import MARKDOWN, SUFFIXES, Source, dataset_source, file_source, suffix_of
+from sprout_hf.data.formats import transcript_messages
+from sprout_hf.data.holdout import CONFLICTS_FILE
+from sprout_hf.data.records import Entry, Note, Record, Row, as_row
 from sprout_hf.data.settings import DataOptions
-from sprout_hf.data.split_names import are_defaults, choose_splits
-from sprout_hf.errors import SproutError, blame
-from sprout_hf.overriding import overriding
+from sprout_hf.data.stories import read_stories
+from sprout_hf.data.tables import (
+    ARROW_SUFFIXES,
+    WORKBOOK_SUFFIXES,
+    filled_sheets,
+    find_dialect,
+    read_arrow,
+    read_cells,
+    read_rows,
+    read_sheet,
+    rows_of,
+)
+from sprout_hf.data.text_files import (
+    SEPARATOR,
+    TextFile,
+    encoding_of,
+    open_bytes,
+    open_text,
+    read_documents,
+    read_json_records,
+)
+from sprout_hf.errors import SproutError, as_sprout_error
+from sprout_hf.isolation import overriding
 from sprout_hf.storage import read_json
+
+_JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+MARKDOWN = (".md", ".markdown")
+SUFFIXES = (*_JSON, *_TABLES, ".txt", *MARKDOWN, *ARROW_SUFFIXES, *WORKBOOK_SUFFIXES)
+
+_TRLS_NAMES = {"train": "train", "validation": "test"}
+_WORDS = {"train": "train(?:ing)?", "validation": "val|valid|validation|dev|eval", "test": "test"}
+_PATTERNS = {use: re.compile(rf"(?<![a-z])(?:{words})(?![a-z])", re.I) for use, words in _WORDS.items()}
 
 STATS_FILE, DROPPED_FILE = "stats.json", "dropped.jsonl"
 SPLITS = ("validation", "train")  # in the order of reading: a row in both stays in validation
@@ -34,6 +65,177 @@ _PINNED = {
     "roneneldan/TinyStories": ("f54c09fd23315a6f9c86f9dc80f725de7d8f9c64", {"train": "TinyStoriesV2-GPT4-train.txt"}),
 }
 _SHARD = re.compile(r"-\d+(-of-\d+.*)?$")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    read: Callable[[Collection[str]], Iterator[Record]]  # takes the column names that mark a table's header
+    size: int = 1
+    path: Path | None = None
+    settings: tuple[str, ...] = ()  # those of `DataOptions` for particular files that apply to this one
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def dataset_source(rows: Dataset, name: str, path: Path | None = None) -> Source:
+    def read(known_columns: Collection[str]) -> Iterator[Record]:
+        stored = rows.format["type"] != "custom"  # else a transform makes the rows
+        tables = rows.with_format("arrow", rows.format["columns"]).iter(1000)
+        return _numbered(name, rows_of(tables) if stored else iter(rows), len(rows))
+
+    return Source(name, read, max(rows.data.nbytes, 1), path)
+
+
+def memory_source(rows: Collection[Row], name: str = "the given rows") -> Source:
+    if isinstance(rows, Dataset):
+        return dataset_source(rows, name)
+    return Source(name, lambda known_columns: _numbered(name, iter(rows), len(rows)))
+
+
+def _numbered(name: str, rows: Iterator[object], count: int) -> Iterator[Record]:
+    return (Record(name, number, as_row(row), number / count) for number, row in enumerate(rows, 1))
+
+
+def file_source(path: Path, options: DataOptions) -> Source:
+    size = max(path.stat().st_size, 1)
+    with as_sprout_error(f"cannot read {path}"), open_bytes(path) as (_, content):
+        start = content.read(4)
+        if start == b"PAR1" or suffix_of(path) in ARROW_SUFFIXES:
+            return Source(str(path), partial(_read_arrow, path), size, path)
+        if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+            if suffix_of(path) == ".zip":
+                raise SproutError(f"{path} is an archive; unpack it first")
+            sheet = _choose_sheet(path, options)
+            return Source(f"{path}[{sheet}]", partial(_read_sheet, path, sheet, options), size, path, ("sheet",))
+    encoding = cache(partial(_encoding, path, options))
+    settings = ("encoding",) if suffix_of(path) in (*_JSON, *MARKDOWN) else ("encoding", "quoting")
+    return Source(str(path), partial(_read_text, path, options, encoding), size, path, settings)
+
+
+def _encoding(path: Path, options: DataOptions) -> str:
+    if (
+        options.encoding and options.from_other_file
+    ):  # the flag was meant for the main file, and Unicode is unmistakable
+        with suppress(SproutError):
+            if (detected := codecs.lookup(encoding_of(path)).name).startswith("utf"):
+                return detected
+    return codecs.lookup(options.encoding or encoding_of(path)).name
+
+
+def _read_arrow(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
+    with as_sprout_error(f"cannot read {path}"), open_bytes(path) as (raw, content):
+        (count, rows), size = read_arrow(content), path.stat().st_size
+        for number, row in enumerate(rows, 1):
+            yield Record(str(path), number, as_row(row), number / count if count else raw.tell() / size)
+
+
+def _choose_sheet(path: Path, options: DataOptions) -> str:
+    sheets = filled_sheets(path)
+    wanted = None if options.from_other_file and len(sheets) == 1 else options.sheet
+    matching = [name for name in sheets if wanted is None or name.casefold() == wanted.casefold()]
+    if not sheets:
+        raise SproutError(f"{path} is empty")
+    if len(matching) != 1:
+        found = f"the sheets {', '.join(map(repr, sheets))}" + (f", and not {wanted!r}" if wanted else "")
+        raise SproutError(f"{path} has {found}; choose one with --sheet")
+    return matching[0]
+
+
+def _read_sheet(path: Path, sheet: str, options: DataOptions, known_columns: Collection[str]) -> Iterator[Record]:
+    name = f"{path}[{sheet}]"
+    with as_sprout_error(f"cannot read {name}"):
+        count, rows = read_sheet(path, sheet, options.reader_version > 1, rounds=not options.for_predictions)
+        for line, value in read_rows(name, rows, known_columns, options.for_predictions):
+            yield Record(name, line, value, line / count)
+
+
+def _read_text(
+    path: Path, options: DataOptions, encoding: Callable[[], str], known_columns: Collection[str]
+) -> Iterator[Record]:
+    name = str(path)
+    with as_sprout_error(f"cannot read {path}"), open_text(path, encoding()) as file:
+        if not options.encoding and not encoding().startswith(("utf", "ascii")):
+            words = re.findall(r"\S{0,20}[^\0-\x7f]\S{0,20}", file.peek(1 << 15))[:3]
+            note = Note(f"its encoding looks like {encoding()}, and --encoding names another", " ".join(words))
+            yield Record(name, 1, note)
+        for line, value in _read_entries(file, options, known_columns):
+            yield Record(name, line, value, file.progress)
+
+
+def _read_entries(file: TextFile, options: DataOptions, known_columns: Collection[str]) -> Iterator[Entry]:
+    suffix, start = suffix_of(file.path), file.peek()
+    if suffix in _JSON or re.match(r'\s*\[?\s*\{\s*"', start):
+        return read_json_records(file)
+    if suffix in MARKDOWN or transcript_messages(start.partition(SEPARATOR)[0]):
+        return ((line, {"text": text}) for line, text in read_documents(file))
+    if suffix in _TABLES or SEPARATOR not in start:
+        dialect = find_dialect(file, known_columns)
+        # Spreadsheets also save tables as .txt.
+        named = dialect.known_names > 1 or (options.columns and dialect.known_names)
+        if suffix in _TABLES or named:
+            cells = read_cells(file, dialect, options.quoting, reads_stray_quotes=options.reader_version > 1)
+            return read_rows(str(file.path), cells, known_columns, options.for_predictions)
+    return _read_prompts(file) if options.for_predictions else read_stories(file)
+
+
+def _read_prompts(file: TextFile) -> Iterator[Entry]:
+    if SEPARATOR in file.peek():
+        yield from ((line, {"text": text}) for line, text in read_documents(file))
+        return
+    last = 0
+    for number, line in enumerate(file.lines(), 1):
+        if line.strip():  # blank lines before it keep their places, and those at the end of the file are no rows
+            yield from ((blank, {"text": ""}) for blank in range(last + 1, number))
+            yield (last := number), {"text": line.rstrip("\n")}
+
+
+def use_of(name: str) -> str | None:
+    """`train`, `validation` or `test`, if the name says so."""
+    return next((use for use, pattern in _PATTERNS.items() if pattern.search(name)), None)
+
+
+def _variant(name: str) -> str:
+    """`sft` for `data/train_sft-00000`. Parts that differ only in their numbers have the same one."""
+    last = name.rpartition("/")[2]
+    found = next(filter(None, (pattern.match(last) for pattern in _PATTERNS.values())), None)
+    words = re.findall(r"[^\W\d_]+", last[found.end() :].lower()) if found else []
+    return "_".join(word for word in words if word not in ("part", "shard", "chunk", "of"))
+
+
+def choose_splits(
+    data: str, found: Collection[str], named: Mapping[str, str], others_train: bool
+) -> dict[str, list[str]]:
+    """The names in `found` for each split. The user's `named` may join several with `+`, as in `datasets`."""
+    chosen = {}
+    for split, given in named.items():
+        parts = {name: [own for own in found if name in (own, *own.split("/"))] for name in given.split("+")}
+        if all(parts.values()):
+            chosen[split] = list(dict.fromkeys(own for matches in parts.values() for own in matches))
+        elif given != _TRLS_NAMES[split]:  # TRL's defaults stand in many configs, so those may be absent
+            missing = next(name for name, matches in parts.items() if not matches)
+            raise SproutError(f"{data} has no split {missing!r}" + (f", only: {', '.join(found)}" if found else ""))
+
+    free = [name for name in found if not any(name in own for own in chosen.values())]
+    uses = {use: [name for name in free if (use_of(name) or others_train * "train") == use] for use in _WORDS}
+    for split, names in (("train", uses["train"]), ("validation", uses["validation"] or uses["test"])):
+        if split in chosen:
+            continue
+        if split == "validation":  # `test_sft` goes with `train_sft`
+            names = [name for name in names if _variant(name) in map(_variant, chosen["train"])] or names
+        if len(set(map(_variant, names))) > 1:
+            raise SproutError(
+                f"{data} has several such splits ({', '.join(names)}); "
+                f"choose with --dataset_{_TRLS_NAMES[split]}_split NAME, or join them with NAME+NAME"
+            )
+        chosen[split] = names
+    return chosen
+
+
+def are_defaults(named: Mapping[str, str]) -> bool:
+    return all(name in (split, _TRLS_NAMES[split]) for split, name in named.items())
 
 
 @dataclass
@@ -66,7 +268,7 @@ def find_sources(name: str, options: DataOptions, splits: Collection[str] = SPLI
         return Sources(train=[file_source(path, options)])
     if not looks_like_hub_id(name):
         raise SproutError(f"{name}: no such file or folder")
-    with blame(f"{name} is no local path, and the Hub did not give it"):
+    with as_sprout_error(f"{name} is no local path, and the Hub did not give it"):
         return _hub_sources(name, options, splits)
 
 
@@ -79,14 +281,14 @@ def _refuse_config(name: str | Path, options: DataOptions, known: Collection[str
 def _folder_sources(folder: Path, options: DataOptions) -> Sources:
     config = options.dataset_config
     if len(_configs_in_card(folder)) > 1:
-        with blame(f"cannot load {folder}"):
+        with as_sprout_error(f"cannot load {folder}"):
             return _load_dataset(str(folder), options)
     if config and (folder / config).is_dir():
         folder = folder / config
     else:
         _refuse_config(folder, options, sorted(path.name for path in folder.iterdir() if path.is_dir()))
     if (folder / "dataset_dict.json").is_file() or ((folder / "state.json").is_file() and any(folder.glob("*.arrow"))):
-        with blame(f"cannot load {folder}"):
+        with as_sprout_error(f"cannot load {folder}"):
             saved = datasets.load_from_disk(str(folder)).with_format(None)
         return _dataset_sources(str(folder), saved if isinstance(saved, dict) else {"train": saved}, options, folder)
 
@@ -117,7 +319,7 @@ def _folder_sources(folder: Path, options: DataOptions) -> Sources:
 def _configs_in_card(folder: Path) -> list[str]:
     if not (card := folder / "README.md").is_file() or not card.read_bytes().startswith(b"---"):
         return []
-    with blame(f"cannot read {card}"):
+    with as_sprout_error(f"cannot read {card}"):
         return [config["config_name"] for config in DatasetCard.load(card).data.get("configs") or []]
 
 

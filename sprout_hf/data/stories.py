@@ -1,19 +1,53 @@
-"""Stories as a step before training: their files and columns are read, and plain ones get instructions."""
+"""Stories as a step before training: text goes in, and instructions, token weights and scores come out."""
 
+import math
+import random
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 
-from sprout_hf.data.messages import as_content, check_exchange, message
-from sprout_hf.data.readers.documents import ANYWHERE, SEPARATOR, read_documents
-from sprout_hf.data.readers.textfile import TextFile
-from sprout_hf.data.records import Entry, Row, Unusable
-from sprout_hf.data.settings import DERIVING_OPTIONS, DataOptions
-from sprout_hf.data.shapes import TEXT, Purpose, Shape, read_prompt
-from sprout_hf.data.values import Fields, as_text
+import numpy as np
+
+from sprout_hf.data.formats import TEXT, DatasetFormat, Purpose, as_content, check_exchange, message, read_prompt
+from sprout_hf.data.records import Entry, Fields, Row, Unusable, as_text
+from sprout_hf.data.settings import DERIVING_OPTIONS, WORDS_PER_STORY, DataOptions
+from sprout_hf.data.text_files import ANYWHERE, SEPARATOR, TextFile, read_documents
 from sprout_hf.errors import SproutError
-from sprout_hf.stories.derive import Deriver, WordSlots
-from sprout_hf.stories.format import FIELDS, STORY_TASK, format_instruction
+from sprout_hf.options import option
+
+FIELDS = {"summary": "Summary", "words": "Words", "sentence": "Random sentence", "features": "Features"}
+STORY_TASK = "Write a short story."
+
+_END = r"""[.!?]++["”’']?(?=\s++["“]?[A-Z]|\s*$)"""
+_SENTENCE = re.compile(rf"\S(?:{_END}|[^\n]*?(?:(?<![.!?]){_END}|$))", re.MULTILINE)  # a run of dots is tried once
+
+USUAL_LENGTH = (110, 300)  # in words
+USUAL_OVERUSE = 3
+USUAL_REPETITION = 0.02
+
+DRILL_TASK = "Write a few sentences."
+
+_WORD = re.compile(r"(?<![\w'’-])[^\W\d_]{3,}(?![\w'’-])")
+_PADDED_WORD = re.compile(r"(?<!\w)(\w++) (?=([^\W\d_]{3,})( \w+|[.,!?]))")
+_OPENING = re.compile(r"^(Once upon a time|Once|One day),? (there (was|were|lived) )?")
+_OTHER_FEATURES = ("BadEnding", "Conflict", "Foreshadowing", "MoralValue", "Twist")  # TinyStoriesInstruct's tags
+_FUNCTION_WORDS = frozenset(
+    re.findall(
+        r"\w+",
+        """about above after again against all along also always and another any anymore anything are around asked
+        away back because been before being both but came can cannot come could day did does doing done down each
+        else even ever every everyone everything for from get gets goes going got had has have having her here hers
+        herself him himself his how into its itself just let like made make many may maybe might more most much must
+        myself named never next not nothing now off okay once one only onto other others our out over own really
+        said same saw say says she should some someone something soon still such than that the their them themselves
+        then there these they thing things this those though through time too took until upon very want wanted was
+        went were what when where which while who why will with without would yes yet you your yourself""",
+    )
+)
+
+_SENTENCE_START_TOKENS = 4
 
 STORY_COLUMNS = ("story", *FIELDS, "random_sentence")
 
@@ -21,6 +55,232 @@ _SEPARATOR_LINE = re.compile(rf"^[ \t]*{re.escape(SEPARATOR)}[ \t]*(?=\n)", re.M
 _KEYS = {label: key for key, label in FIELDS.items()} | {"Story": "story"}
 _HEADER = re.compile(rf"^({'|'.join(_KEYS)}):(.*)\n?", re.MULTILINE)
 _STORY_OPENING = re.compile(r"\W*(Once upon a time|One day)\b[^\t]*\Z")  # a tab would set off a label
+
+
+def format_instruction(fields: Mapping[str, str], task: str = STORY_TASK) -> str:
+    return "\n".join([task, *(f"{label}: {fields[key]}" for key, label in FIELDS.items() if fields.get(key))])
+
+
+def story_instruction(
+    *, summary: str = "", words: str | Sequence[str] = "", sentence: str = "", features: str | Sequence[str] = ""
+) -> str:
+    """The user's message that asks Sprout for a story. White space inside a value is collapsed."""
+    values = {"summary": summary, "words": words, "sentence": sentence, "features": features}
+    joined = {key: value if isinstance(value, str) else ", ".join(value) for key, value in values.items()}
+    return format_instruction({key: " ".join(value.split()) for key, value in joined.items()})
+
+
+def parse_instruction(instruction: str) -> dict[str, str]:
+    """The story fields that an instruction holds; any other text has none."""
+    lines = dict(line.split(": ", 1) for line in instruction.splitlines() if ": " in line)
+    return {key: lines[label].strip() for key, label in FIELDS.items() if label in lines}
+
+
+def asks_for_a_story(instruction: str) -> bool:
+    """A `Summary:` or `Features:` line alone is too common to tell."""
+    return instruction.startswith(STORY_TASK) or bool(parse_instruction(instruction).keys() & {"words", "sentence"})
+
+
+def ask_for_stories(instructions: Sequence[str]) -> bool:
+    return 2 * sum(map(asks_for_a_story, instructions)) >= len(instructions)
+
+
+def split_words(words: str) -> list[str]:
+    return [word.strip() for word in words.split(",") if word.strip()]
+
+
+@lru_cache(maxsize=1 << 14)
+def word_pattern(word: str) -> re.Pattern[str]:
+    """A word counts when it appears whole, in any letter case."""
+    return re.compile(rf"(?<!\w){re.escape(word)}(?!\w)", re.IGNORECASE)
+
+
+def split_sentences(story: str) -> list[str]:
+    return [sentence.rstrip() for sentence in _SENTENCE.findall(story)]
+
+
+@dataclass(frozen=True)
+class StoryScore:
+    """A field is None where the prompt did not ask for it."""
+
+    all_words: bool | None
+    share_of_words: float | None
+    sentence: bool | None
+    ended: bool
+    length: int  # in words
+    repeated_4grams: float  # the share of its 4-grams that it has used before
+    overuse: int | None  # the count of its most repeated requested word
+
+    @property
+    def reward(self) -> float:
+        """Up to 2 for the words, 1 for the sentence and 1 for ending, less what cheating would take."""
+        shortest, longest = USUAL_LENGTH
+        gains = (self.share_of_words or 0) + bool(self.all_words) + bool(self.sentence) + self.ended
+        overuse = 0.15 * max(0, (self.overuse or 0) - USUAL_OVERUSE)
+        repetition = 10 * max(0, self.repeated_4grams - USUAL_REPETITION)
+        odd_length = 2 * max(0, 1 - self.length / shortest, self.length / longest - 1)
+        return gains - overuse - repetition - odd_length
+
+
+def four_grams(story: str) -> list[tuple[str, ...]]:
+    words = re.findall(r"\w+(?:['’]\w+)?", story.lower())
+    return [tuple(words[start : start + 4]) for start in range(len(words) - 3)]
+
+
+def score_story(story: str, words: Sequence[str] = (), sentence: str = "", ended: bool = True) -> StoryScore:
+    counts = [len(word_pattern(word).findall(story)) for word in words]
+    grams = four_grams(story)
+    return StoryScore(
+        all_words=all(counts) if counts else None,
+        share_of_words=sum(map(bool, counts)) / len(counts) if counts else None,
+        sentence=sentence in story if sentence else None,
+        ended=ended,
+        length=len(story.split()),
+        repeated_4grams=1 - len(set(grams)) / len(grams) if grams else 0.0,
+        overuse=max(counts, default=None),
+    )
+
+
+@dataclass(frozen=True)
+class Derived:
+    task: str
+    fields: dict[str, str]
+    story: str
+
+
+def content_words(text: str) -> list[str]:
+    """The distinct words, in order, that are neither function words nor names. Names are told by their capital."""
+    words = dict.fromkeys(_WORD.findall(text))
+    return [word for word in words if word == word.lower() and word not in _FUNCTION_WORDS]
+
+
+class WordSlots:
+    """Which words a corpus puts between the same two neighbours: those can stand in for each other."""
+
+    def __init__(self, stories: Iterable[str]) -> None:
+        slots = defaultdict(set)
+        for story in stories:
+            for before, word, after in _PADDED_WORD.findall(story):
+                if word.islower() and word not in _FUNCTION_WORDS:
+                    slots[before, after].add(word)
+        self._slots = {slot: sorted(words) for slot, words in slots.items() if len(words) > 1}
+
+    def stand_in(self, word: str, story: str, rng: random.Random) -> str | None:
+        """A word that is not in `story` and fits the place where `word` first stands."""
+        slot = re.search(rf"(?<!\w)(\w++) {re.escape(word)}( \w+|[.,!?])", story)
+        candidates = self._slots.get((slot[1], slot[2]), []) if slot else []
+        other = rng.choice(candidates) if candidates else None
+        return other if other and not word_pattern(other).search(story) else None
+
+
+@dataclass(frozen=True)
+class Deriver:
+    """The options are described in `DataOptions`. What a story gives depends only on it, the options and the seed."""
+
+    seed: int = 0
+    sentence_rate: float = 0.5
+    draws: int = 1
+    drills: int = 0
+    swap_rate: float = 0.0
+    extra_fields_rate: float = 0.0
+    slots: WordSlots | None = None
+    max_words: int = WORDS_PER_STORY
+
+    def __call__(self, story: str) -> Iterator[Derived]:
+        rng = random.Random(f"{self.seed} {story}")
+        words, sentences = content_words(story), split_sentences(story)
+        if not words:
+            raise ValueError("the story has no content word to ask for")
+        for _ in range(self.draws):
+            fields, text = self._draw(story, words, rng)
+            features = ["Dialogue"] if re.search(r'"[^"]+"|“[^”]+”', story) else []
+            if rng.random() < self.extra_fields_rate:
+                fields["summary"] = _summary(split_sentences(text), rng)
+                features += rng.sample(_OTHER_FEATURES, rng.randint(0, 2))
+            yield Derived(STORY_TASK, fields | {"features": ", ".join(features)}, text)
+        for _ in range(self.drills):
+            start = rng.randrange(len(sentences))
+            excerpt = " ".join(sentences[start : start + rng.randint(2, 3)])
+            if excerpt_words := content_words(excerpt):
+                yield Derived(DRILL_TASK, *self._draw(excerpt, excerpt_words, rng))
+
+    def _draw(self, story: str, words: list[str], rng: random.Random) -> tuple[dict[str, str], str]:
+        count = rng.randint(WORDS_PER_STORY, self.max_words) if self.max_words > WORDS_PER_STORY else self.max_words
+        chosen = rng.sample(words, min(count, len(words)))
+        for index, word in enumerate(chosen):
+            if self.slots and rng.random() < self.swap_rate and (other := self.slots.stand_in(word, story, rng)):
+                story = re.sub(rf"(?<!\w){re.escape(word)}(?!\w)", other, story)
+                chosen[index] = other
+        fields = {"words": ", ".join(chosen)}
+        if rng.random() < self.sentence_rate:
+            # Not the first sentence, which would teach only to start with it, and none that cuts a quotation.
+            whole = [text for text in split_sentences(story)[1:] if 4 <= len(text.split()) <= 25 and _is_whole(text)]
+            if whole:
+                fields["sentence"] = rng.choice(whole)
+        return fields, story
+
+
+def _is_whole(sentence: str) -> bool:
+    balanced = sentence.count('"') % 2 == 0 and sentence.count("“") == sentence.count("”")
+    return balanced and sentence == " ".join(sentence.split())
+
+
+def _summary(sentences: list[str], rng: random.Random) -> str:
+    """A stand-in for a summary: the story's opening, and one later sentence."""
+    opening = _OPENING.sub("", sentences[0])
+    later = [sentence for sentence in sentences[2:] if '"' not in sentence]
+    return " ".join([opening[:1].upper() + opening[1:], *rng.sample(later, min(1, len(later)))])
+
+
+@dataclass(frozen=True)
+class Emphasis:
+    """A `TokenWeigher`. Tokens that it does not name weigh 1."""
+
+    word: float = 1.0  # a requested word's first occurrence
+    repeat: float = 1.0  # its later occurrences
+    sentence: float = 1.0  # the first tokens of the requested sentence
+    copy: float = 1.0  # the rest of it
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if not 0 < (weight := getattr(self, field.name)) < math.inf:
+                raise SproutError(f"--{field.name}_weight must be above 0, not {weight}")
+
+    def __call__(self, instruction: str, pieces: list[str]) -> np.ndarray:
+        asked, weights = parse_instruction(instruction), np.ones(len(pieces), np.float32)
+        answer, lengths = "".join(pieces), np.array([len(piece) for piece in pieces])
+        starts, following = lengths.cumsum() - lengths, np.where(lengths, lengths.cumsum(), len(answer) + 1)
+        ends = np.minimum.accumulate(following[::-1])[::-1]  # a piece of a character ends where the character does
+
+        def tokens_of(start: int, end: int) -> slice:
+            start -= answer[start - 1 : start] == " "  # that space may be a token of its own, which begins the word
+            return slice(np.searchsorted(ends, start, "right"), np.searchsorted(starts, end, "left"))
+
+        for word in split_words(asked.get("words", "")):
+            for count, found in enumerate(word_pattern(word).finditer(answer)):
+                span = tokens_of(*found.span())
+                if count:
+                    weights[span.start] = self.repeat  # once begun, the word should still be spelt right
+                else:
+                    weights[span] = self.word
+        if (sentence := asked.get("sentence")) and (start := answer.find(sentence)) >= 0:
+            opening, rest = np.split(weights[tokens_of(start, start + len(sentence))], [_SENTENCE_START_TOKENS])
+            np.maximum(opening, self.sentence, out=opening)
+            rest *= self.copy
+        return weights
+
+
+@dataclass
+class WeightOptions:
+    word_weight: float = option(1.0, "The loss weight of a requested word's first occurrence.")
+    repeat_weight: float = option(1.0, "The loss weight of its later occurrences.")
+    sentence_weight: float = option(1.0, "The loss weight of the requested sentence's first tokens.")
+    copy_weight: float = option(1.0, "The loss weight of the rest of that sentence.")
+
+    @property
+    def token_weigher(self) -> Emphasis | None:
+        emphasis = Emphasis(self.word_weight, self.repeat_weight, self.sentence_weight, self.copy_weight)
+        return emphasis if emphasis != Emphasis() else None
 
 
 class _WholeFile(dict):
@@ -84,10 +344,10 @@ def _read_request(record: Fields) -> Row:
     }
 
 
-STORIES = Shape("stories", "text", 1, ("story",), _read_story)
-STORY_SHAPES = (
+STORIES = DatasetFormat("stories", "text", 1, ("story",), _read_story)
+STORY_FORMATS = (
     STORIES,
-    *(Shape("story fields", "prompt", rank, (key,), _read_request) for rank, key in enumerate(FIELDS, 30)),
+    *(DatasetFormat("story fields", "prompt", rank, (key,), _read_request) for rank, key in enumerate(FIELDS, 30)),
 )
 
 
@@ -134,34 +394,37 @@ def _instructed(task: str, fields: Row, story: str) -> Row:
     return {"prompt": prompt, "completion": [message("assistant", story)], **fields}
 
 
-def text_use_is_given(options: DataOptions, shapes: Mapping[str, Shape], purpose: Purpose) -> bool:
+def text_use_is_given(options: DataOptions, readings: Mapping[str, DatasetFormat], purpose: Purpose) -> bool:
     """Whether the user has said what the files of text are for. It refuses options that would apply to none of them."""
     given = [name for name in DERIVING_OPTIONS if getattr(options, name) != getattr(DataOptions, name)]
-    derives = any(derives_instructions(options, shape is STORIES, purpose) for shape in shapes.values())
+    derives = any(
+        derives_instructions(options, dataset_format is STORIES, purpose) for dataset_format in readings.values()
+    )
     if given and (purpose == "text" or not derives):
         raise SproutError(f"--{given[0]} is for instructions that are derived from stories, and this derives none")
-    if purpose == "prompts" and shapes and not derives:
-        raise SproutError(f"{next(iter(shapes))} has no prompts under --derive_instructions false")
+    if purpose == "prompts" and readings and not derives:
+        raise SproutError(f"{next(iter(readings))} has no prompts under --derive_instructions false")
     return options.derive_instructions is not None or bool(given) or purpose == "text"
 
 
-def require_stories(shapes: Mapping[str, Shape], samples: Mapping[str, list[Row]], purpose: Purpose) -> None:
+def require_stories(readings: Mapping[str, DatasetFormat], samples: Mapping[str, list[Row]], purpose: Purpose) -> None:
     """Refuse text that would be taken for stories without evidence. Both mappings go by the name of the file.
 
     A column named `story`, the original's headers and its separator are evidence enough.
     """
     unproven = [
         name
-        for name, shape in shapes.items()
-        if (shape is TEXT and purpose == "prompts") or all(isinstance(record, _WholeFile) for record in samples[name])
+        for name, dataset_format in readings.items()
+        if (dataset_format is TEXT and purpose == "prompts")
+        or all(isinstance(record, _WholeFile) for record in samples[name])
     ]
-    if any(shape is STORIES and name not in unproven for name, shape in shapes.items()):
+    if any(dataset_format is STORIES and name not in unproven for name, dataset_format in readings.items()):
         return
     texts = [as_text(record.get("text") or record.get("story")) for name in unproven for record in samples[name]]
     if 3 * sum(bool(_STORY_OPENING.match(text)) for text in texts) < len(texts):
         plain = (
             "--columns prompt=text if it holds prompts"
-            if shapes[unproven[0]] is TEXT
+            if readings[unproven[0]] is TEXT
             else "--derive_instructions false for plain text"
         )
         raise SproutError(

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from sprout_hf.display import progress_bar
 from sprout_hf.engine.attention import enable_unpadded
-from sprout_hf.engine.caches import BatchDecoder, SingleDecoder, cache_shape
-from sprout_hf.engine.guiding import Guide
+from sprout_hf.engine.kv_cache import BatchDecoder, SingleDecoder, cache_shape
+from sprout_hf.engine.logits_process import Guide
 from sprout_hf.errors import SproutError, if_out_of_memory
 from sprout_hf.loading.models import CausalLM, context_of
 from sprout_hf.options import option
-from sprout_hf.progress import progress_bar
 
 DEFAULT_NEW_TOKENS = 1024
 _CACHE_BYTES = 2 << 30
@@ -107,7 +107,7 @@ def decode(
             raise SproutError(f"a prompt has {len(prompt)} tokens; this model can continue 1 to {context - 1}")
     if any(np.min(seed) < 0 for seed in seeds):
         raise SproutError("a seed cannot be negative")
-    room = [room_for(model, prompt, sampling) for prompt in prompts]
+    room = [tokens_left(model, prompt, sampling) for prompt in prompts]
     completions = list(map(Completion, map(len, forced) if forced else room))
     length = max((len(prompt) + own.room for prompt, own in zip(prompts, completions, strict=True)), default=1)
     batched = enable_unpadded(model)
@@ -138,7 +138,7 @@ def decode(
                     logits = decoder.step([completions[row].tokens[-1] for row in running])
 
 
-def room_for(model: CausalLM, prompt: Sequence[int], sampling: Sampling) -> int:
+def tokens_left(model: CausalLM, prompt: Sequence[int], sampling: Sampling) -> int:
     return min(context_of(model.config) - len(prompt), sampling.max_new_tokens or DEFAULT_NEW_TOKENS)
 
 

@@ -8,4 +8,4 @@ __all__ = ["InstructionFollowing", "StoryQuality"]  # released under this path
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("sprout_hf.stories.metrics"), name)
+    return getattr(import_module("sprout_hf.evaluation.stories"), name)

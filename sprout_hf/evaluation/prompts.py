@@ -1,25 +1,25 @@
-"""Prompts from any file that the reader takes, and a model's answers to them."""
+"""Prompts from any file that the reader takes, and a model's answers to them, whole or streamed."""
 
 import logging
+import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from tokenizers.decoders import DecodeStream
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from sprout_hf.data.cases import Case
 from sprout_hf.data.chat import ChatFormat
-from sprout_hf.data.messages import message
-from sprout_hf.data.records import Message, Row
-from sprout_hf.data.shapes import TEMPLATE_COLUMNS
+from sprout_hf.data.corpus import Corpus
+from sprout_hf.data.formats import TEMPLATE_COLUMNS, message
+from sprout_hf.data.records import Example, Message, Row
 from sprout_hf.data.sources import SPLITS
-from sprout_hf.data.splits import Corpus
-from sprout_hf.engine.guiding import Guide, Required
-from sprout_hf.engine.sampler import Sampling, room_for, sample
+from sprout_hf.engine.logits_process import Guide, Required
+from sprout_hf.engine.sampler import Sampling, decode, sample, tokens_left
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.models import CausalLM, answer_ends, encoder_of, stop_tokens
-from sprout_hf.rewards.calling import Attempt
+from sprout_hf.loading.models import CausalLM, answer_ends, row_tokenizer_of, stop_tokens
+from sprout_hf.rewards import Attempt
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Prompt:
     answer: list[Message] | None = None  # the data's own, if it has one
     for_template: Row = field(default_factory=dict)  # its tools, documents and `chat_template_kwargs`
     rejected: list[Message] | None = None
-    case: Case = field(default_factory=Case)
+    example: Example = field(default_factory=Example)
     required: Required | None = None  # of a guided answer
 
     def row(self, **answers: list[Message]) -> Row:
@@ -56,38 +56,40 @@ def read_rows(corpus: Corpus, split: str) -> Iterator[Row]:
     try:
         yield from corpus.rows(split)
     finally:
-        for line in corpus.tallies[split].describe_drops():
+        for line in corpus.counts[split].describe_drops():
             logger.warning("Dropped: %s", line)
         for line in corpus.notes.lines():
             logger.warning("Note: %s", line)
-    if not corpus.tallies[split].kept:
+    if not corpus.counts[split].kept:
         raise corpus.nothing_usable(split)
 
 
 def as_prompt(row: Row) -> Prompt:
     for_template = {key: row[key] for key in TEMPLATE_COLUMNS if key in row}
     answer = row.get("completion") or row.get("chosen")
-    return Prompt(row["prompt"], answer, for_template, row.get("rejected"), Case.of(row))
+    return Prompt(row["prompt"], answer, for_template, row.get("rejected"), Example.of(row))
 
 
 def as_attempt(prompt: Prompt, answer: Answer, tokenizer: PreTrainedTokenizerBase) -> Attempt:
     """As in TRL, a reward sees no special tokens."""
     text = str(tokenizer.decode(answer.ids, skip_special_tokens=True))
     whole = partial(ChatFormat(tokenizer).with_reasoning, prompt.messages, prompt.for_template, answer.ids)
-    return Attempt(prompt.messages, [message("assistant", text)], answer.ids, answer.ended, prompt.case, whole)
+    return Attempt(prompt.messages, [message("assistant", text)], answer.ids, answer.ended, prompt.example, whole)
 
 
 def fitting(prompts: Sequence[Prompt], model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> list[Prompt]:
     """The prompts that leave this model room to answer."""
-    encoder = encoder_of(model, tokenizer)
+    row_tokenizer = row_tokenizer_of(model, tokenizer)
     kept = [
-        prompt for prompt in prompts if len(encoder.prompt(prompt.messages, prompt.for_template)) < encoder.max_length
+        prompt
+        for prompt in prompts
+        if len(row_tokenizer.prompt(prompt.messages, prompt.for_template)) < row_tokenizer.max_length
     ]
     if not kept:
-        raise SproutError(f"no prompt fits the context of {encoder.max_length} tokens")
+        raise SproutError(f"no prompt fits the context of {row_tokenizer.max_length} tokens")
     if len(kept) < len(prompts):
         logger.warning(
-            "Dropped: %d prompts that fill the context of %d tokens", len(prompts) - len(kept), encoder.max_length
+            "Dropped: %d prompts that fill the context of %d tokens", len(prompts) - len(kept), row_tokenizer.max_length
         )
     return kept
 
@@ -103,10 +105,12 @@ def write_answers(
     bar: tqdm | None = None,
 ) -> list[list[Answer]]:
     """`each` answers for every prompt. Answer j of prompt i has the seed `[seed, numbers[i], j]`."""
-    encoder, stops = encoder_of(model, tokenizer), stop_tokens(model, tokenizer)
-    ids = [tokens for prompt in prompts for tokens in [encoder.prompt(prompt.messages, prompt.for_template)] * each]
+    row_tokenizer, stops = row_tokenizer_of(model, tokenizer), stop_tokens(model, tokenizer)
+    ids = [
+        tokens for prompt in prompts for tokens in [row_tokenizer.prompt(prompt.messages, prompt.for_template)] * each
+    ]
     seeds = [[seed, number, draw] for number in numbers or range(len(prompts)) for draw in range(each)]
-    rooms = (room_for(model, tokens, sampling) for tokens in ids[::each])
+    rooms = (tokens_left(model, tokens, sampling) for tokens in ids[::each])
     guides = [Guide.of(tokenizer, own.required, stops, room) for own, room in zip(prompts, rooms, strict=True)]
     completions = sample(
         model, ids, seeds, sampling, stops, bar=bar, guides=[own for own in guides for _ in range(each)]
@@ -118,3 +122,31 @@ def write_answers(
             Answer(str(text), completion.tokens[-1] in ends, own_seed, completion.tokens, completion.stopped)
         )
     return [answers[start : start + each] for start in range(0, len(answers), each)]
+
+
+class Stream:
+    """Iterate over it for the pieces. Without a `seed`, each answer is a new one."""
+
+    def __init__(
+        self,
+        model: CausalLM,
+        tokenizer: PreTrainedTokenizerBase,
+        prompt: list[int],
+        sampling: Sampling,
+        seed: int | None,
+        required: Required | None = None,
+    ) -> None:
+        self.text, self.length, self.ended = "", 0, False
+        seed = random.SystemRandom().getrandbits(32) if seed is None else seed
+        stops = stop_tokens(model, tokenizer)
+        guide = Guide.of(tokenizer, required, stops, tokens_left(model, prompt, sampling))
+        self._steps = decode(model, [prompt], [seed], sampling, stops, guides=[guide])
+        self._backend = tokenizer.backend_tokenizer
+
+    def __iter__(self) -> Iterator[str]:
+        decoder = DecodeStream(skip_special_tokens=True)
+        for _, completion in self._steps:
+            self.length, self.ended = len(completion.tokens), completion.stopped
+            piece = "" if self.ended else decoder.step(self._backend, completion.tokens[-1]) or ""
+            self.text += piece
+            yield piece

@@ -1,18 +1,99 @@
-"""A model's answers against the data's own."""
+"""Scores with 95% intervals: a model's answers against the data's own, its loss, and metrics of `evaluate`."""
 
 import json
+import logging
+import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from numbers import Real
+from pathlib import Path
+from statistics import NormalDist, fmean, pstdev, stdev
+from typing import TypedDict
 
+import datasets
+import evaluate
 import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase
 
-from sprout_hf.data.answers import AnswerKind, as_json
-from sprout_hf.evaluation.intervals import Estimate, bootstrap, bounded_mean, proportion
+from sprout_hf.data.recognition import AnswerKind, as_json
+from sprout_hf.data.records import Unusable
+from sprout_hf.data.tokenization import RowTokenizer, Tokens
+from sprout_hf.engine.forward import score
+from sprout_hf.errors import as_sprout_error
+from sprout_hf.evaluation.prompts import Prompt
+from sprout_hf.loading.models import CausalLM, context_of, row_tokenizer_of
 from sprout_hf.storage import Json
+
+logger = logging.getLogger(__name__)
+
+_RESAMPLES = 1000
+_Z = NormalDist().inv_cdf(0.975)
 
 NO_LABEL = "(other)"
 _TOKEN = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")  # these scripts have no spaces
+
+_LONGEST_WINDOW = 2048  # a longer context would only cost memory
+
+
+class Estimate(TypedDict):
+    value: float
+    low: float
+    high: float
+    n: int
+
+
+def proportion(outcomes: Iterable[bool | None]) -> Estimate | None:
+    """Wilson's interval, which stays sound at 0 and 1. Outcomes that are None do not count."""
+    known = [outcome for outcome in outcomes if outcome is not None]
+    return _wilson(sum(known) / len(known), len(known)) if known else None
+
+
+def _wilson(share: float, n: int) -> Estimate:
+    spread = _Z**2 / n
+    centre = (share + spread / 2) / (1 + spread)
+    margin = _Z * math.sqrt(share * (1 - share) / n + spread / (4 * n)) / (1 + spread)
+    return Estimate(
+        value=share, low=min(max(0.0, centre - margin), share), high=max(min(1.0, centre + margin), share), n=n
+    )
+
+
+def mean(values: Iterable[float | None], low: float = -math.inf, high: float = math.inf) -> Estimate | None:
+    """The normal interval of a mean, kept between `low` and `high`."""
+    known = [float(value) for value in values if value is not None]
+    if not (n := len(known)):
+        return None
+    value = fmean(known)
+    margin = _Z * stdev(known) / math.sqrt(n) if n > 1 else 0.0
+    return Estimate(value=value, low=max(low, value - margin), high=min(high, value + margin), n=n)
+
+
+def bounded_mean(values: Sequence[float]) -> Estimate:
+    """Of values from 0 to 1. As in Agresti and Coull's interval, two of each end are added."""
+    return _padded(values, [0, 0, 1, 1])
+
+
+def difference(pairs: Iterable[tuple[float | None, float | None]]) -> Estimate | None:
+    """The mean of the second less the first, over the same rows. For shares, Bonett and Price's interval."""
+    known = [float(second) - float(first) for first, second in pairs if first is not None and second is not None]
+    return _padded(known, [1, -1]) if known else None
+
+
+def _padded(values: Sequence[float], padding: Sequence[float]) -> Estimate:
+    """The padding keeps a few rows that all agree from proving anything."""
+    value, padded = fmean(values), [*values, *padding]
+    centre, margin = fmean(padded), _Z * pstdev(padded) / math.sqrt(len(padded))
+    low, high = max(centre - margin, min(padded)), min(centre + margin, max(padded))
+    return Estimate(value=value, low=min(low, value), high=max(high, value), n=len(values))
+
+
+def bootstrap(statistic: Callable[[np.ndarray], float], n: int) -> Estimate:
+    """Of a score from 0 to 1. `statistic` takes the indices of rows."""
+    value, rng = statistic(np.arange(n)), np.random.default_rng(0)
+    low, high = np.percentile([statistic(rng.integers(n, size=n)) for _ in range(_RESAMPLES)], [2.5, 97.5]).tolist()
+    return Estimate(value=value, low=min(low, value), high=max(high, value), n=n) if low < high else _wilson(value, n)
 
 
 def token_f1(prediction: str, answer: str) -> float:
@@ -72,3 +153,99 @@ def _same(one: object, other: object) -> bool:
 
 def _whole(text: str) -> float:
     return int(value) if (value := float(text)).is_integer() else value
+
+
+class NamedMetric:
+    def __init__(self, name: str, labels: Sequence[str]) -> None:
+        """A metric that takes classes gets each label's place in `labels`."""
+        self.name = Path(name).stem
+        self._kind = AnswerKind("labels", list(labels))
+        self._places: dict[str | None, int] = {label: place for place, label in enumerate(labels)}
+        with as_sprout_error(f"cannot load the metric {name}"):
+            self._metric = evaluate.load(name, keep_in_memory=True)
+
+    def __call__(self, predictions: Sequence[str], answers: Sequence[str]) -> dict[str, float]:
+        with as_sprout_error(f"the metric {self.name} cannot score these answers"):
+            features = self._metric.features
+            features = features[0] if isinstance(features, list) else features
+            inputs = {"predictions": predictions, "references": answers}
+            given = {key: [self._as(features[key], text) for text in texts] for key, texts in inputs.items()}
+            results = self._metric.compute(**given)
+        results = results if isinstance(results, dict) else {self.name: results}
+        return {f"{self.name}/{key}": float(value) for key, value in results.items() if isinstance(value, Real)}
+
+    def _as(self, feature: object, text: str) -> object:
+        if not isinstance(feature, datasets.Value):
+            return [text]  # it allows several references
+        if "string" in feature.dtype:
+            return text
+        return self._places.get(self._kind.label_of(text), len(self._places)) if self._places else float(text)
+
+
+def _row_tokenizer(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> RowTokenizer:
+    return row_tokenizer_of(model, tokenizer, context_of(model.config) + 1)
+
+
+def _total(model: CausalLM, sequences: Sequence[Tokens], description: str) -> tuple[float, int]:
+    logprobs = torch.cat(score(model, [sequence.sequence() for sequence in sequences], description)).cpu()
+    return -logprobs.double().sum().item(), len(logprobs)
+
+
+def base_loss(model: CausalLM, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> dict[str, float]:
+    """The original's measure: texts, each followed by the separator, in consecutive context-sized windows."""
+    row_tokenizer = _row_tokenizer(model, tokenizer)
+    windows = list(
+        row_tokenizer.windows(map(row_tokenizer.text, texts), min(row_tokenizer.max_length, _LONGEST_WINDOW + 1))
+    )
+    nats, targets = _total(model, windows, "Base loss")
+    # Separators count no bytes, and nor does the first token, which is no target.
+    first = str(tokenizer.convert_ids_to_tokens(int(windows[0].ids[0])))
+    byte_level = "ByteLevel" in str(tokenizer.backend_tokenizer.decoder)  # there, a token has a character a byte
+    first_bytes = len(first) if byte_level else len(tokenizer.convert_tokens_to_string([first]).encode())
+    size = sum(len(text.encode()) for text in texts) - first_bytes * (row_tokenizer.bos is None)
+    return {"base_loss": nats / targets, "bits_per_byte": nats / math.log(2) / max(size, 1)}
+
+
+def instruction_loss(
+    model: CausalLM, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Prompt]
+) -> dict[str, float]:
+    """The loss on the data's own answers and their stop tokens, for the rows that fit the context."""
+    row_tokenizer = _row_tokenizer(model, tokenizer)
+    rows: list[Tokens] = []
+    causes = []
+    for prompt in prompts:
+        try:
+            rows += row_tokenizer.row(prompt.row(completion=prompt.answer)) if prompt.answer else ()
+        except Unusable as problem:
+            causes.append(problem.cause)
+    if causes:
+        logger.warning("Dropped from the loss on answers: %d rows (first: %s)", len(causes), causes[0])
+    if not rows:
+        return {}
+    nats, targets = _total(model, rows, "Instruction loss")
+    return {"instruction_loss": nats / targets, "instruction_rows": len(rows)}
+
+
+def chosen_wins(model: CausalLM, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Prompt]) -> list[Json]:
+    """For each pair, whether its chosen answer is the likelier one: in all, and for each token."""
+    row_tokenizer, sides = _row_tokenizer(model, tokenizer), {}
+    for index, prompt in enumerate(prompts):
+        if prompt.answer and prompt.rejected:
+            with suppress(Unusable):
+                sides[index] = row_tokenizer.row(prompt.row(chosen=prompt.answer, rejected=prompt.rejected))
+    if dropped := sum(bool(prompt.rejected) for prompt in prompts) - len(sides):
+        logger.warning("Dropped from the pairs: %d that this model cannot take", dropped)
+    scores = score(model, [side.sequence() for pair in sides.values() for side in pair], "Pairs") if sides else []
+    wins = {
+        index: {"chosen_wins": bool(a.sum() > b.sum()), "chosen_wins_per_token": bool(a.mean() > b.mean())}
+        for index, a, b in zip(sides, scores[::2], scores[1::2], strict=True)
+    }
+    return [wins.get(index, {}) for index in range(len(prompts))]
+
+
+def judge_loss(judge: CausalLM, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> Estimate | None:
+    """The mean over texts of another model's loss on each, read as a new document."""
+    row_tokenizer = _row_tokenizer(judge, tokenizer)
+    rows = [np.array(row_tokenizer.sequence(text))[: row_tokenizer.max_length] for text in texts if text]
+    sequences = [Tokens(ids, np.ones(len(ids))).sequence() for ids in rows]
+    return mean(-logprobs.mean().item() for logprobs in score(judge, sequences, "Judging"))

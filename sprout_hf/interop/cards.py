@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub import ModelCardData
 
 from sprout_hf.assets import EXAMPLE_REQUEST, stored_nano_version
-from sprout_hf.markdown import code, table
+from sprout_hf.display import code, table
 from sprout_hf.storage import Json, read_json
 
 RUN_FILE = "run.json"

@@ -10,10 +10,9 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
 from sprout_hf.data.sources import looks_like_hub_id
-from sprout_hf.errors import SproutError, blame
+from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.model import SproutConfig, SproutForCausalLM, SproutTokenizer
-from sprout_hf.outputs import staged_folder
-from sprout_hf.storage import Json, read_json, sha256_of
+from sprout_hf.storage import Json, read_json, sha256_of, staged_folder
 
 TOKENIZER_FILE = "tokenizer.model"
 WEIGHTS_FILE = "model.safetensors"
@@ -50,7 +49,7 @@ def convert(source: str, out: Path, tokenizer_file: Path | None = None) -> Sprou
         else:
             tokenizer_file = tokenizer_file or path.with_name(TOKENIZER_FILE)
             sizes, weights = _read_checkpoint(path, tokenizer_file)
-        with blame(f"{source} does not hold a Sprout model"):
+        with as_sprout_error(f"{source} does not hold a Sprout model"):
             model = _build_model(sizes, weights)
         tokenizer = read_tokenizer(tokenizer_file, model.config.max_position_embeddings)
         if len(tokenizer) != model.config.vocab_size:
@@ -61,7 +60,7 @@ def convert(source: str, out: Path, tokenizer_file: Path | None = None) -> Sprou
 
 
 def read_tokenizer(path: Path, context: int = 512) -> SproutTokenizer:
-    with blame(f"{path} is not a Sprout tokenizer"):
+    with as_sprout_error(f"{path} is not a Sprout tokenizer"):
         merges = []
         for number, line in enumerate(path.read_text(encoding="utf-8-sig").rstrip().splitlines(), 1):
             if not (pair := re.fullmatch(r"\s*(\d+)\s+(\d+)\s*", line)):
@@ -77,7 +76,7 @@ def _locate(source: str) -> Path:
         return Path(source)
     if not looks_like_hub_id(source):
         raise SproutError(f"{source}: no such file or folder")
-    with blame(f"{source} is no local path, and the Hub did not give it"):
+    with as_sprout_error(f"{source} is no local path, and the Hub did not give it"):
         return Path(snapshot_download(source, allow_patterns=["config.json", WEIGHTS_FILE, TOKENIZER_FILE]))
 
 
@@ -87,7 +86,7 @@ def _read_bundle(folder: Path, tokenizer_file: Path) -> tuple[Json, dict[str, to
     config = read_json(folder / "config.json")
     if not {"model", "sha256"} <= config.keys():
         raise SproutError(f"{folder} is not a bundle of the original Sprout: its config.json lacks 'model' or 'sha256'")
-    with blame(f"cannot read the bundle {folder}"):
+    with as_sprout_error(f"cannot read the bundle {folder}"):
         for name, file in ((WEIGHTS_FILE, folder / WEIGHTS_FILE), (TOKENIZER_FILE, tokenizer_file)):
             if sha256_of(file) != config["sha256"][name]:
                 raise SproutError(f"{file} is damaged or from another bundle: its checksum is not config.json's")

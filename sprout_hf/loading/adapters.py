@@ -14,11 +14,10 @@ from peft.utils import quantization_utils
 from transformers import GenerationConfig, PreTrainedModel
 
 from sprout_hf.assets import lasting_name, nano_path
-from sprout_hf.errors import SproutError, blame
-from sprout_hf.guest import own_torch_randomness
+from sprout_hf.errors import SproutError, as_sprout_error
+from sprout_hf.isolation import fork_torch_rng, overriding
 from sprout_hf.loading.names import has_file, locate
-from sprout_hf.loading.nano_versions import ADAPTER_CONFIG, BASE_RECORD, version_under
-from sprout_hf.overriding import overriding
+from sprout_hf.loading.registration import ADAPTER_CONFIG, BASE_RECORD, version_under
 from sprout_hf.storage import read_json, sha256_of, write_json
 
 _ASK_FOR_BITSANDBYTES = (lora_model, quantization_utils)
@@ -29,7 +28,7 @@ def adapter_config(name: str | Path, revision: str | None = None) -> PeftConfig 
     location = locate(name)
     if not has_file(location, ADAPTER_CONFIG, revision):
         return None
-    with blame(f"cannot read the adapter {name}"):
+    with as_sprout_error(f"cannot read the adapter {name}"):
         config = PeftConfig.from_pretrained(location, revision=revision)
     if version := version_under(location, config.base_model_name_or_path):
         config.base_model_name_or_path = lasting_name(nano_path(version))
@@ -79,7 +78,7 @@ def adding_layers(model: torch.nn.Module, seed: int | None = None) -> Iterator[N
     PEFT imports bitsandbytes wherever it is installed, and on some CPUs that import asks the Hub for a kernel.
     """
     absent = {"is_bnb_available": lambda: False, "is_bnb_4bit_available": lambda: False}
-    with own_torch_randomness(seed), ExitStack() as hidden:
+    with fork_torch_rng(seed), ExitStack() as hidden:
         for module in () if getattr(model, "hf_quantizer", None) else _ASK_FOR_BITSANDBYTES:
             hidden.enter_context(overriding(module, **absent))
         yield

@@ -1,11 +1,12 @@
-"""Load a model and its tokenizer from a path, a Hub id, an adapter or the embedded name."""
+"""Load a model and its tokenizer from a path, a Hub id, an adapter or the embedded model, onto a device."""
 
 import hashlib
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import cast
+from typing import Literal, cast
 
 import torch
 from peft import PeftModel
@@ -22,17 +23,61 @@ from transformers import (
 
 import sprout_hf.model  # noqa: F401  (registers the Auto classes)
 from sprout_hf.data.chat import ChatFormat
-from sprout_hf.data.encoding import Encoder
 from sprout_hf.data.records import Unusable
-from sprout_hf.errors import SproutError, blame, if_out_of_memory
-from sprout_hf.guest import TURN
+from sprout_hf.data.tokenization import RowTokenizer
+from sprout_hf.errors import SproutError, as_sprout_error, if_out_of_memory
+from sprout_hf.isolation import PROCESS_LOCK
 from sprout_hf.loading.adapters import adapter_config, base_of, merge, with_adapter
-from sprout_hf.loading.devices import Placement, best_device, has_bfloat16
 from sprout_hf.loading.names import has_file, locate, require_reachable
+from sprout_hf.options import option
+
+_WORTH_MPS = 100_000_000  # parameters
 
 DEFAULT_CONTEXT = 512
 
 CausalLM = PreTrainedModel | PeftModel
+
+
+@dataclass(frozen=True)
+class DeviceOptions:
+    device: str | None = option(None, "cpu, cuda, cuda:N or mps. By default the best for this machine and model.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] | None = option(
+        None, "auto is the type of the saved weights. By default bfloat16 on a GPU that has it, and else float32."
+    )
+
+    def __post_init__(self) -> None:
+        require_device(self.device)
+        if self.dtype not in (None, "auto", "float32", "bfloat16", "float16"):
+            raise SproutError(f"dtype is auto, float32, bfloat16 or float16, not {self.dtype!r}")
+
+
+def best_device(config: PreTrainedConfig | None = None) -> str:
+    """MPS compiles and keeps a graph for each new shape, and no two batches have the same. Only a large model gains."""
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() and not (config and _is_small(config)) else "cpu"
+
+
+def has_bfloat16(device: str) -> bool:
+    return device.startswith("cuda") and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def cpu_has_bfloat16() -> bool:
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
+
+
+def require_device(name: str | None) -> None:
+    present = ["cpu", *["mps"] * torch.backends.mps.is_available()]
+    if torch.cuda.is_available():
+        present += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if name is not None and str(name) not in present:
+        raise SproutError(f"this machine has no device {name!r}, only: {', '.join(present)}")
+
+
+def _is_small(config: PreTrainedConfig) -> bool:
+    text = config.get_text_config()
+    width, depth = getattr(text, "hidden_size", 0), getattr(text, "num_hidden_layers", 0)
+    return 0 < width * (12 * width * depth + text.vocab_size) < _WORTH_MPS
 
 
 def without_peft(model: CausalLM) -> PreTrainedModel:
@@ -55,22 +100,22 @@ def load_tokenizer(
         if not has_file(location, "tokenizer.json", revision):
             require_reachable(location, revision)
             raise SproutError(f"{name} holds no Transformers tokenizer{hint}")
-    with blame(f"cannot load the tokenizer of {name}"):
+    with as_sprout_error(f"cannot load the tokenizer of {name}"):
         return AutoTokenizer.from_pretrained(location, revision=revision, trust_remote_code=trust_remote_code)
 
 
 def load_config(name: str | Path, trust_remote_code: bool = False) -> PreTrainedConfig:
     """For an adapter, its base's."""
-    with blame(f"cannot read the config of {name}"):
+    with as_sprout_error(f"cannot read the config of {name}"):
         return AutoConfig.from_pretrained(_weights_location(name), trust_remote_code=trust_remote_code)
 
 
-def load_encoder(name: str | Path, max_length: int | None = None) -> Encoder:
+def load_row_tokenizer(name: str | Path, max_length: int | None = None) -> RowTokenizer:
     """A model's tokenizer and limit, without its weights. A bare tokenizer has the original's context."""
     tokenizer = load_tokenizer(name)
     if has_file(_weights_location(name), "config.json"):
-        return Encoder(tokenizer, row_limit(context_of(load_config(name)), max_length), every_turn=True)
-    return Encoder(tokenizer, max_length or DEFAULT_CONTEXT + 1, every_turn=True)
+        return RowTokenizer(tokenizer, row_limit(context_of(load_config(name)), max_length), every_turn=True)
+    return RowTokenizer(tokenizer, max_length or DEFAULT_CONTEXT + 1, every_turn=True)
 
 
 def _weights_location(name: str | Path) -> str:
@@ -110,7 +155,7 @@ def load_model(
     location, base_revision = (base_of(name, adapter), adapter.revision) if adapter else (locate(name), revision)
     source: dict = {"revision": base_revision, "trust_remote_code": trust_remote_code}
     advice = "use a smaller model, --dtype bfloat16, or to train, --use_peft --load_in_4bit"
-    with blame(f"cannot load the model {name}"), if_out_of_memory(advice), TURN:
+    with as_sprout_error(f"cannot load the model {name}"), if_out_of_memory(advice), PROCESS_LOCK:
         config = AutoConfig.from_pretrained(location, **source)
         device = str(device or best_device(config))
         quantized = quantization is not None or hasattr(config, "quantization_config")
@@ -139,19 +184,19 @@ def load_model(
     return model.eval(), tokenizer
 
 
-def load_placed(
-    name: str | Path, placement: Placement, keep_adapter: bool = False
+def load_on_device(
+    name: str | Path, device_options: DeviceOptions, keep_adapter: bool = False
 ) -> tuple[CausalLM, PreTrainedTokenizerBase]:
     """`load_model` with the machine's defaults. An adapter is merged in float32, where none of it is rounded away."""
-    dtype = placement.dtype or ("bfloat16" if has_bfloat16(placement.device or best_device()) else "float32")
+    dtype = device_options.dtype or ("bfloat16" if has_bfloat16(device_options.device or best_device()) else "float32")
     if dtype == "float32" or keep_adapter or not adapter_config(name):
-        return load_model(name, device=placement.device, dtype=dtype, keep_adapter=keep_adapter)
+        return load_model(name, device=device_options.device, dtype=dtype, keep_adapter=keep_adapter)
     model, tokenizer = load_model(name, device="cpu", dequantize=True)
     narrow = (load_config(name).dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
     for parameter in model.parameters():  # not the buffers: rotary frequencies must keep their precision
         parameter.data = parameter.data.to(narrow)
     with if_out_of_memory("use a smaller model, or --device cpu"):
-        cast(torch.nn.Module, model).to(placement.device or best_device(model.config))
+        cast(torch.nn.Module, model).to(device_options.device or best_device(model.config))
     return model, tokenizer
 
 
@@ -195,9 +240,11 @@ def is_quantized(model: CausalLM) -> bool:
     return getattr(without_peft(model), "hf_quantizer", None) is not None
 
 
-def encoder_of(model: CausalLM, tokenizer: PreTrainedTokenizerBase, max_length: int | None = None) -> Encoder:
+def row_tokenizer_of(
+    model: CausalLM, tokenizer: PreTrainedTokenizerBase, max_length: int | None = None
+) -> RowTokenizer:
     """By default for prompts, which may fill the context."""
-    return Encoder(tokenizer, max_length or context_of(model.config), embeddings=count_embeddings(model))
+    return RowTokenizer(tokenizer, max_length or context_of(model.config), embeddings=count_embeddings(model))
 
 
 def weights_hash(model: torch.nn.Module, only_trainable: bool = False) -> str:

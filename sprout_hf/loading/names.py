@@ -8,7 +8,7 @@ from transformers.utils import cached_file
 
 from sprout_hf.assets import NANO_NAMES, nano_path
 from sprout_hf.data.sources import looks_like_hub_id
-from sprout_hf.errors import SproutError, blame
+from sprout_hf.errors import SproutError, as_sprout_error
 
 
 def locate(name: str | Path) -> str:
@@ -26,7 +26,7 @@ def locate(name: str | Path) -> str:
 
 
 def has_file(location: str, file: str, revision: str | None = None) -> bool:
-    with blame(f"{location} is no local folder, and the Hub did not give it"):
+    with as_sprout_error(f"{location} is no local folder, and the Hub did not give it"):
         return bool(cached_file(location, file, revision=revision, _raise_exceptions_for_missing_entries=False))
 
 

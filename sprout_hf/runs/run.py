@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self, TypeVar
@@ -14,35 +14,67 @@ from peft import PeftModel
 from transformers import PrinterCallback, ProgressCallback, TrainerState
 
 from sprout_hf.assets import NANO_NAMES, NEWEST_NANO, lasting_name, nano_version
-from sprout_hf.data.conflicts import CONFLICTS_FILE
+from sprout_hf.data.holdout import CONFLICTS_FILE
+from sprout_hf.data.records import Row
 from sprout_hf.data.sources import DROPPED_FILE
-from sprout_hf.engine.lanes import close_lanes
-from sprout_hf.errors import SproutError, blame, if_out_of_memory
+from sprout_hf.engine.patch import close_workers
+from sprout_hf.errors import SproutError, as_sprout_error, if_out_of_memory
 from sprout_hf.interop.cards import RUN_FILE
 from sprout_hf.interop.hub import require_public_base
+from sprout_hf.isolation import fork_python_rng, overriding
 from sprout_hf.loading.models import weights_hash, without_peft
-from sprout_hf.overriding import overriding
 from sprout_hf.runs import checkpoints
-from sprout_hf.runs.aftermath import evaluation_command, keep_rows
-from sprout_hf.runs.completions import Completions
-from sprout_hf.runs.examples import Examples
-from sprout_hf.runs.folder import claimed
-from sprout_hf.runs.guards import FiniteGuard
-from sprout_hf.runs.record import describe_run, final_results
-from sprout_hf.runs.reporting import Console, MetricsFile, announce, memory_advice
-from sprout_hf.runs.resuming import STATE_FILE, Start
-from sprout_hf.runs.saving import Saver
-from sprout_hf.runs.settings import ModelArguments, ModelSettings
-from sprout_hf.runs.stopping import StepAbandoned, Stopper
-from sprout_hf.runs.uploads import Uploader
+from sprout_hf.runs.callbacks import (
+    Completions,
+    Console,
+    FiniteGuard,
+    MetricsFile,
+    Saver,
+    StepAbandoned,
+    Stopper,
+    announce,
+    memory_advice,
+)
+from sprout_hf.runs.checkpoints import Uploader, claimed
+from sprout_hf.runs.data import (
+    ArchitectureArguments,
+    DataArguments,
+    Examples,
+    ModelArguments,
+    ModelSettings,
+    load_examples,
+)
+from sprout_hf.runs.models import load_policy, new_policy
+from sprout_hf.runs.record import STATE_FILE, Start, describe_run, evaluation_command, final_results, keep_rows
 from sprout_hf.storage import Json, public_name, read_json, write_jsonl
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.configs import RecipeConfig
-from sprout_hf.trainers.grpo import SproutGRPOTrainer
+from sprout_hf.trainers.dpo import DPOArguments, SproutDPOTrainer
+from sprout_hf.trainers.grpo import GRPOArguments, SproutGRPOTrainer
+from sprout_hf.trainers.kto import KTOArguments, SproutKTOTrainer
+from sprout_hf.trainers.orpo import ORPOArguments, SproutORPOTrainer
+from sprout_hf.trainers.sft import PretrainArguments, SFTArguments, SproutSFTTrainer
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+
+RECIPES: dict[str, tuple[type, ...]] = {
+    "sft": (ModelArguments, DataArguments, SFTArguments),
+    "dpo": (ModelArguments, DataArguments, DPOArguments),
+    "orpo": (ModelArguments, DataArguments, ORPOArguments),
+    "kto": (ModelArguments, DataArguments, KTOArguments),
+    "grpo": (ModelArguments, DataArguments, GRPOArguments),
+    "pretrain": (ArchitectureArguments, DataArguments, PretrainArguments),
+}
+_TRAINERS: dict[str, type[SproutTrainer]] = {
+    "pretrain": SproutSFTTrainer,
+    "sft": SproutSFTTrainer,
+    "dpo": SproutDPOTrainer,
+    "orpo": SproutORPOTrainer,
+    "kto": SproutKTOTrainer,
+    "grpo": SproutGRPOTrainer,
+}
 
 
 class Interrupted(KeyboardInterrupt):
@@ -81,7 +113,7 @@ class Run:
     def __enter__(self) -> Self:
         try:
             if record := self._on_writer(self._claim):
-                with blame(f"{self.folder / RUN_FILE} is not a run's record"):
+                with as_sprout_error(f"{self.folder / RUN_FILE} is not a run's record"):
                     self._take_settings(record)
         except BaseException:
             self._cleanup.__exit__(*sys.exc_info())
@@ -104,7 +136,7 @@ class Run:
     def __exit__(self, *error: object) -> None:
         if self._uploader:
             self._uploader.finish()
-        close_lanes()
+        close_workers()
         self._cleanup.close()
 
     def train(
@@ -201,7 +233,7 @@ class Run:
         if checkpoint and (checkpoint / checkpoints.MANIFEST).exists():
             trainer.schedule.unlogged_steps = read_json(checkpoint / checkpoints.MANIFEST)["unlogged_steps"]
         trainer.args.eval_on_start &= not checkpoint
-        trainer.seam.before_micro_batch = stopper.check
+        trainer.patch.before_micro_batch = stopper.check
         with (
             self._tracker_run(),
             if_out_of_memory(memory_advice(trainer)),
@@ -216,7 +248,7 @@ class Run:
                 saver.save_now()
             finally:
                 console.close()
-                trainer.seam.before_micro_batch = lambda: None
+                trainer.patch.before_micro_batch = lambda: None
 
     def _load_last_step(self, checkpoint: Path, state: TrainerState) -> None:
         """Only the final save was missing. `Trainer.train` would take another step."""
@@ -279,3 +311,27 @@ def _prints(callback: object) -> bool:
         isinstance(callback, PrinterCallback | ProgressCallback)
         or type(callback).__name__ == "NotebookProgressCallback"
     )
+
+
+def build_trainer(
+    model_args: ModelSettings,
+    data_args: DataArguments,
+    args: RecipeConfig,
+    rows: Collection[Row] | None = None,
+    limit: int | None = None,
+) -> tuple[SproutTrainer, Examples]:
+    model, tokenizer = (
+        new_policy(model_args, data_args, args, limit)
+        if isinstance(model_args, ArchitectureArguments)
+        else load_policy(model_args, args)
+    )
+    examples = load_examples(data_args, args, model, tokenizer, rows=rows, limit=limit)
+    datasets = {"train_dataset": examples.train, "eval_dataset": examples.validation, "replay_dataset": examples.replay}
+    with fork_python_rng():
+        return _TRAINERS[args.method](model=model, args=args, processing_class=tokenizer, **datasets), examples
+
+
+def run_recipe(model_args: ModelSettings, data_args: DataArguments, args: RecipeConfig) -> Json | None:
+    """The final metrics, or None if the run paused."""
+    with Run(args, model_args) as run:
+        return run.train(*build_trainer(model_args, data_args, args))

@@ -1,19 +1,22 @@
-"""The routes under `/api/v1`."""
+"""The routes under `/api/v1`, and who may call them."""
 
 import asyncio
+import ipaddress
 import json
+import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from urllib.parse import urlsplit
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from google.protobuf.message import DecodeError
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sprout_hf.errors import SproutError, first_line
-from sprout_hf.server import wire
-from sprout_hf.server.guard import Guard
-from sprout_hf.server.limits import Refusal
-from sprout_hf.server.service import Service
+from sprout_hf.server.service import PROTOBUF, Service, as_json, as_proto
+from sprout_hf.server.sessions import MAX_BODY_BYTES, RequestError
 from sprout_hf.storage import Json
 
 _POLL_SECONDS = 20  # the SDK gives a poll 45
@@ -28,6 +31,55 @@ _CONSTANT = {
     "client/dynamic_config": {},
     "telemetry": {"status": "accepted"},
 }
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+class Guard:
+    """Without a `key`, it serves this machine alone, and takes any."""
+
+    def __init__(self, app: ASGIApp, key: str | None) -> None:
+        self.app, self.key = app, key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        received = 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal received
+            message = await receive()
+            _require_size(received := received + len(message.get("body", b"")))
+            return message
+
+        if scope["type"] == "http":
+            try:
+                self._admit(Headers(scope=scope), scope["path"])
+            except ValueError as error:
+                await JSONResponse({"detail": str(error)}, getattr(error, "status", 400))(scope, receive, send)
+                return
+        await self.app(scope, receive_within_limit, send)
+
+    def _admit(self, headers: Headers, path: str) -> None:
+        # A page can reach loopback directly, which a browser marks, or under a name of its own that resolves to it.
+        if "origin" in headers or "sec-fetch-site" in headers:
+            raise RequestError("this server does not answer web pages", 403)
+        if self.key is None and not is_loopback(urlsplit(f"//{headers.get('host', '')}").hostname):
+            raise RequestError("this server answers only under a loopback address", 403)
+        given = headers.get("x-api-key", "")
+        if path != "/api/v1/healthz" and not (
+            secrets.compare_digest(given.encode(), self.key.encode()) if self.key else given
+        ):
+            raise RequestError("set TINKER_API_KEY to the key that the server printed", 401)
+        _require_size(int(headers.get("content-length", 0)))
+
+
+def _require_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise RequestError(f"the request is over this server's limit of {MAX_BODY_BYTES >> 20} MB", 413)
 
 
 def create_app(service: Service, key: str | None) -> FastAPI:
@@ -62,7 +114,7 @@ def _routes(service: Service) -> APIRouter:
 
     @router.post("/forward_backward")
     async def forward_backward(request: Request) -> Response:
-        if request.headers.get("content-type", "").startswith(wire.PROTOBUF):
+        if request.headers.get("content-type", "").startswith(PROTOBUF):
             return JSONResponse(service.forward_backward_proto(await request.body()))
         return await posted(service.forward_backward)(request)
 
@@ -72,20 +124,20 @@ def _routes(service: Service) -> APIRouter:
         try:
             session = service.sessions.of(request_id)
             if (outcome := session.outcome(request_id)) is None:
-                raise Refusal(f"the result of {request_id} is no longer kept")
+                raise RequestError(f"the result of {request_id} is no longer kept")
             if not (await asyncio.wait([outcome], timeout=_POLL_SECONDS))[0]:
                 return JSONResponse({"type": "try_again", "request_id": request_id, "queue_state": "active"}, 408)
             session.mark_fetched(request_id)
             if outcome.cancelled():
-                raise Refusal("the session has ended")
+                raise RequestError("the session has ended")
             result = outcome.result()
         except Exception as error:
             return JSONResponse(
                 {"error": _cause(error), "category": "user" if isinstance(error, _MISTAKES) else "server"}
             )
-        if wire.PROTOBUF in request.headers.get("accept", "") and (content := wire.as_proto(result)) is not None:
-            return Response(content, media_type=wire.PROTOBUF)
-        return Response(json.dumps(wire.as_json(result)), media_type="application/json")  # a loss may be infinite
+        if PROTOBUF in request.headers.get("accept", "") and (content := as_proto(result)) is not None:
+            return Response(content, media_type=PROTOBUF)
+        return Response(json.dumps(as_json(result)), media_type="application/json")  # a loss may be infinite
 
     @router.post("/sessions/{session_id}/finish", status_code=204)
     async def finish(session_id: str) -> None:
@@ -117,7 +169,7 @@ def _routes(service: Service) -> APIRouter:
 
     @router.api_route("/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
     async def unsupported(path: str) -> None:
-        raise Refusal(f"this server does not support {path}", 404)
+        raise RequestError(f"this server does not support {path}", 404)
 
     return router
 

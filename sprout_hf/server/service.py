@@ -1,28 +1,163 @@
-"""What each of Tinker's requests does. Work gives a request's id at once, and its result is fetched later."""
+"""What each of Tinker's requests does, and how its messages map to the client's types."""
 
 import asyncio
 import logging
 import uuid
 from collections.abc import Awaitable, Callable
+from dataclasses import asdict, fields, is_dataclass
 from functools import partial
 from types import SimpleNamespace
+from typing import cast
 
-from sprout_hf.client import SampleResponse, TrainingClient
-from sprout_hf.client.hosted import require_adam
+import numpy as np
+from tinker.proto import tinker_public_pb2 as proto
+
+from sprout_hf.client import (
+    AdamParams,
+    Datum,
+    ForwardBackwardOutput,
+    ModelInput,
+    SampleResponse,
+    SamplingParams,
+    TensorData,
+    TrainingClient,
+)
+from sprout_hf.client.types import EncodedTextChunk, require_adam
 from sprout_hf.errors import SproutError, first_line
-from sprout_hf.server import limits, wire
-from sprout_hf.server.limits import Refusal
-from sprout_hf.server.sessions import Sampler, Sessions, Training
-from sprout_hf.server.store import ServedModel, Store
-from sprout_hf.server.turns import Call, Turns
+from sprout_hf.server.sessions import (
+    MAX_DATUMS,
+    MAX_RANK,
+    MAX_SAMPLERS,
+    MAX_SAMPLES,
+    MAX_STOPS,
+    MAX_TRAINING_CLIENTS,
+    Call,
+    OrderedCalls,
+    RequestError,
+    Sampler,
+    ServedModel,
+    Sessions,
+    Store,
+    Training,
+    require_within,
+)
 from sprout_hf.storage import Json
 
 logger = logging.getLogger(__name__)
+
+PROTOBUF = "application/x-protobuf"
+
+Batch = tuple[list[Datum], str, dict[str, float]]  # with its loss and that loss's settings
+
+_DTYPES = {proto.DTYPE_FLOAT32: np.float32, proto.DTYPE_INT64: np.int64, proto.DTYPE_INT32: np.int32}
+_STOP_REASONS = {"stop": proto.STOP_REASON_STOP, "length": proto.STOP_REASON_LENGTH}
+_NOT_FLAT = "{} must have one value for each token; several targets at a position are not supported"
 
 _SAMPLE_OPTIONS = (
     *("topk_prompt_logprobs", "topk_sample_logprobs", "target_prompt_logprobs", "prompt_alt_tokens_k"),
     "prompt_logprobs_last_n",
 )
+
+
+def read_batch_request(body: bytes) -> proto.ForwardBackwardRequest:
+    return proto.ForwardBackwardRequest.FromString(body)
+
+
+def batch_from_proto(request: proto.ForwardBackwardRequest) -> Batch:
+    def chunk(own: proto.Chunk) -> EncodedTextChunk:
+        if not own.HasField("encoded_text"):
+            raise SproutError("a model's input can only be text")
+        return EncodedTextChunk(np.frombuffer(own.encoded_text.tokens, np.int32).tolist())
+
+    def tensor(name: str, own: proto.Tensor) -> np.ndarray:
+        if own.HasField("sparse_csr") or len(own.shape) > 1:
+            raise SproutError(_NOT_FLAT.format(name))
+        return np.frombuffer(own.dense, _DTYPES[own.dtype])
+
+    require_within(len(request.data), MAX_DATUMS, "datums")
+    if request.head_losses:
+        raise SproutError("head_losses is not supported")
+    data = [
+        Datum(
+            ModelInput(chunks=map(chunk, datum.model_input)),
+            {name: tensor(name, own) for name, own in datum.loss_fn_inputs.items()},
+        )
+        for datum in request.data
+    ]
+    settings = {name: own.text or own.number for name, own in request.loss_fn_config_v2.items()}
+    return data, request.loss_fn, cast(dict[str, float], dict(request.loss_fn_config) | settings)
+
+
+def batch_from_json(given: Json) -> Batch:
+    def tensor(name: str, own: Json) -> TensorData:
+        if own.get("sparse_crow_indices") or len(own.get("shape") or ()) > 1:
+            raise SproutError(_NOT_FLAT.format(name))
+        return TensorData(own["data"], own["dtype"], own.get("shape"))
+
+    require_within(len(given["data"]), MAX_DATUMS, "datums")
+    data = [
+        Datum(
+            model_input(datum["model_input"]),
+            {name: tensor(name, own) for name, own in datum["loss_fn_inputs"].items()},
+        )
+        for datum in given["data"]
+    ]
+    return data, given["loss_fn"], given.get("loss_fn_config") or {}
+
+
+def model_input(given: Json) -> ModelInput:
+    chunks = given["chunks"]
+    return ModelInput(
+        chunks=(EncodedTextChunk(own.get("tokens", ()), own.get("type", "encoded_text")) for own in chunks)
+    )
+
+
+def adam_params(request: Json) -> AdamParams:
+    require_adam(SimpleNamespace(**request.get("optimizer_params") or {}))
+    return AdamParams(**_settings(AdamParams, request["adam_params"]))
+
+
+def sampling_params(given: Json) -> SamplingParams:
+    params = SamplingParams(**_settings(SamplingParams, given))
+    require_within(0 if isinstance(params.stop, str) else len(params.stop or ()), MAX_STOPS, "stops")
+    return params
+
+
+def _settings(cls: type, given: Json) -> Json:
+    values = {name: value for name, value in given.items() if value is not None}
+    if unknown := sorted(values.keys() - {field.name for field in fields(cls)}):
+        raise SproutError(f"{unknown[0]} is not supported in {cls.__name__}")
+    return values
+
+
+def as_json(result: object) -> object:
+    return asdict(result) if is_dataclass(result) and not isinstance(result, type) else result
+
+
+def as_proto(result: object) -> bytes | None:
+    """None for a result that is JSON in every SDK."""
+    if isinstance(result, ForwardBackwardOutput):
+        arrays = [own["logprobs"].to_numpy() for own in result.loss_fn_outputs]
+        offsets = np.cumsum([0, *(own.nbytes for own in arrays)], dtype=np.int64).tobytes()
+        logprobs = proto.BatchedTensor(
+            data=np.concatenate(arrays).tobytes(), offsets=offsets, dtype=proto.DTYPE_FLOAT32
+        )
+        record = proto.ArrayRecord(fields={"logprobs": logprobs}, num_datums=len(arrays))
+        return proto.ForwardBackwardOutput(
+            loss_fn_output_type=result.loss_fn_output_type, loss_fn_outputs=[record], metrics=result.metrics
+        ).SerializeToString()
+    if isinstance(result, SampleResponse):
+        sequences = (
+            proto.SampledSequence(
+                stop_reason=_STOP_REASONS[own.stop_reason],
+                tokens=np.array(own.tokens, np.int32).tobytes(),
+                logprobs=np.array(own.logprobs, np.float32).tobytes(),
+            )
+            for own in result.sequences
+        )
+        prompt_logprobs = np.array(result.prompt_logprobs or [], np.float32).tobytes()  # None becomes NaN
+        return proto.SampleResponse(sequences=sequences, prompt_logprobs=prompt_logprobs).SerializeToString()
+    return None
 
 
 class Service:
@@ -49,7 +184,7 @@ class Service:
 
     def create_model(self, request: Json) -> Json:
         model, lora = self.store.model(request["base_model"]), request.get("lora_config") or {}
-        limits.require_within(lora.get("rank", 0), limits.RANK, "LoRA dimensions")
+        require_within(lora.get("rank", 0), MAX_RANK, "LoRA dimensions")
         settings = {name: value for name, value in lora.items() if value is not None}
         return self._create(request, model, "create_lora_training_client", model.location, **settings)
 
@@ -74,22 +209,22 @@ class Service:
         return {"model_id": model_id, "model_name": model.name, "model_data": data, "is_lora": True, "lora_rank": rank}
 
     def forward(self, request: Json) -> Json:
-        return self._in_turn(request, lambda client: client.forward(*wire.batch_from_json(request["forward_input"])))
+        return self._in_turn(request, lambda client: client.forward(*batch_from_json(request["forward_input"])))
 
     def forward_backward(self, request: Json) -> Json:
         def run(client: TrainingClient) -> Awaitable[object]:
             method = client.forward if request.get("forward_only") else client.forward_backward
-            return method(*wire.batch_from_json(request["forward_backward_input"]))
+            return method(*batch_from_json(request["forward_backward_input"]))
 
         return self._in_turn(request, run if request.get("forward_only") else self._adding_gradient(request, run))
 
     def forward_backward_proto(self, body: bytes) -> Json:
-        request = wire.read_batch_request(body)
+        request = read_batch_request(body)
         method = TrainingClient.forward if request.forward_only else TrainingClient.forward_backward
         place = {"model_id": request.model_id, "seq_id": request.seq_id or None}
 
         def run(client: TrainingClient) -> Awaitable[object]:
-            return method(client, *wire.batch_from_proto(request))
+            return method(client, *batch_from_proto(request))
 
         return self._in_turn(place, run if request.forward_only else self._adding_gradient(place, run))
 
@@ -97,7 +232,7 @@ class Service:
         training = self.sessions.training(request["model_id"])
 
         def step(client: TrainingClient) -> Awaitable[object]:
-            adam, failure, training.failure = wire.adam_params(request), training.failure, None
+            adam, failure, training.failure = adam_params(request), training.failure, None
             if failure:
                 raise SproutError(f"no step was taken, since a backward pass before it failed: {failure}")
             return client.optim_step(adam)
@@ -158,10 +293,10 @@ class Service:
         model_id = f"{session.id}:train:{int(request['model_seq_id'])}"
         create = getattr(self.store.service(model_id), method)
         if model_id not in session.trainings:
-            limits.require_within(self.sessions.count_trainings() + 1, limits.TRAINING_CLIENTS, "training clients")
+            require_within(self.sessions.count_trainings() + 1, MAX_TRAINING_CLIENTS, "training clients")
             loading = asyncio.to_thread(create, source, user_metadata=request.get("user_metadata"), **settings)
             client = asyncio.ensure_future(loading)
-            session.trainings[model_id] = Training(model, client, Turns(client))
+            session.trainings[model_id] = Training(model, client, OrderedCalls(client))
             logger.info("Session %s trains %s.", session.id[:8], model.name)
 
         async def created() -> Json:
@@ -181,7 +316,7 @@ class Service:
 
     def _in_turn(self, request: Json, call: Call) -> Json:
         model_id, seq_id = request["model_id"], _seq_id(request)
-        start = partial(self.sessions.training(model_id).turns.add, seq_id, call)
+        start = partial(self.sessions.training(model_id).calls.add, seq_id, call)
         return {
             "request_id": self.sessions.of(model_id).promise(_request_id(model_id, seq_id), start),
             "model_id": model_id,
@@ -193,7 +328,7 @@ class Service:
         session, path = self.sessions.of(request["session_id"]), request.get("model_path")
         model = self.store.base_of(path) if path else self.store.model(request.get("base_model"))
         if request.get("base_model") and self.store.model(request["base_model"]) != model:
-            raise Refusal(f"{path} was trained on {model.name}, not on {request['base_model']}")
+            raise RequestError(f"{path} was trained on {model.name}, not on {request['base_model']}")
         load = partial(
             self.store.service().create_sampling_client, str(self.store.folder_of(path)) if path else model.location
         )
@@ -207,22 +342,22 @@ class Service:
 
     def asample(self, request: Json) -> Json:
         if not (sampler_id := request.get("sampling_session_id")):
-            raise Refusal("a sample needs a sampling_session_id")
+            raise RequestError("a sample needs a sampling_session_id")
         session, sampler, count = (
             self.sessions.of(sampler_id),
             self.sessions.sampler(sampler_id),
             request.get("num_samples", 1),
         )
-        limits.require_within(count, limits.SAMPLES, "samples")
+        require_within(count, MAX_SAMPLES, "samples")
         options = {name: request[name] for name in _SAMPLE_OPTIONS if request.get(name)}
 
         async def sample() -> SampleResponse:
-            prompt, params = wire.model_input(request["prompt"]), wire.sampling_params(request["sampling_params"])
+            prompt, params = model_input(request["prompt"]), sampling_params(request["sampling_params"])
             async with sampler.lock:
                 if sampler.client is None:
                     if sampler.load is None:
                         raise SproutError(
-                            f"this sampler was dropped for {limits.SAMPLERS} that were used since; "
+                            f"this sampler was dropped for {MAX_SAMPLERS} that were used since; "
                             "one from save_weights_for_sampler lasts"
                         )
                     sampler.client = await asyncio.to_thread(sampler.load)

@@ -1,22 +1,25 @@
-"""The recipes' configs: all of TRL's settings, with defaults for a small model on the machine at hand."""
+"""The recipes' configs: all of TRL's settings, with defaults for a small model, and when they log and save."""
 
 import logging
 import math
 import os
+import time
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, ClassVar
 
-from transformers import PreTrainedConfig, TrainingArguments
+from transformers import DefaultFlowCallback, PreTrainedConfig, TrainerControl, TrainerState, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 from transformers.training_args import OptimizerNames
 
-from sprout_hf.data.encoding import TokenWeigher
-from sprout_hf.data.shapes import Purpose
+from sprout_hf.data.formats import Purpose
+from sprout_hf.data.tokenization import TokenWeigher
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.devices import best_device, has_bfloat16, require_device
+from sprout_hf.loading.models import best_device, has_bfloat16, require_device
 from sprout_hf.options import Resolvable, option
 from sprout_hf.storage import Json, new_folder_name
 
@@ -51,6 +54,8 @@ _CHOICES = {
     "dataset_preparation": ("sprout", "trl"),
     "truncation_mode": (None, "keep_start", "keep_end"),
 }
+
+Metrics = dict[str, float]
 
 
 class TrainerSettings:
@@ -272,3 +277,53 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
 def require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise SproutError(f"--{name} is one of {', '.join(choices)}; not {value}")
+
+
+def ends_epoch(state: TrainerState) -> bool:
+    """The run's last step ends its last epoch, whole or not."""
+    return float(state.epoch).is_integer() or state.global_step >= state.max_steps
+
+
+class Schedule(DefaultFlowCallback):
+    """`Trainer` also calls `on_epoch_end` when a run pauses. So an epoch's end is seen to at its last step instead."""
+
+    def __init__(self, args: RecipeConfig) -> None:
+        self.args = args
+        self.unlogged_steps: list[Metrics] = []  # checkpoints keep them, so that a resume leaves the log as it was
+        self.step: Metrics = {}
+        self.step_started = 0.0
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        self.unlogged_steps.append(self.step | {"seconds": time.perf_counter() - self.step_started})
+        super().on_step_end(args, state, control)
+        args = self.args
+        if ends_epoch(state):
+            control.should_log |= args.logging_strategy != "no" or state.global_step >= state.max_steps
+            control.should_save |= bool(args.save_on_eval) or args.save_strategy == "epoch"
+            if args.eval_strategy == "epoch":
+                control.should_evaluate |= args.eval_delay <= state.epoch
+            elif args.eval_strategy == "steps" and args.eval_on_epoch_end:
+                control.should_evaluate |= args.eval_delay <= state.global_step
+        control.should_save |= bool(args.save_on_eval) and control.should_evaluate  # the best step has a checkpoint
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        pass
+
+    def take_line(self, history: list[Metrics]) -> Metrics:
+        """The steps since the last line, as one."""
+        values = defaultdict(list)
+        for name, value in (item for step in self.unlogged_steps for item in step.items()):
+            values[name].append(value)
+        tokens, seconds, num_tokens = values.pop("tokens"), values.pop("seconds"), values.pop("num_tokens", [])
+        line = {name: fmean(own) for name, own in values.items()}
+        line |= {"tokens": float(sum(tokens)), "tokens_per_second": sum(tokens) / sum(seconds)}
+        # TRL's running count, unless the run began without one.
+        before = next((own.get("num_tokens") for own in reversed(history) if "loss" in own), 0)
+        if before is not None and len(num_tokens) == len(tokens):
+            line["num_tokens"] = before + sum(num_tokens)
+        self.unlogged_steps.clear()
+        return line

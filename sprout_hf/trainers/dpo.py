@@ -1,22 +1,120 @@
-"""Direct preference optimization."""
+"""Direct preference optimization, and the precomputed reference that it shares with KTO."""
 
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
+import torch
 from datasets import Dataset
+from peft import PeftModel
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase, ProcessorMixin
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+from transformers.trainer_utils import TrainOutput
 from trl import DPOConfig, DPOTrainer
 from trl.trainer.utils import FusedCausalLMOutput
 
-from sprout_hf.data.shapes import Purpose
+from sprout_hf.data.formats import Purpose
+from sprout_hf.data.records import Row
+from sprout_hf.data.stories import WeightOptions
+from sprout_hf.data.tokenization import IGNORE
+from sprout_hf.display import progress_bar
 from sprout_hf.errors import SproutError
+from sprout_hf.isolation import overriding
 from sprout_hf.options import option
-from sprout_hf.stories.weights import WeightOptions
+from sprout_hf.trainers.base import ParentArguments, SproutTrainer
 from sprout_hf.trainers.configs import RecipeConfig
-from sprout_hf.trainers.parts import Part
-from sprout_hf.trainers.reference import AgainstReference
-from sprout_hf.trainers.updates import Terms
+from sprout_hf.trainers.updates import Batch, MicroBatch, Terms
+
+if TYPE_CHECKING:
+    from sprout_hf.trainers.kto import KTOArguments
+
+
+class ReferenceModelTrainer(SproutTrainer):
+    """In a recipe the reference waits for `train`, so that a run is checked, and can be stopped, before that work."""
+
+    reference_columns: ClassVar[tuple[str, str]]
+
+    args: "DPOArguments | KTOArguments"
+    ref_model: PreTrainedModel | None
+    precompute_ref_logps: bool
+    compute_ref_log_probs: Callable[..., tuple[Tensor, Tensor | None]]
+
+    def build(self, args: RecipeConfig, parent: ParentArguments) -> None:
+        args = cast("DPOArguments | KTOArguments", args)
+        model, rows = parent["model"], parent.get("train_dataset")
+        if args.precompute_ref_log_probs is None:
+            args.precompute_ref_log_probs = isinstance(rows, Dataset) and not args.sync_ref_model
+        needs_copy = isinstance(model, PreTrainedModel) and not (
+            args.precompute_ref_log_probs or parent.get("peft_config")
+        )
+        if needs_copy and parent.get("ref_model") is None:
+            # TRL would load the model again by its name, which is the base's if an adapter was merged into it.
+            parent["ref_model"] = copy.deepcopy(model)
+        args.remove_unused_columns &= not self.tokenizes(rows)  # the token weights are a column
+        super().build(args, parent)
+        if self._defers_reference() and isinstance(self.model, PeftModel) and "ref" in self.model.peft_config:
+            self.model.delete_adapter("ref")  # TRL's frozen copy: the starting weights will do
+
+    def model_inputs(self, batch: Batch) -> Batch:
+        labels = batch["input_ids"].masked_fill(batch["completion_mask"] == 0, IGNORE)
+        return {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"], "labels": labels}
+
+    def reference_batch_size(self, split: str) -> int:
+        """Validation's own batches, so that its first rewards are exactly zero."""
+        return self.args.per_device_eval_batch_size
+
+    def _defers_reference(self) -> bool:
+        return self.settings.splits_updates and self.precompute_ref_logps and not self.is_deepspeed_enabled
+
+    def _precompute_ref_logps(self, dataset: Dataset, name: str, batch_size: int) -> Dataset:
+        if not self._defers_reference():
+            return super()._precompute_ref_logps(dataset, name, batch_size)  # type: ignore[misc]
+        return self._with_reference(dataset, name) if hasattr(self, "seam") else dataset
+
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        self.compute_reference()  # before a checkpoint replaces the starting weights
+        return super().train(*args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        self.compute_reference()
+        return super().evaluate(*args, **kwargs)
+
+    def compute_reference(self) -> None:
+        if not self._defers_reference():
+            return
+        self.train_dataset = self._with_reference(self.train_dataset, "train")
+        if isinstance(self.eval_dataset, dict):
+            self.eval_dataset = {name: self._with_reference(own, name) for name, own in self.eval_dataset.items()}
+        elif self.eval_dataset is not None:
+            self.eval_dataset = self._with_reference(self.eval_dataset, "eval")
+
+    @torch.no_grad()
+    def _with_reference(self, dataset: Dataset, name: str) -> Dataset:
+        if self.reference_columns[0] in dataset.column_names:
+            return dataset
+        if self.state.global_step and self.ref_model is None:
+            raise SproutError("the starting weights are gone; give this dataset to the trainer before training")
+        model, args = (self.ref_model or self.model).eval(), self.args
+        for module in model.modules():
+            if type(module).__name__ == "Linear8bitLt":  # on a CPU it uses another matmul while training
+                module.training = name == "train"
+        size = args.precompute_ref_batch_size or self.reference_batch_size(name)
+        table = torch.zeros(len(dataset), 2, device=args.device)
+        with (
+            progress_bar("Reference", len(dataset), "row") as bar,
+            overriding(self, ref_model=model),  # or TRL would turn the adapter off
+        ):
+            for first in range(args.process_index * size, len(dataset), args.world_size * size):
+                rows: list[Row] = [dataset[i] | {"index": i} for i in range(first, min(first + size, len(dataset)))]
+                for own in self.cut([rows]):
+                    scores = self.compute_ref_log_probs(model, self._prepare_inputs(self.data_collator(own)))
+                    found = torch.stack([values for values in scores if values is not None], 1)
+                    table[[row["index"] for row in own], : found.shape[1]] = found
+                bar.update(min(args.world_size * size, len(dataset) - bar.n))
+        for column, values in zip(self.reference_columns, self.accelerator.reduce(table, "sum").T, strict=True):
+            dataset = dataset.add_column(column, values.cpu().numpy())
+        return dataset
 
 
 @dataclass
@@ -48,7 +146,7 @@ class DPOArguments(WeightOptions, RecipeConfig, DPOConfig):
         return super().keeps_batches or sorts_the_batch or (self.use_weighting and "sft" in self.loss_type)
 
 
-class SproutDPOTrainer(AgainstReference, DPOTrainer):
+class SproutDPOTrainer(ReferenceModelTrainer, DPOTrainer):
     """TRL's `DPOTrainer`, faster, with the same losses.
 
     Args:
@@ -75,14 +173,14 @@ class SproutDPOTrainer(AgainstReference, DPOTrainer):
             return self.tokenizing(args, processing_class)(dataset, weighted=dataset_name == "train")
         return super()._prepare_dataset(dataset, processing_class, args, dataset_name)
 
-    def part_tokens(self) -> float:
+    def micro_batch_budget(self) -> float:
         if not getattr(self.model, "is_loaded_in_8bit", False):
-            return super().part_tokens()
+            return super().micro_batch_budget()
         # 8-bit matmuls pick their outliers by batch, so a pair matches its reference only if it runs alone and whole.
-        self.seam.head = replace(self.seam.head, chunk_tokens=2 * self._context)
+        self.patch.head = replace(self.patch.head, chunk_tokens=2 * self._context)
         return 1
 
-    def loss_terms(self, loss: Tensor, output: FusedCausalLMOutput, part: Part) -> Terms:
+    def loss_terms(self, loss: Tensor, output: FusedCausalLMOutput, micro_batch: MicroBatch) -> Terms:
         chosen, rejected = output["log_probs"].chunk(2)
         # The rewards' accuracy has no meaning at step 0, where all are zero. This one has.
         likelier = (chosen.sum(1) > rejected.sum(1)).float().mean().item()
@@ -91,4 +189,4 @@ class SproutDPOTrainer(AgainstReference, DPOTrainer):
         if not weight or self.use_weighting:
             return {"rows": loss}
         losses = -chosen[output["label_mask"][: len(chosen)]]  # only this term is a mean over tokens
-        return {"rows": loss - weight * losses.mean(), "weight": weight * part.weighted_mean(losses)}
+        return {"rows": loss - weight * losses.mean(), "weight": weight * micro_batch.weighted_mean(losses)}

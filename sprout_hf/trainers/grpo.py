@@ -15,23 +15,26 @@ from transformers.trainer_utils import TrainOutput
 from trl import GRPOConfig
 from trl.trainer.utils import RepeatSampler
 
-from sprout_hf.data.cases import CASE
-from sprout_hf.data.records import Row
-from sprout_hf.data.shapes import Purpose
+from sprout_hf.data.formats import Purpose
+from sprout_hf.data.records import EXAMPLE, Row
 from sprout_hf.errors import SproutError
-from sprout_hf.guest import own_torch_randomness
+from sprout_hf.isolation import fork_torch_rng
 from sprout_hf.loading.models import count_embeddings
 from sprout_hf.options import option
-from sprout_hf.rewards.options import RewardOptions
+from sprout_hf.rewards import RewardOptions
 from sprout_hf.storage import Json, public_name
-from sprout_hf.trainers.base import ParentArguments, SproutTrainer, data_seed
-from sprout_hf.trainers.configs import RecipeConfig, require_choice
-from sprout_hf.trainers.generations import EpochSeeded, Generation, Group, means_of
-from sprout_hf.trainers.rewarding import recipe_rewards
-from sprout_hf.trainers.rollouts import roll_out, unsampled
-from sprout_hf.trainers.schedule import Metrics
-from sprout_hf.trainers.speed import weights_as_slopes
-from sprout_hf.trainers.stock_grpo import GRPOTrainer
+from sprout_hf.trainers.base import ParentArguments, SproutTrainer, data_seed, weights_as_grad_output
+from sprout_hf.trainers.configs import Metrics, RecipeConfig, require_choice
+from sprout_hf.trainers.rollouts import (
+    EpochSeeded,
+    Generation,
+    Group,
+    GRPOTrainer,
+    means_of,
+    recipe_rewards,
+    roll_out,
+    sampler_fallback_reason,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -116,12 +119,17 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
         self.generation = Generation()
         self.groups: list[Group] = []  # of the latest step, if it sampled any
         super().__init__(*positional, **keywords)
-        if self.rollout_func or self.use_vllm or self.use_transformers_continuous_batching or self.seam.uncovered:
+        if (
+            self.rollout_func
+            or self.use_vllm
+            or self.use_transformers_continuous_batching
+            or self.patch.fallback_reason
+        ):
             return
-        if reason := "a processor" if self._is_vlm else unsampled(self):
+        if reason := "a processor" if self._is_vlm else sampler_fallback_reason(self):
             logger.warning("The sampler does not cover %s, so TRL's own code writes the completions.", reason)
         else:
-            self.rollout_func = partial(roll_out, self.seam)
+            self.rollout_func = partial(roll_out, self.patch)
 
     def build(self, args: RecipeConfig, parent: ParentArguments) -> None:
         args, rows = cast(GRPOArguments, args), parent.get("train_dataset")
@@ -137,13 +145,16 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
 
     def _tokenize_prompts(self, prompts: list) -> tuple[list[list[int]], list | None, dict]:
         """The package's rows are rendered as in the other recipes, each with its own tools and documents."""
-        if not (self._rows and CASE in self._rows[0]) or self.tools:
+        if not (self._rows and EXAMPLE in self._rows[0]) or self.tools:
             found = super()._tokenize_prompts(prompts)
         else:
-            encoder, found = self.tokenizing(self.args, self.processing_class).encoder, (list[list[int]](), None, {})
+            row_tokenizer, found = (
+                self.tokenizing(self.args, self.processing_class).row_tokenizer,
+                (list[list[int]](), None, {}),
+            )
             for prompt, row in zip(prompts, self._rows, strict=True):
                 settings = self.chat_template_kwargs | (row.get("chat_template_kwargs") or {})
-                found[0].append(encoder.prompt(prompt, row | {"chat_template_kwargs": settings}))
+                found[0].append(row_tokenizer.prompt(prompt, row | {"chat_template_kwargs": settings}))
         if self.settings.resumes_exactly and not self.use_vllm:  # TRL's `generate` would run past the context
             room = self._context - max(map(len, found[0]))
             self.generation_config.max_new_tokens = min(self.max_completion_length or room, room)
@@ -166,7 +177,7 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         lengths = inputs["completion_mask"].sum(1)
         weights = inputs["advantages"] / (lengths.clamp(min=1) if self.loss_type in ("grpo", "sapo") else 1)
-        with self.seam.expecting(weights.repeat_interleave(lengths), weights_as_slopes):
+        with self.patch.expecting(weights.repeat_interleave(lengths), weights_as_grad_output):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
     # A recipe's log and exact resume
@@ -207,9 +218,9 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
         if not self.settings.resumes_exactly:
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         means = self._validation[0]
-        seed = self.args.seed + means.parts * self.args.world_size + self.args.process_index
+        seed = self.args.seed + means.micro_batches * self.args.world_size + self.args.process_index
         self._rows = inputs
-        with own_torch_randomness(seed):
+        with fork_torch_rng(seed):
             result = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         metrics = means_of([self.take_metrics()])  # each is its own unit, since a batch may lack a reward
         means.add(dict.fromkeys(metrics, len(inputs)), {(name, name): value for name, value in metrics.items()})

@@ -10,13 +10,13 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from trl import KTOConfig, KTOTrainer
 from trl.trainer.kto_trainer import DataCollatorForUnpairedPreference
 
-from sprout_hf.data.shapes import Purpose
+from sprout_hf.data.formats import Purpose
 from sprout_hf.loading.models import row_limit
 from sprout_hf.options import option
 from sprout_hf.trainers.base import ParentArguments, data_seed
 from sprout_hf.trainers.configs import RecipeConfig, require_choice
-from sprout_hf.trainers.parts import Batch, Counts
-from sprout_hf.trainers.reference import AgainstReference
+from sprout_hf.trainers.dpo import ReferenceModelTrainer
+from sprout_hf.trainers.updates import Batch, Counts
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class KTOArguments(RecipeConfig, KTOConfig):
         return True  # its baseline is a mean over the batch
 
 
-class SproutKTOTrainer(AgainstReference, KTOTrainer):
+class SproutKTOTrainer(ReferenceModelTrainer, KTOTrainer):
     """TRL's `KTOTrainer`, faster, with the same losses.
 
     Args:
@@ -122,7 +122,7 @@ class SproutKTOTrainer(AgainstReference, KTOTrainer):
         sides = {"desirable": desirable, "undesirable": rows - desirable, "mixed": rows * (0 < desirable < rows)}
         return super().count(batch, rows, weights) | sides
 
-    def gather_in_part(self, values: Tensor) -> Tensor:
+    def gather_locally(self, values: Tensor) -> Tensor:
         """The baseline is a mean over the batches of all ranks."""
         return type(self.accelerator).gather(self.accelerator, values.reshape(-1))
 

@@ -49,11 +49,11 @@ class MuonWithAdamW(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         group = self.param_groups[0]
-        by_shape = defaultdict(list)
+        by_format = defaultdict(list)
         for parameter in group["params"]:
             if parameter.grad is not None:
-                by_shape[parameter.shape].append(parameter)
-        for shape, parameters in by_shape.items():
+                by_format[parameter.shape].append(parameter)
+        for shape, parameters in by_format.items():
             updates = orthogonalise(
                 torch.stack([self._nesterov(parameter, parameter.grad) for parameter in parameters])
             )

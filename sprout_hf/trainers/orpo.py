@@ -5,16 +5,13 @@ from typing import ClassVar, cast
 
 from datasets import Dataset
 
-from sprout_hf.data.shapes import Purpose
+from sprout_hf.data.formats import Purpose
 from sprout_hf.errors import SproutError
+from sprout_hf.isolation import overriding
 from sprout_hf.options import option
-from sprout_hf.overriding import overriding
-from sprout_hf.trainers.base import ParentArguments, SproutTrainer
-from sprout_hf.trainers.configs import RecipeConfig
-from sprout_hf.trainers.experimental import ORPOConfig, ORPOTrainer
-from sprout_hf.trainers.parts import Batch
-from sprout_hf.trainers.schedule import Metrics
-from sprout_hf.trainers.speed import overrides_orpo
+from sprout_hf.trainers.base import ORPOConfig, ORPOTrainer, ParentArguments, SproutTrainer, overrides_orpo
+from sprout_hf.trainers.configs import Metrics, RecipeConfig
+from sprout_hf.trainers.updates import Batch
 
 
 @dataclass

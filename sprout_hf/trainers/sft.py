@@ -11,16 +11,15 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from trl import SFTConfig, SFTTrainer
 from trl.trainer.utils import FusedCausalLMOutput
 
-from sprout_hf.data.shapes import Purpose
+from sprout_hf.data.formats import Purpose
+from sprout_hf.data.stories import WeightOptions
 from sprout_hf.errors import SproutError
+from sprout_hf.isolation import overriding
 from sprout_hf.options import option
-from sprout_hf.overriding import overriding
 from sprout_hf.storage import Json
-from sprout_hf.stories.weights import WeightOptions
 from sprout_hf.trainers.base import ParentArguments, SproutTrainer
 from sprout_hf.trainers.configs import RecipeConfig
-from sprout_hf.trainers.parts import Batch, Part
-from sprout_hf.trainers.updates import Terms
+from sprout_hf.trainers.updates import Batch, MicroBatch, Terms
 
 
 @dataclass
@@ -137,10 +136,10 @@ class SproutSFTTrainer(SproutTrainer, SFTTrainer):
     def model_inputs(self, batch: Batch) -> Batch:
         return batch
 
-    def loss_terms(self, loss: Tensor, output: FusedCausalLMOutput, part: Part) -> Terms:
-        if part.weights is None:
+    def loss_terms(self, loss: Tensor, output: FusedCausalLMOutput, micro_batch: MicroBatch) -> Terms:
+        if micro_batch.weights is None:
             return {"weight": loss}
         losses = -output["log_probs"][output.label_mask]
         if getattr(self.args, "loss_type", None) == "dft":
             losses = losses * (-losses).exp().detach()
-        return {"weight": loss - losses.mean() + part.weighted_mean(losses)}
+        return {"weight": loss - losses.mean() + micro_batch.weighted_mean(losses)}

@@ -1,4 +1,4 @@
-"""The recipes' tokenization: rows through the package's `Encoder`, into the columns that TRL's collators read."""
+"""The recipes' tokenization: rows through the package's `RowTokenizer`, into the columns that TRL's collators read."""
 
 import json
 import logging
@@ -15,12 +15,12 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from sprout_hf.data.arrow import RowTokenizing, Split, load_splits, temporary_path, write_dataset, write_tables
 from sprout_hf.data.chat import dated
-from sprout_hf.data.encoding import IGNORE, Encoder, Tokens
-from sprout_hf.data.files import dataset_source
+from sprout_hf.data.corpus import Corpus
+from sprout_hf.data.formats import Purpose
 from sprout_hf.data.records import Note, Row
 from sprout_hf.data.settings import DataOptions
-from sprout_hf.data.shapes import Purpose
-from sprout_hf.data.splits import Corpus
+from sprout_hf.data.sources import dataset_source
+from sprout_hf.data.tokenization import IGNORE, RowTokenizer, Tokens
 from sprout_hf.loading.models import context_of, row_limit
 from sprout_hf.trainers.configs import RecipeConfig
 
@@ -87,20 +87,20 @@ LAYOUTS = {
 
 
 def _token_rows(
-    encoder: Encoder, layout: Layout, purpose: Purpose, row: Row, notes: list[Note]
+    row_tokenizer: RowTokenizer, layout: Layout, purpose: Purpose, row: Row, notes: list[Note]
 ) -> tuple[list[Row], int | None]:
     """Tokenize one row for `layout`. This runs in the workers of `Dataset.map`."""
     if purpose == "text":
-        return [{"input_ids": encoder.text(row["text"])}], None
+        return [{"input_ids": row_tokenizer.text(row["text"])}], None
     if purpose == "prompts":  # GRPO tokenizes its prompts as it samples, so they are only checked here
-        encoder.request(row, notes)
+        row_tokenizer.request(row, notes)
         return [], 0
-    sequences = encoder.row(row, notes)
+    sequences = row_tokenizer.row(row, notes)
     trained = sum(int(np.count_nonzero(sequence.weights)) for sequence in sequences)
     if purpose == "unpaired":
         sequences = (Tokens(sequences[-1].ids, sequences[-1].weights * (1 if row["label"] else -1)),)
     groups = [sequences] if purpose == "preference" else [(sequence,) for sequence in sequences]
-    return [layout.row(group) | {WEIGHTS: group[0].document().weights} for group in groups], trained
+    return [layout.row(group) | {WEIGHTS: group[0].sequence().weights} for group in groups], trained
 
 
 class Tokenizing:
@@ -119,16 +119,21 @@ class Tokenizing:
             "embeddings": config.get_text_config().vocab_size,
             "final_token": args.base_eos_token_id,
         }
-        self.encoder = Encoder(tokenizer, date=datetime.fromisoformat(args.began), **self._rules)
+        self.row_tokenizer = RowTokenizer(tokenizer, date=datetime.fromisoformat(args.began), **self._rules)
 
     def load(self, corpus: Corpus, splits: Sequence[str], limit: int | None = None) -> dict[str, Split]:
         """Read the rows that can be tokenized. Their tokens go into the cache file in which `__call__` will look."""
         purpose, layout = corpus.purpose, _SFT if corpus.purpose == "text" else LAYOUTS[self.args.method]
-        features = layout.features(weighted=purpose in ("supervised", "preference") and bool(self.encoder.weigher))
+        features = layout.features(
+            weighted=purpose in ("supervised", "preference") and bool(self.row_tokenizer.weigher)
+        )
         # The code of a user's own class could change without a trace in the key.
-        packages = {type(part).__module__.partition(".")[0] for part in (self.encoder.weigher, self.encoder.tokenizer)}
+        packages = {
+            type(part).__module__.partition(".")[0]
+            for part in (self.row_tokenizer.weigher, self.row_tokenizer.tokenizer)
+        }
         key = (self._key, purpose) if packages <= {"builtins", "sprout_hf", "transformers"} else None
-        tokenize = partial(_token_rows, self.encoder, layout, purpose)
+        tokenize = partial(_token_rows, self.row_tokenizer, layout, purpose)
         processes = getattr(self.args, "dataset_num_proc", None)
         loaded = load_splits(corpus, splits, limit, RowTokenizing(tokenize, features, key, processes))
         for split in splits:
@@ -137,7 +142,7 @@ class Tokenizing:
         for rows, tokens, _ in loaded.values() if features else ():
             if purpose == "text":
                 texts = (ids for table in tokens for ids in table["input_ids"].to_pylist())
-                windows = (_SFT.row((window,)) for window in self.encoder.windows(texts, self.limit))
+                windows = (_SFT.row((window,)) for window in self.row_tokenizer.windows(texts, self.limit))
                 write_dataset(windows, features, self._cache_file(rows, purpose))
             else:
                 write_tables(tokens, features, self._cache_file(rows, purpose))
@@ -153,10 +158,13 @@ class Tokenizing:
             options = DataOptions(validation_fraction=0, keep_duplicates=True, derive_instructions=False)
             options.columns = text_column(self.args, rows)
             corpus = Corpus(
-                [dataset_source(rows, "the dataset")], purpose, options.resume(self.args.recorded), self.encoder.check
+                [dataset_source(rows, "the dataset")],
+                purpose,
+                options.resume(self.args.recorded),
+                self.row_tokenizer.check,
             )
             rows = self.load(corpus, ["train"])["train"].rows
-            for line in corpus.tallies["train"].describe_drops():
+            for line in corpus.counts["train"].describe_drops():
                 logger.warning("Dropped: %s", line)
             for line in corpus.notes.lines():
                 logger.warning("Note: %s", line)
@@ -169,9 +177,9 @@ class Tokenizing:
 
     @cached_property
     def _key(self) -> str:
-        tokenizer = self.encoder.tokenizer
-        template = dated(str(tokenizer.chat_template), self.encoder.chat.date)
-        special = (type(tokenizer).__name__, tokenizer.special_tokens_map, self.encoder.bos)
+        tokenizer = self.row_tokenizer.tokenizer
+        template = dated(str(tokenizer.chat_template), self.row_tokenizer.chat.date)
+        special = (type(tokenizer).__name__, tokenizer.special_tokens_map, self.row_tokenizer.bos)
         return Hasher.hash(
             repr((self.args.method, self.limit, self._rules, template, special, vocabulary_of(tokenizer)))
         )

@@ -1,13 +1,10 @@
-"""The recipes' step: TRL's own loss on parts of an update, weighted so that they add up to the whole update's mean.
-
-The parts are cut by tokens, so `micro_batch_tokens` sets the memory, and how an update's rows are divided among
-batches and ranks makes no difference to the result.
-"""
+"""A recipe's step: TRL's own loss on each micro-batch, weighted so that they add up to the whole update's."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from typing import ClassVar
@@ -18,39 +15,138 @@ from accelerate.utils import gather_object
 from datasets import Dataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import PreTrainedTokenizerBase, Trainer
+from transformers import DataCollator, PreTrainedTokenizerBase, Trainer
 from transformers.trainer_utils import EvalLoopOutput, has_length
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from trl.trainer.utils import FusedCausalLMOutput
 
 from sprout_hf.data.records import Row
+from sprout_hf.data.tokenization import IGNORE
+from sprout_hf.engine.batching import balanced_groups, common_prefix_length, similar_groups
 from sprout_hf.engine.forward import shares_prefixes
-from sprout_hf.engine.lanes import count_lanes
-from sprout_hf.engine.seam import Seam
+from sprout_hf.engine.patch import ForwardPatch, count_workers
+from sprout_hf.isolation import overriding
 from sprout_hf.loading.models import CausalLM
-from sprout_hf.overriding import overriding
-from sprout_hf.trainers.configs import RecipeConfig, TrainerSettings
-from sprout_hf.trainers.parts import (
-    ROWS,
-    Batch,
-    Counts,
-    KeepingRows,
-    Means,
-    Part,
-    Rows,
-    count,
-    plan_micro_batches,
-    total_over_ranks,
-)
-from sprout_hf.trainers.schedule import Metrics, Schedule
+from sprout_hf.trainers.configs import Metrics, RecipeConfig, Schedule, TrainerSettings
 from sprout_hf.trainers.tokens import WEIGHTS
+
+Batch = dict[str, Tensor]
+Counts = dict[str, float]  # by unit: how much of it a part holds
+
+ROWS = "rows"
 
 Terms = dict[str, Tensor]  # a loss, as a sum of means, each under the unit that it is a mean over
 
 _TIMINGS = ("_runtime", "_per_second", "_model_preparation_time")
 
 
-class WholeUpdates(Trainer):
+@dataclass
+class Rows:
+    """Not a list, so that accelerate and `Trainer` pass it on without looking inside."""
+
+    rows: list[Row]
+
+
+@dataclass
+class RowKeepingCollator:
+    """A collator that also hands on the rows, from which the parts are collated."""
+
+    collator: DataCollator
+
+    def __call__(self, rows: list[Row]) -> dict[str, Tensor | Rows]:
+        return {**self.collator(rows), ROWS: Rows(rows)}
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    batch: Batch
+    counts: Counts  # all zero for one that only keeps the ranks in step
+    weights: Tensor | None = None  # one for each label; in pairs, of the chosen sides
+    replay: bool = False
+
+    def weighted_mean(self, values: Tensor) -> Tensor:
+        if self.weights is None:
+            return values.mean()
+        return (values * self.weights.to(values.device)).sum() / self.weights.sum()
+
+
+def plan_micro_batches(
+    rows: list[Row], token_columns: Sequence[str], budget: float, padded: bool, sharing: int
+) -> list[list[Row]]:
+    """Divide the rows of an update into micro-batches of about `budget` tokens.
+
+    Args:
+        token_columns: The columns whose lengths add up to what a row costs.
+        padded: Whether a micro-batch is padded to its longest row. Rows of like length then go together.
+        sharing: How many sequences of each row share the start that all rows have, which is computed only once.
+    """
+    sizes = [sum(len(row.get(name) or ()) for name in token_columns) or 1 for row in rows]
+    budget = int(min(budget, sum(sizes) + 1))
+    if sharing:
+        common = common_prefix_length([row[token_columns[0]] for row in rows])
+        sizes = [max(1, size - common * sharing) for size in sizes]
+        budget = max(budget - common, -(-budget // 2))
+    groups = similar_groups(sizes, budget) if padded else balanced_groups(sizes, budget)
+    return [[rows[index] for index in sorted(group)] for group in groups]
+
+
+def count(inputs: Batch, rows: int, paired: bool, weights: Tensor | None) -> Counts:
+    """From a model's inputs. In pairs, the chosen sides come first."""
+    labels = (inputs["labels"][:, 1:] != IGNORE).sum(1)
+    chosen = int(labels[: rows if paired else None].sum())
+    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+    tokens = inputs["labels"].numel() if mask is None else int(mask.sum())
+    sequences = int((positions == 0).sum()) if mask is None and positions is not None else len(labels)
+    return {
+        "rows": rows,
+        "labels": int(labels.sum()),
+        "chosen": chosen,
+        "rejected": int(labels.sum()) - chosen,
+        "weight": chosen if weights is None else float(weights.double().sum()),
+        "tokens": tokens - sequences,  # a sequence's last token is only a target
+        "num_tokens": tokens,  # as TRL counts them
+    }
+
+
+def total_over_ranks(counts: list[Counts]) -> Counts:
+    total: Counter[str] = Counter()
+    for own in gather_object(counts):
+        total.update(own)
+    return defaultdict(float, total)
+
+
+class Means:
+    """A part's mean counts by its share of the unit that it is a mean over, so the parts give the whole's mean."""
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[str, str], float] = defaultdict(float)
+        self._counts: list[Counts] = []
+
+    @property
+    def micro_batches(self) -> int:
+        return len(self._counts)
+
+    def add(self, counts: Counts, means: dict[tuple[str, str], float]) -> None:
+        """`means` go by name and unit. Those of one name add up."""
+        self._counts.append(counts)
+        for (name, unit), mean in means.items():
+            if counts.get(unit):
+                self._sums[name, unit] += mean * counts[unit]
+
+    def over_ranks(self) -> dict[str, float]:
+        totals, result = total_over_ranks(self._counts), defaultdict[str, float](float)
+        for (name, unit), total in gather_object(list(self._sums.items())):
+            result[name] += total / totals[unit]
+        return dict(result)
+
+
+# The recipes' step: TRL's own loss on parts of an update, weighted so that they add up to the whole update's mean.
+#
+# The parts are cut by tokens, so `micro_batch_tokens` sets the memory, and how an update's rows are divided among
+# batches and ranks makes no difference to the result.
+
+
+class MicroBatchTrainer(Trainer):
     """Under TRL's own config, every method here leaves the work to TRL."""
 
     paired: ClassVar[bool] = True
@@ -70,7 +166,7 @@ class WholeUpdates(Trainer):
     eval_dataset: Dataset | dict[str, Dataset] | None
     _metrics: dict[str, defaultdict[str, list[float]]]
     settings: TrainerSettings
-    seam: Seam
+    patch: ForwardPatch
     schedule: Schedule
     replay_dataset: Dataset | None
 
@@ -81,11 +177,11 @@ class WholeUpdates(Trainer):
     def count(self, batch: Batch, rows: int, weights: Tensor | None) -> Counts:
         return count(self.model_inputs(batch), rows, self.paired, weights)
 
-    def gather_in_part(self, values: Tensor) -> Tensor:
+    def gather_locally(self, values: Tensor) -> Tensor:
         """TRL gathers each metric over the ranks, whose parts differ in size. `Means` does that instead."""
         return torch.atleast_1d(values)
 
-    def loss_terms(self, loss: Tensor, output: FusedCausalLMOutput, part: Part) -> Terms:
+    def loss_terms(self, loss: Tensor, output: FusedCausalLMOutput, micro_batch: MicroBatch) -> Terms:
         """From TRL's loss on a part, and the model's output that it came from."""
         return {"rows": loss}
 
@@ -96,85 +192,93 @@ class WholeUpdates(Trainer):
         noted.clear()
         return metrics
 
-    def part_tokens(self) -> float:
+    def micro_batch_budget(self) -> float:
         """Enough for a micro-batch in each lane, or any number where the seam frees each micro-batch by itself."""
-        if self.seam.uncovered:
-            return self.seam.head.chunk_tokens
-        if self.seam.slopes or not torch.is_grad_enabled():
+        if self.patch.fallback_reason:
+            return self.patch.head.chunk_tokens
+        if self.patch.grad_output or not torch.is_grad_enabled():
             return float("inf")
-        return self.seam.head.chunk_tokens * count_lanes(self.model)
+        return self.patch.head.chunk_tokens * count_workers(self.model)
 
     # Parts
 
     def cut(self, batches: Sequence[list[Row]]) -> list[list[Row]]:
         if self.args.keeps_batches or getattr(self, "aux_loss_enabled", False):  # routers balance over a batch
             return [rows for rows in batches if rows]
-        padded = bool(self.seam.uncovered)
+        padded = bool(self.patch.fallback_reason)
         sharing = (1 + self.paired) * (not padded and shares_prefixes(self.model))
-        return plan_micro_batches(list(chain(*batches)), self.token_columns, self.part_tokens(), padded, sharing)
+        return plan_micro_batches(list(chain(*batches)), self.token_columns, self.micro_batch_budget(), padded, sharing)
 
-    def _parts(self, batches: Sequence[list[Row]]) -> list[Part]:
+    def _micro_batches(self, batches: Sequence[list[Row]]) -> list[MicroBatch]:
         """As many on every rank."""
-        parts = []
+        micro_batches = []
         for rows in self.cut(batches):
             batch = self.data_collator(rows)
             weights = torch.tensor(list(chain(*(row[WEIGHTS] for row in rows)))) if WEIGHTS in rows[0] else None
             counts = self.count(batch, len(rows), weights)
             if self.args.average_over == "batch" and self.paired:
                 counts |= {unit: 1 for unit in counts if not unit.endswith("tokens")}
-            parts.append(Part(batch, counts, weights))
-        for _ in range(max(gather_object([len(parts)])) - len(parts)):
-            parts.append(Part(self.data_collator([*islice(chain(*batches), 1)] or [self.train_dataset[0]]), {}))
-        return parts
+            micro_batches.append(MicroBatch(batch, counts, weights))
+        for _ in range(max(gather_object([len(micro_batches)])) - len(micro_batches)):
+            micro_batches.append(
+                MicroBatch(self.data_collator([*islice(chain(*batches), 1)] or [self.train_dataset[0]]), {})
+            )
+        return micro_batches
 
-    def _replay_part(self, dataset: Dataset, windows: list[int]) -> Part:
+    def _replay_micro_batch(self, dataset: Dataset, windows: list[int]) -> MicroBatch:
         own = windows[self.args.process_index :: self.args.world_size]
         batch = DataCollatorForLanguageModeling(pad_token_id=0)([dataset[index] for index in own or [0]])
         tokens = count(batch, len(own), False, None)["tokens"] if own else 0
-        return Part(batch, {"replay": tokens, "tokens": tokens}, replay=True)
+        return MicroBatch(batch, {"replay": tokens, "tokens": tokens}, replay=True)
 
-    def _measure(self, part: Part, means: Means, compute_loss: Callable, model: nn.Module, inputs: Batch) -> Terms:
-        if part.replay:
+    def _measure(
+        self, micro_batch: MicroBatch, means: Means, compute_loss: Callable, model: nn.Module, inputs: Batch
+    ) -> Terms:
+        if micro_batch.replay:
             terms, name = {"replay": model(**inputs, fused_lm_head=True).loss}, "replay_loss"
         else:
             with (
-                overriding(self.accelerator, gather=self.gather_in_part, gather_for_metrics=self.gather_in_part),
-                self.seam.expecting(None if self.paired else part.weights),
+                overriding(self.accelerator, gather=self.gather_locally, gather_for_metrics=self.gather_locally),
+                self.patch.expecting(None if self.paired else micro_batch.weights),
                 _fused_outputs(model) as outputs,
             ):
                 loss = compute_loss(model, inputs)
-            terms, name = self.loss_terms(loss, outputs[0], part) if outputs else {"rows": loss}, "loss"
+            terms, name = self.loss_terms(loss, outputs[0], micro_batch) if outputs else {"rows": loss}, "loss"
         metrics = {(key, self.metric_units.get(key, "rows")): value for key, value in self.take_metrics().items()}
-        means.add(part.counts, {(name, unit): term.item() for unit, term in terms.items()} | metrics)
+        means.add(micro_batch.counts, {(name, unit): term.item() for unit, term in terms.items()} | metrics)
         return terms
 
     def accumulate(self, model: nn.Module, batches: Sequence[list[Row]], replay: Sequence[int] = ()) -> Metrics:
         """Add one update's gradient, from this rank's `batches` and all ranks' windows of `replay_dataset`."""
         model.train()
-        parts, means, args = self._parts(batches), Means(), self.args
+        micro_batches, means, args = self._micro_batches(batches), Means(), self.args
         if replay and self.replay_dataset is not None:
-            parts.append(self._replay_part(self.replay_dataset, list(replay)))
-        totals = total_over_ranks([part.counts for part in parts])
+            micro_batches.append(self._replay_micro_batch(self.replay_dataset, list(replay)))
+        totals = total_over_ranks([micro_batch.counts for micro_batch in micro_batches])
         # DDP averages the ranks' gradients.
         scales = {unit: args.world_size / total for unit, total in totals.items() if total}
-        if not args.average_tokens_across_devices and (own := sum(part.counts.get("weight", 0) for part in parts)):
+        if not args.average_tokens_across_devices and (
+            own := sum(micro_batch.counts.get("weight", 0) for micro_batch in micro_batches)
+        ):
             scales["weight"] = 1 / own
         scales["replay"] = scales.get("replay", 0) * args.replay_weight
 
-        def share(part: Part, compute_loss: Callable, model: nn.Module, inputs: Batch, **_: object) -> Tensor:
-            terms = self._measure(part, means, compute_loss, model, inputs)
+        def share(
+            micro_batch: MicroBatch, compute_loss: Callable, model: nn.Module, inputs: Batch, **_: object
+        ) -> Tensor:
+            terms = self._measure(micro_batch, means, compute_loss, model, inputs)
             return torch.stack(
-                [v * (part.counts.get(unit, 0) * scales.get(unit, 0)) for unit, v in terms.items()]
+                [v * (micro_batch.counts.get(unit, 0) * scales.get(unit, 0)) for unit, v in terms.items()]
             ).sum()
 
-        for part in parts:
-            self.accelerator.sync_gradients = last = part is parts[-1]
-            loss = partial(share, part, self.compute_loss)
+        for micro_batch in micro_batches:
+            self.accelerator.sync_gradients = last = micro_batch is micro_batches[-1]
+            loss = partial(share, micro_batch, self.compute_loss)
             with (
                 nullcontext() if last else self.accelerator.no_sync(model),
                 overriding(self, compute_loss=loss, current_gradient_accumulation_steps=1),
             ):
-                super().training_step(model, part.batch)
+                super().training_step(model, micro_batch.batch)
         return means.over_ranks() | {name: totals[name] for name in ("tokens", "num_tokens")}
 
     # `Trainer`'s loop
@@ -189,7 +293,7 @@ class WholeUpdates(Trainer):
 
     @contextmanager
     def _keeping_rows(self) -> Iterator[None]:
-        collator = KeepingRows(self.data_collator) if self.settings.splits_updates else self.data_collator
+        collator = RowKeepingCollator(self.data_collator) if self.settings.splits_updates else self.data_collator
         with overriding(self, data_collator=collator):  # `Trainer` has no argument for it
             yield
 
@@ -256,8 +360,8 @@ class WholeUpdates(Trainer):
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         (means, dataset), rows = self._validation, inputs.pop(ROWS).rows
         with torch.no_grad():
-            for part in self._parts([self._without_repeats(rows, dataset)]):
-                self._measure(part, means, self.compute_loss, model, self._prepare_inputs(part.batch))
+            for micro_batch in self._micro_batches([self._without_repeats(rows, dataset)]):
+                self._measure(micro_batch, means, self.compute_loss, model, self._prepare_inputs(micro_batch.batch))
         if prediction_loss_only:
             return None, None, None
         predictions = super().prediction_step(model, inputs, False, ignore_keys)  # for `compute_metrics`

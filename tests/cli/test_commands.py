@@ -13,8 +13,7 @@ from sprout_hf import nano_path
 from sprout_hf.cli import COMMANDS
 from sprout_hf.cli.arguments import Parser
 from sprout_hf.engine.sampler import Sampling
-from sprout_hf.stories.pairs import PairOptions
-from sprout_hf.stories.rounds import RoundOptions
+from sprout_hf.evaluation.pairs import PairOptions, RoundOptions
 from sprout_hf.training import (
     ArchitectureArguments,
     DataArguments,
@@ -49,7 +48,15 @@ def test_each_command_has_help_and_refuses_an_unknown_flag(name, capsys, refused
     with pytest.raises(SystemExit) as exit:
         sprout(name, "--help")
     assert exit.value.code == 0 and f"usage: sprout {name}" in capsys.readouterr().out
-    refused(name, "--no_such_flag")
+    required = {
+        "prepare": ["a.csv", "--out", "out"],
+        "pairs": ["--prompts", "a.csv", "--out", "out"],
+        "chain": ["a.txt", "--output_dir", "out"],
+        "evaluate": ["model"],
+        "predict": ["model", "a.csv", "--out", "out.csv"],
+        **dict.fromkeys(["convert", "export", "push"], ("from", "to")),
+    }
+    assert "no_such_flag" in refused(name, *required.get(name, []), "--no_such_flag")
     assert not list(Path().iterdir())
 
 

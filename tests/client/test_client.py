@@ -245,6 +245,7 @@ def test_the_supervised_example():
     assert example["losses"][-1] < example["losses"][0] / 2 and "Beep" in example["story"]
 
 
+@pytest.mark.long
 def test_the_reinforcement_example():
     rewards = runpy.run_path(ROOT / "examples/reinforcement_loop.py")["mean_rewards"]
     assert sum(rewards[-3:]) / 3 > sum(rewards[:3]) / 3 + 0.3

@@ -160,7 +160,7 @@ def test_a_files_shape_and_task_come_from_all_of_it(tiny):
 
 
 def test_check_reads_a_sample_of_a_large_file(tiny, monkeypatch, capsys):
-    monkeypatch.setattr("sprout_hf.cli.check._RECORDS", 100)
+    monkeypatch.setattr("sprout_hf.cli.workflows._RECORDS", 100)
     rows = [{"prompt": f"Thing {n}", "completion": "a" * (n < 300)} for n in range(600)]
     sprout("check", model_name_or_path=tiny, dataset_name=write_jsonl("a.jsonl", rows))
     assert "the answer is empty" in capsys.readouterr().err

@@ -13,8 +13,8 @@ from openpyxl import Workbook
 from templates import tokenizer_for
 
 from sprout_hf.data.chat import ChatFormat
-from sprout_hf.data.encoding import Encoder
 from sprout_hf.data.records import Unusable
+from sprout_hf.data.tokenization import RowTokenizer
 
 
 @pytest.fixture
@@ -46,12 +46,12 @@ def conversation(turns):
 def test_a_thousand_turns_are_trained_unless_each_answer_needs_all_before_it():
     *prompt, answer = conversation(1000)
     row, tokenizer = {"prompt": prompt, "completion": [answer]}, tokenizer_for("qwen2_5")
-    (tokens,) = Encoder(tokenizer, 10**6, every_turn=True).row(row)
+    (tokens,) = RowTokenizer(tokenizer, 10**6, every_turn=True).row(row)
     assert tokenizer.decode(tokens.ids[tokens.weights > 0]) == "".join(
         f"Turn {n}.<|im_end|>" for n in range(1, 1000, 2)
     )
     with pytest.raises(Unusable, match="over the limit of 256"):
-        Encoder(tokenizer_for("qwen3"), 10**6, every_turn=True).row(row)
+        RowTokenizer(tokenizer_for("qwen3"), 10**6, every_turn=True).row(row)
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "llama3_1_v2", "phi3", "deepseek_r1_distill", "numbered"])

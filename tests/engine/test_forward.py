@@ -8,11 +8,11 @@ from helpers import gradients
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sprout_hf.data.encoding import Document
-from sprout_hf.engine import matmul
+from sprout_hf.data.tokenization import TokenSequence
+from sprout_hf.engine import linear
 from sprout_hf.engine.attention import enable_unpadded
+from sprout_hf.engine.batching import balanced_groups
 from sprout_hf.engine.forward import target_logprobs
-from sprout_hf.engine.grouping import balanced_groups
 from sprout_hf.engine.sampler import Sampling, sample
 
 
@@ -31,7 +31,7 @@ def test_unpadded_equals_the_models_own_padded_loss_and_gradient(kind):
     padded.backward()
     expected = gradients(model)
 
-    loss = -torch.cat(target_logprobs(model, [Document.from_tokens(*row) for row in rows()])).mean()
+    loss = -torch.cat(target_logprobs(model, [TokenSequence.from_tokens(*row) for row in rows()])).mean()
     loss.backward()
     assert enable_unpadded(model) == (kind not in OTHERS)
     torch.testing.assert_close(loss, padded)
@@ -52,22 +52,25 @@ def test_greedy_sampling_equals_generate_and_its_logprobs_the_trainers(kind, sha
         assert completion.stopped == (stop in tokens)
         assert completion.tokens == (tokens[: tokens.index(stop) + 1] if stop in tokens else tokens)
         whole = prompt + completion.tokens
-        (trained,) = target_logprobs(model, [Document.from_tokens(whole, np.arange(len(whole)) >= len(prompt))])
+        (trained,) = target_logprobs(model, [TokenSequence.from_tokens(whole, np.arange(len(whole)) >= len(prompt))])
         assert completion.logprobs == pytest.approx(trained.tolist(), abs=1e-4)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("variant", ["whole", "frozen", "checkpointed"])
 def test_onednns_matmul_equals_the_default_one(monkeypatch, variant):
-    model, documents = build("qwen2").train(), [Document.from_tokens(*row) for row in rows()]  # some layers have a bias
+    model, sequences = (
+        build("qwen2").train(),
+        [TokenSequence.from_tokens(*row) for row in rows()],
+    )  # some layers have a bias
     model.model.layers[1].requires_grad_(variant != "frozen")
     if variant == "checkpointed":
         model.activation_checkpointing_enable()
-    calls, results, linear = [], [], matmul.onednn_linear
-    monkeypatch.setattr(matmul, "onednn_linear", lambda *operands: calls.append(1) or linear(*operands))
+    calls, results, real = [], [], linear.onednn_linear
+    monkeypatch.setattr(linear, "onednn_linear", lambda *operands: calls.append(1) or real(*operands))
     for preferred in (False, True):
-        monkeypatch.setattr(matmul, "prefers_onednn", lambda preferred=preferred: preferred)
-        logprobs = torch.cat(target_logprobs(model, documents))
+        monkeypatch.setattr(linear, "prefers_onednn", lambda preferred=preferred: preferred)
+        logprobs = torch.cat(target_logprobs(model, sequences))
         logprobs.mean().backward()
         results.append((logprobs, gradients(model)))
         assert bool(calls) == (preferred and variant != "checkpointed")

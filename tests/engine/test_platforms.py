@@ -23,14 +23,13 @@ from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments
 from sprout_hf import SproutForCausalLM, SproutModel
 from sprout_hf.assets import SAMPLE_PAIRS, SAMPLE_STORIES
 from sprout_hf.client.futures import queue_for
-from sprout_hf.data.encoding import Document
-from sprout_hf.engine import attention, caches, forward, seam
-from sprout_hf.engine.head import Head
+from sprout_hf.data.tokenization import TokenSequence
+from sprout_hf.engine import attention, forward, kv_cache, patch
+from sprout_hf.engine.linear import Head
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling, sample
-from sprout_hf.loading.devices import Placement, best_device
-from sprout_hf.loading.models import load_model, load_placed
+from sprout_hf.loading.models import DeviceOptions, best_device, load_model, load_on_device
 from sprout_hf.model.modeling_sprout import SproutRMSNorm
-from sprout_hf.runs.machine import describe_device
+from sprout_hf.runs.callbacks import describe_device
 from sprout_hf.training import SFTArguments
 
 LLAMA_1B = {"hidden_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -81,11 +80,14 @@ def test_of_two_gpus_one_process_uses_one_and_says_how_to_use_both(tiny, monkeyp
     assert SFTArguments().train_batch_size == 16
 
 
-@pytest.mark.parametrize(("built_in", "capability"), [(True, (8, 6)), (False, (8, 6)), (True, (7, 5))])
-def test_flash_needs_both_the_build_and_the_gpu(monkeypatch, built_in, capability):
+@pytest.mark.parametrize(
+    ("built_in", "capability", "expected"),
+    [(True, (8, 0), True), (True, (12, 0), True), (False, (8, 6), False), (True, (7, 5), False)],
+)
+def test_flash_needs_both_the_build_and_the_gpu(monkeypatch, built_in, capability, expected):
     monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: built_in)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert attention.has_flash(torch.device("cuda")) == (built_in and capability == (8, 6))
+    assert attention.has_flash(torch.device("cuda")) == expected and not attention.has_flash(torch.device("cpu"))
 
 
 def test_without_flash_a_gpu_gets_a_key_head_for_each_query_head(monkeypatch):
@@ -97,7 +99,7 @@ def test_without_flash_a_gpu_gets_a_key_head_for_each_query_head(monkeypatch):
 
     monkeypatch.setattr(attention, "scaled_dot_product_attention", attend)
     query, key = (torch.empty(1, heads, 5, 8, device="meta") for heads in (4, 2))
-    attention.WithinDocuments([5], query.device)(0, query, key, key, 1.0)
+    attention.WithinSequences([5], query.device)(0, query, key, key, 1.0)
     assert seen == [(4, 4, False)]
 
 
@@ -114,9 +116,9 @@ def test_check_tests_the_kernel_that_training_uses(tiny, flash, monkeypatch, cap
 
 def test_float32_states_under_autocast_reach_the_kernel(flash):
     states = torch.randn(1, 2, 7, 8)  # as bitsandbytes returns them
-    expected = attention.WithinDocuments([3, 4], states.device)(0, states, states, states, 0.3)
+    expected = attention.WithinSequences([3, 4], states.device)(0, states, states, states, 0.3)
     with torch.autocast("cpu", torch.float16):
-        found = attention.WithinDocuments([3, 4], states.device)(0, states, states, states, 0.3)
+        found = attention.WithinSequences([3, 4], states.device)(0, states, states, states, 0.3)
     assert flash == [torch.float16]
     torch.testing.assert_close(found.float(), expected, atol=5e-3, rtol=0)
 
@@ -143,14 +145,14 @@ def test_trls_head_gives_what_ours_does(tiny, monkeypatch, method):
         return trained(trainer_for(method, tiny, uneven_pairs(), max_steps=2, micro_batch_tokens=200)[0])
 
     ours = train()
-    monkeypatch.setattr(seam, "trl_has_kernel", lambda device: True)
+    monkeypatch.setattr(patch, "trl_has_kernel", lambda device: True)
     monkeypatch.delattr(Head, "__call__")
     assert_same_training(train(), ours)
 
 
 def test_the_cache_grows_as_it_is_used_and_answers_are_bounded(monkeypatch):
     with torch.device("meta"):
-        decoder = caches.BatchDecoder(LlamaForCausalLM(LlamaConfig(**LLAMA_1B)), 131_072)
+        decoder = kv_cache.BatchDecoder(LlamaForCausalLM(LlamaConfig(**LLAMA_1B)), 131_072)
     monkeypatch.setattr(decoder, "_prefill", lambda prompts, rows, start=0: torch.zeros(len(prompts), 1))
     decoder.start([[1] * 100])
     assert decoder.keys.nbytes + decoder.values.nbytes < 20e6  # the whole context takes 8.6 GB
@@ -158,7 +160,7 @@ def test_the_cache_grows_as_it_is_used_and_answers_are_bounded(monkeypatch):
     model = tiny_model(max_position_embeddings=100_000, num_hidden_layers=1)
     (answer,) = sample(model, [[1, 2]], [0], Sampling(), ())
     assert len(answer.tokens) == DEFAULT_NEW_TOKENS
-    (expected,) = forward.score(model, [Document.from_tokens([1, 2, *answer.tokens], np.arange(1026) > 1)])
+    (expected,) = forward.score(model, [TokenSequence.from_tokens([1, 2, *answer.tokens], np.arange(1026) > 1)])
     assert answer.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
 
 
@@ -179,7 +181,7 @@ def test_off_the_fast_path_long_and_short_rows_are_not_padded_together():
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_dtype_is_the_merged_models_rounded(adapter, dtype):
-    exact, narrow = (load_placed(adapter, Placement("cpu", own))[0] for own in ("float32", dtype))
+    exact, narrow = (load_on_device(adapter, DeviceOptions("cpu", own))[0] for own in ("float32", dtype))
     for found, expected in zip(narrow.parameters(), exact.parameters(), strict=True):
         assert torch.equal(found, expected.to(getattr(torch, dtype)))
 
@@ -223,6 +225,7 @@ def test_redirected_output_takes_any_character(tiny, monkeypatch):
     assert written.getvalue().decode().startswith("猫")
 
 
+@pytest.mark.long
 def test_trls_code_for_vllm_still_gets_bitsandbytes():
     code = """import sprout_hf.training
 from trl.generation import vllm_generation as stock
@@ -230,6 +233,7 @@ print(stock.is_bitsandbytes_available(), stock.bnb.nn.Params4bit.__name__)"""
     assert python(code).endswith("True Params4bit\n")
 
 
+@pytest.mark.long
 def test_lora_without_quantization_does_not_import_bitsandbytes(tiny):
     """On some CPUs that import asks the Hub for a kernel."""
     code = f"""import sys

@@ -10,15 +10,15 @@ from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 from torch.utils.flop_counter import FlopCounterMode
 
-from sprout_hf.data.encoding import IGNORE, Document
-from sprout_hf.engine import head, matmul
+from sprout_hf.data.tokenization import IGNORE, TokenSequence
+from sprout_hf.engine import linear
+from sprout_hf.engine.batching import sharing_groups
 from sprout_hf.engine.forward import target_logprobs
-from sprout_hf.engine.grouping import sharing_groups
 
 
-def document(*parts, scored_from):
+def sequence(*parts, scored_from):
     ids = np.concatenate(parts)
-    return Document.from_tokens(ids, np.arange(len(ids)) >= scored_from)
+    return TokenSequence.from_tokens(ids, np.arange(len(ids)) >= scored_from)
 
 
 def family(system=30, answer=12):
@@ -26,18 +26,18 @@ def family(system=30, answer=12):
     draw = np.random.default_rng(0).integers
     start, one, other, a, b, c = (draw(1, 300, size) for size in (system, 9, 14, answer, answer + 5, 3))
     rows = [(start, one, a), (start, other, b), (start, one, b), (start, one, a), (start, one, a, c), (b, one, c)]
-    documents = [document(*row, scored_from=len(row[0]) + len(row[1])) for row in rows]
-    return [*documents, document(start, one, a, scored_from=system // 2)]  # the same tokens under other labels
+    sequences = [sequence(*row, scored_from=len(row[0]) + len(row[1])) for row in rows]
+    return [*sequences, sequence(start, one, a, scored_from=system // 2)]  # the same tokens under other labels
 
 
-def assert_like_each_row_alone(model, documents):
+def assert_like_each_row_alone(model, sequences):
     def alone(own):
         logits = model(input_ids=torch.from_numpy(own.inputs)[None]).logits[0]
         losses = torch.nn.functional.cross_entropy(logits, torch.from_numpy(own.targets), reduction="none")
         return -losses[own.targets != IGNORE]
 
     results = []
-    for scores in (lambda: list(map(alone, documents)), lambda: target_logprobs(model, documents)):
+    for scores in (lambda: list(map(alone, sequences)), lambda: target_logprobs(model, sequences)):
         logprobs = torch.cat(scores())
         (logprobs * torch.linspace(-1, 2, len(logprobs))).mean().backward()  # each row has slopes of its own
         results.append((logprobs, gradients(model)))
@@ -56,7 +56,7 @@ def test_adapters(variant):
 
 
 def test_a_frozen_head_in_pieces(monkeypatch):
-    monkeypatch.setattr(head, "_REUSED_BYTES", 1)
+    monkeypatch.setattr(linear, "_REUSED_BYTES", 1)
     model = tiny_model()
     model.lm_head.requires_grad_(False)
     assert_like_each_row_alone(model, family(answer=90))
@@ -79,27 +79,27 @@ def test_a_users_hook_still_runs():
 
 
 blocks = st.lists(st.integers(1, 3), min_size=1, max_size=4).map(lambda tokens: np.repeat(tokens, 6))
-any_rows = st.lists(st.builds(document, blocks, scored_from=st.sampled_from([1, 5])), min_size=1, max_size=7)
+any_rows = st.lists(st.builds(sequence, blocks, scored_from=st.sampled_from([1, 5])), min_size=1, max_size=7)
 
 
 @settings(max_examples=25, deadline=None)
 @given(any_rows)
-def test_any_tree(documents):
-    assert_like_each_row_alone(tiny_model(), documents)
+def test_any_tree(sequences):
+    assert_like_each_row_alone(tiny_model(), sequences)
 
 
 @given(any_rows, st.integers(1, 80), st.sampled_from([1, 2]))
-def test_each_row_is_in_one_group(documents, budget, lanes):
-    groups = sharing_groups(documents, budget, lanes)
-    assert all(groups) and sorted(index for group in groups for index in group) == list(range(len(documents)))
+def test_each_row_is_in_one_group(sequences, budget, workers):
+    groups = sharing_groups(sequences, budget, workers)
+    assert all(groups) and sorted(index for group in groups for index in group) == list(range(len(sequences)))
 
 
 def test_the_shared_work_is_not_done(monkeypatch):
-    monkeypatch.setattr(matmul, "prefers_onednn", lambda: False)  # whose operations the counter does not know
+    monkeypatch.setattr(linear, "prefers_onednn", lambda: False)  # whose operations the counter does not know
 
     def flops(starts):
         with FlopCounterMode(display=False) as counter:
-            rows = [document(start, np.full(10, 1 + row), scored_from=91) for row, start in enumerate(starts)]
+            rows = [sequence(start, np.full(10, 1 + row), scored_from=91) for row, start in enumerate(starts)]
             torch.cat(target_logprobs(tiny_model(), rows)).sum().backward()
         return counter.get_total_flops()
 

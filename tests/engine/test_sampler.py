@@ -6,8 +6,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sprout_hf import SproutError
-from sprout_hf.engine import matmul, sampler
-from sprout_hf.engine.fused_step import FusedStep
+from sprout_hf.engine import linear, sampler
+from sprout_hf.engine.kv_cache import FusedStep
 from sprout_hf.engine.sampler import Sampling, sample
 
 
@@ -61,7 +61,7 @@ def test_the_fused_step_gives_the_models_own_probabilities(kind, packed, monkeyp
     for name, parameter in model.named_parameters():
         if "norm" in name or "lora_B" in name or "bias" in name:
             parameter.data += 0.2 * torch.randn_like(parameter)
-    monkeypatch.setattr(matmul, "_PACKED_PARAMETERS", 0 if packed else 10**9)
+    monkeypatch.setattr(linear, "_PACKED_PARAMETERS", 0 if packed else 10**9)
     monkeypatch.setattr(FusedStep, "__call__", lambda *arguments: steps.append(1) or step(*arguments))
     prompts = [[1, 2, 7], [3]]
     for prompt, own in zip(prompts, sample(model, prompts, [0, 1], Sampling(max_new_tokens=12), ()), strict=True):

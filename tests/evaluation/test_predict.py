@@ -11,8 +11,8 @@ import torch
 from helpers import answer_logprobs, assistant, greedy_answer, read_jsonl, snapshot, sprout, user, write_jsonl
 from transformers import AutoModelForCausalLM
 
-from sprout_hf.data.writers import TableWriter
-from sprout_hf.evaluation import predicting
+from sprout_hf.data.arrow import TableWriter
+from sprout_hf.evaluation import predict
 
 
 def read_csv(path):
@@ -94,9 +94,9 @@ def test_no_cell_opens_as_a_formula():
 def test_a_stopped_job_goes_on_to_the_same_file(tiny, labeller, refused, monkeypatch, capsys):
     words, flags = ("predict", tiny, labeller.with_name("data.csv")), {"columns": "prompt=thing", "max_new_tokens": 3}
     flags |= {"temperature": 1}
-    monkeypatch.setattr(predicting, "_CHUNK_ROWS", 16)
+    monkeypatch.setattr(predict, "_CHUNK_ROWS", 16)
     sprout(*words, out="whole.csv", **flags)
-    write_answers, firsts = predicting.write_answers, []
+    write_answers, firsts = predict.write_answers, []
 
     def interrupted(*args, numbers, bar):
         firsts.append(numbers[0])
@@ -104,7 +104,7 @@ def test_a_stopped_job_goes_on_to_the_same_file(tiny, labeller, refused, monkeyp
             raise KeyboardInterrupt
         return write_answers(*args, numbers=numbers, bar=bar)
 
-    monkeypatch.setattr(predicting, "write_answers", interrupted)
+    monkeypatch.setattr(predict, "write_answers", interrupted)
     with pytest.raises(SystemExit):
         sprout(*words, out="out.csv", **flags)
     assert not Path("out.csv").exists()

@@ -9,9 +9,8 @@ import torch
 from helpers import answer_logprobs, read_jsonl, sprout, uneven_pairs, write_jsonl
 from transformers import AutoModelForCausalLM
 
-from sprout_hf.data.answers import AnswerKind, without_thought
-from sprout_hf.evaluation.intervals import difference
-from sprout_hf.evaluation.scores import score_answer, score_labels, summarise, token_f1
+from sprout_hf.data.recognition import AnswerKind, without_thought
+from sprout_hf.evaluation.scores import difference, score_answer, score_labels, summarise, token_f1
 
 
 def evaluate(*models, **flags):

@@ -9,9 +9,9 @@ from helpers import gradients, losses, sprout, tiny_model, uneven_pairs, weights
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from sprout_hf.client import AdamParams, Datum, ModelInput, ServiceClient
-from sprout_hf.data.encoding import Document
+from sprout_hf.data.tokenization import TokenSequence
 from sprout_hf.engine.forward import target_logprobs
-from sprout_hf.loading.devices import best_device
+from sprout_hf.loading.models import best_device
 
 DEVICE = os.environ.get("SPROUT_TEST_DEVICE", best_device())
 pytestmark = pytest.mark.skipif(DEVICE == "cpu" and "SPROUT_TEST_DEVICE" not in os.environ, reason="needs a GPU")
@@ -33,15 +33,15 @@ def test_the_attention_kernel_gives_the_cpus_scores_and_gradient(dtype, shared_h
         sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
         model = LlamaForCausalLM(LlamaConfig(vocab_size=300, num_key_value_heads=2, initializer_range=0.1, **sizes))
     rng = np.random.default_rng(0)
-    documents, results = [Document.from_tokens(rng.integers(300, size=n), np.ones(n)) for n in (40, 2, 23)], []
+    documents, results = [TokenSequence.from_tokens(rng.integers(300, size=n), np.ones(n)) for n in (40, 2, 23)], []
     for device, narrow in (("cpu", None), (DEVICE, dtype)):
         with torch.autocast(device, narrow, enabled=narrow is not None):
             scores = torch.cat(target_logprobs(model.to(device), documents))
         scores.sum().backward()
         results.append((scores.cpu(), torch.cat([own.flatten().cpu() for own in gradients(model).values()])))
-    (expected, slope), (found, found_slope) = results
+    (expected, slope), (found, found_grad) = results
     torch.testing.assert_close(found, expected, atol=0.15 if dtype else 1e-3, rtol=0)
-    assert (found_slope - slope).norm() < (0.1 if dtype else 1e-3) * slope.norm()
+    assert (found_grad - slope).norm() < (0.1 if dtype else 1e-3) * slope.norm()
 
 
 @pytest.mark.parametrize("recipe", ["sft", "dpo", "orpo"])

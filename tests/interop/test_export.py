@@ -21,6 +21,7 @@ def test_a_merged_model_equals_the_adapter_on_the_full_precision_base(tuned, fla
     assert not torch.allclose(merged, logits_of(AutoModelForCausalLM.from_pretrained(tuned)), atol=1e-2)
 
 
+@pytest.mark.long
 def test_llama_needs_no_custom_code_and_gives_the_same_logits(tuned, adapter, tokenizer):
     sprout("export", adapter, "llama", format="llama")
     assert not list(Path("llama").glob("*.py"))

@@ -16,7 +16,7 @@ from loopback_hub import NARROW_TOKEN, READ_TOKEN, TOKEN, Hub
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from sprout_hf.outputs import WRITTEN_FILE
+from sprout_hf.storage import WRITTEN_FILE
 
 
 @pytest.fixture
@@ -50,6 +50,7 @@ def snippet(card):
     return re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
 
 
+@pytest.mark.long
 def test_a_pushed_run_is_clean_and_loads_without_the_package(hub, repo, tuned):
     shutil.copytree(tuned, "run")
     Path("run/notes.txt").write_text("private")

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from sprout_hf import SproutForCausalLM, nano_path
 
 
+@pytest.mark.long
 def test_the_default_lora_run_opens_with_stock_calls_after_it_has_moved():
     sprout("sft", use_peft=True, output_dir="out", learning_rate=1e-2, max_steps=2)
     shutil.move("out", "moved")
@@ -37,6 +38,7 @@ def test_lora_has_default_targets(tiny):
     assert {name.split(".")[-4] for name, p in model.named_parameters() if p.requires_grad} == {"q_proj", "v_proj"}
 
 
+@pytest.mark.long
 def test_trls_reward_trainer_teaches_a_preference(tiny, tokenizer):
     pairs = [
         pair | {"chosen": pair["chosen"][:40] + "!", "rejected": pair["rejected"][:40] + "?"}
@@ -57,6 +59,7 @@ def test_trls_reward_trainer_teaches_a_preference(tiny, tokenizer):
     assert float(python(WITHOUT_PACKAGE + code)) == pytest.approx(model.score.weight.sum().item())
 
 
+@pytest.mark.long
 def test_the_library_reads_no_arguments_and_leaves_the_process_alone(tiny):
     Path("program.py").write_text(f"""
 import ctypes, os, sys

@@ -39,6 +39,7 @@ def test_reloading_keeps_the_logits_and_the_tie(positions):
     assert isinstance(AutoModel.from_pretrained("m"), SproutModel)
 
 
+@pytest.mark.long
 def test_a_run_loads_where_the_package_is_not_installed(tuned):
     code = """
 import torch
@@ -54,6 +55,7 @@ print(model.generate(ids, max_new_tokens=9).tolist())
     assert python(WITHOUT_PACKAGE + code, tuned).strip() == str(expected.tolist())
 
 
+@pytest.mark.long
 def test_importing_the_package_is_enough_to_register_it(tiny):
     code = "import sys, sprout_hf, transformers\nprint(transformers.AutoConfig.from_pretrained(sys.argv[1]).__module__)"
     assert python(code, tiny).startswith("sprout_hf.")

@@ -6,7 +6,7 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from sprout_hf import SproutTokenizer
-from sprout_hf.data.encoding import Encoder
+from sprout_hf.data.tokenization import RowTokenizer
 
 awkward = st.lists(st.sampled_from([" ", "  ", "\n", "\r\n", "'s", "<|end|>", "the", "12", '"', "\xa0"]) | st.text())
 
@@ -16,7 +16,7 @@ def test_the_originals_ids(outside):
     tokenizer = AutoTokenizer.from_pretrained("tok")
     assert isinstance(tokenizer, SproutTokenizer)
     for case in read_jsonl(outside / "fixtures/tokenizer/expected.jsonl"):
-        assert tokenizer(case["text"]).input_ids == case["ids"] == Encoder(tokenizer, 513).text(case["text"])
+        assert tokenizer(case["text"]).input_ids == case["ids"] == RowTokenizer(tokenizer, 513).text(case["text"])
 
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
@@ -24,7 +24,7 @@ def test_the_originals_ids(outside):
 def test_round_trip_and_the_word_cache(tokenizer, text):
     ids = tokenizer.encode(text, verbose=False)
     assert tokenizer.decode(ids) == text
-    assert Encoder(tokenizer, 257).text(text) == ids
+    assert RowTokenizer(tokenizer, 257).text(text) == ids
 
 
 def test_a_trained_tokenizer_follows_the_scheme(tokenizer):

@@ -80,6 +80,7 @@ def test_a_paused_run_goes_on_from_the_first_weights(refused, use_peft):
     )
 
 
+@pytest.mark.long
 def test_rounds_go_on_from_the_first_weights():
     flags = {"prompts": SAMPLE_STORIES, "eval_prompts": SAMPLE_PROMPTS, "rounds": 1, "num_prompts": 12}
     flags |= {"num_eval_prompts": 2, "max_steps": 1}

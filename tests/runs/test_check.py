@@ -10,7 +10,7 @@ from helpers import chat_rows, sprout, uneven_pairs, uneven_rows, write_jsonl
 from transformers import GenerationConfig
 
 from sprout_hf.data.chat import ChatFormat
-from sprout_hf.data.encoding import Encoder
+from sprout_hf.data.tokenization import RowTokenizer
 from sprout_hf.engine import attention, forward
 from sprout_hf.training import SproutSFTTrainer
 
@@ -78,14 +78,14 @@ def test_a_template_that_ends_answers_with_a_token_that_does_not_stop(tiny, toke
     ],
 )
 def test_wrong_tokens_or_labels(failures, monkeypatch, change, cause):
-    real = Encoder._conversation
-    monkeypatch.setattr(Encoder, "_conversation", lambda *inputs: list(map(change, real(*inputs))))
+    real = RowTokenizer._conversation
+    monkeypatch.setattr(RowTokenizer, "_conversation", lambda *inputs: list(map(change, real(*inputs))))
     assert cause in failures()
 
 
 def test_examples_that_see_each_other(failures, monkeypatch):
     def all_in_one(self, layer, query, key, value, scale):
-        return attention.WithinDocuments([key.shape[2]], key.device)(layer, query, key, value, scale)
+        return attention.WithinSequences([key.shape[2]], key.device)(layer, query, key, value, scale)
 
     monkeypatch.setattr(forward, "is_llama_shaped", lambda model: False)
     monkeypatch.setattr(forward.TreeAttention, "__call__", all_in_one)

@@ -31,8 +31,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, EarlyStoppingCallb
 from sprout_hf import SproutError
 from sprout_hf.cli.arguments import Parser
 from sprout_hf.loading.models import load_model
-from sprout_hf.runs.stage import RECIPES
-from sprout_hf.trainers.experimental import ORPOConfig, ORPOTrainer
+from sprout_hf.runs.run import RECIPES
+from sprout_hf.trainers.base import ORPOConfig, ORPOTrainer
 from sprout_hf.training import (
     DataArguments,
     ModelArguments,

@@ -63,6 +63,7 @@ def loaded(folder):
     return dict(AutoModelForCausalLM.from_pretrained(folder).named_parameters())
 
 
+@pytest.mark.long
 def test_sft_and_dpo_train_save_and_resume(tiny):
     write_jsonl("pairs.jsonl", uneven_pairs(16))
     on_two_ranks(__file__, tiny)

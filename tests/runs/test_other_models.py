@@ -50,12 +50,14 @@ def stock_answers(folder, **options):
         ("deepseek_r1_distill", "\n</think>\n\n{}<｜end▁of▁sentence｜>"),
     ],
 )
+@pytest.mark.long
 def test_both_answers_are_learnt_and_stock_generate_stops(template, form):
     sprout("sft", **save_model(template), **MEMORISE, output_dir="out")
     assert stock_answers("out") == [form.format("Oak."), form.format("Elm!")]
 
 
 @pytest.mark.parametrize("source", ["a model", "a file"])
+@pytest.mark.long
 def test_a_base_model_is_taught_to_chat(refused, source):
     base = save_model("phi3", chat_template=None)
     assert "--chat_template_path" in refused("sft", **base, output_dir="out")

@@ -24,10 +24,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTConfig
 
 from sprout_hf.assets import SAMPLE_PAIRS, SAMPLE_STORIES, nano_path
-from sprout_hf.trainers import configs as arguments
+from sprout_hf.trainers import configs
 from sprout_hf.training import SFTArguments
 
 
+@pytest.mark.long
 def test_a_model_overfitted_to_eight_rows_answers_and_stops(tiny, tokenizer):
     rows = [
         {"prompt": f"Story {i}?", "completion": story.split("\n")[1][6:30].strip()}
@@ -167,7 +168,7 @@ def test_a_cpu_computes_in_float32_unless_asked(tiny, flags, dtype):
     ("device", "has_bf16", "expected"), [("cuda", True, "bf16"), ("cuda", False, "fp16"), ("mps", True, None)]
 )
 def test_precision_fits_the_device(monkeypatch, device, has_bf16, expected):
-    monkeypatch.setattr(arguments, "best_device", lambda: device)
+    monkeypatch.setattr(configs, "best_device", lambda: device)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
     monkeypatch.setattr(SFTConfig, "__post_init__", lambda self: None)  # it would look for the real device
     args = SFTArguments(report_to=[])
@@ -175,6 +176,7 @@ def test_precision_fits_the_device(monkeypatch, device, has_bf16, expected):
 
 
 @pytest.mark.parametrize("recipe", ["dpo", "orpo"])
+@pytest.mark.long
 def test_the_preference_recipes_learn_with_no_arguments(recipe):
     sprout(recipe)
     (run,) = Path("runs").iterdir()
@@ -191,6 +193,7 @@ def test_the_preference_recipes_learn_with_no_arguments(recipe):
     assert margin(run) > margin(nano_path())
 
 
+@pytest.mark.long
 def test_accelerate_launch_with_no_arguments_is_quiet_and_uses_every_core():
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     command = [Path(sys.executable).with_name("accelerate"), "launch", ROOT / "recipes/sft.py"]
@@ -210,6 +213,7 @@ def test_smollm2_with_lora():
     assert losses("out")[-1]["loss"] < losses("out")[0]["loss"]
 
 
+@pytest.mark.long
 def test_bfloat16_reaches_float32s_validation_loss(tiny):
     flags = {"model_name_or_path": tiny, "max_steps": 30, "learning_rate": 3e-3, "per_device_train_batch_size": 4}
     sprout("sft", output_dir="wide", **flags)

@@ -29,7 +29,7 @@ from helpers import (
 
 from sprout_hf import SproutError, training
 from sprout_hf.assets import SAMPLE_STORIES
-from sprout_hf.runs import stopping
+from sprout_hf.runs import callbacks
 from sprout_hf.training import ModelArguments, Run, SFTArguments, SproutSFTTrainer
 
 # Any other kind imports the libraries again, for each epoch and each validation.
@@ -71,6 +71,7 @@ def assert_same_run(one, other):
         ("pretrain", {"optim": "muon", "hidden_size": 16, "max_position_embeddings": 64, "vocab_size": 300}),
     ],
 )
+@pytest.mark.long
 def test_a_paused_run_ends_bit_for_bit_like_an_unbroken_one(flags, recipe, more):
     flags = {
         name: value for name, value in (flags | more).items() if (recipe, name) != ("pretrain", "model_name_or_path")
@@ -221,8 +222,8 @@ def test_a_signal_finishes_the_step_unless_the_launcher_would_kill_it(flags, mon
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit:
         patch.setattr(SproutSFTTrainer, "get_batch_samples", signalling)
-        patch.setattr(stopping, "accelerate_launcher", lambda: launched or None)
-        patch.setattr(stopping, "_LAUNCHER_PATIENCE", -1)
+        patch.setattr(callbacks, "accelerate_launcher", lambda: launched or None)
+        patch.setattr(callbacks, "_LAUNCHER_PATIENCE", -1)
         sprout("sft", output_dir="out", **flags)
     assert exit.value.code == 130 and max(checkpoints("out")) == saved
     sprout("sft", output_dir="out", **flags)
@@ -230,6 +231,7 @@ def test_a_signal_finishes_the_step_unless_the_launcher_would_kill_it(flags, mon
 
 
 @posix_only
+@pytest.mark.long
 def test_sigterm_under_accelerate_launch(flags):
     flags |= {"max_steps": 10**6, "logging_steps": 1, "output_dir": "out"}
     process = subprocess.Popen(
@@ -243,6 +245,7 @@ def test_sigterm_under_accelerate_launch(flags):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks after importing torch")
+@pytest.mark.long
 def test_a_run_killed_at_random_moments():
     words = [sys.executable, ROOT / "benchmarks/kill_and_resume.py", "--kills", "3", "--only", "sft"]
     assert "| sft | 3 |" in subprocess.run(words, stdout=subprocess.PIPE, text=True, check=True).stdout
@@ -258,6 +261,7 @@ def test_a_resume_continues_the_same_wandb_run(flags):
 
 
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
+@pytest.mark.long
 def test_two_gloo_ranks_match_one_process_and_resume(flags, recipe):
     def two_ranks(**more):
         words = argv(output_dir="two", use_cpu=True, **flags | {"per_device_train_batch_size": 2} | more)

@@ -27,7 +27,7 @@ from peft import LoraConfig, PromptTuningConfig
 from transformers import AutoConfig, AutoModelForCausalLM, EarlyStoppingCallback
 
 from sprout_hf import SproutDPOTrainer, SproutError, SproutORPOTrainer, SproutSFTTrainer, speed_up
-from sprout_hf.trainers.experimental import ORPOConfig, ORPOTrainer
+from sprout_hf.trainers.base import ORPOConfig, ORPOTrainer
 
 DPO_LOSSES = """sigmoid hinge ipo exo_pair nca_pair robust bco_pair sppo_hard aot aot_unpaired apo_zero apo_down
     discopop sft sigmoid_norm udpo""".split()  # noqa: SIM905
@@ -49,14 +49,16 @@ def build(cls, config, model, rows, settings, more):
     return cls(copy.deepcopy(model), args=args, train_dataset=rows, eval_dataset=rows.take(4), **copy.deepcopy(more))
 
 
-def compare(method, model, rows=None, more=None, uncovered=None, but=(), **settings):
+def compare(method, model, rows=None, more=None, fallback_reason=None, but=(), **settings):
     ours, parent, config = CLASSES[method]
     rows = rows or chat_rows(uneven_rows(11) if method == "sft" else uneven_pairs(11))
     model = str(model) if isinstance(model, Path) else model
     expected = trained(build(parent, config, model, rows, settings, more or {}))
     trainer = speed_up(build(ours, config, model, rows, settings, more or {}), micro_batch_tokens=100)
     assert_same_training(trained(trainer), expected, but)
-    assert (uncovered in trainer.seam.uncovered) if uncovered else trainer.seam.uncovered is None
+    assert (
+        (fallback_reason in trainer.patch.fallback_reason) if fallback_reason else trainer.patch.fallback_reason is None
+    )
     return trainer
 
 
@@ -156,7 +158,7 @@ def test_orpos_mean_logits_where_there_is_no_padding(tiny):
 )
 def test_what_is_not_covered_is_left_to_trl_and_said_once(tiny, caplog, reason, settings, more):
     with caplog.at_level(logging.WARNING, "sprout_hf"):
-        compare("sft", tiny, more=more, uncovered=reason, **settings)
+        compare("sft", tiny, more=more, fallback_reason=reason, **settings)
     (said,) = [record.message for record in caplog.records if record.name.startswith("sprout_hf")]
     assert reason in said
 
@@ -167,7 +169,7 @@ def test_a_mixture_of_experts_is_left_to_trl(tokenizer, method):
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 3}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("mixtral", **sizes))
     more = {"processing_class": tokenizer} | ({"ref_model": copy.deepcopy(model)} if method == "dpo" else {})
-    compare(method, model, more=more, uncovered="mixtral")
+    compare(method, model, more=more, fallback_reason="mixtral")
 
 
 def test_callbacks_metrics_an_optimizer_and_checkpoints(tiny):
@@ -220,6 +222,7 @@ def test_a_copy_of_a_trained_model_has_its_own_weights(tiny):
     torch.testing.assert_close((logits_of(twin), twin(**batch, fused_lm_head=True).loss), before)
 
 
+@pytest.mark.long
 def test_two_ranks(tiny):
     assert on_two_ranks(__file__, tiny).count("equal") == 2
 

@@ -39,7 +39,7 @@ def test_kto_is_a_drop_in(tiny, more):
         for cls in (SproutKTOTrainer, trl.KTOTrainer)
     )
     assert_same_training(trained(ours), trained(stock))
-    assert ours.seam.uncovered is None
+    assert ours.patch.fallback_reason is None
 
 
 @pytest.mark.parametrize(("rows", "held"), [(labelled(), 2 << 30), (chat_rows(uneven_pairs()), 0)])
@@ -88,7 +88,7 @@ def test_grpo_is_a_drop_in_on_the_same_completions(tiny, settings):
     ours.eos_token_ids += range(100)  # so that the completions differ in length
     rollouts = recording(ours)
     found = trained(ours)
-    assert len({len(ids) for ids in rollouts[0]["completion_ids"]}) > 1 and ours.seam.uncovered is None
+    assert len({len(ids) for ids in rollouts[0]["completion_ids"]}) > 1 and ours.patch.fallback_reason is None
     stock = stock_grpo(tiny, rollouts, **lora, **settings)
     stock.eos_token_ids = ours.eos_token_ids
     assert_same_training(found, trained(stock), but=("step_time",))

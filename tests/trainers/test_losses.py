@@ -91,14 +91,14 @@ def test_sft_weighs_the_requested_words(tiny, tokenizer, loss_type, flags, cover
         "sft", tiny, rows, loss_type=loss_type, word_weight=5, repeat_weight=0.5, micro_batch_tokens=1, **flags
     )
     if not covered:
-        trainer.seam.step_aside("this test")
+        trainer.patch.fall_back("this test")
     logprobs, weights = torch.cat([answer_logprobs(trainer.model, tokenizer, *row.values()) for row in rows]), []
     for row in rows:
         is_word = torch.tensor(tokenizer.encode(f"{row['completion']}<|end|>")) == tokenizer.encode(" garden")[0]
         weights.append(torch.where(is_word, torch.where(is_word.cumsum(0) == 1, 5, 0.5), 1))
     terms = -logprobs * (logprobs.exp().detach() if loss_type == "dft" else 1)
     assert_matches(trainer, lambda: (torch.cat(weights) * terms).sum() / torch.cat(weights).sum())
-    assert (trainer.seam.uncovered is None) == covered
+    assert (trainer.patch.fallback_reason is None) == covered
 
 
 def test_token_weights_reach_only_dpos_likelihood_term(tiny, tokenizer, refused):
@@ -135,7 +135,7 @@ def test_orpo_is_the_papers_formula_on_the_answer_alone(tiny, tokenizer, threads
 def test_long_empty_and_memorised_answers_give_no_nan(tiny, method):
     pairs = [{"prompt": "p", "chosen": "a", "rejected": r} for r in ("\x01" * 240, "", "\x01" * 999, "b")]
     trainer, examples = trainer_for(method, tiny, pairs)
-    assert examples.tallies["train"].reasons == {"malformed": 1, "over_context": 1}
+    assert examples.counts["train"].reasons == {"malformed": 1, "over_context": 1}
     getattr(trainer, "compute_reference", list)()
     trainer.model.model.norm.weight.data *= 1e4  # every token is now certain or impossible
     metrics, found = step(trainer)

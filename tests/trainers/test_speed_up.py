@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from trl.trainer.utils import add_fused_lm_head
 
 from sprout_hf import SproutError, speed_up
-from sprout_hf.engine.head import Head
-from sprout_hf.engine.seam import Seam
-from sprout_hf.trainers.experimental import ORPOConfig, ORPOTrainer
+from sprout_hf.engine.linear import Head
+from sprout_hf.engine.patch import ForwardPatch
+from sprout_hf.trainers.base import ORPOConfig, ORPOTrainer
 
 SETTINGS = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "save_strategy": "no", "max_steps": 2}
 SETTINGS |= {"per_device_train_batch_size": 4, "logging_steps": 1, "optim": "sgd", "learning_rate": 1e-2}
@@ -48,7 +48,7 @@ def test_a_stock_trainer_keeps_its_results_and_runs_no_padding(tiny, name):
     )
     padded = ("logits/chosen", "logits/rejected") if name == "orpo" else ()
     assert_same_training(trained(trainer), expected, but=("step_time", *padded))
-    assert shapes and all(rows == 1 for rows, _ in shapes) and trainer.seam.uncovered is None
+    assert shapes and all(rows == 1 for rows, _ in shapes) and trainer.patch.fallback_reason is None
 
 
 def test_another_trainer_is_left_alone_and_other_things_are_refused(tiny, caplog):
@@ -72,19 +72,19 @@ def test_a_subclass_with_its_own_loss_stays_on_the_fast_path(tiny):
 
     expected, trainer = trained(build()), speed_up(build())
     assert_same_training(trained(trainer), expected)
-    assert trainer.seam.uncovered is None
+    assert trainer.patch.fallback_reason is None
 
 
-def pair_of_models(slopes=None, chunk_tokens=30, vocab_size=300):
+def pair_of_models(grad_output=None, chunk_tokens=30, vocab_size=300):
     """One with TRL's head, and one with the seam over that."""
-    models, seam = (
+    models, patch = (
         [tiny_model(vocab_size), tiny_model(vocab_size)],
-        Seam(Head(chunk_tokens, 0.8, METRICS), torch.enable_grad, slopes),
+        ForwardPatch(Head(chunk_tokens, 0.8, METRICS), torch.enable_grad, grad_output),
     )
     for model in models:
         add_fused_lm_head(model, 0.8, outputs=("log_probs", *METRICS))
-    seam.attach(models[1])
-    return *models, seam
+    patch.attach(models[1])
+    return *models, patch
 
 
 def batch(length=40):
@@ -112,13 +112,13 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_every_output_and_gradient_is_that_of_trls_head(threads, name):
     (loss, unexpected), results = LOSSES[name], []
-    *models, seam = pair_of_models(slopes=lambda log_probs, weights: weights)
+    *models, patch = pair_of_models(grad_output=lambda log_probs, weights: weights)
     for model in models:
         output = model(**batch())
         loss(output).backward()
         results.append((dict(output), gradients(model)))
     torch.testing.assert_close(*results, atol=2e-3 if "assumed" in name else 2e-5, rtol=1e-3)
-    assert bool(seam.uncovered) == unexpected and torch.get_num_threads() == threads
+    assert bool(patch.fallback_reason) == unexpected and torch.get_num_threads() == threads
 
 
 @pytest.mark.parametrize(
@@ -130,17 +130,17 @@ def test_every_output_and_gradient_is_that_of_trls_head(threads, name):
     ],
 )
 def test_a_call_that_is_not_known_goes_to_trls_head(change, reason):
-    theirs, ours, seam = pair_of_models()
+    theirs, ours, patch = pair_of_models()
     torch.testing.assert_close(dict(ours(**batch() | change)), dict(theirs(**batch() | change)))
-    assert reason in seam.uncovered if reason else seam.uncovered is None
+    assert reason in patch.fallback_reason if reason else patch.fallback_reason is None
 
 
-@pytest.mark.parametrize("slopes", [None, lambda log_probs, weights: weights], ids=["any loss", "a known loss"])
-def test_the_heads_memory_follows_the_micro_batch_and_not_the_longest_row(slopes):
+@pytest.mark.parametrize("grad_output", [None, lambda log_probs, weights: weights], ids=["any loss", "a known loss"])
+def test_the_heads_memory_follows_the_micro_batch_and_not_the_longest_row(grad_output):
     torch.manual_seed(0)
     model = tiny_model(5000, max_position_embeddings=2048)
     add_fused_lm_head(model)
-    Seam(Head(128), torch.enable_grad, slopes).attach(model)
+    ForwardPatch(Head(128), torch.enable_grad, grad_output).attach(model)
     ids, widths, kept = torch.randint(5000, (2, 2000)), [], []
     model.lm_head.register_forward_hook(lambda module, inputs, output: widths.append(len(output)))
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: kept.append(saved.shape) or saved, lambda saved: saved):
@@ -157,7 +157,7 @@ def test_a_row_of_context_plus_one_tokens_also_trains_on_trls_head(tiny):
     model, ids = AutoModelForCausalLM.from_pretrained(tiny), torch.randint(300, (1, 257))
     expected = model(input_ids=ids, labels=ids).loss
     add_fused_lm_head(model)
-    Seam(Head(100), torch.enable_grad, uncovered="this test").attach(model)
+    ForwardPatch(Head(100), torch.enable_grad, fallback_reason="this test").attach(model)
     torch.testing.assert_close(model(input_ids=ids, labels=ids, fused_lm_head=True).loss, expected)
 
 

@@ -1,0 +1,319 @@
+"""The commands that run a model: generate, chat, predict, evaluate, pairs, playground and tinker-server."""
+
+import difflib
+import logging
+import os
+import secrets
+import socket
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from sprout_hf.assets import NANO
+from sprout_hf.cli.arguments import Parser, give_memory_back, greedy_by_default, tune_process
+from sprout_hf.cli.console import command, show
+from sprout_hf.data.formats import message
+from sprout_hf.data.records import Message, Unusable
+from sprout_hf.data.settings import FileOptions
+from sprout_hf.data.stories import split_words, story_instruction
+from sprout_hf.data.tokenization import RowTokenizer
+from sprout_hf.display import format_table
+from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling
+from sprout_hf.errors import SproutError, as_sprout_error
+from sprout_hf.evaluation.pairs import PairOptions, make_pairs
+from sprout_hf.evaluation.predict import Predicting, Requests, predict
+from sprout_hf.evaluation.prompts import Stream
+from sprout_hf.evaluation.stories import GUIDE_HELP, STORY_FLAGS, EvaluationOptions, StorySuite, required_by
+from sprout_hf.evaluation.suite import Suite, confusion_table, require_report_place
+from sprout_hf.interop.cards import has_one_answer, task_of
+from sprout_hf.loading.models import DeviceOptions, load_on_device, row_tokenizer_of
+from sprout_hf.loading.names import locate
+from sprout_hf.playground import LoadedModel, Votes
+
+logger = logging.getLogger(__name__)
+
+_SHOWN_LABELS = 12
+
+_KEY_VARIABLE = "SPROUT_TINKER_KEY"
+_SHORTEST_KEY = 20
+
+
+@command
+def generate_command(argv: Sequence[str]) -> None:
+    """Stream a story from a model or an adapter."""
+    parser = Parser("generate", generate_command.__doc__, Sampling, DeviceOptions)
+    parser.add_argument("model", nargs="?", default=NANO, help="A folder, a Hub id or an adapter.")
+    parser.add_argument("--summary", default="", help="What should happen.")
+    parser.add_argument("--words", nargs="+", default=[], help="Words to use, as in --words cat,river,brave.")
+    parser.add_argument("--sentence", default="", help="A sentence to include.")
+    parser.add_argument("--features", nargs="+", default=[], help="Such as Dialogue.")
+    parser.add_argument("--prompt", help="The user's whole message, in place of the story fields.")
+    parser.add_argument("--plain", action="store_true", help="For a base model: continue --prompt as plain text.")
+    parser.add_argument("--guide", action="store_true", help=f"{GUIDE_HELP} With it, they also go with --prompt.")
+    parser.add_argument("--seed", type=int, help="By default a new one each time.")
+    sampling, device_options, args = parser.parse(argv)
+    words, features = (", ".join(split_words(",".join(given))) for given in (args.words, args.features))
+    fields = {"summary": args.summary, "words": words, "sentence": args.sentence, "features": features}
+    unread = fields.keys() - {"words", "sentence"} if args.guide else fields
+    if (args.prompt is not None or args.plain) and any(fields[name] for name in unread):
+        parser.error("give either story fields, or --prompt and --plain")
+    instruction = story_instruction(**fields)
+    required = required_by(instruction) or required_by(args.prompt or "") if args.guide else None
+    if args.guide and not required:
+        parser.error("--guide needs --words or --sentence")
+
+    model, tokenizer = load_on_device(args.model, device_options)
+    row_tokenizer = row_tokenizer_of(model, tokenizer)
+    if args.plain:
+        prompt = row_tokenizer.plain_prompt(args.prompt or "")
+        show(args.prompt or "", end="")
+    else:
+        prompt = row_tokenizer.prompt([message("user", args.prompt or instruction)])
+    show_stream(Stream(model, tokenizer, prompt, sampling, args.seed, required))
+
+
+def show_stream(stream: Stream) -> None:
+    for piece in stream:
+        show(piece, end="")
+    show("")
+    if not stream.ended:
+        logger.warning("[cut off after %d tokens]", stream.length)
+
+
+@command
+def chat_command(argv: Sequence[str]) -> None:
+    """Talk to a model. /new starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."""
+    parser = Parser("chat", chat_command.__doc__, Sampling, DeviceOptions)
+    parser.add_argument("model", nargs="?", default=NANO, help="A folder, a Hub id or an adapter.")
+    parser.add_argument("--system", metavar="TEXT", help="A system message.")
+    parser.add_argument("--seed", type=int, help="By default a new one for each answer.")
+    sampling, device_options, args = parser.parse(argv)
+    if has_one_answer(task_of(args.model)):
+        sampling = greedy_by_default(sampling, parser)
+    model, tokenizer = load_on_device(args.model, device_options)
+    row_tokenizer, system = row_tokenizer_of(model, tokenizer), [message("system", args.system)] if args.system else []
+    row_tokenizer.prompt([*system, message("user", "Hello")])  # what cannot chat is refused before anything is typed
+    room = min(sampling.max_new_tokens or DEFAULT_NEW_TOKENS, row_tokenizer.max_length // 2)
+    turns, unanswered = list[Message](), 0
+    for line in _lines():
+        if line.strip() == "/new":
+            turns = []
+            continue
+        try:
+            asked = _within_context(row_tokenizer, system, [*turns, message("user", line)], room)
+            stream = Stream(model, tokenizer, row_tokenizer.prompt(system + asked), sampling, args.seed)
+            try:
+                show_stream(stream)
+            except KeyboardInterrupt:
+                show(" [stopped]")
+            row_tokenizer.check(stream.text)
+            turns = [*asked, message("assistant", stream.text)]
+        except (SproutError, Unusable) as error:
+            unanswered += isinstance(error, SproutError)
+            logger.warning("Left out of the conversation: %s", getattr(error, "cause", error))
+    if unanswered and not sys.stdin.isatty():  # in a terminal, the user has seen each and could ask again
+        raise SproutError(f"{unanswered} of the messages got no answer")
+
+
+def _lines() -> Iterator[str]:
+    if typed := sys.stdin.isatty():
+        with suppress(ImportError):  # Windows edits lines by itself
+            import readline  # noqa: F401
+        show(str(chat_command.__doc__))
+    with suppress(EOFError):
+        while (line := input("\n> " if typed else "")).strip() != "/exit":
+            if line.strip():
+                yield line
+
+
+def _within_context(
+    row_tokenizer: RowTokenizer, system: list[Message], turns: list[Message], room: int
+) -> list[Message]:
+    kept = turns
+    while len(kept) > 1 and len(row_tokenizer.prompt(system + kept)) + room > row_tokenizer.max_length:
+        kept = kept[2:]
+    if len(kept) < len(turns):
+        logger.warning("Note: the context is full, so the model no longer sees the start of the conversation.")
+    return kept
+
+
+@command
+def predict_command(argv: Sequence[str]) -> None:
+    """Answer every row of a file, and write it again with a `prediction` column.
+
+    After a stop, run the same line again.
+    """
+    parser = Parser("predict", predict_command.__doc__, FileOptions, Sampling, DeviceOptions)
+    parser.add_argument("model", help="A model or an adapter.")
+    parser.add_argument("file", type=Path, help="A table, JSON, Parquet, or text with a prompt in each line.")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="A new .csv, .jsonl or .parquet file.")
+    parser.add_argument("--columns", help="Which columns to read, as in prompt=question. By default as in training.")
+    parser.add_argument("--choices", nargs="+", metavar="A,B,C", help="Answer with one of these, and its probability.")
+    parser.add_argument("--prediction_column", default="prediction", metavar="NAME", help="The new column's name.")
+    parser.add_argument("--seed", type=int, default=0, help="The seed, if you sample.")
+    options, sampling, device_options, args = parser.parse(argv)
+    words = args.choices or []
+    choices = [own.strip() for own in (words[0].split(",") if len(words) == 1 else words)]
+    if choices and (len(choices) < 2 or len(set(choices)) < len(choices) or not all(choices)):
+        parser.error("--choices takes two or more different labels, as in a,b,c")
+    if not args.prediction_column.strip():
+        parser.error("--prediction_column needs a name")
+    if choices and (unused := parser.given & {"temperature", "top_k", "top_p", "max_new_tokens", "seed"}):
+        parser.error(f"--choices takes the likeliest label, so it has no use for --{min(unused)}")
+    task = task_of(locate(args.model))
+    _require_trained(choices, task.get("answers", {}).get("labels", []), complete=task.get("from_all_rows", False))
+    requests = Requests(args.file, args.columns, options, task.get("columns", {}))
+    tune_process()
+    job = Predicting(greedy_by_default(sampling, parser), args.seed, choices, args.prediction_column)
+    count = predict(args.model, requests, args.out, job, device_options)
+    show(f"Wrote {count:,} row{'s' * (count > 1)} to {args.out}")
+
+
+def _require_trained(choices: Sequence[str], labels: Sequence[str], complete: bool) -> None:
+    """A label in another spelling has other tokens, whose probability says nothing. `labels` may not be `complete`."""
+    by_lower_case = {label.casefold(): label for label in labels}
+    for choice in (choice for choice in choices if choice not in labels):
+        if nearest := difflib.get_close_matches(choice.casefold(), by_lower_case, 1, 0 if complete else 0.9):
+            raise SproutError(
+                f"the model was not trained on {choice!r}; its nearest label is {by_lower_case[nearest[0]]!r}"
+            )
+        if choice.endswith(","):
+            raise SproutError(f"the choice {choice!r} ends in a comma; write --choices a,b,c without spaces")
+
+
+@command
+def evaluate_command(argv: Sequence[str]) -> None:
+    """Measure models side by side, with the scores that suit the data: labels, JSON, text, pairs or stories."""
+    parser = Parser("evaluate", evaluate_command.__doc__, EvaluationOptions, Sampling, DeviceOptions)
+    parser.add_argument("models", nargs="*", default=[NANO], metavar="MODEL", help="Models or adapters.")
+    parser.add_argument("--out", type=Path, metavar="FILE.json", help="The report, with an HTML page beside it.")
+    options, sampling, device_options, args = parser.parse(argv)
+    if args.out and args.out.suffix != ".json":
+        parser.error("--out must end in .json")
+    if args.out:
+        require_report_place(args.out, [options.prompts, options.stories, args.config])
+    for model in args.models:
+        locate(model)  # a mistyped name should not wait for the models before it
+    tune_process()
+    if options.is_for_stories():
+        suite: Suite = StorySuite(options, sampling, device_options)
+    else:
+        for flag in sorted(parser.given.intersection(STORY_FLAGS)):
+            raise SproutError(f"--{flag} is for stories, and these prompts do not ask for any; leave it out")
+        labels = [label for model in args.models for label in task_of(model).get("answers", {}).get("labels", [])]
+        suite = Suite(options, greedy_by_default(sampling, parser), device_options, labels)
+    report = suite.report([suite.evaluate(model) for model in args.models])
+    show(f"\n{format_table(suite.layout.comparison(report))}\n\nBrackets are 95% intervals.")
+    last = report["models"][-1]
+    if 0 < len(last.get("confusion", ())) <= _SHOWN_LABELS:
+        show(f"\nThe labels of {last['name']}:\n{format_table(confusion_table(last['confusion']))}")
+    for sentence in suite.layout.verdicts(report):
+        show(f"\n{sentence}")
+    if args.out:
+        show(f"\nWrote {args.out} and {suite.layout.write(report, args.out)}")
+
+
+@command
+def pairs_command(argv: Sequence[str]) -> None:
+    """Sample several answers for each prompt, score them, and write the best against the worst as preference data."""
+    parser = Parser("pairs", pairs_command.__doc__, PairOptions, Sampling, DeviceOptions)
+    parser.add_argument("model", nargs="?", default=NANO, help="A model or an adapter.")
+    parser.add_argument("--prompts", required=True, help="A file or folder of prompts, or of stories.")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="The folder to write.")
+    parser.add_argument("--seed", type=int, default=0, help="The seed of the prompts and the samples.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace DIR, once the new one is complete.")
+    options, sampling, device_options, args = parser.parse(argv)
+    tune_process()
+    counts = make_pairs(
+        args.model, args.prompts, args.out, options, sampling, args.seed, args.overwrite, device_options
+    )
+    kind = "guided" if options.guide else "unaided"
+    show(
+        f"Wrote {counts['pairs']} pairs to {args.out}. The {kind} answers' mean reward was {counts['mean_reward']:.2f}."
+    )
+    if counts["skipped"]:
+        show(f"Skipped {counts['skipped']} prompts whose answers were tied or never ended.")
+
+
+@command
+def playground_command(argv: Sequence[str]) -> None:
+    """Try models in a web page, two at a time. A vote for the better answer makes a pair for `sprout dpo`."""
+    parser = Parser("playground", playground_command.__doc__, Sampling, DeviceOptions)
+    parser.add_argument("models", nargs="*", default=[NANO], metavar="MODEL", help="Models or adapters.")
+    parser.add_argument("--votes", type=Path, default="votes.jsonl", metavar="FILE", help="Votes are added to it.")
+    parser.add_argument("--port", type=int, help="By default the first free one from 7860.")
+    sampling, device_options, args = parser.parse(argv)
+    if not find_spec("gradio"):
+        raise SproutError("the playground needs Gradio: pip install gradio")
+    if args.port is not None and not 0 < args.port < 2**16:
+        parser.error("--port is from 1 to 65535")
+    from sprout_hf.playground import Page
+
+    votes = Votes(args.votes)
+    tasks = [task_of(locate(name)) for name in args.models]
+    if any(map(has_one_answer, tasks)):
+        sampling = greedy_by_default(sampling, parser)
+    page = Page({name: LoadedModel(name, device_options) for name in args.models}, sampling, votes)
+    try:
+        show(f"Open {page.serve(args.port)} in a browser. Votes go to {args.votes}. Ctrl-C ends it.")
+        while True:
+            time.sleep(60)
+    finally:
+        page.blocks.close(verbose=False)
+
+
+@command
+def tinker_server_command(argv: Sequence[str]) -> None:
+    """Serve models to programs that use the `tinker` SDK. They need only the variables that this prints."""
+    parser = Parser("tinker-server", tinker_server_command.__doc__, DeviceOptions)
+    parser.add_argument("models", nargs="*", default=[NANO], metavar="MODEL", help="The only models that it serves.")
+    parser.add_argument("--port", type=int, default=8000, help="0 takes any free one.")
+    parser.add_argument(
+        "--host", default="127.0.0.1", help=f"Any other than loopback needs a key: {_KEY_VARIABLE}, or a new one."
+    )
+    parser.add_argument("--root", type=Path, default=Path("runs/tinker"), metavar="DIR", help="Where states are saved.")
+    parser.add_argument("--session_timeout", type=float, default=300, help="Seconds of silence that end a session.")
+    device_options, args = parser.parse(argv)
+    if not args.session_timeout > 0:
+        parser.error("--session_timeout must be above 0")
+    if not all(map(find_spec, ("fastapi", "uvicorn", "tinker"))):
+        raise SproutError("the server needs its extra: pip install 'sprout-hf[tinker]'")
+    import uvicorn
+
+    from sprout_hf.server.app import create_app, is_loopback
+    from sprout_hf.server.service import Service
+    from sprout_hf.server.sessions import Sessions, Store
+
+    tune_process()
+    with _listen(args.host, args.port) as listener:
+        address, port = listener.getsockname()[:2]
+        key = _key(required=not is_loopback(address))
+        service = Service(
+            Store(args.root, args.models, device_options), Sessions(args.session_timeout, give_memory_back)
+        )
+        host = socket.gethostname() if address in ("0.0.0.0", "::") else f"[{address}]" if ":" in address else address
+        show(f"Serving {', '.join(args.models)}. States are saved in {args.root}. Where your program runs, set:\n")
+        variables = {"TINKER_BASE_URL": f"http://{host}:{port}", "TINKER_API_KEY": key or "tml-local"}
+        for name, value in variables.items():
+            show(f'$env:{name}="{value}"' if sys.platform == "win32" else f"export {name}={value}")
+        show("\nCtrl-C stops it.")
+        options = {"log_level": "warning", "timeout_keep_alive": 120, "timeout_graceful_shutdown": 2}
+        uvicorn.Server(uvicorn.Config(create_app(service, key), **options)).run([listener])  # type: ignore[arg-type]
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    with as_sprout_error(f"cannot listen on {host}, port {port}"):
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each small answer would wait 40 ms
+    return listener
+
+
+def _key(required: bool) -> str | None:
+    if not (key := os.environ.get(_KEY_VARIABLE)):
+        return f"tml-{secrets.token_hex(24)}" if required else None
+    if not key.startswith("tml-") or len(key) < _SHORTEST_KEY:
+        raise SproutError(f"{_KEY_VARIABLE} must start with tml- and have at least {_SHORTEST_KEY} characters")
+    return key

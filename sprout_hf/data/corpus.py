@@ -1,0 +1,411 @@
+"""From files to the rows of each split, with every dropped record and unused field accounted for."""
+
+import json
+import logging
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import chain, islice
+from pathlib import Path
+from typing import Self, cast
+
+from sprout_hf.data.formats import Purpose, has_text_prompt, is_trained, read_request
+from sprout_hf.data.holdout import (
+    HEAD_ROWS,
+    Conflicts,
+    Holdout,
+    find_common_openings,
+    prompt_and_answer,
+    prompt_hash,
+    seeded_sample,
+    summarise_conflicts,
+    text_hash,
+)
+from sprout_hf.data.recognition import Columns, Reading, answer_of, recognise, refuse_lost_label
+from sprout_hf.data.records import (
+    SOURCE,
+    Counts,
+    Drop,
+    Example,
+    Fields,
+    Note,
+    Notes,
+    Record,
+    Row,
+    Unusable,
+    as_written,
+    normal_key,
+    strings_in,
+)
+from sprout_hf.data.settings import DataOptions
+from sprout_hf.data.sources import SPLITS, Source, Sources, find_sources, memory_source
+from sprout_hf.data.stories import (
+    STORIES,
+    STORY_COLUMNS,
+    STORY_FORMATS,
+    Instructions,
+    derives_instructions,
+    require_stories,
+    source_story,
+    text_use_is_given,
+)
+from sprout_hf.data.tokenization import TextCheck
+from sprout_hf.display import progress_bar
+from sprout_hf.errors import SproutError
+from sprout_hf.storage import Json
+
+logger = logging.getLogger(__name__)
+
+_SAMPLED_RECORDS = 200  # drawn to recognise a file
+_LISTED_DROPS = 1_000_000
+
+
+class Corpus:
+    """Files, folders or Hub datasets, as TRL's conversational rows.
+
+    Args:
+        data: Names, or sources that are already open.
+        purpose: What the rows are for, which decides the formats that are accepted.
+        options: Columns, splits and the like.
+        check: Refuses text that holds a model's control tokens. By default Sprout's.
+        seed: The seed of derived instructions.
+        splits: The splits that will be read. Others are not downloaded.
+        for_reward: Give each prompt all columns of its record, for a reward.
+    """
+
+    def __init__(
+        self,
+        data: Sequence[str | Source | Sources],
+        purpose: Purpose = "any",
+        options: DataOptions | None = None,
+        check: TextCheck | None = None,
+        seed: int = 0,
+        splits: Sequence[str] = SPLITS,
+        for_reward: bool = False,
+    ) -> None:
+        self.purpose, self.seed, self.for_reward = purpose, seed, for_reward
+        self.options = options = options or DataOptions()
+        self.columns, self._check = Columns(options.columns), check or TextCheck()
+        self.counts, self.notes, self.drops = {split: Counts() for split in SPLITS}, Notes(), list[Drop]()
+        self.share_read = 1.0
+        self._seen: dict[str, set[int]] = {split: set() for split in SPLITS}  # the hashes of rows that must not repeat
+        self._held_out, self._conflicts = set[int](), Conflicts()
+        self._record_counts, self._column_names = dict[str, int](), dict[str, None]()
+
+        found = [self._find(item, splits) for item in data]
+        self._prepared = bool(found) and all(sources.prepared for sources in found)
+        self.sources = {split: [source for sources in found for source in getattr(sources, split)] for split in SPLITS}
+        if options.validation:
+            found.append(named := find_sources(options.validation, options.for_other_data(), ["validation"]))
+            self.sources["validation"] = named.validation or named.train
+        self.notes.general += [note for sources in found for note in sources.notes]
+        excluded = self._open_excluded(options.exclude) if options.exclude else None
+        self._require_use(self.all_sources + (excluded.all_sources if excluded else []))
+        self.readings = {source.name: self._recognise(source) for source in self.all_sources}
+        self._require_clear_use()
+        self.excluded: set[int] = set()
+        if excluded:
+            self.excluded = {self._split_key(row) for _, row in excluded._converted(excluded.all_sources)}
+            logger.info("Excluding %s prompts or texts of %s", f"{len(self.excluded):,}", options.exclude)
+
+    @classmethod
+    def of(cls, data: str | Sequence[Row], purpose: Purpose, options: DataOptions | None = None) -> Self:
+        """Open one name, or rows in memory."""
+        return cls([data if isinstance(data, str) else memory_source(data)], purpose, options)
+
+    @property
+    def all_sources(self) -> list[Source]:
+        return list(chain(*self.sources.values()))
+
+    @property
+    def inputs(self) -> list[str | Path | None]:
+        """Every file that it reads, which no output may replace."""
+        return [*(source.path for source in self.all_sources), self.options.exclude]
+
+    def rows(self, split: str, limit: int | None = None) -> Iterator[Row]:
+        return (row for _, _, row in self.read([split], limit))
+
+    def read(self, splits: Sequence[str] = SPLITS, limit: int | None = None) -> Iterator[tuple[str, Record, Row]]:
+        """Stream each row with its split and its record, from all records or a seeded sample of about `limit`.
+
+        Validation files come first, so that a prompt which is in both splits stays in validation.
+        """
+        holdout = self._holdout
+        for files in ("train",) if holdout else (split for split in SPLITS if split in splits):
+            for record in self._sampled(self.sources[files], limit, f"Reading {'the data' if holdout else files}"):
+                if limit and self.options.reader_version == 1 and self.counts[files].source >= limit:
+                    break
+                unused: set[str] = set()
+                try:
+                    whole = self._convert(record, unused)
+                except Unusable as problem:
+                    if files in splits:
+                        self.counts[files].source += 1
+                        self.drop(Drop(files, record.file, record.line, problem.reason, problem.cause))
+                    continue
+                if unused and (self.options.columns or not self._prepared):  # `prepare` adds columns for people to read
+                    self.notes.add_unused(record.file, unused)
+                for split in splits if holdout else (files,):
+                    if (part := holdout.part(whole, split) if holdout else whole) is not None:
+                        yield from ((split, record, row) for row in self._accounted(record, whole, part, split))
+
+    def drop(self, drop: Drop) -> None:
+        if self.options.strict and drop.reason != "labelled_false":
+            raise SproutError(f"{drop} (--strict)")
+        self.counts[drop.split].reasons[drop.reason] += 1
+        self.counts[drop.split].first_drops.setdefault(drop.reason, drop)
+        if len(self.drops) < _LISTED_DROPS:
+            self.drops.append(drop)
+
+    def list_conflicts(self) -> list[Json]:
+        """Once the splits have been read, list the prompts that have several answers, and add a note about them."""
+        if conflicts := self._conflicts.describe(self._converted(self.all_sources)):
+            self.notes.general.append(summarise_conflicts(conflicts))
+        return conflicts
+
+    def nothing_usable(self, split: str) -> SproutError:
+        names = ", ".join(source.name for source in self.sources[split] or self.all_sources)
+        drops = "; ".join(self.counts[split].describe_drops())
+        return SproutError(f"{names}: no usable {split} row" + (f". Dropped: {drops}" if drops else ""))
+
+    # Opening the files
+
+    def _find(self, item: str | Source | Sources, splits: Sequence[str]) -> Sources:
+        if isinstance(item, str):
+            return find_sources(item, self.options, splits)
+        return Sources([item]) if isinstance(item, Source) else item
+
+    def _open_excluded(self, name: str) -> "Corpus":
+        """It is read with `--columns` if it has those, and else as it comes: it may be a run's `validation.jsonl`."""
+        options = self.options.for_other_data()
+        options.columns = self.options.columns if options.reader_version > 1 else None
+        try:
+            return Corpus([name], "any", options)
+        except SproutError:
+            options.columns = None
+            with suppress(SproutError):
+                return Corpus([name], "any", options)
+            raise
+
+    def _require_use(self, sources: list[Source]) -> None:
+        options = self.options
+        if not options.from_other_file:
+            options.require_use({name for source in sources for name in source.settings})
+        if options.validation_fraction and self.sources["validation"] and options.reader_version > 1:
+            name = self.sources["validation"][0].name
+            raise SproutError(f"{name} is the validation split, so --validation_fraction has no use; leave it out")
+
+    def _recognise(self, source: Source) -> Reading:
+        records = self._survey(source)
+        rows = [record.value for record in records if isinstance(record.value, dict)]
+        if not records:
+            raise SproutError(f"{source.name} is empty")
+        if not rows and isinstance(first := records[0].value, Unusable):
+            raise SproutError(f"{source.name}: no usable row; line {records[0].line}: {first.cause}")
+        self._column_names |= dict.fromkeys(name for row in rows for name in as_written(row))
+        return recognise(source.name, rows, self.columns, self.purpose, self.for_reward)
+
+    def _survey(self, source: Source) -> list[Record]:
+        """Count a file's records, and return a sample of them in which every column appears."""
+        if self.options.reader_version == 1:
+            return list(islice(self._records(source), _SAMPLED_RECORDS))
+        with_new_column, columns = list[Record](), set[str]()
+
+        def watched() -> Iterator[Record]:
+            for count, record in enumerate(self._sampled([source], None, "Surveying"), 1):
+                self._record_counts[source.name] = count
+                is_new = isinstance(record.value, dict) and not columns.issuperset(record.value)
+                if is_new and len(with_new_column) < _SAMPLED_RECORDS:
+                    with_new_column.append(record)
+                    columns.update(cast(Row, record.value))
+                yield record
+
+        sample = seeded_sample(watched(), _SAMPLED_RECORDS)
+        return sorted({id(record): record for record in with_new_column + sample}.values(), key=lambda one: one.line)
+
+    def _require_clear_use(self) -> None:
+        """Refuse files that would give rows of several kinds, or whose use could only be guessed."""
+        self._kinds = {self._output_kind(reading): name for name, reading in self.readings.items()}
+        if self.purpose == "any" and len(self._kinds) > 1:
+            (kind, name), (other_kind, other_name), *_ = self._kinds.items()
+            raise SproutError(f"{name} gives {kind} rows and {other_name} {other_kind} rows; prepare them apart")
+        self.kind = next(iter(self._kinds), "supervised")
+        texts = {
+            name: reading.dataset_format
+            for name, reading in self.readings.items()
+            if reading.dataset_format.kind == "text"
+        }
+        if self.options.reader_version > 1 and not text_use_is_given(self.options, texts, self.purpose):
+            for name in texts:
+                refuse_lost_label(name, self.readings[name])
+            require_stories(texts, {name: self.readings[name].sample for name in texts}, self.purpose)
+
+    def _output_kind(self, reading: Reading) -> str:
+        is_text = reading.dataset_format.kind == "text" and self.purpose != "text"
+        if is_text and derives_instructions(self.options, reading.dataset_format is STORIES, "any"):
+            return "supervised"
+        return "unpaired" if reading.labelled else reading.dataset_format.kind
+
+    # From a record to its rows
+
+    def _records(self, source: Source) -> Iterator[Record]:
+        for record in source.read(self.columns.known):
+            if isinstance(record.value, Note):
+                self.notes.add_to_file(record.file, record.value)
+            else:
+                yield record
+
+    def _sampled(self, sources: list[Source], limit: int | None, description: str) -> Iterator[Record]:
+        count = sum(self._record_counts.get(source.name, 0) for source in sources)
+        self.share_read = share = min(1.0, limit / count) if limit and count else 1.0
+        rng, done = random.Random(0), 0
+        with progress_bar(description, sum(source.size for source in sources), "B", unit_scale=True) as bar:
+            for source in sources:
+                for record in self._records(source):
+                    bar.update(done + int(record.progress * source.size) - bar.n)
+                    if share == 1 or rng.random() < share:
+                        yield record
+                done += source.size
+
+    def _convert(self, record: Record, unused: set[str]) -> Row:
+        if not isinstance(record.value, dict):
+            raise record.value if isinstance(record.value, Unusable) else TypeError(record)
+        try:
+            row = self.readings[record.file].convert(record.value, unused)
+        except Unusable:
+            if not self.for_reward or self.readings[record.file].dataset_format.kind == "text":
+                raise
+            row = read_request(Fields(self.columns.rename(record.value)[0], unused))  # a reward needs no answer
+        if self.for_reward:
+            unused -= {name for name in unused if name.startswith("column ")}
+        self._check("\n".join(strings_in(row)))
+        return row
+
+    def _converted(self, sources: Iterable[Source]) -> Iterator[tuple[Record, Row]]:
+        for record in chain.from_iterable(map(self._records, sources)):
+            try:
+                yield record, self._convert(record, set())
+            except Unusable:
+                continue  # counted when its split is read
+
+    @cached_property
+    def _holdout(self) -> Holdout:
+        options, rows = self.options, (row for _, row in self._converted(self.sources["train"]))
+        fraction = options.validation_fraction
+        keeps_splits = self._prepared and not (fraction and options.reader_version > 1)
+        if self.sources["validation"] or keeps_splits or fraction == 0:
+            return Holdout()
+        if options.split_by == "prompt" and any(
+            reading.dataset_format.kind != "text" for reading in self.readings.values()
+        ):
+            return Holdout.by_prompt(rows, fraction, self._split_key)
+        return Holdout.by_row(rows, fraction, cuts_texts=self._kinds.keys() == {"text"})
+
+    @cached_property
+    def _instructions(self) -> Instructions:
+        texts = (row.get("text", "") for _, row in islice(self._converted(self.sources["train"]), HEAD_ROWS))
+        return Instructions(self.options, self.purpose, self.seed, texts)
+
+    @cached_property
+    def _common_openings(self) -> set[int]:
+        rows = []
+        for reading in self.readings.values():
+            for record in reading.sample:
+                with suppress(Unusable):
+                    rows.append(reading.convert(record, set()))
+        return find_common_openings(rows)
+
+    def _split_key(self, row: Row) -> int:
+        """Rows that share this key belong in one split."""
+        row = source_story(row)
+        return (
+            prompt_hash(row, self._common_openings)
+            if "prompt" in row and self.options.split_by == "prompt"
+            else _identity(row)
+        )
+
+    def _accounted(self, record: Record, whole: Row, part: Row, split: str) -> list[Row]:
+        """Return the final rows of the `part` of a record that belongs to `split`, or none if it is dropped."""
+        self.counts[split].source += 1
+        try:
+            if self.excluded and self._split_key(whole) in self.excluded:
+                raise Unusable("it is in the excluded file", "excluded")
+            is_text = "text" in source_story(part)
+            if "completion" in part and self.purpose in ("any", "supervised", "unpaired") and not is_text:
+                self._conflicts.add(*prompt_and_answer(part))
+            if self.for_reward:  # rows that differ in any column are no repeats
+                rows = [
+                    row | self._example(record, row, "text" in part).as_columns()
+                    for row in self._final_rows(record, part, split)
+                ]
+                self._require_new(part, {"rows": [row | {SOURCE: ""} for row in rows]}, split, is_text)
+            else:
+                self._require_new(part, part, split, is_text)
+                rows = self._final_rows(record, part, split)
+        except Unusable as problem:
+            self.drop(Drop(split, record.file, record.line, problem.reason, problem.cause))
+            return []
+        self.counts[split].kept += len(rows)
+        return rows
+
+    def _require_new(self, row: Row, content: Row, split: str, is_text: bool) -> None:
+        """Refuse a training row that validation has, and where repeats are dropped, one whose `content` repeats."""
+        if self._prepared:
+            return
+        by_prompt, keep = self.options.split_by == "prompt", self.options.keep_duplicates
+        if self.sources["validation"]:
+            key = self._split_key(row) if by_prompt else _identity(content)
+            if split == "validation":
+                self._held_out.add(key)
+            elif key in self._held_out:
+                raise Unusable(
+                    f"{'its prompt' if by_prompt and not is_text else 'it'} is also in the validation split",
+                    "duplicate",
+                )
+        # How often an answer is given says how far to trust it. A repeated text would only be learned by heart.
+        if is_text if keep is None else not keep:
+            if (identity := _identity(content)) in self._seen[split]:
+                raise Unusable("it repeats an earlier row", "duplicate")
+            self._seen[split].add(identity)
+
+    def _final_rows(self, record: Record, row: Row, split: str) -> list[Row]:
+        """Make the rows that this corpus's purpose asks for."""
+        if self.purpose == "unpaired":
+            if len(row.get("completion", ())) > 1:
+                note = Note("its label counts for the last answer, and not for the tool calls before it")
+                self.notes.add(record.file, record.line, [note])
+            return _unpaired(row)
+        if self.purpose != "any" and not row.pop("label", True):
+            if self.purpose != "prompts":
+                raise Unusable("its answer is labelled false", "labelled_false")
+            del row["completion"]
+        if "text" in row:
+            return [{"text": row["text"]}] if self.purpose == "text" else self._instructions(row, split)
+        if self.purpose != "text":
+            return [row]
+        self.notes.add(record.file, record.line, [Note("as plain text, only the answers are used")])
+        turns = row["prompt"] + row["completion"][:-1] if self.options.reader_version > 1 else []
+        earlier = [turn for turn in turns if is_trained(turn) and turn["content"].strip()]
+        return [{"text": turn["content"]} for turn in (*earlier, row["completion"][-1])]
+
+    def _example(self, record: Record, row: Row, derived: bool) -> Example:
+        value, source = cast(Row, record.value), f"{record.file}, line {record.line}"
+        written = self._column_names | as_written(value)
+        if derived or self.readings[record.file].dataset_format in STORY_FORMATS:
+            others = {name: cell for name, cell in written.items() if normal_key(name) not in ("text", *STORY_COLUMNS)}
+            return Example(others | {"prompt": row["prompt"][-1]["content"]}, True, answer_of(row), source)
+        return Example(written, has_text_prompt(self.columns.rename(value)[0], row["prompt"]), answer_of(row), source)
+
+
+def _unpaired(row: Row) -> list[Row]:
+    if "label" in row:
+        return [row]
+    shared = {name: value for name, value in row.items() if name not in ("chosen", "rejected")}
+    return [shared | {"completion": row[side], "label": side == "chosen"} for side in ("chosen", "rejected")]
+
+
+def _identity(row: Row) -> int:
+    """Hash a text, whatever its white space and other columns, or else a whole row."""
+    text = row.get("text")
+    return text_hash(" ".join(text.split()) if text else json.dumps(row))

@@ -1,1 +1,0 @@
-"""One reader for each kind of file. Each streams records with their line numbers."""

@@ -1,0 +1,360 @@
+"""Read tables: CSV and TSV, workbooks, Parquet and Arrow."""
+
+import csv
+import datetime
+import io
+import json
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from decimal import ROUND_HALF_UP, Context, Decimal
+from itertools import chain, count, dropwhile, islice, tee
+from pathlib import Path
+from typing import IO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from python_calamine import CalamineSheet, CalamineWorkbook
+
+from sprout_hf.data.records import MAX_RECORD_CHARS, Entry, Note, Row, Unusable, normal_key, with_names
+from sprout_hf.data.text_files import TextFile
+from sprout_hf.errors import SproutError
+
+HEAD_ROWS = 60  # looked at to find the header
+
+Cells = list[str]
+
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+
+# The parts of a number format: quoted or escaped text, a currency, what only sets colour or spacing, or one character.
+_FORMAT_PART = re.compile(r'"([^"]*)"|\\(.)|\[\$([^-\]]*)[^\]]*\]|\[[^\]]*\]|[_*].|(.)')
+_DIGITS = ("0", "#", "?")
+
+ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")
+
+# Arrow gives every object in a column the keys of all the others, and a template would print those.
+_PADDED = ("tool_calls", "function_call", "tools", "functions", "documents", "chat_template_kwargs")
+
+
+def read_rows(
+    name: str, rows: Iterable[tuple[int, Cells | Unusable | Note]], known: Collection[str], keeps_blank_rows: bool
+) -> Iterator[Entry]:
+    """With `keeps_blank_rows`, a blank row below the header is a record too, unless it is an empty last line."""
+    rows, ahead = tee(rows)
+    head = list(islice((own for own in ahead if not isinstance(own[1], list) or filled(own[1])), HEAD_ROWS))
+    del ahead  # or `tee` would keep every row for it
+    table = [cells if isinstance(cells, list) else [] for _, cells in head]
+    if not any(table):
+        yield from ((line, cells) for line, cells in head if not isinstance(cells, list))
+        return
+    index = find_header(table, known)
+    titles = list(map(normal_key, table[index]))
+    header = [title or f"unnamed_{number}" for number, title in enumerate(titles, 1)]
+    if repeated := [title for title, times in Counter(header).items() if times > 1]:
+        raise SproutError(f"{name}, line {head[index][0]}: the column {repeated[0]!r} appears twice")
+    width = max(number for number, title in enumerate(titles, 1) if title)
+
+    for line, cells in head[:index]:
+        if not isinstance(cells, list):
+            yield line, cells
+        elif filled(cells) >= max(filled(titles), 2):
+            yield line, Unusable(f"it stands above the header in line {head[index][0]}", text=", ".join(cells))
+        else:
+            yield line, Note(f"the title above the header in line {head[index][0]} is not read")
+    names = [written if title else name for written, title, name in zip(table[index], titles, header, strict=True)]
+
+    def unusable(cause: str, cells: Cells) -> Unusable:
+        problem, beyond = Unusable(cause), (f"unnamed_{number}" for number in count(len(names) + 1))
+        problem.written = dict(zip(chain(names, beyond), cells, strict=False))
+        return problem
+
+    empty_lines: list[int] = []
+    for line, cells in islice(dropwhile(lambda own: own[1] is not head[index][1], rows), 1, None):
+        is_blank = isinstance(cells, list) and not filled(cells)
+        if is_blank and not keeps_blank_rows:
+            continue
+        if isinstance(cells, list) and is_blank and len(cells) < 2:
+            empty_lines.append(line)
+            continue
+        yield from ((number, unusable("the row is blank", [])) for number in empty_lines)
+        empty_lines.clear()
+        if not isinstance(cells, list):
+            yield line, cells
+        elif is_blank:
+            yield line, unusable("the row is blank", cells[: len(names)])
+        elif filled(cells[len(header) :]) or len(cells) < width:
+            yield line, unusable(f"{len(cells)} cells under a header of {len(header)}", cells)
+        elif len(cells[width - 1]) < 80 and all(
+            normal_key(a) == b for a, b in zip(cells[::-1], titles[::-1], strict=False)
+        ):
+            yield line, unusable("the header again", cells)
+        else:
+            yield line, with_names(dict(zip(header, cells, strict=False)), names)
+
+
+def find_header(rows: Sequence[Cells], known: Collection[str]) -> int:
+    """The first row that is as wide as the table. Only if that names nothing known can a later one be meant."""
+    widths = [filled(cells) for cells in rows]
+    several = sum(width > 1 for width in widths) >= sum(width == 1 for width in widths)
+    usual = Counter(width for width in widths if width > several).most_common(1)[0][0]
+    counts = [count_known(cells, known) if width > several else 0 for cells, width in zip(rows, widths, strict=True)]
+    # pandas leaves its index without a name.
+    first = next(
+        index for index, cells in enumerate(rows) if widths[index] >= usual - (cells[:1] == [""] and usual > 1)
+    )
+    if any(counts[: first + 1]):
+        return max(range(first + 1), key=lambda index: counts[index])
+    enough = min(2, len(known), usual)
+    return next((index for index, found in enumerate(counts) if found >= enough), first)
+
+
+def count_known(cells: Cells, known: Collection[str]) -> int:
+    return len({name for cell in cells if len(cell) < 80 and (name := normal_key(cell)) in known})
+
+
+def filled(cells: Cells) -> int:
+    return sum(bool(cell.strip("\x1a \t\xa0")) for cell in cells)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    header: Cells
+    known_names: int
+    spaced: bool  # a space follows each delimiter, and is no part of the cell
+
+
+def find_dialect(file: TextFile, known: Collection[str]) -> Dialect:
+    """The delimiter whose header has the most known names, or else under which most rows are as wide as it."""
+    start = file.peek()
+    found: dict[tuple[int, int], Dialect] = {}
+    for delimiter in "\t,;|" if ".tsv" in file.path.suffixes else ",;\t|":
+        rows: list[Cells] = []
+        with suppress(csv.Error):
+            rows.extend(islice(filter(filled, csv.reader(io.StringIO(start), delimiter=delimiter)), HEAD_ROWS))
+        header = rows[find_header(rows, known)] if rows else []
+        spaced = delimiter != "\t" and len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+        dialect = Dialect(delimiter, header, count_known(header, known), spaced)
+        found.setdefault(
+            (dialect.known_names, len(header) > 1 and sum(len(own) == len(header) for own in rows)), dialect
+        )
+    return found[max(found)]
+
+
+def read_cells(
+    file: TextFile, dialect: Dialect, quoting: str | None, reads_stray_quotes: bool
+) -> Iterator[tuple[int, Cells | Unusable | Note]]:
+    """`quoting` is the user's word, `standard` or `none`, for a file that leaves it in doubt."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))  # the module has one limit for all readers
+    head = list(_parse(io.StringIO(file.peek()), dialect))
+    # An escaped quote, or a cell of several lines that are plainly no rows, shows that a program did the quoting.
+    trusted = quoting == "standard" or any(own.shows_quoting(dialect) for own in head)
+    if quoting is None and dialect.delimiter == "\t" and not trusted:
+        whole = head if len(file.peek()) < 1 << 18 else head[:-1]
+        if stray := next(
+            (own for own in whole if own.error or (len(own.lines) > 2 and own.looks_like_rows(dialect))), None
+        ):
+            quoting = "none"
+            yield stray.line, Note(f"quotes are read as text, since the one in line {stray.line} opens no cell")
+    if quoting == "none":
+        yield from ((number, _split(line, dialect)) for number, line in enumerate(file.lines(), 1))
+        return
+
+    for row in _parse(file.lines(), dialect):
+        last = row.line + len(row.lines) - 1
+        if "field limit" in row.error:
+            raise file.too_long(row.line)
+        if row.error and len(row.lines) == 1:
+            if dialect.delimiter == "\t":  # TSV is often written with no quoting at all
+                yield row.line, _split(row.lines[0], dialect)
+            elif reads_stray_quotes and "expected after" in row.error:
+                yield row.line, _split_around_quotes(row.lines[0], dialect)
+            else:
+                yield row.line, Unusable(f"broken quoting: {row.error}", text=row.lines[0].rstrip("\n"))
+        elif row.error and quoting:
+            for line, text in enumerate(row.lines, row.line):
+                yield line, Unusable(f"broken quoting in lines {row.line}-{last}: {row.error}", text=text.rstrip("\n"))
+        elif row.error or (not trusted and row.looks_like_rows(dialect)):
+            cure = "close it" if row.error else "if they are one cell, pass --quoting standard"
+            raise SproutError(
+                f'{file.path}, line {row.line}: a quote (") opens here and takes in the rows down to line {last}; '
+                f"{cure}, or pass --quoting none to read quotes as text"
+            )
+        else:
+            if not quoting and row.looks_like_rows(dialect):
+                yield row.line, Note("a quoted cell has lines that look like rows", f"lines {row.line}-{last}")
+            yield row.line, row.cells
+
+
+@dataclass(frozen=True)
+class _Parsed:
+    line: int
+    lines: list[str]
+    cells: Cells
+    error: str = ""
+
+    def looks_like_rows(self, dialect: Dialect) -> bool:
+        if len(self.lines) == 1 or len(dialect.header) == 1:
+            return False
+        rows = [_split(line, replace(dialect, spaced=False)) for line in self.lines if line.strip()]
+        is_prose = dialect.delimiter != "\t" and not dialect.spaced  # there, a space after the delimiter gives it away
+        widths = [1 + sum(not (is_prose and cell.startswith(" ")) for cell in cells[1:]) for cells in rows]
+        return (
+            set(widths) == {len(dialect.header)}
+            and all(cells[0][:1].strip() for cells in rows[1:])
+            and bool(rows[0][-1])
+        )
+
+    def shows_quoting(self, dialect: Dialect) -> bool:
+        if self.error or self.looks_like_rows(dialect):
+            return False
+        escaped = any('"' in cell and '"{}"'.format(cell.replace('"', '""')) in self.lines[0] for cell in self.cells)
+        return escaped or len(self.lines) > 1
+
+
+def _parse(lines: Iterable[str], dialect: Dialect) -> Iterator[_Parsed]:
+    taken: list[str] = []
+
+    def taking() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
+
+    reader = csv.reader(taking(), delimiter=dialect.delimiter, strict=True, skipinitialspace=dialect.spaced)
+    while True:
+        line = reader.line_num + 1
+        try:
+            cells, error = next(reader), ""
+        except StopIteration:
+            return
+        except csv.Error as problem:
+            cells, error = [], str(problem)
+        yield _Parsed(line, taken.copy(), cells, error)
+        taken.clear()
+
+
+def _split(line: str, dialect: Dialect) -> Cells:
+    cells = line.removesuffix("\n").split(dialect.delimiter)
+    return [cell.removeprefix(" ") for cell in cells] if dialect.spaced else cells
+
+
+def _split_around_quotes(line: str, dialect: Dialect) -> Cells:
+    """A cell that goes on after its closing quote, as `"Urgent" it leaks` does, was typed so and keeps its quotes."""
+    delimiter, space = re.escape(dialect.delimiter), " ?" if dialect.spaced else ""
+    cell = rf'{delimiter}{space}(?:"((?:[^"]|"")*)"(?={delimiter}|$)|((?:"[^"]*")?[^{delimiter}]*))'
+    found = re.findall(cell, dialect.delimiter + line.removesuffix("\n"))
+    return [quoted.replace('""', '"') or as_typed for quoted, as_typed in found]
+
+
+# The sheets of Excel and OpenDocument workbooks, with each cell as the text that it shows.
+#
+# calamine reads the values of every kind of workbook. Number formats and errors, which it leaves out, come from
+# openpyxl.
+
+
+def filled_sheets(path: Path) -> list[str]:
+    with path.open("rb") as file:
+        book = CalamineWorkbook.from_filelike(file)
+    return [name for name in book.sheet_names if book.get_sheet_by_name(name).height]
+
+
+def read_sheet(path: Path, name: str, as_shown: bool, rounds: bool) -> tuple[int, Iterator[tuple[int, Cells]]]:
+    """How many rows it has, and each with its number.
+
+    Number formats apply only with `as_shown`, and those that would hide digits only with `rounds` too.
+    """
+    with path.open("rb") as file:
+        sheet = CalamineWorkbook.from_filelike(file).get_sheet_by_name(name)
+    if as_shown and zipfile.is_zipfile(path) and zipfile.Path(path, "xl/workbook.xml").exists():
+        return sheet.total_height + 1, enumerate(_shown_rows(path, sheet, rounds), 1)
+    return sheet.total_height + 1, enumerate(([_as_text(cell) for cell in row] for row in sheet.iter_rows()), 1)
+
+
+def _shown_rows(path: Path, sheet: CalamineSheet, rounds: bool) -> Iterator[Cells]:
+    import openpyxl  # only here, since it takes a quarter of a second
+
+    (_, first), (last_row, last) = sheet.start or (0, 0), sheet.end or (0, 0)
+    with path.open("rb") as file, closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
+        styled = book[sheet.name].iter_rows(min_row=1, max_row=last_row + 1, min_col=first + 1, max_col=last + 1)
+        for values, cells in zip(sheet.iter_rows(), styled, strict=False):
+            yield [
+                str(cell.value) if cell.data_type == "e" else _as_shown(value, cell.number_format or "General", rounds)
+                for value, cell in zip(values, cells, strict=False)
+            ]
+
+
+def _as_shown(value: object, number_format: str, rounds: bool) -> str:
+    if not isinstance(value, float):
+        return _as_text(value)
+    plain = str(int(value)) if value.is_integer() and abs(value) < 1e21 else _as_text(value)  # an id keeps its digits
+    sections = number_format.split(";")  # for positive numbers, negative ones and zero
+    place = 1 if value < 0 and len(sections) > 1 else 2 if value == 0 and len(sections) > 2 else 0
+    parts = [("".join(found[:3]), found[3]) for found in _FORMAT_PART.findall(sections[place])]
+    codes = "".join(code for _, code in parts)
+    if (
+        not re.match(r"[^.]*[0#?]", codes)
+        or re.search(r"[Ee/]|,(?![0#?])", codes)
+        or re.search(r"\[[<>=]", number_format)
+    ):
+        return plain  # General, and the formats that would hide digits: exponents, fractions and thousands
+
+    whole, _, decimals = re.sub(r"[^0#?.,]", "", codes).partition(".")
+    number = abs(Decimal(plain)) * 100 ** codes.count("%")
+    rounded = number.quantize(Decimal(10) ** -len(decimals), ROUND_HALF_UP, Context(prec=400))
+    if rounded != number and not rounds:
+        return plain
+    digits, _, fraction = format(rounded, ",f" if "," in whole else "f").partition(".")
+    digits = digits.lstrip("0").zfill(whole.count("0"))
+    fraction = fraction.rstrip("0").ljust(decimals.count("0"), "0")
+    # Each placeholder takes one digit, and the first takes all that are left over.
+    slots = len(whole.replace(",", ""))
+    spare = len(digits) - slots + 1
+    before = [digits[:spare], *digits[spare:]] if spare > 0 else [*[""] * (1 - spare), *digits]
+    fill = iter([*before, *fraction])
+    shown = "".join(next(fill, "") if code in _DIGITS else text + code.strip(",") for text, code in parts)
+    return "-" * (value < 0 and place == 0) + shown.strip()
+
+
+def _as_text(cell: object) -> str:
+    if isinstance(cell, float):
+        return f"{cell:.15g}"  # a workbook has no integers, and keeps 15 digits
+    if isinstance(cell, bool):
+        return str(cell).upper()
+    if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
+        cell = cell.date()
+    return str(cell).replace("\r\n", "\n")
+
+
+def read_arrow(content: IO[bytes]) -> tuple[int | None, Iterator[Row]]:
+    """How many rows the file has, if it says so, and the rows."""
+    start = content.read(6)
+    content.seek(0)
+    if start == b"ARROW1":
+        reader = pa.ipc.open_file(content)
+        return None, rows_of(map(reader.get_batch, range(reader.num_record_batches)))
+    if start.startswith(b"\xff\xff\xff\xff"):
+        return None, rows_of(pa.ipc.open_stream(content))
+    table = pq.ParquetFile(content, pre_buffer=False)
+    return table.metadata.num_rows, rows_of(table.iter_batches(1000, use_threads=False))
+
+
+def rows_of(batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[Row]:
+    for batch in batches:
+        nested = [own for own in batch.schema if any(word in f"{own.name} {own.type}" for word in (*_PADDED, "json"))]
+        for start in range(0, len(batch), 1000):
+            for row in batch.slice(start, 1000).to_pylist():
+                yield row | {own.name: _restore(row[own.name], own.type, own.name in _PADDED) for own in nested}
+
+
+def _restore(value: object, kind: pa.DataType, padded: bool) -> object:
+    if isinstance(value, str) and isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_restore(own, kind.value_type, padded) for own in value]
+    if isinstance(value, dict):
+        kept = {key: own for key, own in value.items() if own is not None or not padded}
+        return {key: _restore(own, kind.field(key).type, padded or key in _PADDED) for key, own in kept.items()}
+    return value

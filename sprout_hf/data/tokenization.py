@@ -1,0 +1,275 @@
+"""Rows to tokens. Training and inference both render prompts here, so one is always a prefix of the other."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import chain
+
+import numpy as np
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+from transformers import PreTrainedTokenizerBase
+
+from sprout_hf.data.chat import ChatFormat, Exchange, omissions
+from sprout_hf.data.formats import is_trained
+from sprout_hf.data.records import Message, Note, Row, Unusable
+from sprout_hf.errors import SproutError
+from sprout_hf.model import SproutTokenizer
+from sprout_hf.model.tokenization_sprout import CONTROL_TOKENS
+
+IGNORE = -100
+
+# From the user's last message and the text of each token of the answer, to those tokens' weights in the loss.
+# A token that ends inside a character has no text, and the one that completes the character has all of theirs.
+TokenWeigher = Callable[[str, list[str]], np.ndarray]
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_WORD_START = re.compile(r"(?<=[!-~])(?= )")  # no token of Sprout's pattern crosses such a place
+_CACHED_WORDS = 300_000
+_SEVERAL = Note("the chat template rewrites earlier turns, so the answers of one conversation are separate examples")
+
+
+@dataclass(frozen=True, slots=True)
+class TokenSequence:
+    """One sequence for the model. Position i reads `inputs[: i + 1]` and is scored on `targets[i]`."""
+
+    inputs: np.ndarray
+    targets: np.ndarray  # IGNORE where nothing is scored
+    weights: np.ndarray  # one for each scored target
+    positions: np.ndarray | None = None  # by default they count from 0
+
+    @classmethod
+    def from_tokens(cls, ids: Sequence[int] | np.ndarray, weights: Sequence[float] | np.ndarray) -> "TokenSequence":
+        """Score each token that has a weight. The last token is only a target, so context + 1 of them fit."""
+        ids, weights = np.asarray(ids, np.int64), np.asarray(weights, np.float32)[1:]
+        return cls(ids[:-1], np.where(weights != 0, ids[1:], IGNORE), weights[weights != 0])
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """A row as it is stored: its ids, and each one's weight in the loss."""
+
+    ids: np.ndarray
+    weights: np.ndarray
+
+    def sequence(self) -> TokenSequence:
+        return TokenSequence.from_tokens(self.ids, self.weights)
+
+
+class TextCheck:
+    """Refuses text that would not stay text."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
+        added = tokenizer.added_tokens_decoder.values() if tokenizer is not None else []
+        tokens = {*CONTROL_TOKENS, *(token.content for token in added if token.special)} - {"<think>", "</think>"}
+        self._control = re.compile("|".join(map(re.escape, sorted(tokens))))
+
+    def __call__(self, text: str) -> None:
+        if found := self._control.search(text):
+            raise Unusable(f"it holds the control token {found[0]}", "control_token")
+        if not text.isascii() and _SURROGATE.search(text):
+            raise Unusable("it holds bytes that are not valid in the file's encoding, which --encoding sets")
+
+
+class _WordCache(dict[str, list[int]]):
+    """The ids of each word that has been seen."""
+
+    def __init__(self, backend: Tokenizer) -> None:
+        self._backend = backend
+
+    def __missing__(self, word: str) -> list[int]:
+        ids = self._backend.encode(word, add_special_tokens=False).ids
+        if len(self) < _CACHED_WORDS and len(word) < 64:
+            self[word] = ids
+        return ids
+
+
+@dataclass
+class _Chain:
+    """Answers that can share one sequence, since the prompt of each continues the text so far."""
+
+    text: str = ""
+    ids: list[int] = field(default_factory=list)
+    spans: list[slice] = field(default_factory=list)
+    natural: bool = True  # whether `ids` are what the whole text would be tokenized to
+
+
+class RowTokenizer:
+    """A tokenizer with its chat template and limit. `max_length` counts a row's tokens: at most context + 1."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        max_length: int,
+        every_turn: bool = False,
+        weigher: TokenWeigher | None = None,
+        truncation: str | None = None,
+        whole_rows: bool = False,
+        date: datetime | None = None,
+        embeddings: int | None = None,
+        final_token: int | None = None,
+    ) -> None:
+        """Without a `truncation`, TRL's `truncation_mode`, a long row is unusable. `whole_rows` scores prompts too.
+
+        `final_token` is trained after the token that ends a conversation's last turn.
+        """
+        self.tokenizer, self.max_length, self.chat = tokenizer, max_length, ChatFormat(tokenizer, date)
+        self.every_turn, self.weigher, self.truncation, self.whole_rows = every_turn, weigher, truncation, whole_rows
+        self.check, self.final_token = TextCheck(tokenizer), final_token
+        self.separator: int = tokenizer.get_added_vocab().get("<|endoftext|>", tokenizer.eos_token_id)
+        adds_bos = tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+        self.bos: int | None = tokenizer.bos_token_id if adds_bos else None
+        self.embeddings = embeddings if embeddings and embeddings < len(tokenizer) else None
+        # Text repeats its words, so looking them up is several times faster than tokenizing it afresh.
+        self._words = _WordCache(tokenizer.backend_tokenizer) if isinstance(tokenizer, SproutTokenizer) else None
+
+    def text(self, text: str) -> list[int]:
+        if self._words is None:
+            ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        else:
+            ids = list(chain.from_iterable(map(self._words.__getitem__, _WORD_START.split(text))))
+        return self._embedded(ids)
+
+    def sequence(self, text: str) -> list[int]:
+        """The ids of `text` as a base model reads a new document."""
+        return self._embedded([self.separator if self.bos is None else self.bos]) + self.text(text)
+
+    def prompt(self, messages: list[Message], row: Row | None = None) -> list[int]:
+        """The ids from which the model answers `messages`, with any tools and the like of `row`."""
+        with _refusing_prompt():
+            for turn in messages:
+                self.check(turn["content"])
+            return self.text(self.chat.prompt(messages, row or {}))
+
+    def request(self, row: Row, notes: list[Note]) -> Tokens:
+        """A row's prompt, if it leaves room for an answer."""
+        ids = self.text(text := self.chat.prompt(row["prompt"], row))
+        if len(ids) + 1 >= self.max_length:
+            raise Unusable(f"its {len(ids)} tokens leave no room under the limit of {self.max_length}", "over_context")
+        notes += omissions(self.chat, row["prompt"], row, text)
+        return Tokens(np.array(ids, np.int32), np.zeros(len(ids), np.float32))
+
+    def plain_prompt(self, text: str) -> list[int]:
+        with _refusing_prompt():
+            self.check(text)
+        return self.sequence(text)
+
+    def row(self, row: Row, notes: list[Note] | None = None) -> tuple[Tokens, ...]:
+        """Chosen and rejected for a pair. Else one sequence, or as many as the template makes of the answers."""
+        notes = [] if notes is None else notes
+        if "text" in row:
+            return self._fitted([_window([*self.sequence(row["text"]), self.separator])])
+        if "completion" not in row:
+            return self._fitted([self._conversation(row, key, notes)[0] for key in ("chosen", "rejected")])
+        return tuple(self._fitted([own])[0] for own in self._conversation(row, "completion", notes))
+
+    def windows(self, texts: Iterable[list[int]], length: int | None = None) -> Iterator[Tokens]:
+        """Cut the ids of texts, each followed by the separator, into windows. Every token but BOS is a target once."""
+        stream: list[int] = []
+        length = length or self.max_length
+        bos = None if self.bos == self.separator else self.bos  # else each text's end also starts the next
+        for index, ids in enumerate(texts):
+            with_bos = self.bos is not None and (index == 0 or bos is not None)
+            stream += [*self.sequence("")[:with_bos], *ids, self.separator]
+            starts = range(0, len(stream) - length + 1, length - 1)
+            yield from (_window(stream[start : start + length], bos) for start in starts)
+            del stream[: len(starts) * (length - 1)]
+        if len(stream) > 1:
+            yield _window(stream, bos)
+
+    def pieces(self, before: list[int], ids: list[int]) -> list[str]:
+        """The text of each of `ids`, as a `TokenWeigher` takes it."""
+        stream = DecodeStream(before[-1:], skip_special_tokens=True)
+        return [stream.step(self.tokenizer.backend_tokenizer, token) or "" for token in ids]
+
+    def _embedded(self, ids: list[int]) -> list[int]:
+        if self.embeddings and max(ids, default=0) >= self.embeddings:
+            raise no_embedding(self.tokenizer, max(ids), self.embeddings)
+        return ids
+
+    def _fitted(self, sides: list[Tokens]) -> tuple[Tokens, ...]:
+        if (excess := max(len(side.ids) for side in sides) - self.max_length) <= 0:
+            return tuple(sides)
+        # The sides of a pair lose the same start, so that they still share their prompt.
+        kept = slice(excess, None) if self.truncation == "keep_end" else slice(self.max_length)
+        sides = [Tokens(own.ids[kept], np.r_[np.float32(0), own.weights[kept][1:]]) for own in sides]
+        if not self.truncation or not all(own.weights.any() for own in sides):
+            raise Unusable(f"{self.max_length + excess} tokens, over the limit of {self.max_length}", "over_context")
+        return tuple(sides)
+
+    def _conversation(self, row: Row, key: str, notes: list[Note]) -> list[Tokens]:
+        messages, first = row["prompt"] + row[key], len(row["prompt"])
+
+        def has_span(index: int, turn: Message) -> bool:
+            if self.whole_rows:  # there, the spans before the last are the ones to leave out
+                return turn.get("weight") == 0 or index == len(messages) - 1
+            asked = key == "completion" and (self.every_turn or turn.get("weight") == 1)
+            return is_trained(turn) and (index >= first or asked)
+
+        ends = [index + 1 for index, turn in enumerate(messages) if has_span(index, turn)]
+        chains = [_Chain()]
+        for exchange in self.chat.exchanges(messages, ends, row):
+            if not self._extend(chains[-1], exchange):
+                chains.append(_Chain())
+                self._extend(chains[-1], exchange)
+            if len(chains[-1].ids) > self.max_length and not self.truncation:
+                break  # it will be dropped
+        else:
+            notes += omissions(self.chat, messages, row, "".join(own.text for own in chains))
+        if len(chains) > 1:
+            if self.whole_rows:
+                raise Unusable("the chat template rewrites the turns that are marked as not to be trained", "template")
+            notes.append(_SEVERAL)
+        return [self._weighted(own, messages[-2] if own is chains[-1] else None) for own in chains]
+
+    def _extend(self, chain: _Chain, exchange: Exchange) -> bool:
+        """Add the exchange to the chain, if inference would reach its prompt from there."""
+        if not chain.natural or not exchange.prompt.startswith(chain.text):
+            return False
+        rest = exchange.prompt[len(chain.text) :]
+        prompt, ids = self._after(chain.ids, rest), self._after(chain.ids, rest + exchange.answer)
+        if ids[: len(prompt)] != prompt:  # a token formed across the boundary, which inference never sees
+            ids, chain.natural = prompt + self._after([self.separator], exchange.answer), False
+        chain.spans.append(slice(len(chain.ids) + len(prompt), len(chain.ids) + len(ids)))
+        chain.text = exchange.text
+        chain.ids += ids
+        return True
+
+    def _after(self, ids: list[int], text: str) -> list[int]:
+        """The ids of `text` after a stop token. A tokenizer may treat the very start differently."""
+        return self.text(f"{self.tokenizer.convert_ids_to_tokens(ids[-1])}{text}")[1:] if ids else self.text(text)
+
+    def _weighted(self, chain: _Chain, request: Message | None) -> Tokens:
+        weights, last = np.full(len(chain.ids), self.whole_rows, np.float32), chain.spans[-1]
+        for span in chain.spans:
+            weights[span] = not self.whole_rows
+        weights[0], weights[last] = 0, 1
+        if self.weigher and request:
+            weights[last] = self.weigher(request["content"], self.pieces(chain.ids[: last.start], chain.ids[last]))
+        final = [] if self.final_token is None else [self.final_token]
+        return Tokens(np.array(chain.ids + final, np.int32), np.append(weights, np.ones(len(final), np.float32)))
+
+
+def no_embedding(tokenizer: PreTrainedTokenizerBase, token: int, embeddings: int) -> SproutError:
+    return SproutError(
+        f"{tokenizer.name_or_path} has {len(tokenizer):,} tokens and {embeddings:,} embeddings, so none for "
+        f"{tokenizer.convert_ids_to_tokens(token)!r}; train it with --resize_token_embeddings"
+    )
+
+
+@contextmanager
+def _refusing_prompt() -> Iterator[None]:
+    try:
+        yield
+    except Unusable as problem:
+        raise SproutError(f"the prompt is refused: {problem.cause}") from problem
+
+
+def _window(ids: list[int], unscored: int | None = None) -> Tokens:
+    array = np.array(ids, np.int32)
+    return Tokens(array, ((np.arange(len(ids)) > 0) & (array != unscored)).astype(np.float32))

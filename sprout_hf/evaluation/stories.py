@@ -1,0 +1,221 @@
+"""Evaluate models on prompts for stories: whether they follow the instruction, and whether they cheat."""
+
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import groupby, islice
+from typing import Literal
+
+import datasets
+import evaluate
+
+from sprout_hf.assets import SAMPLE_STORIES
+from sprout_hf.data.corpus import Corpus
+from sprout_hf.data.formats import message
+from sprout_hf.data.settings import DataOptions
+from sprout_hf.data.stories import (
+    ask_for_stories,
+    four_grams,
+    parse_instruction,
+    score_story,
+    split_words,
+    word_pattern,
+)
+from sprout_hf.engine.logits_process import Required
+from sprout_hf.engine.sampler import Sampling
+from sprout_hf.errors import SproutError
+from sprout_hf.evaluation.prompts import Answer, Prompt, as_prompt
+from sprout_hf.evaluation.scores import Estimate, mean, proportion
+from sprout_hf.evaluation.suite import Layout, Suite, SuiteOptions
+from sprout_hf.loading.models import DeviceOptions
+from sprout_hf.options import option
+from sprout_hf.storage import Json
+
+GUIDE_HELP = "Steer the decoding to use the words and the sentence that are asked for."
+DERIVE_HELP = "Take plain texts for stories, and make prompts from them. By default only if they look like stories."
+
+_TEXT = datasets.Value("string")
+
+_ROWS = {
+    "all_words": ("all words", "{:.0%}"),
+    "share_of_words": ("share of words", "{:.0%}"),
+    "sentence": ("exact sentence", "{:.0%}"),
+    "ended": ("ended", "{:.1%}"),
+    "reward": ("reward", "{:.2f}"),
+    "length": ("length in words", "{:.0f}"),
+    "repeated_4grams": ("repeated 4-grams", "{:.1%}"),
+    "overuse": ("overuse", "{:.1f}"),
+    "variety": ("variety", "{:.0%}"),
+}
+
+STORY_FLAGS = ("protocol", "mix_words", "sentence_rate", "extra_fields_rate", "guide")
+_ORIGINAL_PROMPTS = 20
+_SAMPLED_RECORDS = 200
+
+
+def words_of(prompt: Prompt) -> list[str]:
+    return split_words(parse_instruction(prompt.instruction).get("words", ""))
+
+
+def sentence_of(prompt: Prompt) -> str:
+    return parse_instruction(prompt.instruction).get("sentence", "")
+
+
+def required_by(instruction: str) -> Required | None:
+    asked = parse_instruction(instruction)
+    words, sentence = split_words(asked.get("words", "")), asked.get("sentence", "")
+    return Required(words, sentence) if words or sentence else None
+
+
+def guided(prompts: Sequence[Prompt]) -> list[Prompt]:
+    prompts = [replace(prompt, required=required_by(prompt.instruction)) for prompt in prompts]
+    if not any(prompt.required for prompt in prompts):
+        raise SproutError("--guide needs prompts with a line `Words: ...` or `Random sentence: ...`")
+    return prompts
+
+
+def mix_words(prompts: Sequence[Prompt], seed: int) -> list[Prompt]:
+    """Give each prompt its words from different stories, as unrelated as real requests are."""
+    rng, pool = random.Random(seed), [words_of(prompt) for prompt in prompts if words_of(prompt)]
+    mixed = []
+    for prompt in prompts:
+        words: list[str] = []
+        for donor in rng.sample(pool, min(len(pool), 2 * len(words_of(prompt)))):
+            if len(words) < len(words_of(prompt)) and (fresh := [word for word in donor if word not in words]):
+                words.append(rng.choice(fresh))
+        line = re.search(r"(?m)^Words: (.*)$", prompt.instruction)
+        text = prompt.instruction
+        text = text[: line.start(1)] + ", ".join(words) + text[line.end(1) :] if line and words else text
+        mixed.append(
+            Prompt([*prompt.messages[:-1], message("user", text)], None, prompt.for_template, example=prompt.example)
+        )
+    return mixed
+
+
+class _StoryMetric(evaluate.Metric):
+    inputs: dict[str, datasets.Value | datasets.List]
+
+    def __init__(self, **options: object) -> None:
+        super().__init__(**{"keep_in_memory": True, **options})  # so that two of them never share a cache file
+
+    def _info(self) -> evaluate.MetricInfo:
+        return evaluate.MetricInfo(description=self.__doc__, citation="", features=datasets.Features(self.inputs))
+
+
+class InstructionFollowing(_StoryMetric):
+    """Whether stories have their requested `words` and `sentence` (empty if none), and `ended` by themselves."""
+
+    inputs = {"predictions": _TEXT, "words": datasets.List(_TEXT), "sentence": _TEXT, "ended": datasets.Value("bool")}
+
+    def _compute(
+        self, predictions: list[str], words: list[list[str]], sentence: list[str], ended: list[bool]
+    ) -> dict[str, Estimate | float | None]:
+        scores = list(map(score_story, predictions, words, sentence, ended))
+        return {
+            "all_words": proportion(score.all_words for score in scores),
+            "share_of_words": mean((score.share_of_words for score in scores), 0, 1),
+            "sentence": proportion(score.sentence for score in scores),
+            "ended": proportion(score.ended for score in scores),
+            "reward": mean(score.reward for score in scores),
+        }
+
+
+class StoryQuality(_StoryMetric):
+    """Signs of cheating: length, repetition, overuse of the requested `words`, and variety across the stories."""
+
+    inputs = {"predictions": _TEXT, "words": datasets.List(_TEXT)}
+
+    def _compute(self, predictions: list[str], words: list[list[str]]) -> dict[str, Estimate | float | None]:
+        scores = list(map(score_story, predictions, words))
+        grams = [gram for story in predictions for gram in set(four_grams(story))]
+        return {
+            "length": mean((score.length for score in scores), 0),
+            "repeated_4grams": mean((score.repeated_4grams for score in scores), 0, 1),
+            "overuse": mean((score.overuse for score in scores), 0),
+            "variety": len(set(grams)) / len(grams) if grams else None,
+        }
+
+
+def highlight(story: str, words: Sequence[str], sentence: str) -> list[tuple[str, str]]:
+    """The story in pieces, each with its class: a requested word, the requested sentence, or none."""
+    kinds = [""] * len(story)
+    if sentence and (start := story.find(sentence)) >= 0:
+        kinds[start : start + len(sentence)] = ["sentence"] * len(sentence)
+    for found in (found for word in words for found in word_pattern(word).finditer(story)):
+        kinds[found.start() : found.end()] = ["word"] * len(found[0])
+    runs = groupby(zip(kinds, story, strict=True), key=lambda pair: pair[0])
+    return [(kind, "".join(char for _, char in run)) for kind, run in runs]
+
+
+class _StoryLayout(Layout):
+    def comparison(self, report: Json) -> list[list[str]]:
+        (_, *names), *rows = super().comparison(report)
+        return [["guided" if report["settings"].get("guide") else "unaided", *names], *rows]
+
+
+LAYOUT = _StoryLayout(_ROWS, "stories.html.jinja", {"highlight": highlight})
+
+
+@dataclass
+class EvaluationOptions(SuiteOptions):
+    protocol: Literal["default", "original"] = option(
+        "default", "original: the first 20 story prompts that have both words and a sentence."
+    )
+    mix_words: bool = option(False, "Draw each prompt's words from different stories.")
+    sentence_rate: float = option(0.5, "The share of derived prompts that ask for a sentence.")
+    extra_fields_rate: float = option(0.0, "The share of derived prompts with a rough Summary and more Features.")
+    guide: bool = option(False, GUIDE_HELP)
+    derive_instructions: bool | None = option(None, DERIVE_HELP)
+
+    def reading(self) -> DataOptions:
+        rates = (self.sentence_rate, self.extra_fields_rate)
+        derives = True if self.stories and not self.prompts else self.derive_instructions
+        return DataOptions(
+            validation_fraction=0, sentence_rate=rates[0], extra_fields_rate=rates[1], derive_instructions=derives
+        )
+
+    @property
+    def source(self) -> str:
+        return self.prompts or self.stories or str(SAMPLE_STORIES)
+
+    def is_for_stories(self) -> bool:
+        corpus = self.open_prompts(self.source, keep_duplicates=True)
+        rows = corpus.rows("validation" if corpus.sources["validation"] else "train", _SAMPLED_RECORDS)
+        return ask_for_stories([as_prompt(row).instruction for row in rows])
+
+
+class StorySuite(Suite):
+    layout = LAYOUT
+    main_score = "reward"
+    options: EvaluationOptions
+
+    def __init__(
+        self, options: EvaluationOptions, sampling: Sampling, device_options: DeviceOptions | None = None
+    ) -> None:
+        super().__init__(options, sampling, device_options)
+        self.prompts = mix_words(self.answered, options.seed) if options.mix_words else self.answered
+        self.prompts = guided(self.prompts) if options.guide else self.prompts
+        self.texts = self.texts or [prompt.answer[-1]["content"] for prompt in self.answered if prompt.answer]
+
+    def open(self) -> tuple[str, Corpus]:
+        return self.options.source, self.options.open_prompts(self.options.source, keep_duplicates=False)
+
+    def has_long_answers(self, prompts: list[Prompt]) -> bool:
+        return True
+
+    def choose(self, prompts: list[Prompt]) -> list[Prompt]:
+        if self.options.protocol == "original":
+            return list(islice((own for own in prompts if words_of(own) and sentence_of(own)), _ORIGINAL_PROMPTS))
+        return super().choose(prompts)
+
+    def judge_answers(self, prompts: Sequence[Prompt], written: Sequence[Answer]) -> Json:
+        inputs = {"predictions": [story.text for story in written], "words": [words_of(prompt) for prompt in prompts]}
+        asked = {"sentence": [sentence_of(prompt) for prompt in prompts], "ended": [story.ended for story in written]}
+        samples = []
+        for prompt, story in zip(prompts, written, strict=True):
+            score = score_story(story.text, words := words_of(prompt), sentence := sentence_of(prompt), story.ended)
+            fields = {"words": words, "sentence": sentence, "story": story.text}
+            samples.append(fields | {"score": asdict(score) | {"reward": score.reward}})
+        scores = InstructionFollowing().compute(**inputs, **asked) | StoryQuality().compute(**inputs)
+        return {"scores": scores, "samples": samples}

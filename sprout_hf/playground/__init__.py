@@ -1,1 +1,0 @@
-"""A web page for trying and comparing models. It needs the `playground` extra."""

@@ -1,0 +1,265 @@
+"""`sprout check`: test a run's set-up on its own model and data, and estimate its time and memory."""
+
+import math
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+import psutil
+import pyarrow.compute as pc
+import torch
+from datasets import Dataset
+
+from sprout_hf.data.holdout import seeded_sample
+from sprout_hf.data.records import Row
+from sprout_hf.data.tokenization import IGNORE, Tokens
+from sprout_hf.engine.forward import target_logprobs
+from sprout_hf.engine.patch import to_sequences
+from sprout_hf.isolation import overriding
+from sprout_hf.loading.models import stop_tokens
+from sprout_hf.runs.callbacks import describe_ties
+from sprout_hf.runs.data import Examples
+from sprout_hf.trainers.base import SproutTrainer
+from sprout_hf.trainers.dpo import ReferenceModelTrainer
+from sprout_hf.trainers.grpo import SproutGRPOTrainer
+from sprout_hf.trainers.rollouts import Group
+from sprout_hf.trainers.tokens import LAYOUTS
+
+Answered = list[tuple[list[int], Tokens]]  # sequences, each with the ids of its prompt at inference
+
+_CHECKED_ROWS = 100
+_TRIAL_ROWS = 3
+_TIMED_STEPS = 3
+
+_GROUPS = 6  # at least
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    problem: str | None  # None if it passed
+
+
+@dataclass(frozen=True)
+class Cost:
+    steps: int
+    seconds: float
+    tokens_per_second: float
+    peak_bytes: int
+
+
+def sequence_lengths(trainer: SproutTrainer, dataset: Dataset) -> np.ndarray:
+    """`(sequences in a row, rows)`."""
+    table = dataset.with_format("arrow")[:]
+    lengths = np.array([pc.list_value_length(table[name]).to_numpy() for name in trainer.token_columns])
+    return lengths.reshape(1 + trainer.paired, -1, len(table)).sum(1)
+
+
+def sequences_of(trainer: SproutTrainer, row: Row) -> list[Tokens]:
+    """A row as the model gets it."""
+    inputs = trainer.model_inputs(trainer.data_collator([row]))
+    real = inputs.get("attention_mask", torch.ones_like(inputs["labels"])).bool()
+    sides = zip(inputs["input_ids"], (inputs["labels"] != IGNORE).float(), real, strict=True)
+    return [Tokens(ids[own].numpy(), weights[own].numpy()) for ids, weights, own in sides]
+
+
+def run_checks(trainer: SproutTrainer, examples: Examples) -> list[Check]:
+    rows, answered = _trial_rows(trainer, _TRIAL_ROWS), _answered(trainer, examples)
+    checks: dict[str, Callable[[], str | None]] = {}
+    if answered:
+        checks = {
+            "the inference prompt is a prefix of the training tokens": lambda: _prefix(answered),
+            "the answer's first token and its stop token have labels": lambda: _answer_labels(trainer, answered),
+        }
+        if trainer.paired or getattr(trainer.args, "completion_only_loss", None) is not False:
+            checks["the prompt and any padding have no labels"] = lambda: _no_other_labels(trainer, answered, rows)
+    checks["packed examples do not see each other"] = lambda: _isolation(trainer, rows)
+    checks["accumulated gradients equal the whole batch's"] = lambda: _accumulation(trainer, rows)
+    with ExitStack() as without_dropout:  # so that equal computations give equal numbers
+        for module in trainer.model.modules():
+            if isinstance(module, torch.nn.Dropout):
+                without_dropout.enter_context(overriding(module, p=0.0))
+        return [Check(name, check()) for name, check in checks.items()]
+
+
+def _answered(trainer: SproutTrainer, examples: Examples) -> Answered:
+    rows = examples.train
+    if rows is None or not trainer.tokenizes(rows) or "prompt" not in rows.column_names:
+        return []
+    tokenizing, answered = trainer.tokenizing(trainer.args, trainer.processing_class), []
+    for row in seeded_sample(rows, _CHECKED_ROWS):
+        if not row["prompt"]:
+            continue
+        # The row's last sequence, which holds its last answer, and before any packing.
+        sequences = tokenizing.row_tokenizer.row(row)[-1 - trainer.paired :]
+        stored = {name: values.tolist() for name, values in LAYOUTS[trainer.args.method].row(sequences).items()}
+        messages = row["prompt"] + (row.get("completion") or [])[:-1]
+        prompt = trainer.processing_class.encode(
+            tokenizing.row_tokenizer.chat.prompt(messages, row), add_special_tokens=False
+        )
+        answered += [(prompt, sequence) for sequence in sequences_of(trainer, stored)]
+    return answered
+
+
+def _trial_rows(trainer: SproutTrainer, count: int) -> list[Row]:
+    """The first rows, with any reference computed for them alone."""
+    with overriding(
+        trainer, train_dataset=trainer.train_dataset.take(min(count, len(trainer.train_dataset))), eval_dataset=None
+    ):
+        if isinstance(trainer, ReferenceModelTrainer):
+            trainer.compute_reference()
+        return list(trainer.train_dataset)
+
+
+def _prefix(answered: Answered) -> str | None:
+    wrong = sum(sequence.ids[: len(prompt)].tolist() != prompt for prompt, sequence in answered)
+    return f"in {wrong} of {len(answered)} sequences, it is tokenized differently" if wrong else None
+
+
+def _answer_labels(trainer: SproutTrainer, answered: Answered) -> str | None:
+    stops = stop_tokens(trainer.model, trainer.processing_class)
+    for prompt, sequence in answered:
+        if not sequence.weights[len(prompt) : len(prompt) + 1].any():
+            return "an answer's first token has no label"
+        if sequence.ids[-1] not in stops:
+            return f"answers end in {trainer.processing_class.decode(sequence.ids[-1:])!r}, where generation won't stop"
+        if not sequence.weights[-1]:
+            return "the stop token has no label, so the model would never stop"
+    return None
+
+
+def _no_other_labels(trainer: SproutTrainer, answered: Answered, rows: list[Row]) -> str | None:
+    stops = stop_tokens(trainer.model, trainer.processing_class)
+    for prompt, sequence in answered:
+        labelled = sequence.weights[: len(prompt)] != 0
+        ends = sequence.ids[: len(prompt)][labelled & ~np.r_[labelled[1:], False]]
+        if labelled[[0, -1]].any() or not set(ends.tolist()) <= set(stops):  # earlier answers may be trained
+            return "a token of the prompt has a label"
+    inputs = trainer.model_inputs(trainer.data_collator(rows))
+    padding = inputs["labels"][inputs["attention_mask"] == 0] if "attention_mask" in inputs else torch.tensor([])
+    return "padding has a label" if (padding != IGNORE).any() else None
+
+
+def _is_exact(trainer: SproutTrainer) -> bool:
+    """Whether results are free of the rounding that depends on a batch's shape."""
+    downcast = trainer.args.bf16 or trainer.args.fp16 or trainer.model.dtype != torch.float32
+    return not downcast and not getattr(trainer.model, "is_loaded_in_8bit", False)
+
+
+@torch.no_grad()
+def _isolation(trainer: SproutTrainer, rows: list[Row]) -> str | None:
+    inputs = trainer.model_inputs(trainer.data_collator(rows))
+    sequences = to_sequences(
+        inputs["input_ids"], inputs["labels"], inputs.get("attention_mask"), inputs.get("position_ids")
+    )
+    if not sequences:
+        return "the rows have no labels that can be scored"
+    model, first, second = trainer.model.eval(), sequences[0], sequences[-1]
+    with trainer.accelerator.autocast():  # which decides the attention's kernel
+        packed = target_logprobs(model, [first, second])[1].cpu()
+        alone = model(input_ids=torch.from_numpy(second.inputs)[None].to(model.device)).logits[0].float().cpu()
+    scored = torch.from_numpy(second.targets != IGNORE)
+    expected = -torch.nn.functional.cross_entropy(alone, torch.from_numpy(second.targets), reduction="none")[scored]
+    gap = (packed - expected).abs().mean().item()
+    return None if gap < (1e-4 if _is_exact(trainer) else 0.2) else f"a neighbour moves log-probabilities by {gap:.2g}"
+
+
+def _accumulation(trainer: SproutTrainer, rows: list[Row]) -> str | None:
+    gradients = []
+    for tokens in (1, 2**31):
+        with (
+            overriding(trainer.patch, head=replace(trainer.patch.head, chunk_tokens=tokens), grad_output=None),
+            overriding(trainer.accelerator, scaler=None),  # its first scale overflows on purpose
+        ):
+            trainer.accumulate(trainer.model, [rows])
+        gradients.append(torch.cat([p.grad.flatten() for p in trainer.model.parameters() if p.grad is not None]))
+        trainer.model.zero_grad()
+    gap = ((gradients[0] - gradients[1]).norm() / gradients[1].norm().clamp(min=1e-12)).item()
+    return None if gap < (1e-3 if _is_exact(trainer) else 0.4) else f"they differ by {gap:.1%}"
+
+
+def estimate_cost(trainer: SproutTrainer, share_read: float = 1.0) -> Cost:
+    """Time a few real steps, cut down to a few micro-batches each, and scale them to the whole run."""
+    args = trainer.args
+    row_tokens = (sequence_lengths(trainer, trainer.train_dataset) - 1).sum(0).mean()
+    count = min(args.rows_per_update, math.ceil(4 * max(trainer.patch.head.chunk_tokens, 512) / row_tokens))
+    trial = _trial_rows(trainer, args.per_device_train_batch_size if args.keeps_batches else count)
+    optimizer, passes, updates = trainer.create_optimizer(), [], []
+    if args.activation_checkpointing:
+        trainer.model.activation_checkpointing_enable()
+    for _ in range(_TIMED_STEPS):
+        started = time.perf_counter()
+        tokens = trainer.accumulate(trainer.model, [trial])["tokens"]
+        passes.append(time.perf_counter() - started)
+        float(torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), 1.0))
+        optimizer.step()
+        optimizer.zero_grad()
+        updates.append(time.perf_counter() - started - passes[-1])
+    per_token = float(np.median(passes)) / tokens
+
+    rows = len(trainer.train_dataset) / share_read
+    per_epoch = math.ceil(rows / args.rows_per_update)
+    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
+    trained = steps * rows / per_epoch * row_tokens
+    if trainer.replay_dataset:
+        trained += (
+            steps * args.replay_rows * np.mean([len(row["labels"]) for row in islice(trainer.replay_dataset, 100)])
+        )
+    # A pass without gradients costs about a third of one with them.
+    passes_each = 1 + getattr(trainer, "calculate_KL", False)
+    only_forward = passes_each * rows * row_tokens if getattr(trainer, "precompute_ref_logps", False) else 0
+    if args.eval_strategy != "no":
+        interval = args.eval_steps if args.eval_steps >= 1 else args.eval_steps * steps
+        validations = 1 + math.ceil(steps / per_epoch) + steps // interval
+        only_forward += validations * sequence_lengths(trainer, trainer.eval_dataset).sum()
+    seconds = (trained + only_forward / 3) * per_token + steps * float(np.median(updates))
+    return Cost(steps, seconds, trained / seconds, peak_memory(args.device))
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@dataclass(frozen=True)
+class Trial:
+    groups: list[Group]
+    checks: list[Check]
+    cost: Cost
+
+
+def try_rollouts(trainer: SproutGRPOTrainer, share_read: float) -> Trial:
+    args, groups, steps = trainer.args, list[Group](), []
+    trainer.current_gradient_accumulation_steps = size = args.gradient_accumulation_steps
+    batches, started = iter(trainer.get_train_dataloader()), time.perf_counter()
+    while len(groups) < _GROUPS and (update := list(islice(batches, size))):
+        for batch in update:
+            trainer.accelerator.sync_gradients = batch is update[-1]
+            trainer.training_step(trainer.model, batch)
+        trainer.model.zero_grad()
+        trainer.state.global_step += 1
+        groups += trainer.groups
+        steps.append(trainer.schedule.step)
+    each = (time.perf_counter() - started) / len(steps)
+
+    ended = any(step["completions/clipped_ratio"] < 1 for step in steps)
+    checks = [
+        Check("the rewards tell completions apart", describe_ties(groups)),
+        Check("completions end by themselves", None if ended else "none did; raise --max_completion_length"),
+    ]
+    per_epoch, total = trainer.planned_steps()
+    total = total if args.max_steps > 0 else math.ceil(total / share_read)
+    held_out = len(trainer.eval_dataset or ()) * trainer.num_generations_eval * (args.eval_strategy != "no")
+    # A validation's completions are sampled and scored, and not trained on.
+    seconds = each * (total + (1 + math.ceil(total / per_epoch)) * 0.7 * held_out / args.rows_per_update)
+    rate = sum(step["tokens"] for step in steps) / len(steps) / each
+    return Trial(groups, checks, Cost(total, seconds, rate, peak_memory(args.device)))

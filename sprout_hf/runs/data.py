@@ -1,0 +1,302 @@
+"""A recipe's data: ordinary datasets of TRL's rows, with an account of what was dropped."""
+
+import logging
+import math
+from collections.abc import Collection
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from itertools import islice
+from pathlib import Path
+
+import datasets
+import numpy as np
+import torch
+from datasets import Dataset, IterableDataset
+from peft import PeftModel
+from transformers import PreTrainedTokenizerBase
+from trl import DatasetMixtureConfig, ModelConfig, get_dataset
+from trl.scripts.utils import DatasetConfig
+
+from sprout_hf.assets import NANO, SAMPLE_PAIRS, SAMPLE_PROMPTS, SAMPLE_STORIES
+from sprout_hf.data.corpus import Corpus
+from sprout_hf.data.holdout import seeded_sample
+from sprout_hf.data.records import Counts, Drop, Row
+from sprout_hf.data.settings import DataOptions
+from sprout_hf.data.sources import SPLITS, Source, Sources, dataset_source, memory_source, uncounted_downloads
+from sprout_hf.data.tokenization import TextCheck
+from sprout_hf.errors import SproutError, as_sprout_error
+from sprout_hf.loading.models import CausalLM
+from sprout_hf.options import Resolvable, option
+from sprout_hf.storage import Json, public_name
+from sprout_hf.trainers.base import data_seed
+from sprout_hf.trainers.configs import RecipeConfig
+from sprout_hf.trainers.grpo import GRPOArguments
+from sprout_hf.trainers.tokens import Tokenizing, text_column
+
+logger = logging.getLogger(__name__)
+
+Splits = dict[str, Dataset | IterableDataset]  # train, and validation if there is one
+
+_FOR_TRL = {"dataset_config", "dataset_train_split", "dataset_test_split", "exclude"}
+
+_FEW_ROWS = 1000
+_SHORT_ANSWER = 64  # tokens; many passes over longer ones would only memorise them
+_BATCH_SIZE = 4
+_STEPS = 180
+_MOST_EPOCHS = 6
+_RATE_TIMES_WIDTH = 0.5
+_HIGHEST_RATE = 1e-3
+
+_SAMPLE = "the embedded sample (model-written)"
+_SAMPLE_FILES = {"preference": SAMPLE_PAIRS, "unpaired": SAMPLE_PAIRS, "prompts": SAMPLE_PROMPTS}
+_SAMPLE_VALIDATION_FRACTION = 0.15
+_SAMPLE_COMPLETION = 128  # tokens; fewer than sprout-nano takes, so that it has something to learn
+_TRLS_MAX_LENGTH = 1024
+
+
+@dataclass
+class DataArguments(DataOptions):
+    """A recipe's data: `DataOptions`, with the name to read and the keys of TRL's scripts.
+
+    Example:
+        >>> data_args = DataArguments(dataset_name="tickets.csv", columns="prompt=Message,completion=Team")
+    """
+
+    dataset_name: str | None = option(None, "A file, folder or Hub dataset. By default a small embedded sample.")
+    replay_dataset: str | None = option(None, "Plain text to mix into every step, which holds the base loss.")
+    _: KW_ONLY
+    dataset_streaming: bool = option(False, "Stream the dataset, which needs --max_steps. TRL then prepares it.")
+    datasets: list[dict] | None = field(default=None, metadata={"help": "In a config: TRL's mixture of datasets."})
+    streaming: bool = option(False, "Stream the mixture.")
+    test_split_size: float | None = option(None, "The share of the mixture to validate on.")
+    ignore_bias_buffers: bool = option(False, "Keep DDP from syncing the model's boolean buffers.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.datasets and self.dataset_name:
+            raise SproutError("give `datasets` or --dataset_name, not both")
+        if not self.datasets and (self.streaming or self.test_split_size):
+            raise SproutError(
+                "streaming and test_split_size are for `datasets`; see --dataset_streaming and --validation_fraction"
+            )
+
+
+@dataclass
+class ModelArguments(Resolvable, ModelConfig):
+    """TRL's `ModelConfig`, with LoRA on every linear layer and no dropout by default.
+
+    Example:
+        >>> model_args = ModelArguments("HuggingFaceTB/SmolLM2-135M-Instruct", use_peft=True)
+    """
+
+    model_name_or_path: str = option(NANO, "A folder, a Hub id, an adapter, or the embedded sprout-nano.")
+    lora_dropout: float = option(0.0, "LoRA's dropout. Above 0, a CPU runs one lane and shares no prefixes.")
+    resize_token_embeddings: bool = field(
+        default=False, kw_only=True, metadata={"help": "Give the model an embedding for each token that lacks one."}
+    )
+
+    def __post_init__(self) -> None:
+        if (self.load_in_8bit or self.load_in_4bit) and not self.use_peft:
+            flag = "--load_in_8bit" if self.load_in_8bit else "--load_in_4bit"
+            raise SproutError(f"{flag} needs --use_peft: quantized weights cannot be trained, only a LoRA adapter can")
+        self.lora_target_modules: list[str] | None = self.lora_target_modules or ["all-linear"]
+        super().__post_init__()
+        self.remember_initial_values()
+
+
+@dataclass
+class ArchitectureArguments(Resolvable):
+    """A new model's size. The defaults give 1.6M parameters, which a laptop trains in minutes."""
+
+    tokenizer_name: str | None = option(None, "A Sprout tokenizer's folder. By default one is trained on the data.")
+    vocab_size: int = option(4096, "The size of the tokenizer to train.")
+    hidden_size: int = option(128, "The model's width.")
+    intermediate_size: int | None = option(None, "The MLP's width. By default 8/3 of the width, rounded up to 256.")
+    num_hidden_layers: int = option(4, "The model's depth.")
+    num_attention_heads: int = option(4, "Attention heads in each layer.")
+    max_position_embeddings: int = option(512, "The context.")
+    position_embedding_type: str = option("rope", "rope or learned.")
+
+    def __post_init__(self) -> None:
+        self.remember_initial_values()
+
+
+ModelSettings = ModelArguments | ArchitectureArguments
+
+
+_FOR_TRL |= {field.name for field in fields(DataArguments)} - {field.name for field in fields(DataOptions)}
+
+
+def load_mixture(options: DataArguments, seed: int) -> Splits:
+    with uncounted_downloads(), as_sprout_error("cannot load `datasets`"):
+        listed = [DatasetConfig(**own) for own in options.datasets or []]
+        whole = get_dataset(DatasetMixtureConfig(listed, options.streaming))["train"]
+        if options.test_split_size is None:
+            return {"train": whole}
+        splits = whole.train_test_split(options.test_split_size, seed=seed)  # TRL's has no seed, so it could not resume
+    return {"train": splits["train"], "validation": splits["test"]}
+
+
+def load_unchecked(options: DataArguments, seed: int) -> Splits:
+    for setting in fields(options):
+        for_reader = setting.name not in _FOR_TRL or (setting.name == "exclude" and not options.replay_dataset)
+        if for_reader and getattr(options, setting.name) != setting.default:
+            raise SproutError(f"--{setting.name} is for the package's own reader, and TRL prepares this dataset")
+    if options.datasets:
+        return load_mixture(options, seed)
+    if not (name := options.dataset_name):
+        raise SproutError("TRL's preparation needs --dataset_name")
+    path = Path(name).expanduser().absolute()
+    where = {"path": str(path.parent), "data_files": path.name} if path.is_file() else {"path": name}
+    with uncounted_downloads(), as_sprout_error(f"cannot load {name}"):
+        found = datasets.load_dataset(**where, name=options.dataset_config, streaming=options.dataset_streaming)
+    names = {"train": "train", "validation": "test"} | options.named_splits
+    if missing := [own for own in names.values() if own not in found and own != "test"]:
+        raise SproutError(f"{name} has no split {missing[0]!r}, only: {', '.join(found)}")
+    return {split: found[own] for split, own in names.items() if own in found}
+
+
+def fit_to_data(args: RecipeConfig, train: Counts, model: CausalLM) -> str | None:
+    """Change the settings that the user left alone, and say which."""
+    short = 0 < (train.assistant_tokens or 0) <= _SHORT_ANSWER * train.kept
+    if args.method != "sft" or args.recorded or train.kept >= _FEW_ROWS or not short:
+        return None
+    fitted: dict[str, float] = {}
+    if args.max_steps < 0 and not getattr(args, "packing", False):
+        if args.is_unset("per_device_train_batch_size"):
+            fitted["per_device_train_batch_size"] = args.per_device_train_batch_size = _BATCH_SIZE
+        if args.is_unset("num_train_epochs"):
+            epochs = math.ceil(_STEPS / math.ceil(train.kept / args.rows_per_update))
+            fitted["num_train_epochs"] = args.num_train_epochs = float(np.clip(epochs, 3, _MOST_EPOCHS))
+    if isinstance(model, PeftModel) and args.is_unset("learning_rate"):
+        rate = np.clip(
+            _RATE_TIMES_WIDTH / model.get_input_embeddings().weight.dataset_format[1], args.learning_rate, _HIGHEST_RATE
+        )
+        fitted["learning_rate"] = args.learning_rate = float(f"{rate:.0e}")
+    flags = " ".join(f"--{name} {value:g}" for name, value in fitted.items())
+    return f"for few rows with short answers, the defaults are {flags}" if fitted else None
+
+
+@dataclass
+class Examples:
+    """A dataset may be edited, or replaced by another, before it goes to the trainer."""
+
+    name: str
+    read_as: str = "TRL reads it"
+    train: Dataset | IterableDataset | None = None
+    validation: Dataset | IterableDataset | None = None
+    replay: Dataset | None = None
+    counts: dict[str, Counts] = field(default_factory=dict)
+    hashes: dict[str, str] = field(default_factory=dict)
+    drops: list[Drop] = field(default_factory=list)
+    share_read: float = 1.0
+    notes: list[str] = field(default_factory=list)
+    columns: dict[str, str] = field(default_factory=dict)  # `--columns`
+    conflicts: list[Json] = field(default_factory=list)
+    options: DataOptions = field(default_factory=DataOptions)
+
+
+def load_examples(
+    data_args: DataArguments,
+    args: RecipeConfig,
+    model: CausalLM,
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    rows: Collection[Row] | None = None,
+    limit: int | None = None,
+) -> Examples:
+    """Read, check and split a recipe's data.
+
+    Args:
+        data_args: What to read, and how.
+        args: The recipe's config. Settings that the user left alone may be fitted to the data.
+        model, tokenizer: From `load_policy`. A row that does not fit them is dropped and counted.
+        rows: Rows in memory, in place of `data_args.dataset_name`.
+        limit: Read only a seeded sample of about this many records.
+
+    Example:
+        >>> examples = load_examples(data_args, args, model, tokenizer)
+        >>> examples.train = examples.train.select(range(100))
+    """
+    examples, tokenizing = Examples(_data_name(data_args, rows)), Tokenizing(args, tokenizer, model.config)
+    if data_args.dataset_streaming or data_args.streaming:
+        args.dataset_preparation = "trl"
+        if args.max_steps < 0 or args.token_weigher:
+            raise SproutError("a streamed dataset needs --max_steps, and takes no token weights")
+    if data_args.ignore_bias_buffers:
+        ignored = [name for name, buffer in model.named_buffers() if buffer.dtype == torch.bool]
+        vars(model)["_ddp_params_and_buffers_to_ignore"] = ignored
+
+    corpus, examples.options = None, replace(data_args).resume(args.recorded)
+    if args.dataset_preparation == "trl":
+        args.max_length = args.max_length or min(tokenizing.limit, _TRLS_MAX_LENGTH)
+        found = load_unchecked(data_args, data_seed(args)) if rows is None else {"train": Dataset.from_list(list(rows))}
+        for split, dataset in found.items():
+            if limit and isinstance(dataset, Dataset):
+                dataset = dataset.select(seeded_sample(range(len(dataset)), limit))
+            elif limit:  # a stream has no end to sample up to
+                dataset = Dataset.from_list(list(islice(dataset, limit)))
+            setattr(examples, split, dataset)
+        if limit and isinstance(found["train"], Dataset):
+            examples.share_read = min(1.0, limit / len(found["train"]))
+    else:
+        corpus = open_corpus(data_args, args, tokenizing.row_tokenizer.check, rows)
+        _read_splits(examples, corpus, tokenizing, limit)
+        if examples.name == _SAMPLE:
+            examples.notes.clear()  # it is read as it is meant
+            if isinstance(args, GRPOArguments) and args.is_unset("max_completion_length") and not args.recorded:
+                args.max_completion_length = _SAMPLE_COMPLETION
+                examples.notes.append(f"the sample's task is to finish within {_SAMPLE_COMPLETION} tokens")
+        if examples.share_read == 1 and (note := fit_to_data(args, examples.counts["train"], model)):
+            examples.notes.append(note)
+    if data_args.replay_dataset:
+        # The same share is held out as in pretraining, so that replay does not train on the base's validation set.
+        options = DataOptions(exclude=None if corpus else data_args.exclude, split_by=data_args.split_by)
+        options.keep_duplicates = False
+        texts = Corpus([data_args.replay_dataset], "text", options.resume(args.recorded))
+        texts.excluded |= corpus.excluded if corpus else set()
+        examples.replay, _, examples.hashes["replay"] = tokenizing.load(texts, ["train"], limit)["train"]
+        for line in texts.counts["train"].describe_drops():
+            logger.warning("Dropped from replay: %s", line)
+        examples.notes += texts.notes.lines()
+    return examples
+
+
+def open_corpus(
+    data_args: DataArguments, args: RecipeConfig, check: TextCheck | None, rows: Collection[Row] | None = None
+) -> Corpus:
+    options = replace(data_args, columns=data_args.columns or text_column(args))
+    data: str | Source | Sources
+    if rows is not None:
+        data = memory_source(rows)
+    elif options.datasets:
+        mixture = {
+            split: [dataset_source(own, f"datasets[{split}]")]
+            for split, own in load_mixture(options, data_seed(args)).items()
+        }
+        data = Sources(mixture["train"], mixture.get("validation", []))
+    elif options.dataset_name is not None:
+        data = options.dataset_name
+    else:
+        data = str(_SAMPLE_FILES.get(args.purpose, SAMPLE_STORIES))
+        if options.validation_fraction is None and not options.validation:
+            options.validation_fraction = _SAMPLE_VALIDATION_FRACTION
+    options.resume(args.recorded)
+    return Corpus([data], args.purpose, options, check, data_seed(args), for_reward=args.purpose == "prompts")
+
+
+def _data_name(data_args: DataArguments, rows: Collection[Row] | None) -> str:
+    if rows is not None:
+        return "rows in memory"
+    if data_args.datasets:
+        return " + ".join(public_name(str(own.get("path"))) for own in data_args.datasets)
+    return public_name(data_args.dataset_name) if data_args.dataset_name else _SAMPLE
+
+
+def _read_splits(examples: Examples, corpus: Corpus, tokenizing: Tokenizing, limit: int | None) -> None:
+    for split, (rows, _, sha256) in tokenizing.load(corpus, SPLITS, limit).items():
+        setattr(examples, split, rows)
+        examples.hashes[split] = sha256
+    examples.conflicts = corpus.list_conflicts()
+    examples.counts, examples.drops, examples.notes = corpus.counts, corpus.drops, corpus.notes.lines()
+    examples.columns, examples.share_read = corpus.columns.mapping, corpus.share_read
+    examples.read_as = ", ".join(dict.fromkeys(reading.name for reading in corpus.readings.values()))

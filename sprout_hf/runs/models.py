@@ -1,0 +1,210 @@
+"""The model that a recipe trains: loaded, with or without LoRA, or new."""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import cast
+
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from trl import clone_chat_template, get_peft_config, get_quantization_config
+
+from sprout_hf.data.sources import SPLITS
+from sprout_hf.data.tokenization import no_embedding
+from sprout_hf.errors import SproutError, as_sprout_error
+from sprout_hf.isolation import fork_torch_rng
+from sprout_hf.loading.adapters import adding_layers, base_stop_tokens
+from sprout_hf.loading.models import (
+    CausalLM,
+    complete_stop_tokens,
+    count_embeddings,
+    is_quantized,
+    load_config,
+    load_model,
+    load_tokenizer,
+    stop_tokens,
+    turn_ends,
+    without_peft,
+)
+from sprout_hf.loading.names import locate
+from sprout_hf.model import SproutConfig, SproutForCausalLM, SproutTokenizer
+from sprout_hf.runs.data import ArchitectureArguments, DataArguments, ModelArguments, open_corpus
+from sprout_hf.trainers.configs import RecipeConfig
+
+logger = logging.getLogger(__name__)
+
+_TOKENIZER_RECORDS = 200_000
+
+
+def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalLM, PreTrainedTokenizerBase]:
+    """Load the model that a recipe trains, with any LoRA or quantization, and its tokenizer.
+
+    From an adapter, `use_peft` goes on training that adapter; otherwise it is merged, and every weight is trained.
+    `args.model_init_kwargs` and `args.chat_template_path` are applied here and cleared, as the rows depend on them.
+
+    Example:
+        >>> model, tokenizer = load_policy(ModelArguments("sprout-nano", use_peft=True), SFTArguments())
+    """
+    options: dict = {
+        "revision": model_args.model_revision,
+        "dtype": model_args.dtype,
+        "attn_implementation": model_args.attn_implementation,
+        "trust_remote_code": args.trust_remote_code,
+    } | cast(dict, args.model_init_kwargs or {})
+    args.model_init_kwargs = None
+    if not args.recorded:  # a paused run goes on under the flags that it began with
+        _refuse_unused(model_args)
+    if args.device.type == "mps":
+        args.fit_the_model(load_config(model_args.model_name_or_path, args.trust_remote_code))
+    model, tokenizer = load_model(
+        model_args.model_name_or_path,
+        device=args.device,
+        quantization=options.pop("quantization_config", None) or get_quantization_config(model_args),
+        keep_adapter=model_args.use_peft,
+        **options,
+    )
+    with adding_layers(model, args.seed):
+        model = _trainable(model, tokenizer, model_args, args, options["revision"])
+    args.base_eos_token_id = args.recorded.get("base_eos_token_id", _base_eos_to_learn(model, tokenizer, args))
+    return model, tokenizer
+
+
+def _base_eos_to_learn(model: CausalLM, tokenizer: PreTrainedTokenizerBase, args: RecipeConfig) -> int | None:
+    """Stock `generate` stops an adapter only at its base's tokens, so it learns to write one after its turn's end."""
+    if not isinstance(model, PeftModel) or args.dataset_preparation == "trl" or args.purpose == "prompts":
+        return None
+    known = base_stop_tokens(model)
+    return known[0] if known and not set(turn_ends(tokenizer)) <= set(known) else None
+
+
+def _refuse_unused(model_args: ModelArguments) -> None:
+    defaults = ModelArguments()
+    needs = {"--use_peft": ("lora_", "use_rslora", "use_dora"), "--load_in_4bit": ("bnb_4bit", "use_bnb")}
+    for flag, prefixes in needs.items():
+        given = [name for name, value in vars(model_args).items() if value != getattr(defaults, name, value)]
+        if not getattr(model_args, flag[2:]) and (
+            unused := [f"--{name}" for name in given if name.startswith(prefixes)]
+        ):
+            raise SproutError(
+                f"{', '.join(unused)} would have no effect without {flag}; pass that too, or leave it out"
+            )
+
+
+def _trainable(
+    model: CausalLM,
+    tokenizer: PreTrainedTokenizerBase,
+    model_args: ModelArguments,
+    args: RecipeConfig,
+    revision: str | None,
+) -> CausalLM:
+    added_tokens = _set_chat_format(model, tokenizer, args)
+    if (embeddings := count_embeddings(model)) < len(tokenizer):
+        if model_args.resize_token_embeddings:
+            added_tokens = list(range(embeddings, len(tokenizer)))
+            model.resize_token_embeddings(len(tokenizer))
+        elif (last := max(tokenizer.pad_token_id or 0, tokenizer.eos_token_id or 0)) >= embeddings:
+            raise no_embedding(tokenizer, last, embeddings)
+    if is_quantized(model) and not model_args.use_peft:
+        raise SproutError(
+            f"{model_args.model_name_or_path} is quantized, so only an adapter can be trained: --use_peft"
+        )
+    if isinstance(model, PeftModel):
+        if added_tokens:
+            raise SproutError("the new tokens need embeddings, which this adapter cannot train; merge it first")
+        if not args.recorded:
+            _require_same_lora(model, model_args)
+        logger.info("Training the adapter further, with its own rank and targets.")
+    elif model_args.use_peft:
+        model = _add_lora(model, model_args, revision, added_tokens)
+        if not args.recorded:
+            _require_named_modules(model, model_args)
+    if isinstance(model.get_output_embeddings(), BaseTunerLayer):
+        raise SproutError("TRL cannot train LoRA on the head; merge such an adapter first with `sprout export`")
+    return model
+
+
+def _set_chat_format(model: CausalLM, tokenizer: PreTrainedTokenizerBase, args: RecipeConfig) -> list[int]:
+    """TRL's `eos_token` and `chat_template_path`. The result is the ids of any tokens that were added."""
+    stops, added = stop_tokens(model, tokenizer), []
+    if token := getattr(args, "eos_token", None):
+        if token not in tokenizer.get_vocab():
+            raise SproutError(f"--eos_token {token} is not in the tokenizer's vocabulary")
+        tokenizer.eos_token = token
+    if source := getattr(args, "chat_template_path", None):
+        with as_sprout_error(f"cannot take the chat template of {source}"):
+            if source.endswith((".jinja", ".j2")):
+                tokenizer.chat_template = Path(source).read_text("utf-8-sig")
+            else:
+                added = clone_chat_template(without_peft(model), tokenizer, locate(source))[2]
+        vars(args)["chat_template_path"] = None
+    model.generation_config.eos_token_id = list(dict.fromkeys([*stop_tokens(model, tokenizer), *stops]))
+    complete_stop_tokens(model, tokenizer)
+    return added
+
+
+def _add_lora(model: PreTrainedModel, model_args: ModelArguments, revision: str | None, added: list[int]) -> PeftModel:
+    config = cast(LoraConfig, get_peft_config(model_args))
+    config.revision = revision
+    both = (model.get_input_embeddings(), model.get_output_embeddings())
+    ends = [name.rpartition(".")[2] for name, module in model.named_modules() if module in both]
+    if added:  # as in TRL, both ends learn the new tokens
+        config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or []), *ends]))
+    if model.config.tie_word_embeddings and set(ends) & set(config.modules_to_save or []):
+        config.ensure_weight_tying = True
+    with as_sprout_error("cannot add LoRA"):
+        return get_peft_model(model, config)
+
+
+def _require_same_lora(model: PeftModel, model_args: ModelArguments) -> None:
+    asked = get_peft_config(model_args)
+    for name in ("r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "use_rslora", "use_dora"):
+        flag = name if name.startswith(("lora", "use")) else f"lora_{name}"
+        differs = getattr(asked, name) not in ("all-linear", getattr(model.active_peft_config, name, None))
+        if differs and not model_args.is_unset(flag):
+            raise SproutError(
+                f"{model_args.model_name_or_path} is an adapter with another --{flag}; leave that flag out to train "
+                "it further, or merge it with `sprout export` to start a new one"
+            )
+
+
+def _require_named_modules(model: PeftModel, model_args: ModelArguments) -> None:
+    names = [name for name, _ in model.named_modules()]
+    for kind, wanted in (
+        ("target", model_args.lora_target_modules),
+        ("module to save", model_args.lora_modules_to_save),
+    ):
+        listed = wanted if isinstance(wanted, list) else []  # PEFT checks a single one itself
+        if unmatched := [own for own in listed if not any(name.endswith(f".{own}") for name in names)]:
+            raise SproutError(f"this model has no LoRA {kind} named {', '.join(unmatched)}")
+
+
+def new_policy(
+    size: ArchitectureArguments, data_args: DataArguments, args: RecipeConfig, limit: int | None = None
+) -> tuple[SproutForCausalLM, SproutTokenizer]:
+    """A seeded Sprout model, with a tokenizer that is given or trained on a sample of the training split."""
+    sizes = asdict(size)
+    name = sizes.pop("tokenizer_name")
+    try:
+        SproutConfig(**sizes)
+    except Exception as error:
+        raise SproutError(f"cannot build this model: {error.__cause__ or error}") from error
+    if name:
+        tokenizer = load_tokenizer(name)
+        if not isinstance(tokenizer, SproutTokenizer):
+            raise SproutError(f"{name} is not a Sprout tokenizer")
+        tokenizer.model_max_length = size.max_position_embeddings
+    else:
+        corpus = open_corpus(data_args, args, None)
+        most = limit or _TOKENIZER_RECORDS
+        splits = {split: [row["text"] for row in corpus.rows(split, most)] for split in SPLITS}
+        if not splits["train"]:
+            raise corpus.nothing_usable("train")
+        with as_sprout_error("cannot train the tokenizer"):
+            tokenizer = SproutTokenizer.from_texts(splits["train"], size.vocab_size, size.max_position_embeddings)
+        logger.info("Trained a tokenizer of %s tokens on %s texts.", f"{len(tokenizer):,}", f"{len(splits['train']):,}")
+    sizes["vocab_size"] = len(tokenizer)
+    config = SproutConfig(**sizes)
+    args.fit_the_model(config)
+    with fork_torch_rng(args.seed):
+        return SproutForCausalLM(config), tokenizer
