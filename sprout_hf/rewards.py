@@ -1,4 +1,4 @@
-"""Reward functions: the flags that name them, and calls that must give one finite number for each completion."""
+"""Load the reward functions that flags name, and check that they give a finite number or None for each completion."""
 
 import asyncio
 import inspect
@@ -35,8 +35,8 @@ _FROM_THE_TRAINER = {
 
 _BUILT_IN = "exact_match, valid_json, regex:PATTERN, story"
 _THINK_FORMAT = "think_format_reward"  # it looks for tags that a completion alone may lack
-_TRLS = ("accuracy_reward", "reasoning_accuracy_reward", _THINK_FORMAT, "get_soft_overlong_punishment")
-_REWARD_FOLDERS: set[Path] = set()  # those that a reward's file has been loaded from
+_TRL_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", _THINK_FORMAT, "get_soft_overlong_punishment")
+_REWARD_FOLDERS: set[Path] = set()  # the folders from which reward files have been loaded
 
 
 @dataclass(frozen=True)
@@ -59,19 +59,18 @@ class Attempt:
         return self.completion[-1].get("content") or ""
 
     def __str__(self) -> str:
-        return (
-            f"{self.example.source or 'the row'} ({_shortened(self.instruction)} answered with {_shortened(self.text)})"
-        )
+        source = self.example.source or "the row"
+        return f"{source} ({_shortened(self.instruction)} answered with {_shortened(self.text)})"
 
 
 class Reward:
-    """`score` takes one `Attempt`."""
+    """A named reward whose `score` function takes one `Attempt`. Its errors name the row that caused them."""
 
     def __init__(self, name: str, score: Callable, needs_answer: bool = False) -> None:
         self.name, self.function, self._needs_answer = name, score, needs_answer
 
     def require(self, example: Example) -> None:
-        """Refuse data that it could not score, before any work is done."""
+        """Raise if the reward cannot score data like `example`, before any work is done."""
         if self._needs_answer and example.answer is None:
             raise SproutError(
                 f"the reward {self.name} needs the right answer, and {example.source or 'the data'} has none; "
@@ -82,19 +81,20 @@ class Reward:
         try:
             returned = self.compute(attempts, from_trainer or {})
         except Exception as error:
-            culprit = next((own for own in attempts if self._fails(own, from_trainer or {}, type(error))), None)
-            where = culprit or f"the batch that starts with {attempts[0]}"
+            kind = type(error)
+            failing = (attempt for attempt in attempts if self._fails(attempt, from_trainer or {}, kind))
+            where = next(failing, None) or f"the batch that starts with {attempts[0]}"
             raise SproutError(
                 f"the reward {self.name} failed on {where}: {self.explain(error, attempts[0])}"
             ) from error
         values = returned.tolist() if hasattr(returned, "tolist") else returned
         if not isinstance(values, list | tuple) or len(values) != len(attempts):
-            found = f"{len(values)} values" if isinstance(values, list | tuple) else _shortened(values)
+            description = f"{len(values)} values" if isinstance(values, list | tuple) else _shortened(values)
             raise SproutError(
-                f"the reward {self.name} returned {found} for the batch that starts with {attempts[0]}; "
+                f"the reward {self.name} returned {description} for the batch that starts with {attempts[0]}; "
                 f"it must return a list of {len(attempts)}, one for each completion"
             )
-        return [self._checked(value, own) for value, own in zip(values, attempts, strict=True)]
+        return [self._checked(value, attempt) for value, attempt in zip(values, attempts, strict=True)]
 
     def compute(self, attempts: Sequence[Attempt], from_trainer: Mapping[str, object]) -> object:
         return list(map(self.function, attempts))
@@ -121,15 +121,16 @@ class Reward:
         return number
 
 
-class UsersReward(Reward):
-    """A function in TRL's form, which scores a batch of completions."""
+class UserReward(Reward):
+    """A reward function with TRL's signature, which scores a batch of completions."""
 
     def __init__(self, function: Callable) -> None:
-        inner = getattr(function, "func", function)  # of a `partial`
+        inner = getattr(function, "func", function)  # unwrap a `partial`
         super().__init__(getattr(inner, "__name__", type(inner).__name__), function)
         parameters = inspect.signature(function).parameters.values()
-        self._takes_all = any(own.kind == own.VAR_KEYWORD for own in parameters)
-        self._named = {own.name: own for own in parameters if own.kind not in (own.VAR_KEYWORD, own.VAR_POSITIONAL)}
+        self._takes_all = any(param.kind == param.VAR_KEYWORD for param in parameters)
+        variadic = inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL
+        self._named = {param.name: param for param in parameters if param.kind not in variadic}
 
     def require(self, example: Example) -> None:
         if not example.record:
@@ -137,7 +138,8 @@ class UsersReward(Reward):
         if taken := sorted(example.record.keys() & {*_ALWAYS_GIVEN, *_FROM_THE_TRAINER}):
             raise SproutError(f"the column {taken[0]!r} has the name of one of a reward's own arguments; rename it")
         given = {*_ALWAYS_GIVEN, *_FROM_THE_TRAINER, *_columns(example.record)}
-        if missing := [name for name, own in self._named.items() if own.default is own.empty and name not in given]:
+        required = [name for name, param in self._named.items() if param.default is param.empty]
+        if missing := [name for name in required if name not in given]:
             raise SproutError(
                 f"the reward {self.name} takes {missing[0]!r}, which is no column; it can take "
                 + ", ".join([*_ALWAYS_GIVEN, *_columns(example.record)])
@@ -145,9 +147,8 @@ class UsersReward(Reward):
 
     def compute(self, attempts: Sequence[Attempt], from_trainer: Mapping[str, object]) -> object:
         keywords = _trl_keywords(attempts) | _FROM_THE_TRAINER | dict(from_trainer)
-        result = self.function(
-            **{name: value for name, value in keywords.items() if self._takes_all or name in self._named}
-        )
+        accepted = {name: value for name, value in keywords.items() if self._takes_all or name in self._named}
+        result = self.function(**accepted)
         if inspect.iscoroutine(result):
             return asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
         return result
@@ -163,12 +164,12 @@ class UsersReward(Reward):
 
 
 def _trl_keywords(attempts: Sequence[Attempt]) -> Row:
-    names = dict.fromkeys(name for own in attempts for name in _columns(own.example.record))
+    names = dict.fromkeys(name for attempt in attempts for name in _columns(attempt.example.record))
     return {
-        **{name: [own.example.record.get(name) for own in attempts] for name in names},
-        "prompts": [own.instruction if own.example.as_text else own.prompt for own in attempts],
-        "completions": [own.text if own.example.as_text else own.completion for own in attempts],
-        "completion_ids": [own.ids for own in attempts],
+        **{name: [attempt.example.record.get(name) for attempt in attempts] for name in names},
+        "prompts": [attempt.instruction if attempt.example.as_text else attempt.prompt for attempt in attempts],
+        "completions": [attempt.text if attempt.example.as_text else attempt.completion for attempt in attempts],
+        "completion_ids": [attempt.ids for attempt in attempts],
     }
 
 
@@ -178,19 +179,21 @@ def _columns(names: Collection[str]) -> list[str]:
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One that lasts, since a reward's clients are bound to the loop that first used them."""
+    """Return one lasting event loop, since an async reward's clients are bound to the loop that first used them."""
     loop = asyncio.new_event_loop()
     Thread(target=loop.run_forever, name="sprout-rewards", daemon=True).start()
     return loop
 
 
-def _shortened(value: object, most: int = 50) -> str:
+def _shortened(value: object, limit: int = 50) -> str:
     text = repr(value)
-    return text if len(text) <= most else f"{text[:most]}..."
+    return text if len(text) <= limit else f"{text[:limit]}..."
 
 
 @dataclass(kw_only=True)
 class RewardOptions:
+    """The flags that choose the rewards and their weights."""
+
     reward: list[str] | None = field(
         default=None,
         metadata={"help": f"module:function, or one of {_BUILT_IN}. Repeat it for several.", "action": "append"},
@@ -204,25 +207,26 @@ class RewardOptions:
 
     @property
     def named_rewards(self) -> list[str | Callable]:
-        """From Python, each may also be a function, and a single one needs no list."""
-        given = (own if isinstance(own, list | tuple) else [own] for own in (self.reward_funcs, self.reward) if own)
-        return [name for names in given for name in names]
+        """Return `reward_funcs` and `reward` as one list. From Python, each may hold functions, and needs no list."""
+        given = filter(None, (self.reward_funcs, self.reward))
+        return [name for value in given for name in (value if isinstance(value, list | tuple) else [value])]
 
     def reward_settings(self) -> list[str]:
-        """Their names, without the folder of any file."""
-        names = (own if isinstance(own, str) else UsersReward(own).name for own in self.named_rewards)
+        """Return the names of the rewards, without the folder of any file."""
+        names = (reward if isinstance(reward, str) else UserReward(reward).name for reward in self.named_rewards)
         return [name if name.startswith("regex:") else Path(name).name for name in names]
 
     def load_rewards(self, instructions: Sequence[str], first: Example) -> list[Reward]:
+        """Load the named rewards. If none is named and the prompts ask for stories, load the story reward."""
         if not (names := self.named_rewards or ["story"] * ask_for_stories(instructions)):
             raise SproutError(f"these prompts need a reward: pass --reward module:function, or one of {_BUILT_IN}")
         return with_distinct_names([self.as_reward(name, first) for name in names])
 
     def as_reward(self, named: str | Callable, first: Example) -> Reward:
-        reward = self._load(named) if isinstance(named, str) else UsersReward(named)
+        reward = self._load(named) if isinstance(named, str) else UserReward(named)
         if getattr(reward.function, "__module__", "") == "trl.rewards.format_rewards" and reward.name == _THINK_FORMAT:
             check = reward.function
-            reward = Reward(_THINK_FORMAT, lambda own: check([[message("assistant", own.with_reasoning())]])[0])
+            reward = Reward(_THINK_FORMAT, lambda attempt: check([[message("assistant", attempt.with_reasoning())]])[0])
         reward.require(first)
         return reward
 
@@ -237,43 +241,42 @@ class RewardOptions:
             if name == "exact_match":
                 return Reward(name, _exact_match, needs_answer=True)
             if name == "valid_json":
-                return Reward(name, lambda own: as_json(without_thought(own.text)) is not None)
+                return Reward(name, lambda attempt: as_json(without_thought(attempt.text)) is not None)
             if name.startswith("regex:"):
                 pattern = re.compile(name.removeprefix("regex:"))
-                return Reward("regex", lambda own: pattern.search(without_thought(own.text)) is not None)
-            return Reward(name, _story) if name == "story" else UsersReward(_import(name))
+                return Reward("regex", lambda attempt: pattern.search(without_thought(attempt.text)) is not None)
+            return Reward(name, _story) if name == "story" else UserReward(_import(name))
 
 
 class Rewards:
-    """Several, with their weights, outside of a trainer."""
+    """Several rewards with their weights, for scoring outside a trainer."""
 
     def __init__(self, options: RewardOptions, instructions: Sequence[str], first: Example) -> None:
         self.rewards = options.load_rewards(instructions, first)
         self.weights = options.weights_for(len(self.rewards))
 
     def __call__(self, attempts: Sequence[Attempt]) -> tuple[Values, dict[str, Values]]:
-        """The weighted sums, as TRL takes them, and each reward's own values."""
-        each = {reward.name: reward(attempts) for reward in self.rewards}
+        """Return each attempt's weighted sum, as TRL computes it, and the values of each reward by name."""
+        by_name = {reward.name: reward(attempts) for reward in self.rewards}
         terms = (
             [weight * value for weight, value in zip(self.weights, values, strict=True) if value is not None]
-            for values in zip(*each.values(), strict=True)
+            for values in zip(*by_name.values(), strict=True)
         )
-        return [sum(own) if own else None for own in terms], each
+        return [sum(weighted) if weighted else None for weighted in terms], by_name
 
 
 def with_distinct_names(rewards: list[Reward]) -> list[Reward]:
-    """Each reward's metrics go by its name."""
-    for place, reward in enumerate(rewards):
-        if any(own.name == reward.name for own in rewards[:place]):
-            reward.name += f"_{place + 1}"
+    """Append its position to a reward whose name is taken, since metrics are logged by name."""
+    for index, reward in enumerate(rewards):
+        if any(earlier.name == reward.name for earlier in rewards[:index]):
+            reward.name += f"_{index + 1}"
     return rewards
 
 
 def _story(attempt: Attempt) -> float:
     asked = parse_instruction(attempt.instruction)
-    return score_story(
-        attempt.text, split_words(asked.get("words", "")), asked.get("sentence", ""), attempt.ended
-    ).reward
+    words, sentence = split_words(asked.get("words", "")), asked.get("sentence", "")
+    return score_story(attempt.text, words, sentence, attempt.ended).reward
 
 
 def _exact_match(attempt: Attempt) -> bool | None:
@@ -281,9 +284,9 @@ def _exact_match(attempt: Attempt) -> bool | None:
 
 
 def _import(name: str) -> Callable:
-    if name in _TRLS:
+    if name in _TRL_REWARDS:
         function = getattr(import_module("trl.rewards"), name)
-        # With the lengths that TRL's script gives it.
+        # A `get_` function builds the reward. It gets the lengths that TRL's own script passes.
         return function(max_completion_len=1280, soft_punish_cache=256) if name.startswith("get_") else function
     module, _, attribute = name.rpartition(":" if ":" in name else ".")
     if not module or name.endswith(".py"):
@@ -296,13 +299,14 @@ def _import(name: str) -> Callable:
 
 
 def _import_file(file: Path) -> ModuleType:
-    """Run this very file. Python would go by its name, which a library or another reward's file may have taken."""
+    """Import `file` by its path, since a library or another reward's file may have the same module name."""
     if getattr(loaded := sys.modules.get(file.stem), "__file__", None) == str(file):
         return cast(ModuleType, loaded)
-    for name, module in list(sys.modules.items()):  # its neighbours too, where another reward's had the same names
-        folder = (
-            Path(getattr(module, "__file__", None) or "").parent if (file.parent / f"{name}.py").is_file() else None
-        )
+    # Forget the modules from another reward's folder that would shadow files in this folder.
+    for name, module in list(sys.modules.items()):
+        if not (file.parent / f"{name}.py").is_file():
+            continue
+        folder = Path(getattr(module, "__file__", None) or "").parent
         if folder in _REWARD_FOLDERS and folder != file.parent:
             del sys.modules[name]
     _REWARD_FOLDERS.add(file.parent)

@@ -1,1 +1,1 @@
-"""TRL's trainers with the engine attached. They work without a `Run`."""
+"""Subclasses of TRL's trainers that patch the model's forward pass for speed. They work without a `Run`."""

@@ -1,4 +1,4 @@
-"""What the trainers share: how the engine is attached to one of TRL's, and the set-up around its constructor."""
+"""`speed_up`, which patches the model of a TRL trainer, and `SproutTrainer`, the base of the package's trainers."""
 
 import copy
 import inspect
@@ -43,15 +43,21 @@ from sprout_hf.trainers.muon import MuonWithAdamW
 from sprout_hf.trainers.tokens import Tokenizing
 from sprout_hf.trainers.updates import MicroBatchTrainer
 
+# `trl.experimental` warns that its API may change. The supported range of TRL versions and the tests cover that.
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
 logger = logging.getLogger(__name__)
 
 __all__ = ["ORPOConfig", "ORPOTrainer"]
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
+ParentArguments = dict[str, Any]  # the keyword arguments for the constructor of TRL's trainer
 
-_ROUNDING = 3e-7  # of a float32 sum of log-probabilities
+_ROUNDING = 3e-7  # the relative rounding error of a float32 sum of log-probabilities
 
-# What each trainer reads besides the log-probabilities. By name, since importing some of them takes seconds.
+# The outputs that each trainer reads besides log-probabilities. The keys are names, as some imports take seconds.
 _METRICS = {
     "SFTTrainer": ("entropy", "is_top1"),
     "DPOTrainer": ("entropy", "is_top1", "mean_logits"),
@@ -70,18 +76,18 @@ _UNSUPPORTED_SETTINGS = (
     "use_adaptive_entropy",
 )
 
-ParentArguments = dict[str, Any]  # those of the constructor of TRL's trainer, by name
-
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-    from trl.experimental.orpo import ORPOConfig, ORPOTrainer
-
 
 def speed_up(trainer: AnyTrainer, micro_batch_tokens: int | None = None) -> AnyTrainer:
     """Make TRL's SFT, DPO, ORPO, KTO, GRPO or RLOO trainer faster, with the same losses, and return it.
 
-    Its model then runs without padding, about `micro_batch_tokens` at a time. A set-up that this does not cover is
-    left as it is, with one warning.
+    Its model then runs without padding. A trainer whose set-up is unsupported is left as it is, with one warning.
+
+    Args:
+        trainer: A trainer that is already built. It is changed in place.
+        micro_batch_tokens: About how many tokens run at once. By default this depends on the model.
+
+    Example:
+        >>> speed_up(SFTTrainer(model, args=SFTConfig("runs/out"), train_dataset=rows)).train()
     """
     if not isinstance(trainer, Trainer):
         raise SproutError(f"speed_up takes a trainer that is already built, not {type(trainer).__name__}")
@@ -95,19 +101,18 @@ def speed_up(trainer: AnyTrainer, micro_batch_tokens: int | None = None) -> AnyT
 
 
 def attach_patch(trainer: Any, micro_batch_tokens: int | None, even_if_unsupported: bool = False) -> None:
-    """Sets `trainer.patch`."""
-    family = next((cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")), "")
-    metrics = _METRICS.get(family, ()) + ("log_sum_sq_probs",) * getattr(trainer, "use_weighting", False)
-    tokens = micro_batch_tokens or (
-        forward.micro_batch_tokens(trainer.model, training=True) if family in _METRICS else 1
-    )
-    head = Head(tokens, getattr(trainer, "temperature", 1.0), metrics)
+    """Set `trainer.patch`, and attach it to the policy and the reference model if the set-up is supported."""
+    trl_class = next((cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")), "")
+    metrics = _METRICS.get(trl_class, ()) + ("log_sum_sq_probs",) * getattr(trainer, "use_weighting", False)
+    if not micro_batch_tokens:
+        micro_batch_tokens = forward.micro_batch_tokens(trainer.model, training=True) if trl_class in _METRICS else 1
+    head = Head(micro_batch_tokens, getattr(trainer, "temperature", 1.0), metrics)
     trainer.patch = patch = ForwardPatch(head, trainer.accelerator.autocast)
-    if reason := _fallback_reason(trainer) if family in _METRICS else type(trainer).__name__:
+    if reason := _fallback_reason(trainer) if trl_class in _METRICS else type(trainer).__name__:
         patch.fall_back(reason)
         if not even_if_unsupported:
             return
-    if family == "ORPOTrainer":  # it alone asks its model for logits
+    if trl_class == "ORPOTrainer":  # the only one that asks for logits, so TRL gives it no fused head
         add_fused_lm_head(without_peft(trainer.model), outputs=("log_probs", *metrics))
         if not overrides_orpo(trainer):
             trainer.concatenated_forward = partial(fused_concatenated_forward, trainer)
@@ -121,7 +126,7 @@ def attach_patch(trainer: Any, micro_batch_tokens: int | None, even_if_unsupport
 
 
 def _dpo_loss_with_ties(trainer: DPOTrainer, model: torch.nn.Module, *args: object, **kwargs: object) -> object:
-    """A policy that still is its reference wins no pair, though their scores may come from kernels that round apart."""
+    """Compute TRL's DPO loss, and log an accuracy of 0 where the rewards are only rounding error between kernels."""
     loss = type(trainer)._compute_loss(trainer, model, *args, **kwargs)
     logged = trainer._metrics["train" if model.training else "eval"]
     rounding = _ROUNDING * trainer.beta * abs(logged["logps/chosen"][-1] + logged["logps/rejected"][-1])
@@ -131,7 +136,8 @@ def _dpo_loss_with_ties(trainer: DPOTrainer, model: torch.nn.Module, *args: obje
 
 
 def weights_as_grad_output(log_probs: Tensor, weights: Tensor) -> Tensor:
-    return weights / 1024  # any factor would do; a power of two rounds nothing
+    """Return the gradient of a weighted sum of `log_probs`, up to a constant factor."""
+    return weights / 1024  # any factor would do, and a power of two adds no rounding error
 
 
 def _dft_grad_output(log_probs: Tensor, weights: Tensor) -> Tensor:
@@ -139,6 +145,7 @@ def _dft_grad_output(log_probs: Tensor, weights: Tensor) -> Tensor:
 
 
 def _fallback_reason(trainer: Any) -> str | None:
+    """Return the first feature of this trainer that the patch does not support, if there is one."""
     args, model = trainer.args, trainer.model
     adapters = model.peft_config.values() if isinstance(model, PeftModel) else []
     reasons = {
@@ -151,28 +158,28 @@ def _fallback_reason(trainer: Any) -> str | None:
         "reentrant checkpointing": args.activation_checkpointing
         and (args.activation_checkpointing_kwargs or {}).get("use_reentrant"),
         "adapters other than plain LoRA": not all(
-            isinstance(own, LoraConfig) and not own.alora_invocation_tokens and not own.target_parameters
-            for own in adapters
+            isinstance(adapter, LoraConfig) and not adapter.alora_invocation_tokens and not adapter.target_parameters
+            for adapter in adapters
         ),
         "an adapter on the head": isinstance(model.get_output_embeddings(), BaseTunerLayer),
         # They would run once for each micro-batch, and again for the sum.
         "hooks on gradients": any(parameter._backward_hooks for parameter in model.parameters()),
     }
-    models = [own for own in (model, getattr(trainer, "ref_model", None)) if own is not None]
-    return next((reason for reason, holds in reasons.items() if holds), None) or next(
-        filter(None, map(unsupported, models)), None
-    )
+    if reason := next((reason for reason, applies in reasons.items() if applies), None):
+        return reason
+    models = [module for module in (model, getattr(trainer, "ref_model", None)) if module is not None]
+    return next(filter(None, map(unsupported, models)), None)
 
 
 def overrides_orpo(trainer: object) -> bool:
-    """Whether the user has replaced a method that `fused_concatenated_forward` would pass over."""
+    """Return whether the user has overridden a method that `fused_concatenated_forward` would bypass."""
     names = ("concatenated_forward", "get_batch_logps")
     methods = ((getattr(trainer, name), getattr(ORPOTrainer, name)) for name in names)
-    return any(getattr(method, "__func__", method) is not trls for method, trls in methods)
+    return any(getattr(method, "__func__", method) is not original for method, original in methods)
 
 
 def fused_concatenated_forward(trainer: ORPOTrainer, model: torch.nn.Module, batch: dict) -> tuple[Tensor, ...]:
-    """ORPO's `concatenated_forward` through the seam. In place of logits, which ORPO only averages, it gives means."""
+    """Run ORPO's `concatenated_forward` on the fused head. Mean logits replace the logits, which ORPO only averages."""
     answer_only = getattr(trainer.args, "completion_only_loss", False)  # TRL's own config has no such setting
     joined = trainer.concatenated_inputs(batch, padding_value=trainer.padding_value, device=trainer.accelerator.device)
     ids, mask, labels = (joined[f"concatenated_{name}"] for name in ("input_ids", "attention_mask", "labels"))
@@ -184,14 +191,15 @@ def fused_concatenated_forward(trainer: ORPOTrainer, model: torch.nn.Module, bat
         nll, means = -means[:pairs].mean(), means.clamp(max=-1e-6)  # a memorised answer has infinite odds
     else:
         nll = -output.log_probs[:pairs].sum() / output.label_mask[:pairs].sum()
-    logits = (own[where] for own, where in zip(output.mean_logits.chunk(2), output.label_mask.chunk(2), strict=True))
+    sides = zip(output.mean_logits.chunk(2), output.label_mask.chunk(2), strict=True)
+    logits = (mean_logits[label_mask] for mean_logits, label_mask in sides)
     return *means.chunk(2), *logits, nll, output.aux_loss
 
 
 class SproutTrainer(MicroBatchTrainer):
     """The base of the five trainers. What each does beyond TRL's is decided by `self.settings`."""
 
-    has_run = False  # a `Run` writes the card and restores the random state
+    has_run = False  # set by a `Run`, which writes the model card itself
 
     def __init__(self, *positional: object, replay_dataset: Dataset | None = None, **keywords: object) -> None:
         parent: ParentArguments = inspect.signature(super().__init__).bind(*positional, **keywords).arguments
@@ -214,7 +222,7 @@ class SproutTrainer(MicroBatchTrainer):
             self.replay_dataset = self.tokenizing(self.args, self.processing_class)(replay_dataset, plain_text=True)
 
     def _build_for_recipe(self, args: RecipeConfig, parent: ParentArguments) -> None:
-        """Check a recipe's settings against its data, and put its schedule of validating and saving in place."""
+        """Build the trainer from a recipe's config, check that against the data, and install the `Schedule`."""
         model = parent["model"]
         self._config = load_config(model, args.trust_remote_code) if isinstance(model, str) else model.config
         self._context = context_of(self._config)
@@ -229,7 +237,7 @@ class SproutTrainer(MicroBatchTrainer):
             self.build(args, parent)
         except SproutError:
             raise
-        except (ValueError, ImportError, NotImplementedError) as error:  # how the libraries refuse settings
+        except (ValueError, ImportError, NotImplementedError) as error:  # the libraries raise these for bad settings
             raise SproutError(first_line(error)) from error
         # Without its own seed, the order of the rows would follow the last call of `torch.manual_seed`.
         self.accelerator.dataloader_config.data_seed = data_seed(args)
@@ -244,7 +252,7 @@ class SproutTrainer(MicroBatchTrainer):
             raise SproutError("--dataloader_drop_last leaves no batch: the data has fewer rows than one")
 
     def build(self, args: RecipeConfig, parent: ParentArguments) -> None:
-        """Call the constructor of TRL's trainer. A method overrides this to work out its `parent` arguments first."""
+        """Call the constructor of TRL's trainer. Subclasses override this to adjust the `parent` arguments first."""
         super().__init__(**parent)
 
     def tokenizing(self, args: TrainingArguments, tokenizer: PreTrainedTokenizerBase | ProcessorMixin) -> Tokenizing:
@@ -253,12 +261,12 @@ class SproutTrainer(MicroBatchTrainer):
         return Tokenizing(args, tokenizer, self._config)
 
     def tokenizes(self, dataset: object) -> bool:
-        """Whether the package turns these rows into tokens. A stream, and rows that have tokens, are left to TRL."""
+        """Return whether the package tokenizes this dataset. Streams and tokenized datasets are left to TRL."""
         has_text = isinstance(dataset, Dataset) and "input_ids" not in dataset.column_names
         return has_text and self.settings.dataset_preparation == "sprout"
 
     def planned_steps(self) -> tuple[int, int]:
-        """In an epoch, and in all."""
+        """Return the number of steps in an epoch and in the whole run."""
         _, per_epoch, *_, total = self.set_initial_training_values(self.args, self.get_train_dataloader())
         return per_epoch, total
 
@@ -270,14 +278,14 @@ class SproutTrainer(MicroBatchTrainer):
         return super().create_optimizer(model)
 
     def try_the_optimizer(self) -> None:
-        """Refuse its settings now, and not after the run's folder is written."""
+        """Build a trial optimizer and scheduler, so that bad settings fail before the run's folder is written."""
         args, weight = self.args, torch.nn.Parameter(torch.zeros(2, 2))
         name = getattr(args.optim, "value", args.optim)
         with as_sprout_error(f"cannot set up --optim {name} with its schedule"):
             if self.optimizer is None and self.optimizer_cls_and_kwargs is None and name != "muon":
-                plain = copy.copy(args)
-                plain.optim = OptimizerNames(name.removesuffix("_layerwise"))  # those would put hooks on the model
-                cls, options = self.get_optimizer_cls_and_kwargs(plain, without_peft(self.model))
+                trial_args = copy.copy(args)
+                trial_args.optim = OptimizerNames(name.removesuffix("_layerwise"))  # layerwise ones hook the model
+                cls, options = self.get_optimizer_cls_and_kwargs(trial_args, without_peft(self.model))
                 if not options.keys() & {"params", "model"}:
                     cls([weight], **options)
             if self.lr_scheduler is None:
@@ -289,7 +297,10 @@ class SproutTrainer(MicroBatchTrainer):
             super().create_model_card(*args, **kwargs)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        """A run in a thread leaves the application's random state alone. Its steps seed themselves."""
+        """Restore the RNG state, except for a run in a background thread, which must leave the application's alone.
+
+        Such a run still resumes exactly, because each step seeds itself.
+        """
         if not self.has_run or threading.current_thread() is threading.main_thread():
             super()._load_rng_state(checkpoint)
 
@@ -303,7 +314,10 @@ def _trainable_weights(model: object) -> dict[torch.nn.Parameter, torch.Tensor]:
 
 
 def _keep_in_float32(weights: dict[torch.nn.Parameter, torch.Tensor]) -> None:
-    """In 16 bits, most steps are too small to move a weight. TRL would also downcast an adapter on a quantized base."""
+    """Put the trained parameters in float32, from the `weights` that they had before TRL's constructor ran.
+
+    In 16 bits, most steps are too small to move a weight. TRL would also downcast an adapter on a quantized base.
+    """
     trained = {parameter: data for parameter, data in weights.items() if parameter.requires_grad}
     if any(data.dtype != torch.float32 for data in trained.values()):
         logger.warning("Note: the trained weights are kept in float32; --master_weights false leaves them in --dtype.")

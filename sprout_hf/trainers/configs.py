@@ -1,4 +1,4 @@
-"""The recipes' configs: all of TRL's settings, with defaults for a small model, and when they log and save."""
+"""The base of the recipes' configs, with defaults for a small model, and the schedule of logging and saving."""
 
 import logging
 import math
@@ -25,7 +25,7 @@ from sprout_hf.storage import Json, new_folder_name
 
 logger = logging.getLogger(__name__)
 
-# The settings that shape a run's result. A run records those that its method has, and a resume must share them.
+# The settings that affect a run's result. A run records those that its method has, and a resume must match them.
 _RESULT_SETTINGS = """
     num_train_epochs max_steps learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps optim optim_args
     weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm bf16 fp16 seed data_seed dataloader_drop_last
@@ -59,13 +59,13 @@ Metrics = dict[str, float]
 
 
 class TrainerSettings:
-    """What the package's trainers can be told beyond TRL's config. With the values here, they do just what TRL's do."""
+    """The settings that the package's trainers add to TRL's config. With these values, they behave as TRL's do."""
 
     dataset_preparation: str = "trl"
     micro_batch_tokens: int | None = None
     master_weights: bool = False
-    splits_updates: ClassVar[bool] = False  # cut each update into micro-batches by tokens, whatever its batches are
-    resumes_exactly: ClassVar[bool] = False  # seed and log each step by itself, so that a resume changes nothing
+    splits_updates: ClassVar[bool] = False  # split each update into micro-batches by token count, across its batches
+    resumes_exactly: ClassVar[bool] = False  # seed and log each step separately, so that a resume changes nothing
 
 
 @dataclass
@@ -78,9 +78,9 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
     method: ClassVar[str]
     purpose: ClassVar[Purpose]
     inapplicable: ClassVar[tuple[str, ...]] = ()  # inherited settings that the recipe refuses
-    positive: ClassVar[tuple[str, ...]] = ("beta",)
+    positive: ClassVar[tuple[str, ...]] = ("beta",)  # the method's settings that must be above 0
 
-    if TYPE_CHECKING:  # each method's config has these from TRL's
+    if TYPE_CHECKING:  # each method's config inherits these from TRL
         trust_remote_code: bool = False
         model_init_kwargs: dict | str | None = None
 
@@ -138,7 +138,7 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
         self._validate()
         self.began = datetime.now().isoformat(timespec="seconds")  # a chat template may print the date
         self.recorded: Json = {}  # the settings of the paused run that this one continues
-        self.base_eos_token_id: int | None = None  # trained after each answer, where `load_policy` sees a need
+        self.base_eos_token_id: int | None = None  # `load_policy` sets it if an adapter must learn its base's EOS
         self.hub_private_repo = self.hub_private_repo is not False  # to the Hub, None means public
         self.license = "-".join(self.license.lower().split())  # the Hub's spelling
         self.output_dir = str(Path(self.output_dir or self._new_output_dir()).expanduser())
@@ -158,12 +158,12 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
         if self.save_on_eval is None:
             self.save_on_eval = self.save_strategy is None
         if self.save_strategy is None:
-            # Transformers loads the best model only where it saves on the schedule of validation.
+            # Transformers loads the best model only if it saves on the same schedule as it validates.
             self.save_strategy = self.eval_strategy if self.load_best_model_at_end else "steps"
             if self.load_best_model_at_end and self.save_steps == TrainingArguments.save_steps:
                 self.save_steps = self.eval_steps
         muon = self.optim == "muon"
-        self.optim = "adamw_torch" if muon else self.optim
+        self.optim = "adamw_torch" if muon else self.optim  # Transformers would refuse the name "muon"
         super().__post_init__()
         self.optim = "muon" if muon else self.optim
         installed = get_available_reporting_integrations() if self.report_to else []
@@ -220,7 +220,7 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
         if self.use_cpu and self.device_name not in (None, "cpu"):
             raise SproutError(f"--use_cpu contradicts --device {self.device_name}")
         device = "cpu" if self.use_cpu else (self.device_name or best_device()).removesuffix(":0")
-        self.use_cpu = device == "cpu"  # also what joins CPU ranks into one job
+        self.use_cpu = device == "cpu"  # this also makes Transformers join CPU ranks into one job
         if self.fp16 and self.use_cpu:
             raise SproutError("--fp16 needs a GPU")
         if self.bf16 is None:
@@ -236,11 +236,11 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
 
     @property
     def n_gpu(self) -> int:
-        """With more, `Trainer` would use `DataParallel`, which TRL's head cannot run under."""
+        """Return at most 1, or `Trainer` would use `DataParallel`, under which TRL's fused head cannot run."""
         return min(super().n_gpu, 1)
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
-        """A warm-up starts at a rate of 0, so a run of one step can have none."""
+        """Return 0 for a run of one step, since a warm-up starts at a learning rate of 0."""
         return super().get_warmup_steps(num_training_steps) if num_training_steps > 1 else 0
 
     @property
@@ -249,7 +249,7 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
 
     @property
     def token_weigher(self) -> TokenWeigher | None:
-        """SFT and DPO may weigh the tokens of a story."""
+        """Return the function that weights a story's tokens. Only SFT and DPO can have one."""
         return None
 
     @property
@@ -262,11 +262,11 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
 
     @property
     def keeps_batches(self) -> bool:
-        """Whether the loss depends on which rows share a batch, so that batches cannot be cut by tokens."""
+        """Return whether the loss depends on which rows share a batch, so that batches must stay whole."""
         return self.average_over == "batch" or bool(self.neftune_noise_alpha)
 
     def result_settings(self) -> Json:
-        """What a resumed run must share with its start."""
+        """Return the settings that a resumed run must share with the original run."""
         names = [field.name for field in fields(self) if field.name in _RESULT_SETTINGS]
         names += ["per_device_train_batch_size"] if self.keeps_batches else []
         values = {name: getattr(self, name) for name in names if name not in self.inapplicable}
@@ -280,12 +280,15 @@ def require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
 
 
 def ends_epoch(state: TrainerState) -> bool:
-    """The run's last step ends its last epoch, whole or not."""
+    """Return whether this step ends an epoch. The run's last step does, even if its epoch is incomplete."""
     return float(state.epoch).is_integer() or state.global_step >= state.max_steps
 
 
 class Schedule(DefaultFlowCallback):
-    """`Trainer` also calls `on_epoch_end` when a run pauses. So an epoch's end is seen to at its last step instead."""
+    """Decides when a recipe logs, validates and saves, and collects the metrics of each step for the log.
+
+    `Trainer` also calls `on_epoch_end` when a run pauses, so the end of an epoch is handled at its last step instead.
+    """
 
     def __init__(self, args: RecipeConfig) -> None:
         self.args = args
@@ -306,7 +309,7 @@ class Schedule(DefaultFlowCallback):
                 control.should_evaluate |= args.eval_delay <= state.epoch
             elif args.eval_strategy == "steps" and args.eval_on_epoch_end:
                 control.should_evaluate |= args.eval_delay <= state.global_step
-        control.should_save |= bool(args.save_on_eval) and control.should_evaluate  # the best step has a checkpoint
+        control.should_save |= bool(args.save_on_eval) and control.should_evaluate  # so the best step is saved
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
@@ -314,15 +317,16 @@ class Schedule(DefaultFlowCallback):
         pass
 
     def take_line(self, history: list[Metrics]) -> Metrics:
-        """The steps since the last line, as one."""
+        """Merge the unlogged steps into one line of the log, and clear them."""
         values = defaultdict(list)
-        for name, value in (item for step in self.unlogged_steps for item in step.items()):
-            values[name].append(value)
+        for step in self.unlogged_steps:
+            for name, value in step.items():
+                values[name].append(value)
         tokens, seconds, num_tokens = values.pop("tokens"), values.pop("seconds"), values.pop("num_tokens", [])
-        line = {name: fmean(own) for name, own in values.items()}
+        line = {name: fmean(series) for name, series in values.items()}
         line |= {"tokens": float(sum(tokens)), "tokens_per_second": sum(tokens) / sum(seconds)}
-        # TRL's running count, unless the run began without one.
-        before = next((own.get("num_tokens") for own in reversed(history) if "loss" in own), 0)
+        # Continue TRL's running count of tokens, unless the run's earlier lines lack it.
+        before = next((entry.get("num_tokens") for entry in reversed(history) if "loss" in entry), 0)
         if before is not None and len(num_tokens) == len(tokens):
             line["num_tokens"] = before + sum(num_tokens)
         self.unlogged_steps.clear()

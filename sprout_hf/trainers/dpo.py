@@ -1,4 +1,4 @@
-"""Direct preference optimization, and the precomputed reference that it shares with KTO."""
+"""Direct preference optimization, and the precomputed reference log-probabilities that it shares with KTO."""
 
 import copy
 from collections.abc import Callable
@@ -31,7 +31,11 @@ if TYPE_CHECKING:
 
 
 class ReferenceModelTrainer(SproutTrainer):
-    """In a recipe the reference waits for `train`, so that a run is checked, and can be stopped, before that work."""
+    """The base of the DPO and KTO trainers, which compare the policy with a reference model.
+
+    A recipe precomputes the reference log-probabilities in `train`, not in the constructor, so that a run is checked,
+    and can be stopped, before that work.
+    """
 
     reference_columns: ClassVar[tuple[str, str]]
 
@@ -45,23 +49,21 @@ class ReferenceModelTrainer(SproutTrainer):
         model, rows = parent["model"], parent.get("train_dataset")
         if args.precompute_ref_log_probs is None:
             args.precompute_ref_log_probs = isinstance(rows, Dataset) and not args.sync_ref_model
-        needs_copy = isinstance(model, PreTrainedModel) and not (
-            args.precompute_ref_log_probs or parent.get("peft_config")
-        )
-        if needs_copy and parent.get("ref_model") is None:
+        needs_copy = not (args.precompute_ref_log_probs or parent.get("peft_config"))
+        if needs_copy and isinstance(model, PreTrainedModel) and parent.get("ref_model") is None:
             # TRL would load the model again by its name, which is the base's if an adapter was merged into it.
             parent["ref_model"] = copy.deepcopy(model)
-        args.remove_unused_columns &= not self.tokenizes(rows)  # the token weights are a column
+        args.remove_unused_columns &= not self.tokenizes(rows)  # keep the column of token weights
         super().build(args, parent)
         if self._defers_reference() and isinstance(self.model, PeftModel) and "ref" in self.model.peft_config:
-            self.model.delete_adapter("ref")  # TRL's frozen copy: the starting weights will do
+            self.model.delete_adapter("ref")  # TRL's frozen copy is not needed, as the starting weights are scored
 
     def model_inputs(self, batch: Batch) -> Batch:
         labels = batch["input_ids"].masked_fill(batch["completion_mask"] == 0, IGNORE)
         return {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"], "labels": labels}
 
     def reference_batch_size(self, split: str) -> int:
-        """Validation's own batches, so that its first rewards are exactly zero."""
+        """Return the batch size of validation, so that the first validation's rewards are exactly zero."""
         return self.args.per_device_eval_batch_size
 
     def _defers_reference(self) -> bool:
@@ -81,11 +83,12 @@ class ReferenceModelTrainer(SproutTrainer):
         return super().evaluate(*args, **kwargs)
 
     def compute_reference(self) -> None:
+        """Add the reference log-probabilities to each dataset that lacks them, if the constructor deferred that."""
         if not self._defers_reference():
             return
         self.train_dataset = self._with_reference(self.train_dataset, "train")
         if isinstance(self.eval_dataset, dict):
-            self.eval_dataset = {name: self._with_reference(own, name) for name, own in self.eval_dataset.items()}
+            self.eval_dataset = {name: self._with_reference(rows, name) for name, rows in self.eval_dataset.items()}
         elif self.eval_dataset is not None:
             self.eval_dataset = self._with_reference(self.eval_dataset, "eval")
 
@@ -107,10 +110,11 @@ class ReferenceModelTrainer(SproutTrainer):
         ):
             for first in range(args.process_index * size, len(dataset), args.world_size * size):
                 rows: list[Row] = [dataset[i] | {"index": i} for i in range(first, min(first + size, len(dataset)))]
-                for own in self.cut([rows]):
-                    scores = self.compute_ref_log_probs(model, self._prepare_inputs(self.data_collator(own)))
-                    found = torch.stack([values for values in scores if values is not None], 1)
-                    table[[row["index"] for row in own], : found.shape[1]] = found
+                for micro_batch in self.cut([rows]):
+                    inputs = self._prepare_inputs(self.data_collator(micro_batch))
+                    scores = self.compute_ref_log_probs(model, inputs)
+                    log_probs = torch.stack([values for values in scores if values is not None], 1)
+                    table[[row["index"] for row in micro_batch], : log_probs.shape[1]] = log_probs
                 bar.update(min(args.world_size * size, len(dataset) - bar.n))
         for column, values in zip(self.reference_columns, self.accelerator.reduce(table, "sum").T, strict=True):
             dataset = dataset.add_column(column, values.cpu().numpy())
@@ -137,8 +141,8 @@ class DPOArguments(WeightOptions, RecipeConfig, DPOConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.token_weigher and ("sft" not in self.loss_type or self.use_weighting):
-            cure = "drop --use_weighting" if self.use_weighting else "add sft to --loss_type"
-            raise SproutError(f"the token weights apply to the chosen answer's likelihood; {cure}")
+            fix = "drop --use_weighting" if self.use_weighting else "add sft to --loss_type"
+            raise SproutError(f"the token weights apply to the chosen answer's likelihood; {fix}")
 
     @property
     def keeps_batches(self) -> bool:
@@ -147,11 +151,11 @@ class DPOArguments(WeightOptions, RecipeConfig, DPOConfig):
 
 
 class SproutDPOTrainer(ReferenceModelTrainer, DPOTrainer):
-    """TRL's `DPOTrainer`, faster, with the same losses.
+    """TRL's `DPOTrainer`, with the same losses and a faster forward and backward pass.
 
     Args:
-        *args, **kwargs: Those of `trl.DPOTrainer`. With `DPOArguments` as `args`, it is the recipe's trainer.
-        replay_dataset: Plain text to mix into every update, under that config.
+        *args, **kwargs: The arguments of `trl.DPOTrainer`. Pass `DPOArguments` as `args` to train as the recipe does.
+        replay_dataset: Plain text to mix into every update. It needs `DPOArguments`.
 
     Example:
         >>> trainer = SproutDPOTrainer("sprout-nano", args=DPOConfig("runs/out"), train_dataset=rows)
@@ -182,7 +186,7 @@ class SproutDPOTrainer(ReferenceModelTrainer, DPOTrainer):
 
     def loss_terms(self, loss: Tensor, output: FusedCausalLMOutput, micro_batch: MicroBatch) -> Terms:
         chosen, rejected = output["log_probs"].chunk(2)
-        # The rewards' accuracy has no meaning at step 0, where all are zero. This one has.
+        # Unlike rewards/accuracies, this metric is meaningful at step 0, where all rewards are zero.
         likelier = (chosen.sum(1) > rejected.sum(1)).float().mean().item()
         self._metrics["train" if self.model.training else "eval"]["logps/accuracies"].append(likelier)
         weight = sum(weight for name, weight in zip(self.loss_types, self.loss_weights, strict=True) if name == "sft")

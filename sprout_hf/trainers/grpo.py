@@ -26,11 +26,11 @@ from sprout_hf.storage import Json, public_name
 from sprout_hf.trainers.base import ParentArguments, SproutTrainer, data_seed, weights_as_grad_output
 from sprout_hf.trainers.configs import Metrics, RecipeConfig, require_choice
 from sprout_hf.trainers.rollouts import (
-    EpochSeeded,
+    EpochSeededSampler,
     Generation,
     Group,
     GRPOTrainer,
-    means_of,
+    mean_metrics,
     recipe_rewards,
     roll_out,
     sampler_fallback_reason,
@@ -63,7 +63,7 @@ class GRPOArguments(RewardOptions, RecipeConfig, GRPOConfig):
     per_device_train_batch_size: int = option(16, "Completions in each update, for each process and accumulation step.")
     max_completion_length: int | None = option(512, "The most tokens in a completion.")
     num_generations_eval: int | None = option(4, "Completions for each held-out prompt.")
-    max_length: int | None = option(None, "Drop the prompts that leave no room under this. By default the context + 1.")
+    max_length: int | None = option(None, "Drop prompts too long for an answer to fit. By default the context + 1.")
     remove_unused_columns: bool = option(False, "Keep every column but the prompt from the rewards.")
     reward_model_name_or_path: str | None = option(None, "A reward model, which comes before any other reward.")
 
@@ -82,7 +82,7 @@ class GRPOArguments(RewardOptions, RecipeConfig, GRPOConfig):
         return True
 
     def __getstate__(self) -> dict[str, object]:
-        """`Trainer` pickles its arguments, and a reward from Python may be a local function."""
+        """Replace the rewards with their names, since `Trainer` pickles its config and they may be local functions."""
         by_name = {"reward": self.reward_settings(), "reward_funcs": None}
         return vars(self) | by_name | {"_initial": self._initial | by_name}
 
@@ -90,17 +90,17 @@ class GRPOArguments(RewardOptions, RecipeConfig, GRPOConfig):
         return super().to_dict() | {"reward": self.reward_settings(), "reward_funcs": None}
 
     def result_settings(self) -> Json:
-        """A reward is known by its name, so that one which failed can be mended before a resume."""
+        """Identify each reward by its name alone, so that a failing one can be fixed before a resume."""
         model = [public_name(self.reward_model_name_or_path)] if self.reward_model_name_or_path else []
         return {"reward": model + self.reward_settings() or None} | super().result_settings()
 
 
 class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
-    """TRL's `GRPOTrainer`, faster, with the same losses.
+    """TRL's `GRPOTrainer`, with the same losses and a faster forward and backward pass.
 
     Args:
-        *args, **kwargs: Those of `trl.GRPOTrainer`. With `GRPOArguments` as `args`, it is the recipe's trainer.
-            Those arguments may name the rewards, in place of `reward_funcs`.
+        *args, **kwargs: The arguments of `trl.GRPOTrainer`. Pass `GRPOArguments` as `args` to train as the recipe does.
+            `GRPOArguments` may name the rewards, in place of `reward_funcs`.
 
     Example:
         >>> trainer = SproutGRPOTrainer("sprout-nano", reward, args=GRPOConfig("runs/out"), train_dataset=rows)
@@ -114,17 +114,13 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
     _buffered_inputs: list[dict[str, Tensor]] | None  # type: ignore[assignment]
 
     def __init__(self, *positional: object, **keywords: object) -> None:
-        self._rows: list[Row] = []
-        self._unfinished: list[tuple[Metrics, bool, float, int]] = []  # the batches of this step so far
+        self._rows: list[Row] = []  # the dataset rows of the current batch
+        self._step_batches: list[tuple[Metrics, bool, float, int]] = []  # (metrics, sampled, loss, tokens)
         self.generation = Generation()
-        self.groups: list[Group] = []  # of the latest step, if it sampled any
+        self.groups: list[Group] = []  # the groups that the latest step sampled, if any
         super().__init__(*positional, **keywords)
-        if (
-            self.rollout_func
-            or self.use_vllm
-            or self.use_transformers_continuous_batching
-            or self.patch.fallback_reason
-        ):
+        has_other_sampler = self.rollout_func or self.use_vllm or self.use_transformers_continuous_batching
+        if has_other_sampler or self.patch.fallback_reason:
             return
         if reason := "a processor" if self._is_vlm else sampler_fallback_reason(self):
             logger.warning("The sampler does not cover %s, so TRL's own code writes the completions.", reason)
@@ -144,21 +140,19 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
             self.ref_model.load_state_dict(self.model.state_dict())
 
     def _tokenize_prompts(self, prompts: list) -> tuple[list[list[int]], list | None, dict]:
-        """The package's rows are rendered as in the other recipes, each with its own tools and documents."""
+        """Render the package's rows as the other recipes do, each with its own `tools` and `documents`."""
         if not (self._rows and EXAMPLE in self._rows[0]) or self.tools:
-            found = super()._tokenize_prompts(prompts)
+            prompt_ids, images, multimodal_fields = super()._tokenize_prompts(prompts)
         else:
-            row_tokenizer, found = (
-                self.tokenizing(self.args, self.processing_class).row_tokenizer,
-                (list[list[int]](), None, {}),
-            )
+            row_tokenizer = self.tokenizing(self.args, self.processing_class).row_tokenizer
+            prompt_ids, images, multimodal_fields = [], None, {}
             for prompt, row in zip(prompts, self._rows, strict=True):
                 settings = self.chat_template_kwargs | (row.get("chat_template_kwargs") or {})
-                found[0].append(row_tokenizer.prompt(prompt, row | {"chat_template_kwargs": settings}))
+                prompt_ids.append(row_tokenizer.prompt(prompt, row | {"chat_template_kwargs": settings}))
         if self.settings.resumes_exactly and not self.use_vllm:  # TRL's `generate` would run past the context
-            room = self._context - max(map(len, found[0]))
-            self.generation_config.max_new_tokens = min(self.max_completion_length or room, room)
-        return found
+            remaining = self._context - max(map(len, prompt_ids))
+            self.generation_config.max_new_tokens = min(self.max_completion_length or remaining, remaining)
+        return prompt_ids, images, multimodal_fields
 
     def compute_loss(
         self,
@@ -167,46 +161,54 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
         return_outputs: bool = False,
         num_items_in_batch: Tensor | int | None = None,
     ) -> Tensor:
-        """On fresh completions, the slope in each log-probability is its advantage, so no activations need to wait."""
+        """Compute TRL's loss, and tell the patch its gradient in advance where that is known.
+
+        On fresh completions, the gradient in each log-probability is proportional to its advantage. Each micro-batch
+        can then run its backward pass at once and free its activations.
+        """
         self._trained_tokens = int(inputs["prompt_mask"].sum() + inputs["completion_mask"].sum())
-        changed = self.beta or self.top_entropy_quantile < 1 or self.off_policy_mask_threshold is not None
-        changed = changed or self.use_vllm or self.args.fp16 or self.args.delta or "old_per_token_logps" in inputs
-        if changed or "tool_mask" in inputs or type(self)._compute_loss is not GRPOTrainer._compute_loss:
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        if type(self).compute_loss is not SproutGRPOTrainer.compute_loss or inputs["advantages"].ndim != 1:
+        masks_tokens = self.top_entropy_quantile < 1 or self.off_policy_mask_threshold is not None
+        off_policy = self.use_vllm or "old_per_token_logps" in inputs
+        other_settings = self.beta or self.args.fp16 or self.args.delta
+        other_inputs = "tool_mask" in inputs or inputs["advantages"].ndim != 1
+        overridden = (
+            type(self)._compute_loss is not GRPOTrainer._compute_loss
+            or type(self).compute_loss is not SproutGRPOTrainer.compute_loss
+        )
+        if masks_tokens or off_policy or other_settings or other_inputs or overridden:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         lengths = inputs["completion_mask"].sum(1)
         weights = inputs["advantages"] / (lengths.clamp(min=1) if self.loss_type in ("grpo", "sapo") else 1)
         with self.patch.expecting(weights.repeat_interleave(lengths), weights_as_grad_output):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
-    # A recipe's log and exact resume
+    # The methods below give a recipe its log and its exact resume.
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Tensor | int | None = None) -> Tensor:
         if not self.settings.resumes_exactly:
             return super().training_step(model, inputs, num_items_in_batch)
-        if not self._unfinished:
+        if not self._step_batches:
             self.seed_step()
             self.groups = []
         self._rows = inputs
         loss = super().training_step(model, inputs, num_items_in_batch)
         if sampled := "reward" in (metrics := self.take_metrics()):
             self.groups += Group.all_in(self._logs, self.reward_weights.tolist(), self.num_generations)
-        self._unfinished.append((metrics, sampled, loss.item(), self._trained_tokens))
+        self._step_batches.append((metrics, sampled, loss.item(), self._trained_tokens))
         if self.accelerator.sync_gradients:
             self.schedule.step = self._finish_step()
         return loss
 
     def _finish_step(self) -> Metrics:
-        noted, sampled, losses, tokens = zip(*self._unfinished, strict=True)
-        self._unfinished = []
-        # Completions that serve several steps give each of them their rewards.
-        metrics = means_of(noted) if any(sampled) else self.generation.metrics | means_of(noted)
+        """Merge the metrics of this step's batches, and record the `Generation` that a checkpoint would save."""
+        batch_metrics, sampled, losses, tokens = zip(*self._step_batches, strict=True)
+        self._step_batches = []
+        # A step that reuses earlier completions logs their rewards again.
+        metrics = mean_metrics(batch_metrics) if any(sampled) else self.generation.metrics | mean_metrics(batch_metrics)
         self.generation = Generation(self._step, self._buffered_inputs, metrics)
-        sums = self.accelerator.reduce(
-            torch.tensor([sum(losses), sum(tokens)], device=self.args.device), "sum"
-        ).tolist()
-        return metrics | {"loss": sums[0] / self.args.world_size, "tokens": sums[1], "num_tokens": sums[1]}
+        sums = torch.tensor([sum(losses), sum(tokens)], device=self.args.device)
+        loss, num_tokens = self.accelerator.reduce(sums, "sum").tolist()
+        return metrics | {"loss": loss / self.args.world_size, "tokens": num_tokens, "num_tokens": num_tokens}
 
     def take_metrics(self) -> Metrics:
         return {name: value for name, value in super().take_metrics().items() if name != "step_time"}
@@ -214,36 +216,33 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        """Every validation has the same seeds, so that a change in its reward is the model's."""
+        """Sample with the same seeds in every validation, so that a change in the reward comes from the model."""
         if not self.settings.resumes_exactly:
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-        means = self._validation[0]
+        means = self._eval_means
         seed = self.args.seed + means.micro_batches * self.args.world_size + self.args.process_index
         self._rows = inputs
         with fork_torch_rng(seed):
             result = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-        metrics = means_of([self.take_metrics()])  # each is its own unit, since a batch may lack a reward
+        metrics = mean_metrics([self.take_metrics()])  # each is its own unit, since a batch may lack a reward
         means.add(dict.fromkeys(metrics, len(inputs)), {(name, name): value for name, value in metrics.items()})
         return result
 
     def _get_train_sampler(self, dataset: Dataset | None = None) -> Sampler:
         sampler = cast(RepeatSampler, super()._get_train_sampler(dataset))
-        return (
-            EpochSeeded(sampler, lambda: data_seed(self.args) + int(self.state.epoch or 0))
-            if self.settings.resumes_exactly
-            else sampler
-        )
+        if not self.settings.resumes_exactly:
+            return sampler
+        return EpochSeededSampler(sampler, lambda: data_seed(self.args) + int(self.state.epoch or 0))
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         super()._save_checkpoint(model, trial)
-        if (
-            self.settings.resumes_exactly and not self.args.push_to_hub
-        ):  # outside a `Run`, `Trainer` would upload these prompts
+        # With `push_to_hub` outside a `Run`, `Trainer` would upload the prompts in this file.
+        if self.settings.resumes_exactly and not self.args.push_to_hub:
             self.generation.save(self.args.folder / f"checkpoint-{self.state.global_step}", self.args.process_index)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         if self.settings.resumes_exactly and isinstance(resume_from_checkpoint, str):
             self.generation = Generation.load(Path(resume_from_checkpoint), self.args.process_index, self.args.device)
             self._step, self._buffered_inputs = self.generation.micro_steps, self.generation.batches
-        self._unfinished = []
+        self._step_batches = []
         return super().train(resume_from_checkpoint, *args, **kwargs)

@@ -20,7 +20,7 @@ from sprout_hf.trainers.updates import Batch, Counts
 
 logger = logging.getLogger(__name__)
 
-_BALANCE = (1, 4 / 3)  # of the desirable rows' total weight to the others', as KTO's paper advises
+_BALANCE = (1, 4 / 3)  # the KTO paper's range for the total weight of desirable rows over undesirable ones
 
 
 @dataclass
@@ -50,15 +50,15 @@ class KTOArguments(RecipeConfig, KTOConfig):
 
     @property
     def keeps_batches(self) -> bool:
-        return True  # its baseline is a mean over the batch
+        return True  # the KL baseline is a mean over the batch
 
 
 class SproutKTOTrainer(ReferenceModelTrainer, KTOTrainer):
-    """TRL's `KTOTrainer`, faster, with the same losses.
+    """TRL's `KTOTrainer`, with the same losses and a faster forward and backward pass.
 
     Args:
-        *args, **kwargs: Those of `trl.KTOTrainer`. With `KTOArguments` as `args`, it is the recipe's trainer.
-        replay_dataset: Plain text to mix into every update, under that config.
+        *args, **kwargs: The arguments of `trl.KTOTrainer`. Pass `KTOArguments` as `args` to train as the recipe does.
+        replay_dataset: Plain text to mix into every update. It needs `KTOArguments`.
 
     Example:
         >>> trainer = SproutKTOTrainer("sprout-nano", args=KTOConfig("runs/out"), train_dataset=rows)
@@ -110,7 +110,7 @@ class SproutKTOTrainer(ReferenceModelTrainer, KTOTrainer):
         if not self.tokenizes(dataset):
             return super()._prepare_dataset(dataset, processing_class, args, dataset_name)
         tokens = self.tokenizing(args, processing_class)(dataset, weighted=dataset_name == "train")
-        # Validation too, or the neighbour would be the other side of the same pair.
+        # Shuffle the validation rows too, or a row's neighbour would be the other side of the same pair.
         tokens = tokens.shuffle(seed=data_seed(args))
         if not self.calculate_KL:
             return tokens
@@ -123,13 +123,14 @@ class SproutKTOTrainer(ReferenceModelTrainer, KTOTrainer):
         return super().count(batch, rows, weights) | sides
 
     def gather_locally(self, values: Tensor) -> Tensor:
-        """The baseline is a mean over the batches of all ranks."""
+        """Gather over the ranks after all, since the KL baseline is a mean over the batches of all ranks."""
         return type(self.accelerator).gather(self.accelerator, values.reshape(-1))
 
     def reference_batch_size(self, split: str) -> int:
-        """The very batches that will be trained: 8-bit matmuls pick their outliers by batch."""
+        """Score the training rows in their training batches, since 8-bit matmuls pick their outliers by batch."""
         return self.args.per_device_train_batch_size if split == "train" else super().reference_batch_size(split)
 
 
 def _neighbours(completions: list[list[int]]) -> dict[str, list[list[int]]]:
+    """Pair each row of a batch with the previous row's completion, from which KTO estimates the KL term."""
     return {"KL_completion_ids": completions[-1:] + completions[:-1]}

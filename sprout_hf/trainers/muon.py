@@ -29,17 +29,16 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class MuonWithAdamW(torch.optim.AdamW):
-    """Muon's steps are scaled to the size of AdamW's, so both take one learning rate and weight decay."""
+    """Muon with AdamW. Muon's steps are scaled to the size of AdamW's, so both share a learning rate and decay."""
 
     def __init__(self, model: CausalLM, args: TrainingArguments) -> None:
-        ends = {
-            id(p) for end in (model.get_input_embeddings(), model.get_output_embeddings()) for p in end.parameters()
-        }
-        ends |= {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+        outer_layers = model.get_input_embeddings(), model.get_output_embeddings()
+        embeddings = {id(p) for layer in outer_layers for p in layer.parameters()}
+        embeddings |= {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         groups: list[dict] = [
-            {"params": [p for p in trainable if p.ndim == 2 and id(p) not in ends], "muon": True},
-            {"params": [p for p in trainable if p.ndim > 2 or (p.ndim == 2 and id(p) in ends)]},
+            {"params": [p for p in trainable if p.ndim == 2 and id(p) not in embeddings], "muon": True},
+            {"params": [p for p in trainable if p.ndim > 2 or (p.ndim == 2 and id(p) in embeddings)]},
             {"params": [p for p in trainable if p.ndim < 2], "weight_decay": 0.0},
         ]
         betas = (args.adam_beta1, args.adam_beta2)
@@ -49,18 +48,16 @@ class MuonWithAdamW(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         group = self.param_groups[0]
-        by_format = defaultdict(list)
+        by_shape = defaultdict(list)
         for parameter in group["params"]:
             if parameter.grad is not None:
-                by_format[parameter.shape].append(parameter)
-        for shape, parameters in by_format.items():
-            updates = orthogonalise(
-                torch.stack([self._nesterov(parameter, parameter.grad) for parameter in parameters])
-            )
-            for parameter, update in zip(parameters, updates, strict=True):
+                by_shape[parameter.shape].append(parameter)
+        for shape, parameters in by_shape.items():
+            momenta = torch.stack([self._nesterov(parameter, parameter.grad) for parameter in parameters])
+            for parameter, update in zip(parameters, orthogonalise(momenta), strict=True):
                 parameter.mul_(1 - group["lr"] * group["weight_decay"])
                 parameter.add_(update, alpha=-group["lr"] * 0.2 * max(shape) ** 0.5)
-                parameter.grad = None  # so that AdamW passes over it
+                parameter.grad = None  # so that AdamW skips it
         super().step()
 
     def _nesterov(self, parameter: Tensor, gradient: Tensor) -> Tensor:

@@ -35,11 +35,11 @@ class ORPOArguments(RecipeConfig, ORPOConfig):
 
 
 class SproutORPOTrainer(SproutTrainer, ORPOTrainer):
-    """TRL's `ORPOTrainer`, faster, with the same losses.
+    """TRL's `ORPOTrainer`, with the same losses and a faster forward and backward pass.
 
     Args:
-        *args, **kwargs: Those of `trl.ORPOTrainer`. With `ORPOArguments` as `args`, it is the recipe's trainer.
-        replay_dataset: Plain text to mix into every update, under that config.
+        *args, **kwargs: The arguments of `trl.ORPOTrainer`. Pass `ORPOArguments` as `args` to train as the recipe does.
+        replay_dataset: Plain text to mix into every update. It needs `ORPOArguments`.
 
     Example:
         >>> trainer = SproutORPOTrainer("sprout-nano", args=ORPOConfig("runs/out"), train_dataset=rows)
@@ -52,8 +52,8 @@ class SproutORPOTrainer(SproutTrainer, ORPOTrainer):
     def build(self, args: RecipeConfig, parent: ParentArguments) -> None:
         if (tokenizer := parent.get("processing_class")) is not None and tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
-        args.remove_unused_columns = False  # as TRL would set it, with a warning
-        # TRL tokenizes inside its constructor, so there it gets one row in place of the real ones.
+        args.remove_unused_columns = False  # TRL would set this itself, with a warning
+        # TRL tokenizes inside its constructor, so give it a placeholder row and put the real datasets in afterwards.
         real = {name: parent[name] for name in ("train_dataset", "eval_dataset") if self.tokenizes(parent.get(name))}
         parent |= dict.fromkeys(real, Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}]))
         with overriding(args, max_length=self._context if real else args.max_length or self._context):

@@ -36,74 +36,73 @@ from sprout_hf.rewards import Attempt, Reward, RewardOptions, Values, with_disti
 from sprout_hf.trainers.configs import Metrics
 from sprout_hf.trainers.updates import Batch
 
-__all__ = ["GRPOTrainer"]
-
-_SAMPLED_ROWS = 200
-
-ROLLOUTS_FILE = "rollouts_{rank}.safetensors"
-
+# Import `GRPOTrainer` without bitsandbytes, whose import on some CPUs asks the Hub for a kernel.
 with overriding(transformers, is_bitsandbytes_available=lambda: False):
     from trl import GRPOTrainer
     from trl.generation import vllm_generation
 
+ROLLOUTS_FILE = "rollouts_{rank}.safetensors"
+_SAMPLED_ROWS = 200  # how many rows are read to choose a default reward
 
-def _import_if_available() -> bool:
+
+def _import_bitsandbytes() -> bool:
     if available := transformers.is_bitsandbytes_available():
         vllm_generation.bnb = import_module("bitsandbytes")
     return available
 
 
-vllm_generation.is_bitsandbytes_available = _import_if_available  # its code for vLLM asks before each use
+vllm_generation.is_bitsandbytes_available = _import_bitsandbytes  # TRL's vLLM code calls this before each use
 
 
 def sampler_fallback_reason(trainer: GRPOTrainer) -> str | None:
-    """Why the sampler cannot write this trainer's completions, if it cannot."""
+    """Return the first setting of this trainer that the package's sampler does not support, if there is one."""
     args = cast(GRPOConfig, trainer.args)
     reasons = {
         "tools and environments": trainer.tools or trainer.environment_factories,
         "repetition_penalty": args.repetition_penalty != 1,
         **{name: getattr(args, name) for name in ("min_p", "generation_kwargs", "cache_implementation")},
     }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    return next((reason for reason, applies in reasons.items() if applies), None)
 
 
 def roll_out(patch: ForwardPatch, prompts: list, trainer: GRPOTrainer) -> dict[str, list[list[int]] | None]:
+    """Sample a completion for each prompt with the package's sampler. This is the trainer's `rollout_func`."""
     model, checkpointing = cast(PreTrainedModel, trainer.model), cast(dict, trainer.args.gradient_checkpointing_kwargs)
     prompt_ids = trainer._tokenize_prompts(prompts)[0]
-    most = trainer.max_completion_length or DEFAULT_NEW_TOKENS
-    sampling = Sampling(trainer.temperature, max(trainer.top_k or 0, 0), trainer.top_p, most)
-    seeds = torch.randint(2**62, (len(prompts),)).tolist()  # from the stream that a checkpoint restores
+    max_new_tokens = trainer.max_completion_length or DEFAULT_NEW_TOKENS
+    sampling = Sampling(trainer.temperature, max(trainer.top_k or 0, 0), trainer.top_p, max_new_tokens)
+    seeds = torch.randint(2**62, (len(prompts),)).tolist()  # drawn from the RNG that a checkpoint restores
     with disable_gradient_checkpointing(model, checkpointing), patch.autocast():
-        written = sample(
+        outputs = sample(
             model, prompt_ids, seeds, sampling, trainer.eos_token_ids, lambda *_: patch.before_micro_batch()
         )
-    # As after TRL's `generate`, there are no log-probabilities to correct for: the trained model wrote these.
-    return {"prompt_ids": prompt_ids, "completion_ids": [own.tokens for own in written], "logprobs": None}
+    # As with TRL's `generate`, the policy itself sampled these, so no log-probabilities are needed to correct them.
+    return {"prompt_ids": prompt_ids, "completion_ids": [output.tokens for output in outputs], "logprobs": None}
 
 
 def recipe_rewards(
     args: RewardOptions, given: object, rows: Dataset | IterableDataset | None, trainer: GRPOTrainer
 ) -> list:
-    """The trainer's `reward_funcs`: those that it was `given`, then those that the flags name."""
-    own = [*(given if isinstance(given, list) else [given]), getattr(args, "reward_model_name_or_path", None)]
-    rewards = [function for function in own if function]
+    """Return the trainer's `reward_funcs`: those that it was `given`, then those that the flags name."""
+    functions = given if isinstance(given, list) else [given]
+    rewards = [reward for reward in (*functions, getattr(args, "reward_model_name_or_path", None)) if reward]
     if isinstance(rows, Dataset):
         head = list(rows.select(seeded_sample(range(len(rows)), _SAMPLED_ROWS)))
-    else:  # a stream has no end to sample up to
+    else:  # a stream has no length, so take its first rows
         head = list(islice(rows or [], _SAMPLED_ROWS))
     first = example_of(head[0]) if head else Example()
-    named = args.named_rewards or (head and not rewards)
-    loaded = (
-        args.load_rewards([_messages(row["prompt"], "user")[-1]["content"] for row in head], first) if named else []
-    )
-    rewards = [own if isinstance(own, str | nn.Module) else args.as_reward(own, first) for own in rewards] + loaded
-    args.weights_for(len(rewards))
-    with_distinct_names([own for own in rewards if isinstance(own, Reward)])
-    return [_InTRLsForm(own, trainer) if isinstance(own, Reward) else own for own in rewards]
+    loaded = []
+    if args.named_rewards or (head and not rewards):
+        loaded = args.load_rewards([_messages(row["prompt"], "user")[-1]["content"] for row in head], first)
+    rewards = [reward if isinstance(reward, str | nn.Module) else args.as_reward(reward, first) for reward in rewards]
+    rewards += loaded
+    args.weights_for(len(rewards))  # called only to check the weights
+    with_distinct_names([reward for reward in rewards if isinstance(reward, Reward)])
+    return [_TRLRewardFunc(reward, trainer) if isinstance(reward, Reward) else reward for reward in rewards]
 
 
 def example_of(row: Row) -> Example:
-    """Columns that were added to the dataset count too, and rows that TRL prepares have no others."""
+    """Return a row's `Example`, with any columns added since. A row that TRL prepares has only its columns."""
     example, columns = Example.of(row), {name: value for name, value in row.items() if name not in (EXAMPLE, SOURCE)}
     if row.get(EXAMPLE):
         return replace(example, record=columns | example.record)
@@ -111,21 +110,23 @@ def example_of(row: Row) -> Example:
     return Example(columns, isinstance(row["prompt"], str), answer)
 
 
-class _InTRLsForm:
+class _TRLRewardFunc:
+    """Wraps a `Reward` in the signature with which TRL calls a reward function."""
+
     def __init__(self, reward: Reward, trainer: GRPOTrainer) -> None:
         self.__name__, self._reward, self._trainer = reward.name, reward, trainer
 
-    def __call__(self, prompts: list, completions: list, completion_ids: list[list[int]], **others: object) -> Values:
-        columns = {name: values for name, values in others.items() if isinstance(values, list)}
+    def __call__(self, prompts: list, completions: list, completion_ids: list[list[int]], **kwargs: object) -> Values:
+        columns = {name: values for name, values in kwargs.items() if isinstance(values, list)}
         trainer, attempts = self._trainer, []
-        ends, chat = answer_ends(cast(CausalLM, trainer.model), trainer._tokenizer), ChatFormat(trainer._tokenizer)
+        end_ids, chat = answer_ends(cast(CausalLM, trainer.model), trainer._tokenizer), ChatFormat(trainer._tokenizer)
         for index, (prompt, completion, ids) in enumerate(zip(prompts, completions, completion_ids, strict=True)):
             row = {"prompt": prompt} | {name: values[index] for name, values in columns.items()}
             settings = cast(dict, trainer.chat_template_kwargs) | (row.get("chat_template_kwargs") or {})
-            whole = partial(chat.with_reasoning, prompt, row | {"chat_template_kwargs": settings}, ids)
+            with_reasoning = partial(chat.with_reasoning, prompt, row | {"chat_template_kwargs": settings}, ids)
             turns = _messages(prompt, "user"), _messages(completion, "assistant")
-            attempts.append(Attempt(*turns, ids, ids[-1] in ends, example_of(row), whole))
-        return self._reward(attempts, {name: value for name, value in others.items() if name not in columns})
+            attempts.append(Attempt(*turns, ids, ids[-1] in end_ids, example_of(row), with_reasoning))
+        return self._reward(attempts, {name: value for name, value in kwargs.items() if name not in columns})
 
 
 def _messages(value: str | list[Message], role: str) -> list[Message]:
@@ -134,21 +135,22 @@ def _messages(value: str | list[Message], role: str) -> list[Message]:
 
 @dataclass(frozen=True)
 class Group:
+    """A prompt with its completions and their rewards, as the log shows them."""
+
     prompt: str | list[Message]
-    scored: list[tuple[float, str]]  # each completion that a reward applied to, the best first
+    scored: list[tuple[float, str]]  # (reward, text) of each completion that has a reward, the best first
 
     @classmethod
     def all_in(cls, logs: Mapping, weights: list[float], size: int) -> list[Self]:
-        """From TRL's table of the latest generation."""
+        """Return the groups of the latest generation, from the table that TRL keeps for its log."""
         rewards = torch.tensor([list(values) for values in logs["rewards"].values()], dtype=torch.float64).T
         totals = (rewards * torch.tensor(weights)).nansum(1).masked_fill(rewards.isnan().all(1), math.nan).tolist()
-        texts = [own if isinstance(own, str) else own[-1].get("content") or "" for own in logs["completion"]]
+        texts = [_messages(completion, "assistant")[-1].get("content") or "" for completion in logs["completion"]]
         groups = []
         for start in range(0, len(texts), size):
-            both = zip(totals[start : start + size], texts[start : start + size], strict=True)
-            groups.append(
-                cls(logs["prompt"][start], sorted((own for own in both if not math.isnan(own[0])), reverse=True))
-            )
+            pairs = zip(totals[start : start + size], texts[start : start + size], strict=True)
+            scored = [(total, text) for total, text in pairs if not math.isnan(total)]
+            groups.append(cls(logs["prompt"][start], sorted(scored, reverse=True)))
         return groups
 
     @property
@@ -158,7 +160,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Generation:
-    """As it stood at the end of a step. With `num_iterations`, later steps train on its batches too."""
+    """TRL's buffered completions at the end of a step. A checkpoint saves them, since later steps may reuse them."""
 
     micro_steps: int = 0
     batches: list[Batch] | None = None
@@ -172,14 +174,16 @@ class Generation:
             if isinstance(value, torch.Tensor)
         }
         checkpoint.mkdir(exist_ok=True)
-        save_file(tensors, _path(checkpoint, rank), {"state": json.dumps([self.micro_steps, self.metrics])})
+        metadata = {"state": json.dumps([self.micro_steps, self.metrics])}
+        save_file(tensors, checkpoint / ROLLOUTS_FILE.format(rank=rank), metadata)
 
     @classmethod
     def load(cls, checkpoint: Path, rank: int, device: torch.device) -> Self:
-        if not _path(checkpoint, rank).exists():  # one of TRL's, or one from the Hub
+        path = checkpoint / ROLLOUTS_FILE.format(rank=rank)
+        if not path.exists():  # the checkpoint was written by TRL, or came from the Hub
             return cls()
         batches: dict[int, Batch] = defaultdict(dict)
-        with safe_open(_path(checkpoint, rank), "pt") as file:
+        with safe_open(path, "pt") as file:
             for key in file.keys():  # noqa: SIM118
                 index, _, name = key.partition("/")
                 batches[int(index)][name] = file.get_tensor(key).to(device)
@@ -187,8 +191,8 @@ class Generation:
         return cls(micro_steps, [batches[index] for index in sorted(batches)] or None, metrics)
 
 
-class EpochSeeded(Sampler[int]):
-    """TRL's sampler draws each epoch's order after the last one's, so a resumed run would repeat the first."""
+class EpochSeededSampler(Sampler[int]):
+    """Reseeds TRL's sampler for each epoch. Otherwise a resumed run would repeat the first epoch's order."""
 
     def __init__(self, sampler: RepeatSampler, seed: Callable[[], int]) -> None:
         self.sampler, self.seed = sampler, seed
@@ -202,13 +206,11 @@ class EpochSeeded(Sampler[int]):
         yield from self.sampler
 
 
-def means_of(lines: Iterable[Metrics]) -> Metrics:
-    """TRL notes NaN for a reward that applied to no completion."""
+def mean_metrics(lines: Iterable[Metrics]) -> Metrics:
+    """Average each metric over `lines`, skipping the NaN that TRL logs for a reward that applied to no completion."""
     values = defaultdict(list)
-    for name, value in (item for line in lines for item in line.items() if not math.isnan(item[1])):
-        values[name].append(value)
-    return {name: fmean(own) for name, own in values.items()}
-
-
-def _path(checkpoint: Path, rank: int) -> Path:
-    return checkpoint / ROLLOUTS_FILE.format(rank=rank)
+    for line in lines:
+        for name, value in line.items():
+            if not math.isnan(value):
+                values[name].append(value)
+    return {name: fmean(series) for name, series in values.items()}

@@ -43,7 +43,7 @@ class SFTArguments(WeightOptions, RecipeConfig, SFTConfig):
     )
 
     def __post_init__(self) -> None:
-        if self.dataset_kwargs:  # they are for TRL's preparation
+        if self.dataset_kwargs:  # only TRL's preparation reads them
             self.dataset_preparation = "trl"
         super().__post_init__()
         if self.token_weigher and (self.packing or self.label_smoothing_factor):
@@ -89,11 +89,11 @@ class PretrainArguments(SFTArguments):
 
 
 class SproutSFTTrainer(SproutTrainer, SFTTrainer):
-    """TRL's `SFTTrainer`, faster, with the same losses.
+    """TRL's `SFTTrainer`, with the same losses and a faster forward and backward pass.
 
     Args:
-        *args, **kwargs: Those of `trl.SFTTrainer`. With `SFTArguments` as `args`, it is the recipe's trainer.
-        replay_dataset: Plain text to mix into every update, under that config.
+        *args, **kwargs: The arguments of `trl.SFTTrainer`. Pass `SFTArguments` as `args` to train as the recipe does.
+        replay_dataset: Plain text to mix into every update. It needs `SFTArguments`.
 
     Example:
         >>> trainer = SproutSFTTrainer("sprout-nano", args=SFTConfig("runs/out"), train_dataset=rows)
@@ -109,7 +109,7 @@ class SproutSFTTrainer(SproutTrainer, SFTTrainer):
             args.assistant_only_loss = bool(args.assistant_only_loss)  # TRL prepares these rows, under its default
             super().build(args, parent)
             return
-        args.remove_unused_columns = False  # the token weights are a column
+        args.remove_unused_columns = False  # keep the column of token weights
         self._tokenizing_args = copy.copy(args)
         # TRL would look in the chat template for a mask of the answers, which the package makes without it.
         with overriding(args, assistant_only_loss=False):
@@ -129,7 +129,8 @@ class SproutSFTTrainer(SproutTrainer, SFTTrainer):
         tokenizing = self.tokenizing(getattr(self, "_tokenizing_args", args), processing_class)
         tokens = tokenizing(dataset, weighted=dataset_name == "train")
         if packing:
-            (packing_args := copy.copy(args)).max_length = tokenizing.limit
+            packing_args = copy.copy(args)
+            packing_args.max_length = tokenizing.limit
             return super()._prepare_dataset(tokens, processing_class, packing_args, True, None, dataset_name)
         return tokens.shuffle(seed=args.seed) if args.shuffle_dataset else tokens
 

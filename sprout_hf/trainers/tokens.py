@@ -1,4 +1,4 @@
-"""The recipes' tokenization: rows through the package's `RowTokenizer`, into the columns that TRL's collators read."""
+"""Tokenize a recipe's rows with `RowTokenizer`, into the columns that TRL's collators read, and cache the result."""
 
 import json
 import logging
@@ -26,9 +26,9 @@ from sprout_hf.trainers.configs import RecipeConfig
 
 logger = logging.getLogger(__name__)
 
-WEIGHTS = "token_weights"  # one for each label of a row, or in a pair, of the chosen side
+WEIGHTS = "token_weights"  # the column with a weight for each label of a row, or of a pair's chosen side
 
-Sequences = tuple[Tokens, ...]  # a row's one, or a pair's two
+Sequences = tuple[Tokens, ...]  # one sequence for a row, or two for a preference pair
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Layout:
     """The token columns that one of TRL's collators reads."""
 
     columns: tuple[str, ...]
-    values: Callable[..., tuple[np.ndarray, ...]]  # from a row's sequences
+    values: Callable[..., tuple[np.ndarray, ...]]  # computes the columns from a row's sequences
 
     def row(self, sequences: Sequences) -> Row:
         return dict(zip(self.columns, self.values(*sequences), strict=True))
@@ -66,7 +66,7 @@ def _orpo_values(chosen: Tokens, rejected: Tokens) -> tuple[np.ndarray, ...]:
 
 
 def _kto_values(sequence: Tokens) -> tuple[np.ndarray, ...]:
-    """An undesirable answer has negative weights. Only the last one is scored."""
+    """Return the prompt, the last answer and its label. An undesirable answer has negative weights."""
     scored = sequence.weights != 0
     start = np.flatnonzero(scored[1:] & ~scored[:-1])[-1] + 1
     return sequence.ids[:start], sequence.ids[start:], sequence.weights[start] > 0
@@ -104,7 +104,7 @@ def _token_rows(
 
 
 class Tokenizing:
-    """How one run turns rows into tokens."""
+    """Tokenizes datasets under one run's settings, and caches their tokens in Arrow files."""
 
     def __init__(self, args: RecipeConfig, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
         self.args, self.limit = args, row_limit(context_of(config), args.max_length)
@@ -122,16 +122,12 @@ class Tokenizing:
         self.row_tokenizer = RowTokenizer(tokenizer, date=datetime.fromisoformat(args.began), **self._rules)
 
     def load(self, corpus: Corpus, splits: Sequence[str], limit: int | None = None) -> dict[str, Split]:
-        """Read the rows that can be tokenized. Their tokens go into the cache file in which `__call__` will look."""
+        """Return the usable rows of each split, and write their tokens to the cache file that `__call__` reads."""
         purpose, layout = corpus.purpose, _SFT if corpus.purpose == "text" else LAYOUTS[self.args.method]
-        features = layout.features(
-            weighted=purpose in ("supervised", "preference") and bool(self.row_tokenizer.weigher)
-        )
-        # The code of a user's own class could change without a trace in the key.
-        packages = {
-            type(part).__module__.partition(".")[0]
-            for part in (self.row_tokenizer.weigher, self.row_tokenizer.tokenizer)
-        }
+        weigher, tokenizer = self.row_tokenizer.weigher, self.row_tokenizer.tokenizer
+        features = layout.features(weighted=purpose in ("supervised", "preference") and bool(weigher))
+        # A user's own class gets no cache key, since its code could change while the key stays the same.
+        packages = {type(component).__module__.partition(".")[0] for component in (weigher, tokenizer)}
         key = (self._key, purpose) if packages <= {"builtins", "sprout_hf", "transformers"} else None
         tokenize = partial(_token_rows, self.row_tokenizer, layout, purpose)
         processes = getattr(self.args, "dataset_num_proc", None)
@@ -157,12 +153,8 @@ class Tokenizing:
         if not self._cache_file(rows, purpose).exists():
             options = DataOptions(validation_fraction=0, keep_duplicates=True, derive_instructions=False)
             options.columns = text_column(self.args, rows)
-            corpus = Corpus(
-                [dataset_source(rows, "the dataset")],
-                purpose,
-                options.resume(self.args.recorded),
-                self.row_tokenizer.check,
-            )
+            source = dataset_source(rows, "the dataset")
+            corpus = Corpus([source], purpose, options.resume(self.args.recorded), self.row_tokenizer.check)
             rows = self.load(corpus, ["train"])["train"].rows
             for line in corpus.counts["train"].describe_drops():
                 logger.warning("Dropped: %s", line)
@@ -172,7 +164,7 @@ class Tokenizing:
         return tokens if weighted or WEIGHTS not in tokens.column_names else tokens.remove_columns(WEIGHTS)
 
     def _cache_file(self, rows: Dataset, purpose: Purpose) -> Path:
-        """As in `datasets`, it goes by the fingerprint of the rows, which every edit changes."""
+        """Return the path for the tokens of `rows`. As in `datasets`, every edit of the rows changes it."""
         return temporary_path(Hasher.hash((rows._fingerprint, self._key, purpose)))
 
     @cached_property
@@ -180,9 +172,8 @@ class Tokenizing:
         tokenizer = self.row_tokenizer.tokenizer
         template = dated(str(tokenizer.chat_template), self.row_tokenizer.chat.date)
         special = (type(tokenizer).__name__, tokenizer.special_tokens_map, self.row_tokenizer.bos)
-        return Hasher.hash(
-            repr((self.args.method, self.limit, self._rules, template, special, vocabulary_of(tokenizer)))
-        )
+        inputs = (self.args.method, self.limit, self._rules, template, special, vocabulary_of(tokenizer))
+        return Hasher.hash(repr(inputs))
 
 
 def vocabulary_of(tokenizer: PreTrainedTokenizerBase) -> str:
@@ -190,6 +181,6 @@ def vocabulary_of(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def text_column(args: RecipeConfig, rows: Dataset | None = None) -> str | None:
-    """TRL's `dataset_text_field`, as the reader's `columns`."""
+    """Translate TRL's `dataset_text_field` into a value for `DataOptions.columns`."""
     name = getattr(args, "dataset_text_field", "text")
     return f"text={name}" if name != "text" and (rows is None or name in rows.column_names) else None

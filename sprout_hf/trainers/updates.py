@@ -1,4 +1,9 @@
-"""A recipe's step: TRL's own loss on each micro-batch, weighted so that they add up to the whole update's."""
+"""A recipe's training step: TRL's own loss on each micro-batch, weighted so that they add up to the update's mean.
+
+Micro-batches are split by token count, so `micro_batch_tokens` sets the memory used, and the result does not depend on
+how the rows of an update are divided among batches and ranks. Each mean has a unit, such as "rows" or "labels", which
+names what it is a mean over. A micro-batch is weighted by its share of that unit.
+"""
 
 import time
 from collections import Counter, defaultdict
@@ -31,25 +36,23 @@ from sprout_hf.trainers.configs import Metrics, RecipeConfig, Schedule, TrainerS
 from sprout_hf.trainers.tokens import WEIGHTS
 
 Batch = dict[str, Tensor]
-Counts = dict[str, float]  # by unit: how much of it a part holds
+Counts = dict[str, float]  # how many of each unit a micro-batch holds
+Terms = dict[str, Tensor]  # a loss as a sum of means, keyed by the unit of each
 
-ROWS = "rows"
-
-Terms = dict[str, Tensor]  # a loss, as a sum of means, each under the unit that it is a mean over
-
+ROWS = "rows"  # the key under which a batch carries its uncollated rows
 _TIMINGS = ("_runtime", "_per_second", "_model_preparation_time")
 
 
 @dataclass
 class Rows:
-    """Not a list, so that accelerate and `Trainer` pass it on without looking inside."""
+    """Wraps a list of rows, so that accelerate and `Trainer` pass it on without looking inside."""
 
     rows: list[Row]
 
 
 @dataclass
 class RowKeepingCollator:
-    """A collator that also hands on the rows, from which the parts are collated."""
+    """A collator that also hands on the rows, from which the micro-batches are collated."""
 
     collator: DataCollator
 
@@ -59,9 +62,11 @@ class RowKeepingCollator:
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The collated rows of one forward and backward pass."""
+
     batch: Batch
-    counts: Counts  # all zero for one that only keeps the ranks in step
-    weights: Tensor | None = None  # one for each label; in pairs, of the chosen sides
+    counts: Counts  # empty for a filler that only keeps the ranks in step
+    weights: Tensor | None = None  # one for each label, or in preference pairs, for each chosen label
     replay: bool = False
 
     def weighted_mean(self, values: Tensor) -> Tensor:
@@ -77,8 +82,8 @@ def plan_micro_batches(
 
     Args:
         token_columns: The columns whose lengths add up to what a row costs.
-        padded: Whether a micro-batch is padded to its longest row. Rows of like length then go together.
-        sharing: How many sequences of each row share the start that all rows have, which is computed only once.
+        padded: Whether a micro-batch is padded to its longest row. Rows of similar length then go together.
+        sharing: How many sequences of each row begin with the rows' common prefix, which is computed only once.
     """
     sizes = [sum(len(row.get(name) or ()) for name in token_columns) or 1 for row in rows]
     budget = int(min(budget, sum(sizes) + 1))
@@ -91,7 +96,7 @@ def plan_micro_batches(
 
 
 def count(inputs: Batch, rows: int, paired: bool, weights: Tensor | None) -> Counts:
-    """From a model's inputs. In pairs, the chosen sides come first."""
+    """Count each unit in a model's inputs. In a batch of preference pairs, the chosen sequences come first."""
     labels = (inputs["labels"][:, 1:] != IGNORE).sum(1)
     chosen = int(labels[: rows if paired else None].sum())
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
@@ -110,13 +115,13 @@ def count(inputs: Batch, rows: int, paired: bool, weights: Tensor | None) -> Cou
 
 def total_over_ranks(counts: list[Counts]) -> Counts:
     total: Counter[str] = Counter()
-    for own in gather_object(counts):
-        total.update(own)
+    for micro_batch_counts in gather_object(counts):
+        total.update(micro_batch_counts)
     return defaultdict(float, total)
 
 
 class Means:
-    """A part's mean counts by its share of the unit that it is a mean over, so the parts give the whole's mean."""
+    """Combines per-micro-batch means into the mean of the whole update, weighted by token or row count."""
 
     def __init__(self) -> None:
         self._sums: dict[tuple[str, str], float] = defaultdict(float)
@@ -127,7 +132,7 @@ class Means:
         return len(self._counts)
 
     def add(self, counts: Counts, means: dict[tuple[str, str], float]) -> None:
-        """`means` go by name and unit. Those of one name add up."""
+        """Add one micro-batch's `means`, keyed by name and unit. Means that share a name are summed in the result."""
         self._counts.append(counts)
         for (name, unit), mean in means.items():
             if counts.get(unit):
@@ -140,17 +145,11 @@ class Means:
         return dict(result)
 
 
-# The recipes' step: TRL's own loss on parts of an update, weighted so that they add up to the whole update's mean.
-#
-# The parts are cut by tokens, so `micro_batch_tokens` sets the memory, and how an update's rows are divided among
-# batches and ranks makes no difference to the result.
-
-
 class MicroBatchTrainer(Trainer):
-    """Under TRL's own config, every method here leaves the work to TRL."""
+    """A trainer that runs each update as micro-batches. With TRL's own config, it leaves the work to TRL."""
 
-    paired: ClassVar[bool] = True
-    token_columns: ClassVar[tuple[str, ...]]  # together, about what a row costs
+    paired: ClassVar[bool] = True  # whether each row is a preference pair
+    token_columns: ClassVar[tuple[str, ...]]  # their lengths add up to about what a row costs
     # The units of those of TRL's metrics that are not means over rows.
     metric_units: ClassVar[dict[str, str]] = {
         "entropy": "labels",
@@ -171,46 +170,50 @@ class MicroBatchTrainer(Trainer):
     replay_dataset: Dataset | None
 
     def model_inputs(self, batch: Batch) -> Batch:
-        """What the model gets for a collator's batch."""
+        """Return the inputs that the model gets for a collated batch."""
         raise NotImplementedError
 
     def count(self, batch: Batch, rows: int, weights: Tensor | None) -> Counts:
         return count(self.model_inputs(batch), rows, self.paired, weights)
 
     def gather_locally(self, values: Tensor) -> Tensor:
-        """TRL gathers each metric over the ranks, whose parts differ in size. `Means` does that instead."""
+        """Stand in for TRL's gathering of metrics, which `Means` does, as the ranks' micro-batches differ in size."""
         return torch.atleast_1d(values)
 
     def loss_terms(self, loss: Tensor, output: FusedCausalLMOutput, micro_batch: MicroBatch) -> Terms:
-        """From TRL's loss on a part, and the model's output that it came from."""
+        """Split TRL's loss on a micro-batch into terms by unit, given the model output that it came from."""
         return {"rows": loss}
 
     def take_metrics(self) -> Metrics:
-        """What TRL has noted for its log since the last call."""
-        noted = self._metrics["train" if self.model.training else "eval"]
-        metrics = {name: values[-1] for name, values in noted.items() if name != "num_tokens"}
-        noted.clear()
+        """Return and clear the metrics that TRL has recorded since the last call."""
+        recorded = self._metrics["train" if self.model.training else "eval"]
+        metrics = {name: values[-1] for name, values in recorded.items() if name != "num_tokens"}
+        recorded.clear()
         return metrics
 
     def micro_batch_budget(self) -> float:
-        """Enough for a micro-batch in each lane, or any number where the seam frees each micro-batch by itself."""
+        """Return how many tokens one call of TRL's loss may take.
+
+        That is one chunk for each worker thread, or no limit if the patch keeps no activations between chunks.
+        """
         if self.patch.fallback_reason:
             return self.patch.head.chunk_tokens
         if self.patch.grad_output or not torch.is_grad_enabled():
             return float("inf")
         return self.patch.head.chunk_tokens * count_workers(self.model)
 
-    # Parts
+    # Micro-batches
 
     def cut(self, batches: Sequence[list[Row]]) -> list[list[Row]]:
-        if self.args.keeps_batches or getattr(self, "aux_loss_enabled", False):  # routers balance over a batch
+        """Regroup the rows of an update's batches into micro-batches, unless the loss needs each batch whole."""
+        if self.args.keeps_batches or getattr(self, "aux_loss_enabled", False):  # MoE routers balance over a batch
             return [rows for rows in batches if rows]
         padded = bool(self.patch.fallback_reason)
         sharing = (1 + self.paired) * (not padded and shares_prefixes(self.model))
         return plan_micro_batches(list(chain(*batches)), self.token_columns, self.micro_batch_budget(), padded, sharing)
 
     def _micro_batches(self, batches: Sequence[list[Row]]) -> list[MicroBatch]:
-        """As many on every rank."""
+        """Collate this rank's micro-batches, and add fillers so that every rank has the same number."""
         micro_batches = []
         for rows in self.cut(batches):
             batch = self.data_collator(rows)
@@ -220,20 +223,20 @@ class MicroBatchTrainer(Trainer):
                 counts |= {unit: 1 for unit in counts if not unit.endswith("tokens")}
             micro_batches.append(MicroBatch(batch, counts, weights))
         for _ in range(max(gather_object([len(micro_batches)])) - len(micro_batches)):
-            micro_batches.append(
-                MicroBatch(self.data_collator([*islice(chain(*batches), 1)] or [self.train_dataset[0]]), {})
-            )
+            filler = [*islice(chain(*batches), 1)] or [self.train_dataset[0]]
+            micro_batches.append(MicroBatch(self.data_collator(filler), {}))
         return micro_batches
 
     def _replay_micro_batch(self, dataset: Dataset, windows: list[int]) -> MicroBatch:
-        own = windows[self.args.process_index :: self.args.world_size]
-        batch = DataCollatorForLanguageModeling(pad_token_id=0)([dataset[index] for index in own or [0]])
-        tokens = count(batch, len(own), False, None)["tokens"] if own else 0
+        indices = windows[self.args.process_index :: self.args.world_size]
+        batch = DataCollatorForLanguageModeling(pad_token_id=0)([dataset[index] for index in indices or [0]])
+        tokens = count(batch, len(indices), False, None)["tokens"] if indices else 0
         return MicroBatch(batch, {"replay": tokens, "tokens": tokens}, replay=True)
 
     def _measure(
         self, micro_batch: MicroBatch, means: Means, compute_loss: Callable, model: nn.Module, inputs: Batch
     ) -> Terms:
+        """Return the loss terms of one micro-batch, and add them and TRL's metrics to `means`."""
         if micro_batch.replay:
             terms, name = {"replay": model(**inputs, fused_lm_head=True).loss}, "replay_loss"
         else:
@@ -249,7 +252,10 @@ class MicroBatchTrainer(Trainer):
         return terms
 
     def accumulate(self, model: nn.Module, batches: Sequence[list[Row]], replay: Sequence[int] = ()) -> Metrics:
-        """Add one update's gradient, from this rank's `batches` and all ranks' windows of `replay_dataset`."""
+        """Accumulate the gradient of one update, and return its metrics.
+
+        `batches` holds this rank's rows, and `replay` holds the indices into `replay_dataset` for all ranks.
+        """
         model.train()
         micro_batches, means, args = self._micro_batches(batches), Means(), self.args
         if replay and self.replay_dataset is not None:
@@ -257,23 +263,21 @@ class MicroBatchTrainer(Trainer):
         totals = total_over_ranks([micro_batch.counts for micro_batch in micro_batches])
         # DDP averages the ranks' gradients.
         scales = {unit: args.world_size / total for unit, total in totals.items() if total}
-        if not args.average_tokens_across_devices and (
-            own := sum(micro_batch.counts.get("weight", 0) for micro_batch in micro_batches)
-        ):
-            scales["weight"] = 1 / own
+        local_weight = sum(micro_batch.counts.get("weight", 0) for micro_batch in micro_batches)
+        if local_weight and not args.average_tokens_across_devices:
+            scales["weight"] = 1 / local_weight
         scales["replay"] = scales.get("replay", 0) * args.replay_weight
 
-        def share(
+        def scaled_loss(
             micro_batch: MicroBatch, compute_loss: Callable, model: nn.Module, inputs: Batch, **_: object
         ) -> Tensor:
             terms = self._measure(micro_batch, means, compute_loss, model, inputs)
-            return torch.stack(
-                [v * (micro_batch.counts.get(unit, 0) * scales.get(unit, 0)) for unit, v in terms.items()]
-            ).sum()
+            scaled = [term * (micro_batch.counts.get(unit, 0) * scales.get(unit, 0)) for unit, term in terms.items()]
+            return torch.stack(scaled).sum()
 
         for micro_batch in micro_batches:
             self.accelerator.sync_gradients = last = micro_batch is micro_batches[-1]
-            loss = partial(share, micro_batch, self.compute_loss)
+            loss = partial(scaled_loss, micro_batch, self.compute_loss)
             with (
                 nullcontext() if last else self.accelerator.no_sync(model),
                 overriding(self, compute_loss=loss, current_gradient_accumulation_steps=1),
@@ -281,7 +285,7 @@ class MicroBatchTrainer(Trainer):
                 super().training_step(model, micro_batch.batch)
         return means.over_ranks() | {name: totals[name] for name in ("tokens", "num_tokens")}
 
-    # `Trainer`'s loop
+    # Overrides of `Trainer`'s loop
 
     def get_train_dataloader(self) -> DataLoader:
         with self._keeping_rows():
@@ -298,7 +302,7 @@ class MicroBatchTrainer(Trainer):
             yield
 
     def _without_repeats(self, rows: list[Row], dataset: object) -> list[Row]:
-        """accelerate fills up the ranks' last batches with rows from the start, which would count twice."""
+        """Drop the repeated rows with which accelerate fills the ranks' last batches, or they would count twice."""
         args = self.args
         evened_out = args.world_size > 1 and self.accelerator.even_batches and not args.dataloader_drop_last
         last = self.accelerator.gradient_state.end_of_dataloader and has_length(dataset)
@@ -310,20 +314,20 @@ class MicroBatchTrainer(Trainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator, num_batches: int, device: torch.device
     ) -> tuple[list, Tensor | int | None]:
-        """The update's last batch carries the rows of all."""
+        """Fetch the batches of one update, and put all of their rows in the last, for `training_step` to train on."""
         if not self.settings.resumes_exactly:
             return super().get_batch_samples(epoch_iterator, num_batches, device)
         self.schedule.step_started = time.perf_counter()
         torch.manual_seed(self.args.seed + int(self.state.epoch or 0))  # a sampler may draw an epoch's order from it
         samples, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
         if batches := [sample.pop(ROWS).rows for sample in samples if self.settings.splits_updates]:
-            if self.args.train_sampling_strategy != "batch_rebalance":  # which shares out the rows by itself
+            if self.args.train_sampling_strategy != "batch_rebalance":  # that sampler divides the rows itself
                 batches[-1] = self._without_repeats(batches[-1], self.train_dataset)
             samples[-1][ROWS] = [Rows(rows) for rows in batches]
         return samples, None
 
     def seed_step(self) -> list[int]:
-        """Chance depends on the step alone, so that a step can be run again. The result is its windows of replay."""
+        """Seed the RNG from the step number, so that a resumed step repeats exactly. Return its replay row indices."""
         seeds, replay = np.random.default_rng([self.args.seed, self.state.global_step]), self.replay_dataset
         windows = [] if replay is None else seeds.integers(len(replay), size=self.args.replay_rows).tolist()
         torch.manual_seed(int(seeds.integers(2**31)) + self.args.process_index)
@@ -347,10 +351,10 @@ class MicroBatchTrainer(Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        self._validation = Means(), getattr(dataloader, "dataset", None)
+        self._eval_means, self._eval_rows = Means(), getattr(dataloader, "dataset", None)
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
         if self.settings.resumes_exactly and output.metrics is not None:
-            output.metrics.update({f"{metric_key_prefix}_{k}": v for k, v in self._validation[0].over_ranks().items()})
+            output.metrics.update({f"{metric_key_prefix}_{k}": v for k, v in self._eval_means.over_ranks().items()})
         return output
 
     def prediction_step(
@@ -358,9 +362,9 @@ class MicroBatchTrainer(Trainer):
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         if not self.settings.splits_updates or not isinstance(inputs.get(ROWS), Rows):
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-        (means, dataset), rows = self._validation, inputs.pop(ROWS).rows
+        means, rows = self._eval_means, inputs.pop(ROWS).rows
         with torch.no_grad():
-            for micro_batch in self._micro_batches([self._without_repeats(rows, dataset)]):
+            for micro_batch in self._micro_batches([self._without_repeats(rows, self._eval_rows)]):
                 self._measure(micro_batch, means, self.compute_loss, model, self._prepare_inputs(micro_batch.batch))
         if prediction_loss_only:
             return None, None, None
@@ -369,7 +373,7 @@ class MicroBatchTrainer(Trainer):
         return predictions
 
     def log(self, logs: Metrics, start_time: float | None = None) -> None:
-        """But for `tokens_per_second`, the log of a resumed run is that of an unbroken one."""
+        """Log a recipe's metrics, which match between a resumed and an unbroken run but for `tokens_per_second`."""
         if not self.settings.resumes_exactly:
             super().log(logs, start_time)
         elif "loss" in logs:
@@ -381,6 +385,7 @@ class MicroBatchTrainer(Trainer):
 
 @contextmanager
 def _fused_outputs(model: nn.Module) -> Iterator[list[FusedCausalLMOutput]]:
+    """Collect the fused outputs that `model` returns within the block."""
     outputs: list[FusedCausalLMOutput] = []
 
     def keep(module: nn.Module, inputs: tuple, output: object) -> None:
