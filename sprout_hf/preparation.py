@@ -1,4 +1,4 @@
-"""`sprout prepare`: write rows as a dataset that plain `load_dataset` reads, with Parquet files, a card and counts."""
+"""Write a corpus as a dataset that plain `load_dataset` reads: Parquet files, a card and counts (`sprout prepare`)."""
 
 import logging
 import tempfile
@@ -47,10 +47,10 @@ class SproutDatasetBuilder(datasets.ArrowBasedBuilder):
 
 
 def write_splits(folder: Path, splits: Mapping[str, Dataset]) -> dict[str, list[str]]:
-    """Write Parquet files under `folder/data`, and return each split's."""
+    """Write Parquet files under `folder/data`, and return the paths of each split's files, relative to `folder`."""
     (folder / "data").mkdir()
     files: dict[str, list[str]] = {}
-    # A fresh cache: `datasets` would otherwise hand back an earlier build's rows.
+    # Use a fresh cache, or `datasets` would hand back an earlier build's rows.
     with tempfile.TemporaryDirectory(dir=folder) as cache, library_progress(shown=False):
         builder = SproutDatasetBuilder(splits, cache_dir=cache, dataset_name="rows")
         try:
@@ -86,28 +86,25 @@ def prepare(
     """Write `corpus` to `out`, and return the counts of each split. With a `row_tokenizer`, each row must fit it."""
 
     def count_tokens(row: Row, notes: list[Note]) -> tuple[list[Row], int]:
-        return [], sum(
-            int(np.count_nonzero(tokens.weights)) for tokens in cast(RowTokenizer, row_tokenizer).row(row, notes)
-        )
+        sequences = cast(RowTokenizer, row_tokenizer).row(row, notes)
+        return [], sum(int(np.count_nonzero(tokens.weights)) for tokens in sequences)
 
-    tokenizer_path, max_length = (
-        (row_tokenizer.tokenizer.name_or_path, row_tokenizer.max_length) if row_tokenizer else (None, None)
-    )
+    tokenizing = RowTokenizing(count_tokens, Features()) if row_tokenizer else None
+    tokenizer_path = row_tokenizer.tokenizer.name_or_path if row_tokenizer else None
+    max_length = row_tokenizer.max_length if row_tokenizer else None
     with replaceable_folder(out, overwrite, [*corpus.inputs, tokenizer_path]) as staging:
-        loaded = load_splits(
-            corpus, splits, tokenizing=RowTokenizing(count_tokens, Features()) if row_tokenizer else None
-        )
+        loaded = load_splits(corpus, splits, tokenizing=tokenizing)
         for split in splits:
             if split not in loaded and (corpus.sources[split] or not loaded):
                 raise corpus.nothing_usable(split if corpus.counts[split].source else splits[-1])
         files = write_splits(staging, {name: split.rows for name, split in loaded.items()})
-        counts = {split: corpus.counts[split] for split in sorted(splits) if corpus.counts[split].source}
-        stats = {split: counts.stats() for split, counts in counts.items()}
-        write_json(staging / STATS_FILE, stats | {"dropped": {split: dict(t.reasons) for split, t in counts.items()}})
+        stats = {split: corpus.counts[split].stats() for split in sorted(splits) if corpus.counts[split].source}
+        dropped = {split: dict(corpus.counts[split].reasons) for split in stats}
+        write_json(staging / STATS_FILE, stats | {"dropped": dropped})
         write_jsonl(staging / DROPPED_FILE, (drop.as_dict() for drop in corpus.drops))
         if conflicts := corpus.list_conflicts():
             write_jsonl(staging / CONFLICTS_FILE, conflicts)
-        write_card(staging, files, [corpus.kind], _describe(corpus, stats, max_length))
+        write_card(staging, files, [corpus.kind], _card_body(corpus, stats, max_length))
     for line in corpus.notes.lines():
         logger.warning("Note: %s", line)
     return stats
@@ -115,15 +112,15 @@ def prepare(
 
 def stats_table(stats: Mapping[str, Mapping[str, int | None]]) -> list[list[str]]:
     names = list(dict.fromkeys(chain(*stats.values())))
-    numbers = {split: [counts.get(name, 0) for name in names] for split, counts in stats.items()}
-    return [
-        ["split", *names],
-        *([split, *("-" if n is None else f"{n:,}" for n in own)] for split, own in numbers.items()),
-    ]
+    rows = [["split", *names]]
+    for split, counts in stats.items():
+        numbers = [counts.get(name, 0) for name in names]
+        rows.append([split, *("-" if number is None else f"{number:,}" for number in numbers)])
+    return rows
 
 
-def _describe(corpus: Corpus, stats: Mapping[str, Mapping[str, int | None]], max_length: int | None) -> str:
-    sources = [[code(public_name(name)), dataset_format.name] for name, dataset_format in corpus.readings.items()]
+def _card_body(corpus: Corpus, stats: Mapping[str, Mapping[str, int | None]], max_length: int | None) -> str:
+    sources = [[code(public_name(name)), reading.name] for name, reading in corpus.readings.items()]
     settings = {"seed": corpus.seed, "max_length": max_length, **vars(corpus.options)}
     settings |= {key: public_name(settings[key]) for key in ("validation", "exclude") if settings[key]}
     return "\n\n".join(
@@ -171,7 +168,8 @@ def prepare_dataset(
         raise SproutError("name a file to prepare")
     if max_length is not None and not model:
         raise SproutError("--max_length counts tokens, so it needs --model")
-    splits, row_tokenizer = [split] if split else SPLITS, load_row_tokenizer(model, max_length) if model else None
+    splits = [split] if split else SPLITS
+    row_tokenizer = load_row_tokenizer(model, max_length) if model else None
     corpus = Corpus(data, "any", options, row_tokenizer.check if row_tokenizer else None, seed, splits)
     for name, reading in corpus.readings.items():
         logger.info("%s: read as %s", name, reading.name)
@@ -181,7 +179,6 @@ def prepare_dataset(
     for name in splits:
         for line in corpus.counts[name].describe_drops():
             logger.info("Dropped from %s: %s", name, line)
-    logger.info(
-        "Wrote %s%s", out, f"; every dropped row is listed in {Path(out, DROPPED_FILE)}" if corpus.drops else ""
-    )
+    drops_hint = f"; every dropped row is listed in {Path(out, DROPPED_FILE)}" if corpus.drops else ""
+    logger.info("Wrote %s%s", out, drops_hint)
     return stats

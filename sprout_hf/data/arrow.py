@@ -1,4 +1,7 @@
-"""Rows as Arrow: read once into `Dataset`s that `datasets` tokenizes and caches, and written out as files."""
+"""Store rows as Arrow `Dataset`s, and write rows to CSV, JSON Lines or Parquet files.
+
+`load_splits` reads a corpus once, and tokenizes it with `Dataset.map`, which supplies the processes and the cache.
+"""
 
 import csv
 import hashlib
@@ -13,7 +16,7 @@ import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -37,21 +40,28 @@ from sprout_hf.storage import sha256_of
 Item = TypeVar("Item")
 
 SUFFIXES = (".csv", ".jsonl", ".parquet")
+# This matches a cell that a spreadsheet would run as a formula. A signed number is not one.
 _FORMULA = re.compile(r"(?![+-]?\d*\.?\d+([eE][+-]?\d+)?\Z)(\s*[=+\-@＝＋－＠]|[\t\r])")
-_GROUP_ROWS = 1000
 
-# From a row and a list for notes, to the rows of token columns that it gives and how many of their tokens are trained.
+# Takes a row and a list to add notes to. Returns the row's token sequences, and how many of their tokens are trained.
 Tokenize = Callable[[Row, list[Note]], tuple[list[Row], int | None]]
 
 _BATCH_ROWS = 1000
-_CACHED_BYTES = 1_000_000  # less is tokenized in about a second
+_CACHED_BYTES = 1_000_000  # smaller data is not cached, since it is tokenized in about a second
 _PARALLEL_BYTES = 4_000_000
 _CACHE_ENTRIES = 8
 _MESSAGE_COLUMNS = ("prompt", "completion", "chosen", "rejected")
 _PLAIN_MESSAGES = List({"role": Value("string"), "content": Value("string")})
 _FEATURES = {"tools": List(Json()), "documents": List(Json()), "chat_template_kwargs": Json(), "label": Value("bool")}
 _STAGED = Features(split=Value("string"), file=Value("string"), line=Value("int64"), row=Value("large_string"))
-_OUTCOME = {"index": Value("int64"), "trained": Value("int64"), "problem": Value("string"), "notes": Value("string")}
+# Tokenizing records these for each row, beside the token columns.
+_OUTCOME = {
+    "index": Value("int64"),
+    "trained": Value("int64"),
+    "problem": Value("string"),
+    "notes": Value("string"),
+    "split": Value("string"),
+}
 
 
 def in_chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -60,12 +70,12 @@ def in_chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 class TableWriter:
-    """`survey` all rows first, since a header or schema must be known before any is written."""
+    """Writes rows to a file. Pass all rows to `survey` first, since the header or schema comes before any row."""
 
     def __init__(self, suffix: str) -> None:
         self.suffix = suffix
         self.types: dict[str, pa.DataType | None] = {}  # None for a column of mixed values, which becomes text
-        self.guarded = 0  # cells that a spreadsheet would have taken for a formula
+        self.guarded = 0  # how many cells were escaped, since a spreadsheet would have taken them for formulas
 
     def survey(self, rows: Sequence[Row]) -> None:
         for name in dict.fromkeys(key for row in rows for key in row):
@@ -74,11 +84,11 @@ class TableWriter:
                 self.types[name] = _widened(known, [_plain(row.get(name)) for row in rows])
 
     def write(self, path: Path, rows: Iterable[Row], from_csv: Collection[str] = ()) -> None:
-        """The columns `from_csv` stay as they are, since they already open in a spreadsheet as they do."""
+        """Write `rows` to `path`. The columns in `from_csv` came from a CSV file, and are written back unescaped."""
         if self.suffix == ".parquet":
             self._write_parquet(path, rows)
             return
-        # Without the mark, Excel reads a code page.
+        # Without a byte order mark, Excel reads the file in a legacy code page.
         encoding = "utf-8-sig" if self.suffix == ".csv" else "utf-8"
         with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
             if self.suffix == ".jsonl":
@@ -102,22 +112,24 @@ class TableWriter:
             return _plain(as_text(value) if name in mixed and not is_missing(value) else value)
 
         with pq.ParquetWriter(path, schema) as writer:
-            for chunk in in_chunks(rows, _GROUP_ROWS):
+            for chunk in in_chunks(rows, _BATCH_ROWS):
                 columns = {name: [stored(name, row.get(name)) for row in chunk] for name in self.types}
                 writer.write_table(pa.Table.from_pydict(columns, schema))
 
 
 def _plain(value: object) -> object:
+    """Return `value` as Arrow can store it, with `Number`s parsed and lone surrogates escaped."""
     if isinstance(value, Number):
         return json.loads(value)
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, dict):
-        return {key: _plain(own) for key, own in value.items()}
-    return [_plain(own) for own in value] if isinstance(value, list) else value
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list) else value
 
 
 def _widened(known: pa.DataType, values: list[object]) -> pa.DataType | None:
+    """Return a type that holds both the `known` type and `values`, or None if there is none."""
     try:
         schemas = [pa.schema({"column": kind}) for kind in (known, pa.array(values).type)]
         return pa.unify_schemas(schemas, promote_options="permissive")[0].type
@@ -126,9 +138,11 @@ def _widened(known: pa.DataType, values: list[object]) -> pa.DataType | None:
 
 
 class Split(NamedTuple):
+    """One split of a corpus, as `load_splits` returns it."""
+
     rows: Dataset
-    tokens: Iterable[pa.Table]  # of the token columns, to be read once
-    sha256: str  # of the rows that were read
+    tokens: Iterable[pa.Table]  # batches of the token columns, which can be iterated only once
+    sha256: str  # the hash of the rows that were read
 
 
 class StagedRows:
@@ -136,7 +150,7 @@ class StagedRows:
 
     def __init__(self, rows: Iterable[tuple[str, str, int, Row]]) -> None:
         self.digests: dict[str, hashlib._Hash] = {}
-        self._columns: Row = {}  # with a value of each
+        self._columns: Row = {}  # every column so far, with its latest value
         self._plain = True  # whether every message is a role and a content
         self.dataset = write_dataset(map(self._stage, rows), _STAGED)
 
@@ -150,7 +164,7 @@ class StagedRows:
         return {"split": split, "file": file, "line": line, "row": text}
 
     def typed(self, split: str, dropped: Sequence[int] = ()) -> Dataset:
-        """Return a split in TRL's format, where what differs in its keys from row to row is `Json`."""
+        """Return a split in TRL's format, without the `dropped` indices. Columns whose keys vary by row are `Json`."""
         kinds = _FEATURES | dict.fromkeys(_MESSAGE_COLUMNS, _PLAIN_MESSAGES if self._plain else List(Json()))
         scalars = {
             name: Value("float64" if isinstance(cell, float) else "string") for name, cell in self._columns.items()
@@ -161,10 +175,10 @@ class StagedRows:
         def stored(row: Row) -> Row:
             for name in as_json:
                 value = row.get(name, {} if name == "chat_template_kwargs" else None)  # TRL cannot take a null there
-                dump = partial(json.dumps, ensure_ascii=False)
-                row[name] = (
-                    list(map(dump, value)) if isinstance(value, list) else None if value is None else dump(value)
-                )
+                if isinstance(value, list):
+                    row[name] = [json.dumps(item, ensure_ascii=False) for item in value]
+                else:
+                    row[name] = None if value is None else json.dumps(value, ensure_ascii=False)
             return row
 
         staged = enumerate(_iterate(self.dataset))
@@ -193,20 +207,18 @@ def load_splits(
 
 @dataclass(frozen=True)
 class RowTokenizing:
-    """How rows become tokens. `key` holds all that decides them, or is None where that cannot be known."""
+    """Tokenizes staged rows. `key` holds everything that decides the tokens; without one, they are not cached."""
 
     tokenize: Tokenize
-    features: Features  # of the token columns
+    features: Features  # the types of the token columns
     key: object = None
     num_proc: int | None = None
 
     def run(self, staged: StagedRows) -> Dataset:
-        """Return a line for each sequence of tokens, and one for each row that gave none."""
-        size, key = (
-            staged.dataset.data.nbytes,
-            [(split, digest.hexdigest()) for split, digest in staged.digests.items()],
-        )
-        folder = cache_entry((key, self.key)) if self.key and size >= _CACHED_BYTES else temporary_path()
+        """Return a dataset with a line for each token sequence, and one for each row that gave none."""
+        size = staged.dataset.data.nbytes
+        digests = [(split, digest.hexdigest()) for split, digest in staged.digests.items()]
+        folder = cache_entry((digests, self.key)) if self.key and size >= _CACHED_BYTES else temporary_path()
         # A fork from a thread of an application could copy locks that its other threads hold.
         may_fork = threading.current_thread() is threading.main_thread()
         processes = self.num_proc or (usable_cores() if size > _PARALLEL_BYTES else 1)
@@ -219,7 +231,7 @@ class RowTokenizing:
                 batched=True,
                 batch_size=250,
                 remove_columns=staged.dataset.column_names,
-                features=Features(_OUTCOME | {"split": Value("string")} | self.features),
+                features=Features(_OUTCOME | self.features),
                 cache_file_name=str(folder / "tokens.arrow"),
                 new_fingerprint=folder.name,
                 num_proc=processes if may_fork and processes > 1 else None,
@@ -238,13 +250,13 @@ class RowTokenizing:
             listed = json.dumps([[note.text, note.example] for note in notes]) if notes else None
             first, *others = sequences or [{}]
             lines += [line | first | {"trained": trained, "notes": listed}, *(line | other for other in others)]
-        return {name: [line.get(name) for line in lines] for name in (*_OUTCOME, "split", *self.features)}
+        return {name: [line.get(name) for line in lines] for name in (*_OUTCOME, *self.features)}
 
 
 def _account_for(outcomes: Dataset, staged: Dataset, corpus: Corpus) -> list[int]:
     """Add what tokenizing found to the corpus's counts and notes, and return the indices of the refused rows."""
     dropped, places = [], staged.select_columns(["file", "line"])
-    for line in _iterate(outcomes.select_columns([*_OUTCOME, "split"])):
+    for line in _iterate(outcomes.select_columns(list(_OUTCOME))):
         counts = corpus.counts[line["split"]]
         place = places[line["index"]] if line["problem"] or line["notes"] else {}
         if line["problem"]:
@@ -271,8 +283,8 @@ def write_dataset(rows: Iterable[Row], features: Features, path: Path | None = N
     """Stream `rows` into a temporary Arrow file. Any `Json` values must already be text."""
     schema = features.arrow_schema
     # Arrow builds no JSON column from Python, but it casts text to one.
-    as_text = {str(pa.json_()): pa.string(), str(pa.list_(pa.json_())): pa.list_(pa.string())}
-    plain = pa.schema([(column.name, as_text.get(str(column.type), column.type)) for column in schema])
+    text_types = {str(pa.json_()): pa.string(), str(pa.list_(pa.json_())): pa.list_(pa.string())}
+    plain = pa.schema([(column.name, text_types.get(str(column.type), column.type)) for column in schema])
     tables = (pa.Table.from_pylist(chunk, plain).cast(schema) for chunk in in_chunks(rows, _BATCH_ROWS))
     return write_tables(tables, features, path or temporary_path())
 
@@ -288,7 +300,7 @@ def write_tables(tables: Iterable[pa.Table], features: Features, path: Path) -> 
 
 @cache
 def _temporary_folder(process: int) -> tuple[tempfile.TemporaryDirectory, BaseFileLock]:
-    """Make a private folder for one process. It goes when the process ends, or if that was killed, with the next."""
+    """Make a private folder for one process. It is removed at exit or, if the process is killed, by a later one."""
     for lock_file in Path(tempfile.gettempdir()).glob("sprout-data-*/lock"):
         with suppress(OSError):  # its process still holds the lock, or it is another user's
             if time.time() - lock_file.stat().st_mtime > 60:  # a new one may not be locked yet
@@ -305,6 +317,7 @@ def temporary_path(name: str | None = None) -> Path:
 
 
 def _discard(dataset: Dataset | None) -> None:
+    """Delete the files of `dataset` that are temporary, and leave those in the cache."""
     for file in [] if dataset is None else dataset.cache_files:
         if Path(file["filename"]).is_relative_to(temporary_path().parent):
             with suppress(OSError):  # Windows keeps a file that is mapped
@@ -332,7 +345,7 @@ def cache_entry(key: object) -> Path:
 
 @contextmanager
 def library_progress(shown: bool) -> Iterator[None]:
-    """Let `datasets` show its bar for long work in a command, and nowhere else."""
+    """Let `datasets` show its progress bars only if `shown`, and only while this package shows its own."""
     switches = {True: datasets.enable_progress_bars, False: datasets.disable_progress_bars}
     was_shown = not datasets.are_progress_bars_disabled()
     switches[shown and SHOW_PROGRESS.get()]()

@@ -1,4 +1,7 @@
-"""What a chat template makes of a conversation: its prompt, its trained answers, and what it leaves out."""
+"""Render conversations with a chat template, and find the prompt, the trained answers and what the template leaves out.
+
+A template is an arbitrary program, so its habits are learned by rendering small probe conversations.
+"""
 
 import inspect
 import json
@@ -15,38 +18,39 @@ from sprout_hf.data.formats import REASONING, message
 from sprout_hf.data.records import Message, Note, Row, Unusable
 from sprout_hf.errors import SproutError, first_line
 
-MAX_ANSWERS = 256  # in one conversation, where each must be rendered after all that came before it
-_FEW_ANSWERS = 16
+MAX_ANSWERS = 256  # the limit for a conversation in which each answer must be rendered with its whole history
+_FEW_ANSWERS = 16  # with more answers than this, rendering them in pieces is tried first
+_QUOTED_LENGTH = 120  # how many characters of omitted text a note quotes
 _MARK = "Zq7mark7qZ"  # stands in for a text, to see where the template puts it
 _QUESTION, _ANSWER = message("user", "Zq7ask7qZ"), message("assistant", _MARK)
 _CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _MARK, "arguments": {"a": 1}}}
-_CALLING, _RESULT = (
-    message("assistant", "") | {"tool_calls": [_CALL]},
-    message("tool", "1") | {"tool_call_id": _CALL["id"]},
-)
+_CALLING = message("assistant", "") | {"tool_calls": [_CALL]}
+_RESULT = message("tool", "1") | {"tool_call_id": _CALL["id"]}
 _THOUGHT = re.compile(r"\s*+(?:<think>\s*+)?(.*?</think>\s*)", re.S)
-_OWN_ARGUMENTS = set(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters) - {"tools", "documents"}
+_RESERVED = set(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters) - {"tools", "documents"}
 
 
 @dataclass(frozen=True)
-class _Form:
-    """How a template wants its messages."""
+class _Layout:
+    """The layout in which a template expects its messages."""
 
     parts: bool = False  # content as a list of parts, as vision models have it
     text_arguments: bool = False  # a tool call's arguments as JSON text
 
-    def of(self, turn: Message) -> Message:
+    def convert(self, turn: Message) -> Message:
         if self.text_arguments and "tool_calls" in turn:
-            calls = [(call, call["function"]) for call in turn["tool_calls"]]
-            dumped = [
-                (call, own | {"arguments": json.dumps(own["arguments"], ensure_ascii=False)}) for call, own in calls
-            ]
-            turn = turn | {"tool_calls": [call | {"function": own} for call, own in dumped]}
+            calls = []
+            for call in turn["tool_calls"]:
+                arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+                calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+            turn = turn | {"tool_calls": calls}
         return turn | {"content": [{"type": "text", "text": turn["content"]}]} if self.parts else turn
 
 
 @dataclass(frozen=True)
 class Exchange:
+    """A rendered prompt, and the rendered answer that is trained after it."""
+
     prompt: str
     answer: str  # it ends with a stop token
 
@@ -56,51 +60,57 @@ class Exchange:
 
 
 class ChatFormat:
-    """`row` arguments supply a conversation's `tools`, `documents` and `chat_template_kwargs`."""
+    """A tokenizer's chat template. A template that prints today's date is given `date`.
+
+    The `row` argument of each method supplies the conversation's `tools`, `documents` and `chat_template_kwargs`.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, date: datetime | None = None) -> None:
-        """`date` is today for a template that prints it."""
         self.tokenizer, self.date = tokenizer, date or datetime.now()
 
     def prompt(self, messages: list[Message], row: Row) -> str:
         return self.render(messages, row, add_generation_prompt=True)
 
     def render(self, messages: list[Message], row: Row, add_generation_prompt: bool = False) -> str:
-        return self._render(messages, row, add_generation_prompt, self._form)
+        return self._render(messages, row, add_generation_prompt, self._layout)
 
     def exchange(self, messages: list[Message], row: Row) -> Exchange:
-        """The last answer as it was written, in the template's dress, and the prompt for it."""
+        """Render the last answer and its prompt. The answer keeps its text, even where the template would change it."""
         earlier, turn = messages[:-1], messages[-1]
         prompt, whole = self.prompt(earlier, row), self.render(messages, row)
         if whole.startswith(prompt) and not (_opens_thought(prompt) and _THOUGHT.match(turn["content"])):
             answer = whole[len(prompt) :]
             if turn["content"] not in answer and not _only_rearranged(turn["content"], answer):
                 marked = self.render([*earlier, turn | {"content": _MARK}], row)
-                answer = marked[len(prompt) :] if marked.startswith(prompt) else self._apart(messages, row, prompt)
+                continues = marked.startswith(prompt)
+                answer = marked[len(prompt) :] if continues else self._answer_alone(messages, row, prompt)
         else:
-            answer = self._apart(messages, row, prompt)
-        return Exchange(prompt, self._ended(answer.replace(_MARK, turn["content"]), "tool_calls" in turn))
+            answer = self._answer_alone(messages, row, prompt)
+        return Exchange(prompt, self._end_at_stop(answer.replace(_MARK, turn["content"]), "tool_calls" in turn))
 
     def exchanges(self, messages: list[Message], ends: list[int], row: Row) -> Iterable[Exchange]:
-        """One for each answer that stands just before one of `ends`."""
-        if len(ends) > _FEW_ANSWERS and (pieced := self._pieced(messages, ends, row)):
+        """Render the exchange of `messages[:end]` for each of `ends`."""
+        if len(ends) > _FEW_ANSWERS and (pieced := self._exchanges_in_pieces(messages, ends, row)):
             return pieced
         if len(ends) > MAX_ANSWERS:
             cause = f"{len(ends):,} answers, over the limit of {MAX_ANSWERS} for a template that rewrites earlier turns"
             raise Unusable(cause, "over_context")
         return (self.exchange(messages[:end], row) for end in ends)
 
-    def _pieced(self, messages: list[Message], ends: list[int], row: Row) -> Iterator[Exchange] | None:
-        """Each exchange is rendered after the first alone. That holds if the pieces add up to the whole."""
+    def _exchanges_in_pieces(self, messages: list[Message], ends: list[int], row: Row) -> Iterator[Exchange] | None:
+        """Render each exchange with only the first as its history, which takes linear time instead of quadratic.
+
+        Return None if the pieces do not add up to the whole conversation.
+        """
         first, pieces = self.exchange(head := messages[: ends[0]], row), []
         for start, end in pairwise(ends):
-            own = self.exchange(head + messages[start:end], row)
-            if not own.prompt.startswith(first.text):
+            exchange = self.exchange(head + messages[start:end], row)
+            if not exchange.prompt.startswith(first.text):
                 return None
-            pieces.append(Exchange(own.prompt.removeprefix(first.text), own.answer))
-        if "".join(own.text for own in (first, *pieces)) != self.exchange(messages[: ends[-1]], row).text:
+            pieces.append(Exchange(exchange.prompt.removeprefix(first.text), exchange.answer))
+        if "".join(piece.text for piece in (first, *pieces)) != self.exchange(messages[: ends[-1]], row).text:
             return None
-        return accumulate(pieces, lambda last, own: Exchange(last.text + own.prompt, own.answer), initial=first)
+        return accumulate(pieces, lambda last, piece: Exchange(last.text + piece.prompt, piece.answer), initial=first)
 
     def with_reasoning(self, prompt: str | list[Message], row: Row, ids: list[int]) -> str:
         """Decode an answer with its whole <think> block, whose tags may be special tokens or open in the prompt."""
@@ -109,19 +119,19 @@ class ChatFormat:
 
     @cached_property
     def stop_tokens(self) -> list[str]:
-        """The token that ends an answer, and any other that ends a tool call."""
+        """Return the token that ends an answer, and the one that ends a tool call if that is another."""
         stop, asked = self._ending[2], [_QUESTION, _CALLING]
         conversations = (asked, [_QUESTION, _CALLING | {"tool_calls": [_CALL, _CALL]}], [*asked, _RESULT])
-        one, two, answered = (self._probe(own, self._form).partition(_MARK)[2].rstrip() for own in conversations)
+        one, two, answered = (self._probe(turns, self._layout).partition(_MARK)[2].rstrip() for turns in conversations)
         if not one or stop in one:
             return [stop]
-        # A token that closes each of several calls cannot end the turn. The one that opens the result can.
+        # A token that closes each of several calls cannot end the turn, so take the one that opens the result.
         if (last := self._added.findall(one)[-1:]) and one.endswith(last[0]) and two.count(last[0]) == 1:
             return [stop, *last]
         following = self._added.match(answered.removeprefix(one))
         return [stop, following[0]] if following else [stop]
 
-    def _render(self, messages: list[Message], row: Row, add_generation_prompt: bool, form: _Form) -> str:
+    def _render(self, messages: list[Message], row: Row, add_generation_prompt: bool, layout: _Layout) -> str:
         name = self.tokenizer.name_or_path
         if not self.tokenizer.chat_template:
             raise SproutError(
@@ -130,11 +140,11 @@ class ChatFormat:
             )
         options = {key: row[key] for key in ("tools", "documents") if row.get(key)}
         options |= row.get("chat_template_kwargs") or {}
-        if reserved := _OWN_ARGUMENTS.intersection(options):
+        if reserved := _RESERVED.intersection(options):
             raise Unusable(f"chat_template_kwargs cannot set {min(reserved)}")
         try:
             text = self.tokenizer.apply_chat_template(
-                list(map(form.of, messages)),
+                list(map(layout.convert, messages)),
                 chat_template=dated(self.tokenizer.get_chat_template(tools=options.get("tools")), self.date),
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
@@ -147,37 +157,40 @@ class ChatFormat:
         return str(text)
 
     @cached_property
-    def _form(self) -> _Form:
-        def shows(turn: Message, form: _Form) -> bool:
-            return _MARK in self._probe([_QUESTION, turn], form)
+    def _layout(self) -> _Layout:
+        def shows(turn: Message, layout: _Layout) -> bool:
+            return _MARK in self._probe([_QUESTION, turn], layout)
 
-        parts = not shows(_ANSWER, _Form()) and shows(_ANSWER, _Form(parts=True))
-        return _Form(parts, not shows(_CALLING, _Form(parts)) and shows(_CALLING, _Form(parts, text_arguments=True)))
+        parts = not shows(_ANSWER, _Layout()) and shows(_ANSWER, _Layout(parts=True))
+        with_dict, with_text = _Layout(parts), _Layout(parts, text_arguments=True)
+        return with_text if not shows(_CALLING, with_dict) and shows(_CALLING, with_text) else with_dict
 
-    def _probe(self, messages: list[Message], form: _Form) -> str:
+    def _probe(self, messages: list[Message], layout: _Layout) -> str:
+        """Render `messages`, or return an empty string if the template refuses them."""
         try:
-            return self._render(messages, {}, False, form)
+            return self._render(messages, {}, False, layout)
         except Unusable:
             return ""
 
-    def _apart(self, messages: list[Message], row: Row, prompt: str) -> str:
-        """The last answer, where the template writes what comes before it differently in a prompt."""
+    def _answer_alone(self, messages: list[Message], row: Row, prompt: str) -> str:
+        """Render the last answer where the whole conversation does not simply continue `prompt`."""
         earlier, content = messages[:-1], messages[-1]["content"]
-        turn, thought = {key: own for key, own in messages[-1].items() if key not in REASONING}, ""
-        if _opens_thought(prompt):  # the model has to close it, or all that it says counts as thought
+        turn, thought = {key: value for key, value in messages[-1].items() if key not in REASONING}, ""
+        if _opens_thought(prompt):  # the answer must close the <think> block, or all of it would count as reasoning
             written = _THOUGHT.match(content)
             thought = written[1] if written else f"{reasoning_of(messages[-1]).strip()}\n</think>\n\n"
             content = content[written.end() :] if written else content
-        before, found, _ = self.render([*earlier, _ANSWER], row).partition(_MARK)
-        if not found:
+        before, mark, _ = self.render([*earlier, _ANSWER], row).partition(_MARK)
+        if not mark:
             raise Unusable(f"the chat template of {self.tokenizer.name_or_path} leaves the answer out", "template")
         whole = self.render([*earlier, turn | {"content": _MARK if content else ""}], row)
-        shared = whole[: sum(takewhile(bool, map(str.__eq__, before, whole)))]
+        shared = whole[: sum(takewhile(bool, map(str.__eq__, before, whole)))]  # their common prefix
         if shared != before:
-            shared = re.sub(r"[<\[][^<>\[\]\s]*$", "", shared)  # not into the middle of a tag
+            shared = re.sub(r"[<\[][^<>\[\]\s]*$", "", shared)  # do not cut in the middle of a tag
         return thought + whole[len(shared) :].replace(_MARK, content)
 
-    def _ended(self, answer: str, calls: bool) -> str:
+    def _end_at_stop(self, answer: str, calls: bool) -> str:
+        """Make `answer` end with its stop token, by cutting off what follows that token or by appending it."""
         written, kept, stop = self._ending
         if written and answer.endswith(written):
             return answer.removesuffix(written) + kept
@@ -186,22 +199,23 @@ class ChatFormat:
 
     @cached_property
     def _ending(self) -> tuple[str, str, str]:
-        """What the template writes after a last answer, the part of that which is trained, and its stop token."""
+        """Return what the template writes after a last answer, the trained part of that, and the stop token."""
         eos, last = str(self.tokenizer.eos_token), self.render([_QUESTION, _ANSWER], {}).partition(_MARK)[2]
-        between = self._probe([_QUESTION, _ANSWER, _QUESTION], self._form).partition(_MARK)[2] or last
+        between = self._probe([_QUESTION, _ANSWER, _QUESTION], self._layout).partition(_MARK)[2] or last
         between = between.partition(_QUESTION["content"])[0]
-        # Some templates end no turn, and their models stop at the token that opens the next.
+        # Some templates have no end-of-turn token, and their models stop at the token that opens the next turn.
         text = last if self._added.search(last) or not self._added.match(between) else between
         if not (first := self._added.search(text)):
             return last, eos, eos
         run = list(takewhile(self._added.fullmatch, filter(None, self._added.split(text[first.start() :]))))
-        # Where the end of the text follows the end of the turn, the turn's is meant.
+        # If an end-of-text token follows the end-of-turn token, keep only the one that also stands between turns.
         run = [token for token in run if token in between] or run
         stop = eos if eos in run else run[-1] if last.rstrip().endswith("".join(run)) else run[0]
         return last, text[: text.index(stop) + len(stop)], stop
 
     @cached_property
     def _added(self) -> re.Pattern[str]:
+        """Return a pattern that matches any of the tokenizer's added tokens."""
         tokens = sorted(filter(str.strip, self.tokenizer.get_added_vocab()), key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
 
@@ -211,6 +225,7 @@ def reasoning_of(turn: Message) -> str:
 
 
 def missing_lines(content: str, text: str) -> list[str]:
+    """Return the lines of `content` that the rendered `text` lacks, ignoring <think> tags."""
     if content.strip() in text:
         return []
     lines = (line.strip() for line in re.split(r"</?think>|\n", content))
@@ -223,54 +238,59 @@ def _opens_thought(prompt: str) -> bool:
 
 @lru_cache(maxsize=16)
 def dated(template: str, date: datetime) -> str:
-    """Transformers gives a template the clock, and lets no caller replace it."""
+    """Write `date` into the template in place of its `strftime_now` calls, whose clock no caller can replace."""
     return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: json.dumps(date.strftime(call[2])), template)
 
 
 def _only_rearranged(content: str, answer: str) -> bool:
+    """Return whether the template kept every line of an answer with a <think> block, and changed only its layout."""
     return "</think>" in content and "</think>" in answer and not missing_lines(content, answer)
 
 
 def omissions(chat: ChatFormat, messages: list[Message], row: Row, text: str) -> Iterator[Note]:
-    """A row whose tool calls or their results are left out makes no sense, so that is `Unusable`."""
+    """Yield a note for each thing that the rendered `text` leaves out of the conversation.
+
+    Raise `Unusable` if that is a tool call or its result, since the row makes no sense without them.
+    """
     for turn in messages:
         content = turn["content"]
         if content.strip() not in text and json.dumps(content, ensure_ascii=False)[1:-1] not in text:
             removed = missing_lines(content, text)
             if removed and turn["role"] == "tool":
-                _require_use(chat, messages, row, turn, {"content": ""}, "a tool's result")
+                _require_shown(chat, messages, row, turn, {"content": ""}, "a tool's result")
             elif removed:
                 yield Note(f"the chat template removes text of the {turn['role']}", _shortened(" ".join(removed)))
-        if len(turn) == 2:
+        if len(turn) == 2:  # it has only a role and a content
             continue
         if calls := turn.get("tool_calls"):
             renamed = [call | {"function": call["function"] | {"name": "_"}} for call in calls]
-            _require_use(chat, messages, row, turn, {"tool_calls": renamed}, "tool calls")
+            _require_shown(chat, messages, row, turn, {"tool_calls": renamed}, "tool calls")
         if removed := missing_lines(reasoning_of(turn), text):
             whose = "the last answer" if turn is messages[-1] else "an earlier answer"
             yield Note(f"the chat template leaves out the reasoning of {whose}", _shortened(" ".join(removed)))
         if turn["role"] != "tool" and turn.get("name", "") not in text:
             yield Note("the chat template has no use for a message's name", _shortened(turn["name"]))
     for name in ("tools", "documents"):
-        if row.get(name) and _rendered(chat, messages, row | {name: None}) == _rendered(chat, messages, row):
+        if row.get(name) and _try_render(chat, messages, row | {name: None}) == _try_render(chat, messages, row):
             yield Note(f"the chat template has no use for {name}")
     for name in row.get("chat_template_kwargs") or ():
         if not re.search(rf"\b{re.escape(name)}\b", str(chat.tokenizer.chat_template)):
             yield Note(f"the chat template has no use for {name!r} in chat_template_kwargs")
 
 
-def _require_use(chat: ChatFormat, messages: list[Message], row: Row, turn: Message, change: Row, what: str) -> None:
-    changed = [own | change if own is turn else own for own in messages]
-    if _rendered(chat, changed, row) == _rendered(chat, messages, row):
+def _require_shown(chat: ChatFormat, messages: list[Message], row: Row, turn: Message, change: Row, what: str) -> None:
+    """Refuse the row if making `change` to `turn` does not alter what the template renders."""
+    changed = [other | change if other is turn else other for other in messages]
+    if _try_render(chat, changed, row) == _try_render(chat, messages, row):
         raise Unusable(f"the chat template of {chat.tokenizer.name_or_path} leaves out {what}", "tool_calls")
 
 
-def _rendered(chat: ChatFormat, messages: list[Message], row: Row) -> str | None:
+def _try_render(chat: ChatFormat, messages: list[Message], row: Row) -> str | None:
     try:
         return chat.render(messages, row)
     except Unusable:
         return None
 
 
-def _shortened(text: str, most: int = 120) -> str:
-    return repr(text if len(text) <= most else text[:most] + "...")
+def _shortened(text: str) -> str:
+    return repr(text if len(text) <= _QUOTED_LENGTH else text[:_QUOTED_LENGTH] + "...")

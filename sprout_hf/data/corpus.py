@@ -1,4 +1,4 @@
-"""From files to the rows of each split, with every dropped record and unused field accounted for."""
+"""Read files into the rows of each split, and account for every dropped record and unused field."""
 
 import json
 import logging
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain, islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Self, cast
 
@@ -57,12 +58,12 @@ from sprout_hf.storage import Json
 
 logger = logging.getLogger(__name__)
 
-_SAMPLED_RECORDS = 200  # drawn to recognise a file
-_LISTED_DROPS = 1_000_000
+_SAMPLED_RECORDS = 200  # how many records are drawn to recognise a file's format
+_LISTED_DROPS = 1_000_000  # further dropped records are only counted
 
 
 class Corpus:
-    """Files, folders or Hub datasets, as TRL's conversational rows.
+    """Reads files, folders or Hub datasets as TRL's conversational rows.
 
     Args:
         data: Names, or sources that are already open.
@@ -93,25 +94,25 @@ class Corpus:
         self._held_out, self._conflicts = set[int](), Conflicts()
         self._record_counts, self._column_names = dict[str, int](), dict[str, None]()
 
-        found = [self._find(item, splits) for item in data]
-        self._prepared = bool(found) and all(sources.prepared for sources in found)
-        self.sources = {split: [source for sources in found for source in getattr(sources, split)] for split in SPLITS}
+        opened = [self._find(item, splits) for item in data]
+        self._prepared = bool(opened) and all(sources.prepared for sources in opened)
+        self.sources = {split: [source for sources in opened for source in getattr(sources, split)] for split in SPLITS}
         if options.validation:
-            found.append(named := find_sources(options.validation, options.for_other_data(), ["validation"]))
+            opened.append(named := find_sources(options.validation, options.for_other_data(), ["validation"]))
             self.sources["validation"] = named.validation or named.train
-        self.notes.general += [note for sources in found for note in sources.notes]
+        self.notes.general += [note for sources in opened for note in sources.notes]
         excluded = self._open_excluded(options.exclude) if options.exclude else None
         self._require_use(self.all_sources + (excluded.all_sources if excluded else []))
         self.readings = {source.name: self._recognise(source) for source in self.all_sources}
         self._require_clear_use()
         self.excluded: set[int] = set()
         if excluded:
-            self.excluded = {self._split_key(row) for _, row in excluded._converted(excluded.all_sources)}
+            self.excluded = {self._split_key(row) for _, row in excluded._usable_rows(excluded.all_sources)}
             logger.info("Excluding %s prompts or texts of %s", f"{len(self.excluded):,}", options.exclude)
 
     @classmethod
     def of(cls, data: str | Sequence[Row], purpose: Purpose, options: DataOptions | None = None) -> Self:
-        """Open one name, or rows in memory."""
+        """Open a single file, folder or Hub dataset, or rows that are in memory."""
         return cls([data if isinstance(data, str) else memory_source(data)], purpose, options)
 
     @property
@@ -120,7 +121,7 @@ class Corpus:
 
     @property
     def inputs(self) -> list[str | Path | None]:
-        """Every file that it reads, which no output may replace."""
+        """Return every file that the corpus reads, so that no output replaces one."""
         return [*(source.path for source in self.all_sources), self.options.exclude]
 
     def rows(self, split: str, limit: int | None = None) -> Iterator[Row]:
@@ -132,25 +133,28 @@ class Corpus:
         Validation files come first, so that a prompt which is in both splits stays in validation.
         """
         holdout = self._holdout
-        for files in ("train",) if holdout else (split for split in SPLITS if split in splits):
-            for record in self._sampled(self.sources[files], limit, f"Reading {'the data' if holdout else files}"):
-                if limit and self.options.reader_version == 1 and self.counts[files].source >= limit:
+        # With a holdout, the training files supply the rows of both splits.
+        for file_split in ["train"] if holdout else [split for split in SPLITS if split in splits]:
+            description = f"Reading {'the data' if holdout else file_split}"
+            for record in self._sample_records(self.sources[file_split], limit, description):
+                if limit and self.options.reader_version == 1 and self.counts[file_split].source >= limit:
                     break
                 unused: set[str] = set()
                 try:
                     whole = self._convert(record, unused)
                 except Unusable as problem:
-                    if files in splits:
-                        self.counts[files].source += 1
-                        self.drop(Drop(files, record.file, record.line, problem.reason, problem.cause))
+                    if file_split in splits:
+                        self.counts[file_split].source += 1
+                        self.drop(Drop(file_split, record.file, record.line, problem.reason, problem.cause))
                     continue
                 if unused and (self.options.columns or not self._prepared):  # `prepare` adds columns for people to read
                     self.notes.add_unused(record.file, unused)
-                for split in splits if holdout else (files,):
+                for split in splits if holdout else (file_split,):
                     if (part := holdout.part(whole, split) if holdout else whole) is not None:
-                        yield from ((split, record, row) for row in self._accounted(record, whole, part, split))
+                        yield from ((split, record, row) for row in self._accept(record, whole, part, split))
 
     def drop(self, drop: Drop) -> None:
+        """Count a dropped record. Under `--strict`, raise instead, unless its answer is merely labelled false."""
         if self.options.strict and drop.reason != "labelled_false":
             raise SproutError(f"{drop} (--strict)")
         self.counts[drop.split].reasons[drop.reason] += 1
@@ -159,8 +163,8 @@ class Corpus:
             self.drops.append(drop)
 
     def list_conflicts(self) -> list[Json]:
-        """Once the splits have been read, list the prompts that have several answers, and add a note about them."""
-        if conflicts := self._conflicts.describe(self._converted(self.all_sources)):
+        """List the prompts that have several answers, and add a note about them. Call this after `read`."""
+        if conflicts := self._conflicts.describe(self._usable_rows(self.all_sources)):
             self.notes.general.append(summarise_conflicts(conflicts))
         return conflicts
 
@@ -177,7 +181,7 @@ class Corpus:
         return Sources([item]) if isinstance(item, Source) else item
 
     def _open_excluded(self, name: str) -> "Corpus":
-        """It is read with `--columns` if it has those, and else as it comes: it may be a run's `validation.jsonl`."""
+        """Open the `--exclude` file with `--columns`, or else without, as a run's `validation.jsonl` needs."""
         options = self.options.for_other_data()
         options.columns = self.options.columns if options.reader_version > 1 else None
         try:
@@ -189,6 +193,7 @@ class Corpus:
             raise
 
     def _require_use(self, sources: list[Source]) -> None:
+        """Refuse options that would have no effect on these sources."""
         options = self.options
         if not options.from_other_file:
             options.require_use({name for source in sources for name in source.settings})
@@ -213,7 +218,7 @@ class Corpus:
         with_new_column, columns = list[Record](), set[str]()
 
         def watched() -> Iterator[Record]:
-            for count, record in enumerate(self._sampled([source], None, "Surveying"), 1):
+            for count, record in enumerate(self._sample_records([source], None, "Surveying"), 1):
                 self._record_counts[source.name] = count
                 is_new = isinstance(record.value, dict) and not columns.issuperset(record.value)
                 if is_new and len(with_new_column) < _SAMPLED_RECORDS:
@@ -222,7 +227,7 @@ class Corpus:
                 yield record
 
         sample = seeded_sample(watched(), _SAMPLED_RECORDS)
-        return sorted({id(record): record for record in with_new_column + sample}.values(), key=lambda one: one.line)
+        return sorted({id(record): record for record in with_new_column + sample}.values(), key=attrgetter("line"))
 
     def _require_clear_use(self) -> None:
         """Refuse files that would give rows of several kinds, or whose use could only be guessed."""
@@ -256,7 +261,8 @@ class Corpus:
             else:
                 yield record
 
-    def _sampled(self, sources: list[Source], limit: int | None, description: str) -> Iterator[Record]:
+    def _sample_records(self, sources: list[Source], limit: int | None, description: str) -> Iterator[Record]:
+        """Stream all records, or a seeded sample of about `limit`, with a progress bar."""
         count = sum(self._record_counts.get(source.name, 0) for source in sources)
         self.share_read = share = min(1.0, limit / count) if limit and count else 1.0
         rng, done = random.Random(0), 0
@@ -269,6 +275,7 @@ class Corpus:
                 done += source.size
 
     def _convert(self, record: Record, unused: set[str]) -> Row:
+        """Return a record as a row, or raise `Unusable`. The fields that were not read are added to `unused`."""
         if not isinstance(record.value, dict):
             raise record.value if isinstance(record.value, Unusable) else TypeError(record)
         try:
@@ -282,16 +289,16 @@ class Corpus:
         self._check("\n".join(strings_in(row)))
         return row
 
-    def _converted(self, sources: Iterable[Source]) -> Iterator[tuple[Record, Row]]:
+    def _usable_rows(self, sources: Iterable[Source]) -> Iterator[tuple[Record, Row]]:
         for record in chain.from_iterable(map(self._records, sources)):
             try:
                 yield record, self._convert(record, set())
             except Unusable:
-                continue  # counted when its split is read
+                continue  # `read` counts it as dropped
 
     @cached_property
     def _holdout(self) -> Holdout:
-        options, rows = self.options, (row for _, row in self._converted(self.sources["train"]))
+        options, rows = self.options, (row for _, row in self._usable_rows(self.sources["train"]))
         fraction = options.validation_fraction
         keeps_splits = self._prepared and not (fraction and options.reader_version > 1)
         if self.sources["validation"] or keeps_splits or fraction == 0:
@@ -304,7 +311,7 @@ class Corpus:
 
     @cached_property
     def _instructions(self) -> Instructions:
-        texts = (row.get("text", "") for _, row in islice(self._converted(self.sources["train"]), HEAD_ROWS))
+        texts = (row.get("text", "") for _, row in islice(self._usable_rows(self.sources["train"]), HEAD_ROWS))
         return Instructions(self.options, self.purpose, self.seed, texts)
 
     @cached_property
@@ -317,16 +324,14 @@ class Corpus:
         return find_common_openings(rows)
 
     def _split_key(self, row: Row) -> int:
-        """Rows that share this key belong in one split."""
+        """Return a hash that is equal for rows that belong in the same split."""
         row = source_story(row)
-        return (
-            prompt_hash(row, self._common_openings)
-            if "prompt" in row and self.options.split_by == "prompt"
-            else _identity(row)
-        )
+        if "prompt" in row and self.options.split_by == "prompt":
+            return prompt_hash(row, self._common_openings)
+        return _content_hash(row)
 
-    def _accounted(self, record: Record, whole: Row, part: Row, split: str) -> list[Row]:
-        """Return the final rows of the `part` of a record that belongs to `split`, or none if it is dropped."""
+    def _accept(self, record: Record, whole: Row, part: Row, split: str) -> list[Row]:
+        """Count the `part` of a row that belongs to `split`, and return its final rows, or none if it is dropped."""
         self.counts[split].source += 1
         try:
             if self.excluded and self._split_key(whole) in self.excluded:
@@ -334,14 +339,14 @@ class Corpus:
             is_text = "text" in source_story(part)
             if "completion" in part and self.purpose in ("any", "supervised", "unpaired") and not is_text:
                 self._conflicts.add(*prompt_and_answer(part))
-            if self.for_reward:  # rows that differ in any column are no repeats
+            if self.for_reward:  # a reward sees every column, so rows that differ in any are not duplicates
                 rows = [
                     row | self._example(record, row, "text" in part).as_columns()
                     for row in self._final_rows(record, part, split)
                 ]
-                self._require_new(part, {"rows": [row | {SOURCE: ""} for row in rows]}, split, is_text)
+                self._refuse_duplicate(part, {"rows": [row | {SOURCE: ""} for row in rows]}, split, is_text)
             else:
-                self._require_new(part, part, split, is_text)
+                self._refuse_duplicate(part, part, split, is_text)
                 rows = self._final_rows(record, part, split)
         except Unusable as problem:
             self.drop(Drop(split, record.file, record.line, problem.reason, problem.cause))
@@ -349,28 +354,27 @@ class Corpus:
         self.counts[split].kept += len(rows)
         return rows
 
-    def _require_new(self, row: Row, content: Row, split: str, is_text: bool) -> None:
-        """Refuse a training row that validation has, and where repeats are dropped, one whose `content` repeats."""
+    def _refuse_duplicate(self, row: Row, content: Row, split: str, is_text: bool) -> None:
+        """Refuse a training row that is also in validation and, if duplicates are dropped, a repeated `content`."""
         if self._prepared:
             return
         by_prompt, keep = self.options.split_by == "prompt", self.options.keep_duplicates
         if self.sources["validation"]:
-            key = self._split_key(row) if by_prompt else _identity(content)
+            key = self._split_key(row) if by_prompt else _content_hash(content)
             if split == "validation":
                 self._held_out.add(key)
             elif key in self._held_out:
-                raise Unusable(
-                    f"{'its prompt' if by_prompt and not is_text else 'it'} is also in the validation split",
-                    "duplicate",
-                )
-        # How often an answer is given says how far to trust it. A repeated text would only be learned by heart.
-        if is_text if keep is None else not keep:
-            if (identity := _identity(content)) in self._seen[split]:
+                subject = "its prompt" if by_prompt and not is_text else "it"
+                raise Unusable(f"{subject} is also in the validation split", "duplicate")
+        # By default a repeated answer is kept, as evidence for it. A repeated text would only be memorised.
+        drops_duplicates = is_text if keep is None else not keep
+        if drops_duplicates:
+            if (identity := _content_hash(content)) in self._seen[split]:
                 raise Unusable("it repeats an earlier row", "duplicate")
             self._seen[split].add(identity)
 
     def _final_rows(self, record: Record, row: Row, split: str) -> list[Row]:
-        """Make the rows that this corpus's purpose asks for."""
+        """Return the rows that `row` gives for this corpus's purpose."""
         if self.purpose == "unpaired":
             if len(row.get("completion", ())) > 1:
                 note = Note("its label counts for the last answer, and not for the tool calls before it")
@@ -390,6 +394,7 @@ class Corpus:
         return [{"text": turn["content"]} for turn in (*earlier, row["completion"][-1])]
 
     def _example(self, record: Record, row: Row, derived: bool) -> Example:
+        """Return what a reward is told about the record that `row` came from."""
         value, source = cast(Row, record.value), f"{record.file}, line {record.line}"
         written = self._column_names | as_written(value)
         if derived or self.readings[record.file].dataset_format in STORY_FORMATS:
@@ -399,13 +404,14 @@ class Corpus:
 
 
 def _unpaired(row: Row) -> list[Row]:
+    """Split a preference pair into two labelled rows. A row that has a label stays as it is."""
     if "label" in row:
         return [row]
     shared = {name: value for name, value in row.items() if name not in ("chosen", "rejected")}
     return [shared | {"completion": row[side], "label": side == "chosen"} for side in ("chosen", "rejected")]
 
 
-def _identity(row: Row) -> int:
-    """Hash a text, whatever its white space and other columns, or else a whole row."""
+def _content_hash(row: Row) -> int:
+    """Hash a text row by its text alone, with white space collapsed, and any other row as a whole."""
     text = row.get("text")
     return text_hash(" ".join(text.split()) if text else json.dumps(row))

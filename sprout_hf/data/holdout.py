@@ -1,4 +1,7 @@
-"""Rows by their prompt: which are held out for validation, and which prompts have conflicting answers."""
+"""Choose the rows that are held out for validation, and find the prompts that have conflicting answers.
+
+Both work on hashes, so the rows need not be kept in memory.
+"""
 
 import hashlib
 import json
@@ -17,21 +20,21 @@ from sprout_hf.storage import Json
 
 Item = TypeVar("Item")
 
-HEAD_ROWS = 20_000  # looked at to size the validation split
-_FEWEST_ROWS = 20
-_TAIL = 0.1
-_LONG_TEXT = 5_000  # characters
-# The default share for up to this many prompts. It never grows with the data, or trained prompts would be held out.
+HEAD_ROWS = 20_000  # how many rows are read to size the validation split
+_FEWEST_ROWS = 20  # with fewer distinct rows, none is held out by default
+_TAIL = 0.1  # the default share that is cut off the end of each text, if there are too few texts to hold one out
+_LONG_TEXT = 5_000  # by default, texts are cut only if the longest has this many characters
+# The default share for up to so many prompts. It must not grow with the data, or trained prompts would be held out.
 _SHARES = {500: 0.2, 1000: 0.1, 2000: 0.05, 5000: 0.02}
 _LEAST_SHARE = 0.01
-_COMMON_SHARE, _FEWEST_USES = 0.05, 10  # of the prompts, that an opening must start to say little about a row
+_COMMON_SHARE, _FEWEST_USES = 0.05, 10  # an opening is common if this share and number of the prompts start with it
 
 CONFLICTS_FILE = "conflicts.jsonl"
 
 
-def seeded_sample(items: Iterable[Item], count: int, seed: int = 0) -> list[Item]:
-    """Draw `count` items evenly from a stream of any length, and return them in their own order."""
-    rng, reservoir = random.Random(seed), list[tuple[int, Item]]()
+def seeded_sample(items: Iterable[Item], count: int) -> list[Item]:
+    """Draw `count` items uniformly from a stream of any length, and return them in their original order."""
+    rng, reservoir = random.Random(0), list[tuple[int, Item]]()
     for index, item in enumerate(items):
         if index < count:
             reservoir.append((index, item))
@@ -40,11 +43,20 @@ def seeded_sample(items: Iterable[Item], count: int, seed: int = 0) -> list[Item
     return [item for _, item in sorted(reservoir, key=lambda entry: entry[0])]
 
 
+def split_position(row: Row) -> float:
+    """Hash a row to a position in [0, 1): a text by the original's rule, and a preference row by its prompt."""
+    text = row.get("text", "").strip() or json.dumps(row["prompt"] if row.keys() & {"chosen", "label"} else row)
+    value = text_hash(text, salt=b"sprout-v1-split")
+    return (value % 10_000 + (value >> 32) / 2**32) / 10_000
+
+
 @dataclass(frozen=True)
 class Holdout:
+    """A rule that divides rows between training and validation. It is false if it holds nothing out."""
+
     below: float = 0.0  # a row is held out when its position is below this
-    tail: float = 0.0  # or this share at the end of each long text
-    position: Callable[[Row], float] = lambda row: split_position(row)
+    tail: float = 0.0  # if set, this share at the end of each text is held out instead
+    position: Callable[[Row], float] = split_position
 
     @classmethod
     def by_prompt(cls, rows: Iterable[Row], fraction: float | None, key: Callable[[Row], int]) -> "Holdout":
@@ -64,7 +76,7 @@ class Holdout:
         if len(positions) < (2 if fraction else _FEWEST_ROWS):
             return cls()
         share = fraction or next((share for most, share in _SHARES.items() if len(positions) <= most), _LEAST_SHARE)
-        # Chance must not leave either split empty.
+        # Clamp the threshold, so that neither split is empty however the hashes fall.
         return cls(min(max(share, math.nextafter(min(positions), 1)), max(positions)), position=position)
 
     @classmethod
@@ -77,7 +89,7 @@ class Holdout:
         share = fraction or max(_LEAST_SHARE, min(0.2, 100 / max(count, 1)))
         if count == HEAD_ROWS:
             return cls(share)
-        # Chance would often leave a small file with no validation row, so it gets its exact share.
+        # A fixed threshold would often leave a small file with no validation row, so it gets its exact share.
         enough = len(positions) >= _FEWEST_ROWS
         held = min(max(round(share * len(positions)), enough), len(positions) - 1) if fraction or enough else 0
         if held < 1:
@@ -88,37 +100,31 @@ class Holdout:
         return bool(self.below or self.tail)
 
     def part(self, row: Row, split: str) -> Row | None:
-        """What of `row` belongs to `split`."""
+        """Return the part of `row` that belongs to `split`, or None. Only texts are ever cut in two."""
         if not self.tail:
             return row if (self.position(row) < self.below) == (split == "validation") else None
         text = row["text"]
-        # At a paragraph's end, or else a line's or a word's, if there is one nearby.
-        ideal, room = round(len(text) * (1 - self.tail)), round(len(text) * self.tail / 2)
-        breaks = (re.compile(gap).search(text, ideal, ideal + room) for gap in (r"\n\n", r"\n", " "))
-        cut = next((found.end() for found in breaks if found), ideal)
+        # Cut at the end of a paragraph, or else of a line or a word, if there is one nearby.
+        ideal, slack = round(len(text) * (1 - self.tail)), round(len(text) * self.tail / 2)
+        breaks = (re.compile(gap).search(text, ideal, ideal + slack) for gap in (r"\n\n", r"\n", " "))
+        cut = next((match.end() for match in breaks if match), ideal)
         cut = cut if text[:cut].strip() and text[cut:].strip() else len(text)
-        own = text[cut:] if split == "validation" else text[:cut]
-        return row | {"text": own} if own else None
-
-
-def split_position(row: Row) -> float:
-    """Where a row falls in [0, 1). For a text it follows the original's rule, and preferences go by their prompt."""
-    text = row.get("text", "").strip() or json.dumps(row["prompt"] if row.keys() & {"chosen", "label"} else row)
-    value = text_hash(text, salt=b"sprout-v1-split")
-    return (value % 10_000 + (value >> 32) / 2**32) / 10_000
+        piece = text[cut:] if split == "validation" else text[:cut]
+        return row | {"text": piece} if piece else None
 
 
 def prompt_hash(row: Row, common_openings: Container[int] = ()) -> int:
-    """Hash a row's first user message, so that a conversation stays with its own start under any system message.
+    """Hash a row's first user message, so that a conversation shares a split with its start under any system message.
 
-    After one of the `common_openings`, such as a greeting or a fixed instruction, the whole prompt counts.
+    If that message is one of the `common_openings`, such as a greeting or a fixed instruction, hash the whole prompt.
     """
-    said = [turn["content"] for turn in row["prompt"] if turn["role"] == "user"]
-    opening = _loose_hash(said[:1])
+    user_messages = [turn["content"] for turn in row["prompt"] if turn["role"] == "user"]
+    opening = _loose_hash(user_messages[:1])
     return _whole_prompt_hash(row) if opening in common_openings else opening
 
 
 def find_common_openings(rows: Iterable[Row]) -> set[int]:
+    """Return the hashes of the first user messages that many different prompts start with."""
     prompts = {(prompt_hash(row), _whole_prompt_hash(row)) for row in rows if "prompt" in row}
     counts = Counter(opening for opening, _ in prompts)
     return {opening for opening, count in counts.items() if count >= max(_FEWEST_USES, _COMMON_SHARE * len(prompts))}
@@ -138,14 +144,14 @@ def text_hash(text: str, salt: bytes = b"") -> int:
 
 
 def prompt_and_answer(row: Row) -> tuple[int, int]:
-    """Hash what a row asks and what it answers. An unpaired preference asks about its completion, too."""
+    """Hash a row's prompt and its answer. In a labelled row, the label is the answer and all else is the prompt."""
     answer = "label" if "label" in row else "completion"
     asked = {name: value for name, value in row.items() if name != answer}
     return text_hash(json.dumps(asked)), text_hash(json.dumps(row[answer]))
 
 
 class Conflicts:
-    """Only hashes are kept while the data is read. The text of the few conflicts is fetched afterwards."""
+    """Finds prompts with several answers. It keeps only hashes, and `describe` fetches their text afterwards."""
 
     def __init__(self) -> None:
         self.prompts: set[int] = set()
@@ -157,15 +163,15 @@ class Conflicts:
 
     def describe(self, rows: Iterable[tuple[Record, Row]]) -> list[Json]:
         """List each conflicting prompt with its answers, how many rows give each, and where the first of those is."""
-        found: dict[int, tuple[str, dict[int, Json]]] = {}
+        conflicts: dict[int, tuple[str, dict[int, Json]]] = {}
         for record, row in rows if self.prompts else ():
             if "completion" in row and (hashes := prompt_and_answer(row))[0] in self.prompts:
-                _, answers = found.setdefault(hashes[0], (row["prompt"][-1]["content"], {}))
+                _, answers = conflicts.setdefault(hashes[0], (row["prompt"][-1]["content"], {}))
                 last = row["completion"][-1]
                 answer = row.get("label", last.get("tool_calls") or last["content"])
                 first = {"answer": answer, "rows": 0, "file": record.file, "line": record.line}
                 answers.setdefault(hashes[1], first)["rows"] += 1
-        return [{"prompt": prompt, "answers": list(answers.values())} for prompt, answers in found.values()]
+        return [{"prompt": prompt, "answers": list(answers.values())} for prompt, answers in conflicts.values()]
 
 
 def summarise_conflicts(conflicts: list[Json]) -> str:

@@ -1,4 +1,7 @@
-"""Stories as a step before training: text goes in, and instructions, token weights and scores come out."""
+"""Turn stories into training rows, and score the stories that a model writes.
+
+This reads story files, derives an instruction for each story that has none, and weights the tokens that it asks for.
+"""
 
 import math
 import random
@@ -18,17 +21,18 @@ from sprout_hf.errors import SproutError
 from sprout_hf.options import option
 
 FIELDS = {"summary": "Summary", "words": "Words", "sentence": "Random sentence", "features": "Features"}
+STORY_COLUMNS = ("story", *FIELDS, "random_sentence")
 STORY_TASK = "Write a short story."
+DRILL_TASK = "Write a few sentences."
 
-_END = r"""[.!?]++["”’']?(?=\s++["“]?[A-Z]|\s*$)"""
-_SENTENCE = re.compile(rf"\S(?:{_END}|[^\n]*?(?:(?<![.!?]){_END}|$))", re.MULTILINE)  # a run of dots is tried once
-
+# A story loses reward for going beyond these.
 USUAL_LENGTH = (110, 300)  # in words
 USUAL_OVERUSE = 3
 USUAL_REPETITION = 0.02
 
-DRILL_TASK = "Write a few sentences."
-
+# These are for deriving instructions.
+_END = r"""[.!?]++["”’']?(?=\s++["“]?[A-Z]|\s*$)"""
+_SENTENCE = re.compile(rf"\S(?:{_END}|[^\n]*?(?:(?<![.!?]){_END}|$))", re.MULTILINE)  # a run of dots is tried once
 _WORD = re.compile(r"(?<![\w'’-])[^\W\d_]{3,}(?![\w'’-])")
 _PADDED_WORD = re.compile(r"(?<!\w)(\w++) (?=([^\W\d_]{3,})( \w+|[.,!?]))")
 _OPENING = re.compile(r"^(Once upon a time|Once|One day),? (there (was|were|lived) )?")
@@ -47,14 +51,13 @@ _FUNCTION_WORDS = frozenset(
     )
 )
 
-_SENTENCE_START_TOKENS = 4
+_SENTENCE_START_TOKENS = 4  # how many tokens of a requested sentence get `Emphasis.sentence`
 
-STORY_COLUMNS = ("story", *FIELDS, "random_sentence")
-
+# These are for reading story files.
 _SEPARATOR_LINE = re.compile(rf"^[ \t]*{re.escape(SEPARATOR)}[ \t]*(?=\n)", re.MULTILINE)
 _KEYS = {label: key for key, label in FIELDS.items()} | {"Story": "story"}
 _HEADER = re.compile(rf"^({'|'.join(_KEYS)}):(.*)\n?", re.MULTILINE)
-_STORY_OPENING = re.compile(r"\W*(Once upon a time|One day)\b[^\t]*\Z")  # a tab would set off a label
+_STORY_OPENING = re.compile(r"\W*(Once upon a time|One day)\b[^\t]*\Z")  # a tab suggests a labelled text
 
 
 def format_instruction(fields: Mapping[str, str], task: str = STORY_TASK) -> str:
@@ -64,24 +67,37 @@ def format_instruction(fields: Mapping[str, str], task: str = STORY_TASK) -> str
 def story_instruction(
     *, summary: str = "", words: str | Sequence[str] = "", sentence: str = "", features: str | Sequence[str] = ""
 ) -> str:
-    """The user's message that asks Sprout for a story. White space inside a value is collapsed."""
+    """Return the user's message that asks Sprout for a story. White space inside a value is collapsed.
+
+    Args:
+        summary: What happens in the story.
+        words: The words that it must use, as a list or separated by commas.
+        sentence: A sentence that it must contain.
+        features: Tags such as `Dialogue`, as a list or separated by commas.
+
+    Example:
+        >>> print(story_instruction(words=["cat", "river"]))
+        Write a short story.
+        Words: cat, river
+    """
     values = {"summary": summary, "words": words, "sentence": sentence, "features": features}
     joined = {key: value if isinstance(value, str) else ", ".join(value) for key, value in values.items()}
     return format_instruction({key: " ".join(value.split()) for key, value in joined.items()})
 
 
 def parse_instruction(instruction: str) -> dict[str, str]:
-    """The story fields that an instruction holds; any other text has none."""
+    """Return the story fields that an instruction holds. Any other text has none."""
     lines = dict(line.split(": ", 1) for line in instruction.splitlines() if ": " in line)
     return {key: lines[label].strip() for key, label in FIELDS.items() if label in lines}
 
 
 def asks_for_a_story(instruction: str) -> bool:
-    """A `Summary:` or `Features:` line alone is too common to tell."""
+    """Return whether this is a story instruction. A `Summary:` or `Features:` line alone is too common to count."""
     return instruction.startswith(STORY_TASK) or bool(parse_instruction(instruction).keys() & {"words", "sentence"})
 
 
 def ask_for_stories(instructions: Sequence[str]) -> bool:
+    """Return whether at least half of the instructions ask for a story."""
     return 2 * sum(map(asks_for_a_story, instructions)) >= len(instructions)
 
 
@@ -91,7 +107,7 @@ def split_words(words: str) -> list[str]:
 
 @lru_cache(maxsize=1 << 14)
 def word_pattern(word: str) -> re.Pattern[str]:
-    """A word counts when it appears whole, in any letter case."""
+    """Return a pattern that matches `word` as a whole word, in any letter case."""
     return re.compile(rf"(?<!\w){re.escape(word)}(?!\w)", re.IGNORECASE)
 
 
@@ -101,7 +117,7 @@ def split_sentences(story: str) -> list[str]:
 
 @dataclass(frozen=True)
 class StoryScore:
-    """A field is None where the prompt did not ask for it."""
+    """How well a story follows its instruction. A field is None where the instruction did not ask for it."""
 
     all_words: bool | None
     share_of_words: float | None
@@ -113,7 +129,7 @@ class StoryScore:
 
     @property
     def reward(self) -> float:
-        """Up to 2 for the words, 1 for the sentence and 1 for ending, less what cheating would take."""
+        """Give up to 2 for the words, 1 for the sentence and 1 for ending, less penalties for gaming those."""
         shortest, longest = USUAL_LENGTH
         gains = (self.share_of_words or 0) + bool(self.all_words) + bool(self.sentence) + self.ended
         overuse = 0.15 * max(0, (self.overuse or 0) - USUAL_OVERUSE)
@@ -143,19 +159,21 @@ def score_story(story: str, words: Sequence[str] = (), sentence: str = "", ended
 
 @dataclass(frozen=True)
 class Derived:
+    """A derived instruction, as its first line and its fields, and the story that answers it."""
+
     task: str
     fields: dict[str, str]
     story: str
 
 
 def content_words(text: str) -> list[str]:
-    """The distinct words, in order, that are neither function words nor names. Names are told by their capital."""
+    """Return the distinct words, in order, leaving out function words and names, which are told by their capital."""
     words = dict.fromkeys(_WORD.findall(text))
     return [word for word in words if word == word.lower() and word not in _FUNCTION_WORDS]
 
 
 class WordSlots:
-    """Which words a corpus puts between the same two neighbours: those can stand in for each other."""
+    """The words that a corpus puts between the same two neighbours, which can therefore replace each other."""
 
     def __init__(self, stories: Iterable[str]) -> None:
         slots = defaultdict(set)
@@ -165,8 +183,8 @@ class WordSlots:
                     slots[before, after].add(word)
         self._slots = {slot: sorted(words) for slot, words in slots.items() if len(words) > 1}
 
-    def stand_in(self, word: str, story: str, rng: random.Random) -> str | None:
-        """A word that is not in `story` and fits the place where `word` first stands."""
+    def replacement(self, word: str, story: str, rng: random.Random) -> str | None:
+        """Draw a word that fits between the neighbours of `word`. Return None if there is none, or `story` has it."""
         slot = re.search(rf"(?<!\w)(\w++) {re.escape(word)}( \w+|[.,!?])", story)
         candidates = self._slots.get((slot[1], slot[2]), []) if slot else []
         other = rng.choice(candidates) if candidates else None
@@ -175,7 +193,7 @@ class WordSlots:
 
 @dataclass(frozen=True)
 class Deriver:
-    """The options are described in `DataOptions`. What a story gives depends only on it, the options and the seed."""
+    """Derives instructions from a story. The result depends only on it and these fields; see `DataOptions`."""
 
     seed: int = 0
     sentence_rate: float = 0.5
@@ -205,15 +223,16 @@ class Deriver:
                 yield Derived(DRILL_TASK, *self._draw(excerpt, excerpt_words, rng))
 
     def _draw(self, story: str, words: list[str], rng: random.Random) -> tuple[dict[str, str], str]:
+        """Choose the words and the sentence to ask for. Return those fields, and the story with any words swapped."""
         count = rng.randint(WORDS_PER_STORY, self.max_words) if self.max_words > WORDS_PER_STORY else self.max_words
         chosen = rng.sample(words, min(count, len(words)))
         for index, word in enumerate(chosen):
-            if self.slots and rng.random() < self.swap_rate and (other := self.slots.stand_in(word, story, rng)):
+            if self.slots and rng.random() < self.swap_rate and (other := self.slots.replacement(word, story, rng)):
                 story = re.sub(rf"(?<!\w){re.escape(word)}(?!\w)", other, story)
                 chosen[index] = other
         fields = {"words": ", ".join(chosen)}
         if rng.random() < self.sentence_rate:
-            # Not the first sentence, which would teach only to start with it, and none that cuts a quotation.
+            # Skip the first sentence, which would teach only to start with it, and any that cuts a quotation.
             whole = [text for text in split_sentences(story)[1:] if 4 <= len(text.split()) <= 25 and _is_whole(text)]
             if whole:
                 fields["sentence"] = rng.choice(whole)
@@ -226,7 +245,7 @@ def _is_whole(sentence: str) -> bool:
 
 
 def _summary(sentences: list[str], rng: random.Random) -> str:
-    """A stand-in for a summary: the story's opening, and one later sentence."""
+    """Return a rough summary, made of the story's opening and one later sentence."""
     opening = _OPENING.sub("", sentences[0])
     later = [sentence for sentence in sentences[2:] if '"' not in sentence]
     return " ".join([opening[:1].upper() + opening[1:], *rng.sample(later, min(1, len(later)))])
@@ -234,7 +253,7 @@ def _summary(sentences: list[str], rng: random.Random) -> str:
 
 @dataclass(frozen=True)
 class Emphasis:
-    """A `TokenWeigher`. Tokens that it does not name weigh 1."""
+    """A `TokenWeigher` for the words and the sentence that an instruction asks for. All other tokens weigh 1."""
 
     word: float = 1.0  # a requested word's first occurrence
     repeat: float = 1.0  # its later occurrences
@@ -257,8 +276,8 @@ class Emphasis:
             return slice(np.searchsorted(ends, start, "right"), np.searchsorted(starts, end, "left"))
 
         for word in split_words(asked.get("words", "")):
-            for count, found in enumerate(word_pattern(word).finditer(answer)):
-                span = tokens_of(*found.span())
+            for count, match in enumerate(word_pattern(word).finditer(answer)):
+                span = tokens_of(*match.span())
                 if count:
                     weights[span.start] = self.repeat  # once begun, the word should still be spelt right
                 else:
@@ -272,6 +291,8 @@ class Emphasis:
 
 @dataclass
 class WeightOptions:
+    """The flags that set the weights of `Emphasis`."""
+
     word_weight: float = option(1.0, "The loss weight of a requested word's first occurrence.")
     repeat_weight: float = option(1.0, "The loss weight of its later occurrences.")
     sentence_weight: float = option(1.0, "The loss weight of the requested sentence's first tokens.")
@@ -292,7 +313,7 @@ def read_stories(file: TextFile) -> Iterator[Entry]:
     start = file.peek()
     pieces = [piece for piece in start.split(SEPARATOR) if piece.strip()]
     labels = [{label for label, _ in _HEADER.findall(piece)} for piece in pieces]
-    has_headers = 3 * sum("Story" in found and len(found) > 1 for found in labels) >= max(len(pieces), 1)
+    has_headers = 3 * sum("Story" in headers and len(headers) > 1 for headers in labels) >= max(len(pieces), 1)
     # Under the original's rules only a line of its own separates records, and the token elsewhere is malformed.
     by_line = has_headers and 2 * len(_SEPARATOR_LINE.findall(start)) >= start.count(SEPARATOR)
     record = dict if SEPARATOR in start else _WholeFile
@@ -301,7 +322,10 @@ def read_stories(file: TextFile) -> Iterator[Entry]:
 
 
 def parse_instruct_record(text: str) -> Row | Unusable:
-    """Headers may stand in any order, before `Story:` or after the story, which may start on the `Story:` line."""
+    """Parse a TinyStoriesInstruct record.
+
+    Headers may stand in any order, before `Story:` or after the story, which may start on the `Story:` line.
+    """
     before, *parts = _HEADER.split(text)
     row: Row = {}
     story = ""
@@ -339,9 +363,8 @@ def _read_story(record: Fields) -> Row:
 
 
 def _read_request(record: Fields) -> Row:
-    return {
-        "prompt": check_exchange(read_prompt(record) or [message("user", format_instruction(_read_fields(record)))])
-    }
+    prompt = read_prompt(record) or [message("user", format_instruction(_read_fields(record)))]
+    return {"prompt": check_exchange(prompt)}
 
 
 STORIES = DatasetFormat("stories", "text", 1, ("story",), _read_story)
@@ -394,40 +417,38 @@ def _instructed(task: str, fields: Row, story: str) -> Row:
     return {"prompt": prompt, "completion": [message("assistant", story)], **fields}
 
 
-def text_use_is_given(options: DataOptions, readings: Mapping[str, DatasetFormat], purpose: Purpose) -> bool:
-    """Whether the user has said what the files of text are for. It refuses options that would apply to none of them."""
+def text_use_is_given(options: DataOptions, formats: Mapping[str, DatasetFormat], purpose: Purpose) -> bool:
+    """Return whether the user has said what the text files are for. Refuse options that apply to none of them."""
     given = [name for name in DERIVING_OPTIONS if getattr(options, name) != getattr(DataOptions, name)]
-    derives = any(
-        derives_instructions(options, dataset_format is STORIES, purpose) for dataset_format in readings.values()
-    )
+    derives = any(derives_instructions(options, file_format is STORIES, purpose) for file_format in formats.values())
     if given and (purpose == "text" or not derives):
         raise SproutError(f"--{given[0]} is for instructions that are derived from stories, and this derives none")
-    if purpose == "prompts" and readings and not derives:
-        raise SproutError(f"{next(iter(readings))} has no prompts under --derive_instructions false")
+    if purpose == "prompts" and formats and not derives:
+        raise SproutError(f"{next(iter(formats))} has no prompts under --derive_instructions false")
     return options.derive_instructions is not None or bool(given) or purpose == "text"
 
 
-def require_stories(readings: Mapping[str, DatasetFormat], samples: Mapping[str, list[Row]], purpose: Purpose) -> None:
-    """Refuse text that would be taken for stories without evidence. Both mappings go by the name of the file.
+def require_stories(formats: Mapping[str, DatasetFormat], samples: Mapping[str, list[Row]], purpose: Purpose) -> None:
+    """Refuse text that would be taken for stories without evidence. Both mappings are keyed by file name.
 
     A column named `story`, the original's headers and its separator are evidence enough.
     """
     unproven = [
         name
-        for name, dataset_format in readings.items()
+        for name, dataset_format in formats.items()
         if (dataset_format is TEXT and purpose == "prompts")
         or all(isinstance(record, _WholeFile) for record in samples[name])
     ]
-    if any(dataset_format is STORIES and name not in unproven for name, dataset_format in readings.items()):
+    if any(dataset_format is STORIES and name not in unproven for name, dataset_format in formats.items()):
         return
     texts = [as_text(record.get("text") or record.get("story")) for name in unproven for record in samples[name]]
     if 3 * sum(bool(_STORY_OPENING.match(text)) for text in texts) < len(texts):
-        plain = (
+        alternative = (
             "--columns prompt=text if it holds prompts"
-            if readings[unproven[0]] is TEXT
+            if formats[unproven[0]] is TEXT
             else "--derive_instructions false for plain text"
         )
         raise SproutError(
-            f"{unproven[0]} does not look like stories; pass --derive_instructions true for stories, or {plain}. "
+            f"{unproven[0]} does not look like stories; pass --derive_instructions true for stories, or {alternative}. "
             "Labelled text belongs in a table, read with --columns prompt=A,completion=B"
         )

@@ -1,11 +1,14 @@
-"""Rows to tokens. Training and inference both render prompts here, so one is always a prefix of the other."""
+"""Turn rows into token ids and loss weights.
 
+Training and inference both tokenize here, so a prompt at inference is always a prefix of what was trained.
+"""
+
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import chain
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -21,12 +24,12 @@ from sprout_hf.model.tokenization_sprout import CONTROL_TOKENS
 
 IGNORE = -100
 
-# From the user's last message and the text of each token of the answer, to those tokens' weights in the loss.
-# A token that ends inside a character has no text, and the one that completes the character has all of theirs.
+# Takes the user's last message and the text of each token of the answer, and returns those tokens' loss weights.
+# Where a character spans several tokens, the last of them has its text and the others have none.
 TokenWeigher = Callable[[str, list[str]], np.ndarray]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_WORD_START = re.compile(r"(?<=[!-~])(?= )")  # no token of Sprout's pattern crosses such a place
+_WORD_START = re.compile(r"(?<=[!-~])(?= )")  # no token of Sprout's tokenizer spans such a position
 _CACHED_WORDS = 300_000
 _SEVERAL = Note("the chat template rewrites earlier turns, so the answers of one conversation are separate examples")
 
@@ -52,7 +55,7 @@ class TokenSequence:
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
-    """A row as it is stored: its ids, and each one's weight in the loss."""
+    """A tokenized row as it is stored, with the loss weight of each token."""
 
     ids: np.ndarray
     weights: np.ndarray
@@ -62,7 +65,7 @@ class Tokens:
 
 
 class TextCheck:
-    """Refuses text that would not stay text."""
+    """Refuses text that holds a control token, or bytes that could not be decoded."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
         added = tokenizer.added_tokens_decoder.values() if tokenizer is not None else []
@@ -70,14 +73,14 @@ class TextCheck:
         self._control = re.compile("|".join(map(re.escape, sorted(tokens))))
 
     def __call__(self, text: str) -> None:
-        if found := self._control.search(text):
-            raise Unusable(f"it holds the control token {found[0]}", "control_token")
+        if match := self._control.search(text):
+            raise Unusable(f"it holds the control token {match[0]}", "control_token")
         if not text.isascii() and _SURROGATE.search(text):
             raise Unusable("it holds bytes that are not valid in the file's encoding, which --encoding sets")
 
 
 class _WordCache(dict[str, list[int]]):
-    """The ids of each word that has been seen."""
+    """Maps a word to its token ids, and remembers them for short words."""
 
     def __init__(self, backend: Tokenizer) -> None:
         self._backend = backend
@@ -100,7 +103,19 @@ class _Chain:
 
 
 class RowTokenizer:
-    """A tokenizer with its chat template and limit. `max_length` counts a row's tokens: at most context + 1."""
+    """Tokenizes rows and prompts with a tokenizer's chat template.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        max_length: The most tokens in a row, which is at most the model's context + 1.
+        every_turn: Train the assistant's turns in the prompt too.
+        weigher: Gives the loss weights of the last answer's tokens.
+        truncation: TRL's `truncation_mode`. Without one, a long row is unusable.
+        whole_rows: Train the prompt's tokens too.
+        date: The date for a template that prints it.
+        embeddings: How many embeddings the model has. A token beyond them is an error.
+        final_token: A token that is trained after the one that ends a conversation's last turn.
+    """
 
     def __init__(
         self,
@@ -114,10 +129,6 @@ class RowTokenizer:
         embeddings: int | None = None,
         final_token: int | None = None,
     ) -> None:
-        """Without a `truncation`, TRL's `truncation_mode`, a long row is unusable. `whole_rows` scores prompts too.
-
-        `final_token` is trained after the token that ends a conversation's last turn.
-        """
         self.tokenizer, self.max_length, self.chat = tokenizer, max_length, ChatFormat(tokenizer, date)
         self.every_turn, self.weigher, self.truncation, self.whole_rows = every_turn, weigher, truncation, whole_rows
         self.check, self.final_token = TextCheck(tokenizer), final_token
@@ -132,22 +143,22 @@ class RowTokenizer:
         if self._words is None:
             ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         else:
-            ids = list(chain.from_iterable(map(self._words.__getitem__, _WORD_START.split(text))))
-        return self._embedded(ids)
+            ids = list(itertools.chain.from_iterable(map(self._words.__getitem__, _WORD_START.split(text))))
+        return self._check_embeddings(ids)
 
     def sequence(self, text: str) -> list[int]:
-        """The ids of `text` as a base model reads a new document."""
-        return self._embedded([self.separator if self.bos is None else self.bos]) + self.text(text)
+        """Return the ids of `text` after BOS or the separator, which is how a base model sees a new text begin."""
+        return self._check_embeddings([self.separator if self.bos is None else self.bos]) + self.text(text)
 
     def prompt(self, messages: list[Message], row: Row | None = None) -> list[int]:
-        """The ids from which the model answers `messages`, with any tools and the like of `row`."""
+        """Return the ids from which the model answers `messages`, with any tools and the like that `row` has."""
         with _refusing_prompt():
             for turn in messages:
                 self.check(turn["content"])
             return self.text(self.chat.prompt(messages, row or {}))
 
     def request(self, row: Row, notes: list[Note]) -> Tokens:
-        """A row's prompt, if it leaves room for an answer."""
+        """Tokenize a row's prompt, and refuse it if `max_length` leaves no tokens for an answer."""
         ids = self.text(text := self.chat.prompt(row["prompt"], row))
         if len(ids) + 1 >= self.max_length:
             raise Unusable(f"its {len(ids)} tokens leave no room under the limit of {self.max_length}", "over_context")
@@ -160,19 +171,19 @@ class RowTokenizer:
         return self.sequence(text)
 
     def row(self, row: Row, notes: list[Note] | None = None) -> tuple[Tokens, ...]:
-        """Chosen and rejected for a pair. Else one sequence, or as many as the template makes of the answers."""
+        """Return a pair's chosen and rejected sequences, or else the one or more sequences that a row gives."""
         notes = [] if notes is None else notes
         if "text" in row:
-            return self._fitted([_window([*self.sequence(row["text"]), self.separator])])
+            return self._fit([_window([*self.sequence(row["text"]), self.separator])])
         if "completion" not in row:
-            return self._fitted([self._conversation(row, key, notes)[0] for key in ("chosen", "rejected")])
-        return tuple(self._fitted([own])[0] for own in self._conversation(row, "completion", notes))
+            return self._fit([self._conversation(row, key, notes)[0] for key in ("chosen", "rejected")])
+        return tuple(self._fit([tokens])[0] for tokens in self._conversation(row, "completion", notes))
 
     def windows(self, texts: Iterable[list[int]], length: int | None = None) -> Iterator[Tokens]:
         """Cut the ids of texts, each followed by the separator, into windows. Every token but BOS is a target once."""
         stream: list[int] = []
         length = length or self.max_length
-        bos = None if self.bos == self.separator else self.bos  # else each text's end also starts the next
+        bos = None if self.bos == self.separator else self.bos  # a separator that is BOS also starts the next text
         for index, ids in enumerate(texts):
             with_bos = self.bos is not None and (index == 0 or bos is not None)
             stream += [*self.sequence("")[:with_bos], *ids, self.separator]
@@ -183,22 +194,23 @@ class RowTokenizer:
             yield _window(stream, bos)
 
     def pieces(self, before: list[int], ids: list[int]) -> list[str]:
-        """The text of each of `ids`, as a `TokenWeigher` takes it."""
+        """Return the text of each of `ids`, as a `TokenWeigher` takes it."""
         stream = DecodeStream(before[-1:], skip_special_tokens=True)
         return [stream.step(self.tokenizer.backend_tokenizer, token) or "" for token in ids]
 
-    def _embedded(self, ids: list[int]) -> list[int]:
+    def _check_embeddings(self, ids: list[int]) -> list[int]:
         if self.embeddings and max(ids, default=0) >= self.embeddings:
             raise no_embedding(self.tokenizer, max(ids), self.embeddings)
         return ids
 
-    def _fitted(self, sides: list[Tokens]) -> tuple[Tokens, ...]:
+    def _fit(self, sides: list[Tokens]) -> tuple[Tokens, ...]:
+        """Truncate a sequence, or both sides of a pair, to `max_length`, or raise `Unusable`."""
         if (excess := max(len(side.ids) for side in sides) - self.max_length) <= 0:
             return tuple(sides)
         # The sides of a pair lose the same start, so that they still share their prompt.
         kept = slice(excess, None) if self.truncation == "keep_end" else slice(self.max_length)
-        sides = [Tokens(own.ids[kept], np.r_[np.float32(0), own.weights[kept][1:]]) for own in sides]
-        if not self.truncation or not all(own.weights.any() for own in sides):
+        sides = [Tokens(side.ids[kept], np.r_[np.float32(0), side.weights[kept][1:]]) for side in sides]
+        if not self.truncation or not all(side.weights.any() for side in sides):
             raise Unusable(f"{self.max_length + excess} tokens, over the limit of {self.max_length}", "over_context")
         return tuple(sides)
 
@@ -206,7 +218,7 @@ class RowTokenizer:
         messages, first = row["prompt"] + row[key], len(row["prompt"])
 
         def has_span(index: int, turn: Message) -> bool:
-            if self.whole_rows:  # there, the spans before the last are the ones to leave out
+            if self.whole_rows:  # everything is trained, so the spans before the last mark the turns to leave out
                 return turn.get("weight") == 0 or index == len(messages) - 1
             asked = key == "completion" and (self.every_turn or turn.get("weight") == 1)
             return is_trained(turn) and (index >= first or asked)
@@ -220,15 +232,15 @@ class RowTokenizer:
             if len(chains[-1].ids) > self.max_length and not self.truncation:
                 break  # it will be dropped
         else:
-            notes += omissions(self.chat, messages, row, "".join(own.text for own in chains))
+            notes += omissions(self.chat, messages, row, "".join(chain.text for chain in chains))
         if len(chains) > 1:
             if self.whole_rows:
                 raise Unusable("the chat template rewrites the turns that are marked as not to be trained", "template")
             notes.append(_SEVERAL)
-        return [self._weighted(own, messages[-2] if own is chains[-1] else None) for own in chains]
+        return [self._weighted(chain, messages[-2] if chain is chains[-1] else None) for chain in chains]
 
     def _extend(self, chain: _Chain, exchange: Exchange) -> bool:
-        """Add the exchange to the chain, if inference would reach its prompt from there."""
+        """Add the exchange to the chain if inference would reach its prompt from there, and return whether it did."""
         if not chain.natural or not exchange.prompt.startswith(chain.text):
             return False
         rest = exchange.prompt[len(chain.text) :]
@@ -241,7 +253,7 @@ class RowTokenizer:
         return True
 
     def _after(self, ids: list[int], text: str) -> list[int]:
-        """The ids of `text` after a stop token. A tokenizer may treat the very start differently."""
+        """Tokenize `text` after the stop token that ends `ids`, since a text's start may be tokenized differently."""
         return self.text(f"{self.tokenizer.convert_ids_to_tokens(ids[-1])}{text}")[1:] if ids else self.text(text)
 
     def _weighted(self, chain: _Chain, request: Message | None) -> Tokens:
@@ -271,5 +283,6 @@ def _refusing_prompt() -> Iterator[None]:
 
 
 def _window(ids: list[int], unscored: int | None = None) -> Tokens:
+    """Give a weight of 1 to every token but the first and those whose id is `unscored`."""
     array = np.array(ids, np.int32)
     return Tokens(array, ((np.arange(len(ids)) > 0) & (array != unscored)).astype(np.float32))
