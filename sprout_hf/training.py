@@ -1,4 +1,4 @@
-"""Training from Python: the parts that a recipe is made of, and `finetune`, which drives them as an iterator."""
+"""Training from Python: the building blocks of the recipes, and `finetune`, which runs a recipe as an iterator."""
 
 import asyncio
 import math
@@ -55,65 +55,66 @@ __all__ = [
     "speed_up",
 ]
 
-_SHARED = [cls._shared_state for cls in (PartialState, AcceleratorState, GradientState)]
-
 Cancel = threading.Event | asyncio.Event | None
 
 _METHODS = ("sft", "dpo", "orpo", "kto", "grpo")
+_ACCELERATE_STATES = [cls._shared_state for cls in (PartialState, AcceleratorState, GradientState)]
 
 
-# Training in a thread of an application, which may have other trainers and uses for chance.
-#
-# `Trainer` keeps its random stream and accelerate's state in the process. So a run puts its own there only while it has
-# the turn, and hands the turn back after each step.
+class _ProcessState:
+    """One run's private copy of the process-wide state that `Trainer` uses: PyTorch's RNG and Accelerate's singletons.
 
+    The application that `finetune` runs in may have other trainers and other uses for the RNG. So a run swaps its state
+    in only while it holds `PROCESS_LOCK`, and releases the lock after each step.
+    """
 
-class SharedProcessState:
     def __init__(self) -> None:
-        self._states: list[dict] = [{} for _ in _SHARED]
-        self._stream, self._gpu_streams = torch.Generator().get_state(), _gpu_streams()
+        self._states: list[dict] = [{} for _ in _ACCELERATE_STATES]
+        self._rng_state, self._gpu_rng_states = torch.Generator().get_state(), _gpu_rng_states()
 
     @contextmanager
-    def taken(self) -> Iterator[None]:
-        self._take()
+    def held(self) -> Iterator[None]:
+        self._acquire()
         try:
             yield
         finally:
-            self._give()
+            self._release()
 
     @contextmanager
-    def handed_back(self) -> Iterator[None]:
-        self._give()
+    def released(self) -> Iterator[None]:
+        self._release()
         try:
             yield
         finally:
-            self._take()
+            self._acquire()
 
-    def _take(self) -> None:
+    def _acquire(self) -> None:
         PROCESS_LOCK.acquire()
         self._swap()
 
-    def _give(self) -> None:
+    def _release(self) -> None:
         self._swap()
         PROCESS_LOCK.release()
 
     def _swap(self) -> None:
-        for index, shared in enumerate(_SHARED):
-            self._states[index], mine = dict(shared), self._states[index]
+        for index, shared in enumerate(_ACCELERATE_STATES):
+            self._states[index], incoming = dict(shared), self._states[index]
             shared.clear()
-            shared.update(mine)
-        self._stream, stream = torch.get_rng_state(), self._stream
-        torch.set_rng_state(stream)
-        self._gpu_streams, streams = _gpu_streams(), self._gpu_streams
-        torch.cuda.set_rng_state_all(streams)
+            shared.update(incoming)
+        self._rng_state, rng_state = torch.get_rng_state(), self._rng_state
+        torch.set_rng_state(rng_state)
+        self._gpu_rng_states, gpu_rng_states = _gpu_rng_states(), self._gpu_rng_states
+        torch.cuda.set_rng_state_all(gpu_rng_states)
 
 
-def _gpu_streams() -> list[torch.Tensor]:
+def _gpu_rng_states() -> list[torch.Tensor]:
     return torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
 
 
 @dataclass(frozen=True)
 class Progress:
+    """The state of training after a logged step, as passed to `on_progress`."""
+
     epoch: int  # from 1
     step: int
     total: int
@@ -122,12 +123,15 @@ class Progress:
     learning_rate: float
     tokens_per_second: float
     elapsed: float  # seconds
-    reward: float | None = None  # GRPO's
+    reward: float | None = None  # GRPO only
 
 
 @dataclass(frozen=True)
 class Epoch:
-    """`model` is the model in training, in evaluation mode. Training waits until the next epoch is asked for."""
+    """The metrics of a finished epoch, and the model that is being trained, in evaluation mode.
+
+    Training waits until the caller asks for the next epoch.
+    """
 
     epoch: int
     step: int
@@ -136,12 +140,15 @@ class Epoch:
     tokens_per_second: float
     model: CausalLM
     tokenizer: PreTrainedTokenizerBase
-    validation_reward: float | None = None  # GRPO's
+    validation_reward: float | None = None  # GRPO only
 
 
 @dataclass(frozen=True)
 class Result:
-    """`path` is the final model, or after an early stop the newest checkpoint, or None if no step was taken."""
+    """The outcome of a fine-tuning.
+
+    `path` is the final model, or after an early stop the newest checkpoint, or None if no step was taken.
+    """
 
     path: Path | None
     finished: bool
@@ -165,10 +172,21 @@ def finetune(
     on_progress: Callable[[Progress], object] | None = None,
     **settings: object,
 ) -> "FineTuning":
-    """Train by iterating over the result, with `for` or `async for`.
+    """Set up a fine-tuning, which trains as you iterate over it with `for` or `async for`.
 
-    `data` is what `--dataset_name` takes, or rows in memory. `settings` are the recipe's other flags, such as
-    `output_dir`, `resume` or `reward`. `on_progress` is called after each step, from the training thread.
+    Args:
+        model: A folder, a Hub id or "sprout-nano".
+        data: What `--dataset_name` takes, or rows in memory.
+        method: "sft", "dpo", "orpo", "kto" or "grpo".
+        epochs, batch_size, learning_rate, device: By default the recipe's.
+        lora: Train a LoRA adapter instead of every weight.
+        cancel: An event. Once it is set, training saves and stops.
+        on_progress: Called with a `Progress` after each logged step, from the training thread.
+        **settings: The recipe's other flags, such as `output_dir`, `resume` or `reward`.
+
+    Example:
+        >>> for epoch in finetune("sprout-nano", "tickets.csv", epochs=2, lora=True):
+        ...     print(epoch.epoch, epoch.loss)
     """
     if method not in _METHODS:
         raise SproutError(f"method must be one of {', '.join(_METHODS)}, not {method!r}")
@@ -187,20 +205,20 @@ def finetune(
         "use_peft": lora,
     }
     values = {key: str(v) if isinstance(v, Path) else v for key, v in (given | settings).items() if v is not None}
-    classes = RECIPES[method]
-    names = [{field.name for field in fields(cls) if field.init} for cls in classes]
-    if unknown := sorted(values.keys() - set().union(*names)):
+    accepted = {cls: {field.name for field in fields(cls) if field.init} for cls in RECIPES[method]}
+    if unknown := sorted(values.keys() - set().union(*accepted.values())):
         raise SproutError(f"{method} has no setting {', '.join(map(repr, unknown))}")
-    turns = SharedProcessState()
-    with turns.taken(), as_sprout_error("bad settings"):
-        arguments = [
-            cls(**{key: values[key] for key in own & values.keys()}) for cls, own in zip(classes, names, strict=True)
-        ]
-    return FineTuning(arguments, rows, cancel, on_progress, turns)
+    process_state = _ProcessState()
+    with process_state.held(), as_sprout_error("bad settings"):
+        arguments = [cls(**{key: values[key] for key in names & values.keys()}) for cls, names in accepted.items()]
+    return FineTuning(arguments, rows, cancel, on_progress, process_state)
 
 
 class FineTuning:
-    """Yields an `Epoch` after each epoch, once. When the loop is left, in any way, `result` is set."""
+    """The iterator that `finetune` returns. It trains in a thread, and yields an `Epoch` after each epoch.
+
+    It can be iterated only once. However the loop is left, the thread ends and `result` is set.
+    """
 
     def __init__(
         self,
@@ -208,11 +226,11 @@ class FineTuning:
         rows: Collection[Row] | None,
         cancel: Cancel,
         on_progress: Callable[[Progress], object] | None,
-        turns: SharedProcessState | None = None,
+        process_state: _ProcessState,
     ) -> None:
         self.result: Result | None = None
         self._arguments, self._rows = arguments, rows
-        self._relay = _Relay(cancel, on_progress, turns or SharedProcessState())
+        self._relay = _Relay(cancel, on_progress, process_state)
         self._started = False
 
     def __iter__(self) -> Generator[Epoch, None, None]:
@@ -226,19 +244,19 @@ class FineTuning:
                 yield item
                 relay.proceed.release()
         finally:
-            relay.left.set()
+            relay.loop_exited.set()
             relay.proceed.release()
             thread.join()
         if item is not None:
             raise item
 
     def __aiter__(self) -> "_AsyncEpochs":
-        return _AsyncEpochs(iter(self), self._relay.left)
+        return _AsyncEpochs(iter(self), self._relay.loop_exited)
 
     def _train(self) -> None:
         model_args, data_args, args = self._arguments
         try:
-            with self._relay.turns.taken(), Run(args, model_args) as run:
+            with self._relay.process_state.held(), Run(args, model_args) as run:
                 trainer, examples = build_trainer(model_args, data_args, args, rows=self._rows)
                 self._relay.trainer, final = trainer, None
                 trainer.add_callback(self._relay)
@@ -271,15 +289,15 @@ class _Relay(TrainerCallback):
     trainer: SproutTrainer
 
     def __init__(
-        self, cancel: Cancel, on_progress: Callable[[Progress], object] | None, turns: SharedProcessState
+        self, cancel: Cancel, on_progress: Callable[[Progress], object] | None, process_state: _ProcessState
     ) -> None:
-        self.cancel, self.on_progress, self.turns = cancel, on_progress, turns
-        self.failure: Exception | None = None  # of `on_progress`; the run saves and stops before it is raised
+        self.cancel, self.on_progress, self.process_state = cancel, on_progress, process_state
+        self.failure: Exception | None = None  # from `on_progress`; raised after the run has saved and stopped
         self.outbox: queue.SimpleQueue[Epoch | BaseException | None] = queue.SimpleQueue()
-        self.proceed, self.left = threading.Semaphore(0), threading.Event()
+        self.proceed, self.loop_exited = threading.Semaphore(0), threading.Event()
 
     def should_stop(self) -> bool:
-        return self.left.is_set() or bool(self.failure or (self.cancel and self.cancel.is_set()))
+        return self.loop_exited.is_set() or bool(self.failure or (self.cancel and self.cancel.is_set()))
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
@@ -289,40 +307,50 @@ class _Relay(TrainerCallback):
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         logs = state.log_history[-1]
         if self.on_progress and "loss" in logs and not self.failure:
-            position = (math.ceil(state.epoch), state.global_step, state.max_steps)
-            losses = (logs["loss"], _latest(state, "eval_loss"))
-            speed = (logs["learning_rate"], logs["tokens_per_second"], time.monotonic() - self._began)
-            with self.turns.handed_back():
+            progress = Progress(
+                epoch=math.ceil(state.epoch),
+                step=state.global_step,
+                total=state.max_steps,
+                loss=logs["loss"],
+                validation_loss=_latest(state, "eval_loss"),
+                learning_rate=logs["learning_rate"],
+                tokens_per_second=logs["tokens_per_second"],
+                elapsed=time.monotonic() - self._began,
+                reward=logs.get("reward"),
+            )
+            with self.process_state.released():
                 try:
-                    self.on_progress(Progress(*position, *losses, *speed, logs.get("reward")))
+                    self.on_progress(progress)
                 except Exception as error:
                     self.failure = error
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        with self.turns.handed_back():
-            time.sleep(0)  # so that a thread which waits for the turn gets it
+        with self.process_state.released():
+            time.sleep(0)  # so that a thread which waits for the lock gets it
 
-    def on_epoch_end(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        **_: object,
-    ) -> None:
-        if ends_epoch(state) and not self.left.is_set() and not self.failure:
-            metrics = {"loss": math.nan, "tokens_per_second": math.nan} | summarise_epoch(state)  # with logging off
-            numbers = (metrics["loss"], _latest(state, "eval_loss"), metrics["tokens_per_second"])
-            parts = (self.trainer.model.eval(), self.trainer.processing_class, _latest(state, "eval_reward"))
-            with self.turns.handed_back():
-                self.outbox.put(Epoch(math.ceil(state.epoch), state.global_step, *numbers, *parts))
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if ends_epoch(state) and not self.loop_exited.is_set() and not self.failure:
+            metrics = summarise_epoch(state)  # empty if logging is off
+            epoch = Epoch(
+                epoch=math.ceil(state.epoch),
+                step=state.global_step,
+                loss=metrics.get("loss", math.nan),
+                validation_loss=_latest(state, "eval_loss"),
+                tokens_per_second=metrics.get("tokens_per_second", math.nan),
+                model=self.trainer.model.eval(),
+                tokenizer=self.trainer.processing_class,
+                validation_reward=_latest(state, "eval_reward"),
+            )
+            with self.process_state.released():
+                self.outbox.put(epoch)
                 self.proceed.acquire()
 
 
 class _AsyncEpochs:
-    """Not an async generator: that would be closed only later, where dropping this closes the loop at once."""
+    """Iterates over the epochs for `async for`. Dropping it stops training at once, unlike an async generator."""
 
-    def __init__(self, epochs: Generator[Epoch, None, None], left: threading.Event) -> None:
-        self._epochs, self._left = epochs, left
+    def __init__(self, epochs: Generator[Epoch, None, None], loop_exited: threading.Event) -> None:
+        self._epochs, self._loop_exited = epochs, loop_exited
 
     def __aiter__(self) -> "_AsyncEpochs":
         return self
@@ -333,7 +361,7 @@ class _AsyncEpochs:
             try:
                 epoch = await asyncio.shield(pending)
             except asyncio.CancelledError:
-                self._left.set()
+                self._loop_exited.set()
                 await pending
                 self._epochs.close()
                 raise

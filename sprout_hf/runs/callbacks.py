@@ -30,7 +30,7 @@ from sprout_hf.isolation import overriding
 from sprout_hf.loading.adapters import name_adapter_base
 from sprout_hf.loading.models import cpu_has_bfloat16
 from sprout_hf.runs import checkpoints
-from sprout_hf.runs.checkpoints import Uploader, set_aside
+from sprout_hf.runs.checkpoints import CONFIG_FILES, Uploader, set_aside
 from sprout_hf.runs.data import Examples
 from sprout_hf.storage import STAGING_PREFIX, Json, flush_to_disk, write_json, write_text
 from sprout_hf.trainers.base import SproutTrainer
@@ -41,7 +41,8 @@ from sprout_hf.trainers.rollouts import Group
 logger = logging.getLogger(__name__)
 
 METRICS_FILE = "metrics.jsonl"
-_SHOWN = {
+COMPLETIONS_FILE = "completions.jsonl"
+_METRIC_FORMATS = {
     "reward": "reward {:.3f}",
     "completions/mean_length": "{:.0f} tokens long",
     "loss": "loss {:.4f}",
@@ -56,13 +57,12 @@ _SHOWN = {
 # `accelerate launch` kills its child 5 s after a signal. Waiting longer than this would leave no time to save.
 _LAUNCHER_PATIENCE = 1.5
 
-COMPLETIONS_FILE = "completions.jsonl"
-_WATCHED_GROUPS = 20
+_WATCHED_GROUPS = 20  # GRPO warns of tied rewards if nearly all of this many recent groups tie
 _NEARLY_ALL = 0.9
 
 
 def accelerate_launcher() -> psutil.Process | None:
-    """The parent process, if it is `accelerate launch`."""
+    """Return the parent process, if it is `accelerate launch`."""
     with suppress(psutil.Error, AttributeError):
         parent = psutil.Process().parent()
         command = " ".join(parent.cmdline()[:4])
@@ -80,34 +80,39 @@ def describe_device(args: TrainingArguments) -> str:
     precision = "bf16" if args.bf16 else "fp16 with loss scaling" if args.fp16 else "float32"
     if args.bf16 and device.type == "cpu" and not cpu_has_bfloat16():
         precision += " (which this CPU emulates: float32 is faster)"
-    return ", ".join([name, precision, *[f"{args.world_size} processes"] * (args.world_size > 1)])
+    processes = f", {args.world_size} processes" if args.world_size > 1 else ""
+    return f"{name}, {precision}{processes}"
 
 
 def describe_metrics(metrics: Metrics, prefix: str = "") -> str:
-    names = [name for name in _SHOWN if metrics.get(prefix + name) is not None]
+    names = [name for name in _METRIC_FORMATS if metrics.get(prefix + name) is not None]
     shown = (name for name in names if name != "loss" or "reward" not in names)  # GRPO's loss hovers around 0
-    return ", ".join(_SHOWN[name].format(metrics[prefix + name]) for name in shown)
+    return ", ".join(_METRIC_FORMATS[name].format(metrics[prefix + name]) for name in shown)
 
 
 def summarise(lines: Sequence[Metrics]) -> Metrics:
-    """The metrics of several logged steps as one, weighted by their tokens."""
+    """Combine the metrics of several logged steps into means and totals."""
     steps = [line for line in lines if "tokens" in line]
     if not steps:
         return {}
-    tokens, seconds = sum(s["tokens"] for s in steps), sum(s["tokens"] / s["tokens_per_second"] for s in steps)
+    tokens = sum(step["tokens"] for step in steps)
+    seconds = sum(step["tokens"] / step["tokens_per_second"] for step in steps)
     means = {}
     for name in ("loss", "reward", "rewards/margins", "rewards/accuracies"):
-        if own := [step for step in steps if name in step]:  # a long completion's reward counts no more
-            means[name] = fmean([step[name] for step in own], None if name == "reward" else [s["tokens"] for s in own])
+        if logged := [step for step in steps if name in step]:
+            # Rewards are not weighted by tokens, so that a long completion counts no more than a short one.
+            weights = None if name == "reward" else [step["tokens"] for step in logged]
+            means[name] = fmean([step[name] for step in logged], weights)
     return means | {"tokens": int(tokens), "seconds": seconds, "tokens_per_second": tokens / seconds}
 
 
 def summarise_epoch(state: TrainerState) -> Metrics:
-    """Of the epoch that the latest step belongs to."""
+    """Summarise the epoch that the latest step belongs to."""
     return summarise([line for line in state.log_history if math.ceil(line.get("epoch", 0)) == math.ceil(state.epoch)])
 
 
 def announce(trainer: SproutTrainer, base: str, examples: Examples) -> None:
+    """Log the run's device, model, data, settings and output folder, and any warnings about its data."""
     args, model = trainer.args, trainer.model
     trainable, total = model.num_parameters(only_trainable=True), model.num_parameters()
     unit = "windows" if args.purpose == "text" else "packed rows" if getattr(args, "packing", False) else "rows"
@@ -131,6 +136,7 @@ def announce(trainer: SproutTrainer, base: str, examples: Examples) -> None:
 
 
 def memory_advice(trainer: SproutTrainer) -> str:
+    """Return which flags to change if the run runs out of memory."""
     args = trainer.args
     flag, now = "micro_batch_tokens", trainer.patch.head.chunk_tokens
     if args.keeps_batches and (trainer.patch.fallback_reason or args.method not in ("kto", "grpo")):
@@ -146,11 +152,13 @@ def _count(dataset: Sized | None) -> str:
 
 
 class MetricsFile(TrainerCallback):
+    """Writes each logged entry as a line of `metrics.jsonl`."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder / METRICS_FILE
 
     def rewrite(self, state: TrainerState) -> None:
-        """On a resume this drops the steps after the checkpoint, which are about to be run again."""
+        """Write the whole log anew. On a resume this drops the steps after the checkpoint, which will run again."""
         write_text(self.path, "".join(map(_as_line, state.log_history)))
 
     def on_train_begin(
@@ -169,7 +177,7 @@ def _as_line(entry: Metrics) -> str:
 
 
 class Console(TrainerCallback):
-    """A progress bar, each validation, and a line for each epoch."""
+    """Shows a progress bar, and logs a line for each validation and each epoch."""
 
     def __init__(self) -> None:
         self.bar: tqdm | None = None
@@ -201,6 +209,8 @@ class Console(TrainerCallback):
 
 
 class FiniteGuard(TrainerCallback):
+    """Fails the run on a loss or gradient that is not finite, before the optimizer can apply it."""
+
     def __init__(self, trainer: SproutTrainer) -> None:
         self.trainer = trainer
 
@@ -215,17 +225,13 @@ class FiniteGuard(TrainerCallback):
         _require_finite("gradient", _norm(gradients), state.global_step + 1)
 
     def on_evaluate(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Metrics
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Metrics
     ) -> None:
-        _require_finite("validation loss", given["metrics"].get("eval_loss", 0), state.global_step)
-
-
-def is_finite(tensors: list[torch.Tensor]) -> bool:
-    return math.isfinite(_norm(tensors))
+        _require_finite("validation loss", kwargs["metrics"].get("eval_loss", 0), state.global_step)
 
 
 def _norm(tensors: list[torch.Tensor]) -> float:
-    """The same on every rank, of sharded tensors too."""
+    """Return the total norm, which is the same on every rank even if the tensors are sharded."""
     norm = torch.nn.utils.get_total_norm(tensors)
     return float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
 
@@ -236,6 +242,8 @@ def _require_finite(what: str, value: float, step: int) -> None:
 
 
 class Saver(TrainerCallback):
+    """Gives each checkpoint its manifest, rotates and uploads checkpoints, and saves the final model."""
+
     def __init__(self, trainer: SproutTrainer, record: Json, uploader: Uploader | None) -> None:
         self.trainer, self.record, self.uploader = trainer, record, uploader
         self.folder, self.keep = trainer.args.folder, trainer.args.save_total_limit
@@ -247,8 +255,11 @@ class Saver(TrainerCallback):
         return self.folder / f"checkpoint-{self.trainer.state.global_step}"
 
     @contextmanager
-    def in_charge(self) -> Iterator[None]:
-        """`Trainer` would delete an older checkpoint before the new one has its manifest."""
+    def managing_checkpoints(self) -> Iterator[None]:
+        """Take over the rotation of checkpoints, and delete one that an error leaves half written.
+
+        `Trainer`'s rotation would delete an older checkpoint before the new one has its manifest.
+        """
         trainer = self.trainer
         with overriding(trainer.args, save_total_limit=None):
             try:
@@ -268,7 +279,8 @@ class Saver(TrainerCallback):
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         trainer, step = self.trainer, state.global_step
-        if not is_finite([parameter.data for parameter in trainer.model.parameters() if parameter.requires_grad]):
+        weights = [parameter.data for parameter in trainer.model.parameters() if parameter.requires_grad]
+        if not math.isfinite(_norm(weights)):
             raise SproutError(f"the weights are not finite after step {step}; no checkpoint holds them")
         trainer.accelerator.wait_for_everyone()
         if self.writes:
@@ -283,13 +295,14 @@ class Saver(TrainerCallback):
             self.uploader.send_checkpoint(self.checkpoint, wait=control.should_training_stop)
 
     def save_now(self) -> None:
-        """Outside `Trainer`'s loop, which has no public call for this."""
+        """Save a checkpoint from outside `Trainer`'s loop, which has no public method for that."""
         trainer = self.trainer
         if trainer.state.global_step > self.saved_step:
             trainer._save_checkpoint(trainer.model_wrapped, None)
             self.on_save(trainer.args, trainer.state, TrainerControl(should_training_stop=True))
 
     def save_final_model(self, add_files: Callable[[Path], None]) -> None:
+        """Save the model to a staging folder, let `add_files` add to it, and move it all into the run's folder."""
         staging = self.folder / f"{STAGING_PREFIX}save"
         self.trainer.model.config.use_cache = True  # Trainer turned it off
         try:
@@ -299,10 +312,8 @@ class Saver(TrainerCallback):
                 add_files(staging)
                 write_text(staging / "README.md", model_card(self.record))
                 flush_to_disk(staging.iterdir())
-                # The config last: until it is there, no loader takes the folder for a model.
-                for path in sorted(
-                    staging.iterdir(), key=lambda own: own.name in ("config.json", "adapter_config.json")
-                ):
+                # The config moves last, since no loader takes the folder for a model until it is there.
+                for path in sorted(staging.iterdir(), key=lambda file: file.name in CONFIG_FILES):
                     if (old := self.folder / path.name).exists() and not filecmp.cmp(old, path, shallow=False):
                         set_aside(old)
                     path.replace(old)
@@ -320,9 +331,10 @@ class Saver(TrainerCallback):
         name_adapter_base(self.trainer.model, folder)
 
     def _failure(self, what: str, error: Exception) -> SproutError:
-        last = [path.name for path in checkpoints.list_checkpoints(self.folder)][-1:] or ["the start"]
+        saved = checkpoints.list_checkpoints(self.folder)
+        last = saved[-1].name if saved else "the start"
         cause = f"{first_line(error)} ({shutil.disk_usage(self.folder).free >> 20:,} MB free)"
-        return SproutError(f"cannot save {what}: {cause}; --resume continues from {last[0]}")
+        return SproutError(f"cannot save {what}: {cause}; --resume continues from {last}")
 
 
 class StepAbandoned(Exception):
@@ -330,6 +342,8 @@ class StepAbandoned(Exception):
 
 
 class Stopper(TrainerCallback):
+    """Pauses the run at the end of a step, after a signal, a cancellation or `--stop_after` steps."""
+
     def __init__(self, saver: Saver, cancelled: Callable[[], bool] | None) -> None:
         self.trainer, self._saver, self._cancelled = saver.trainer, saver, cancelled
         self.signal: int | None = None
@@ -337,30 +351,33 @@ class Stopper(TrainerCallback):
         self._deadline = float("inf")
         self._steps = 0
 
-    def _asked(self) -> bool:
+    def _stop_requested(self) -> bool:
         return self.signal is not None or bool(self._cancelled and self._cancelled())
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._steps += 1
-        self._decide(control)
+        self._decide_stop(control)
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        """`Trainer` also comes here after a stop inside an epoch."""
-        self._decide(control)
+        """Ask for a checkpoint if the run is pausing. `Trainer` also calls this after a stop inside an epoch."""
+        self._decide_stop(control)
         control.should_save |= self.paused and state.global_step > self._saver.saved_step
 
-    def _decide(self, control: TrainerControl) -> None:
+    def _decide_stop(self, control: TrainerControl) -> None:
         args = self.trainer.args
         if control.should_training_stop:  # the run is over, by its schedule or a callback of the user's
             return
-        stop = self._asked() or self._steps == args.stop_after
+        stop = self._stop_requested() or self._steps == args.stop_after
         if args.world_size > 1:  # a signal may have reached only some ranks so far
             stop = bool(self.trainer.accelerator.reduce(torch.tensor(float(stop), device=args.device), "sum"))
         self.paused = control.should_training_stop = stop
 
     def check(self) -> None:
-        """Give up work that cannot be finished in time. A validation is not given up: its step's log needs it."""
-        before_first_step = self._asked() and not self.trainer.is_in_train
+        """Abandon the step if a stop came before training began, or if there is no time left to finish it.
+
+        A validation is not abandoned for lack of time, because its step's log needs it.
+        """
+        before_first_step = self._stop_requested() and not self.trainer.is_in_train
         overdue = time.monotonic() > self._deadline and self.trainer.model.training
         if self.trainer.args.world_size == 1 and (before_first_step or overdue):
             self.paused = True
@@ -389,7 +406,7 @@ class Stopper(TrainerCallback):
 
 
 def describe_ties(groups: list[Group]) -> str | None:
-    """None unless nearly all of them tie."""
+    """Return a warning if the rewards are tied within nearly all of the groups, and otherwise None."""
     tied = [group for group in groups if group.tied]
     if not groups or len(tied) < _NEARLY_ALL * len(groups):
         return None
@@ -403,6 +420,8 @@ def describe_ties(groups: list[Group]) -> str | None:
 
 
 class Completions(TrainerCallback):
+    """Writes the best and worst completion of one group at each logged GRPO step, and warns of tied rewards."""
+
     def __init__(self, trainer: SproutGRPOTrainer, folder: Path) -> None:
         self.trainer, self.path = trainer, folder / COMPLETIONS_FILE
         self._recent: deque[Group] = deque(maxlen=_WATCHED_GROUPS)
@@ -411,7 +430,7 @@ class Completions(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
-        """On a resume this drops the steps after the checkpoint, and a line that a kill cut short."""
+        """Drop the lines of steps after the resumed checkpoint, and a last line that a kill cut short."""
         with as_sprout_error(f"cannot read {self.path}"):
             lines = self.path.read_text("utf-8", "replace").split("\n")[:-1] if self.path.exists() else []
             kept = [line for line in lines if json.loads(line)["step"] <= state.global_step]
@@ -425,7 +444,7 @@ class Completions(TrainerCallback):
             logger.warning("Warning: by step %d, %s.", state.global_step, ties)
             self._warned = True
         if control.should_log and (scored := [group for group in groups if group.scored]):
-            group = next((own for own in scored if not own.tied), scored[0])
+            group = next((group for group in scored if not group.tied), scored[0])
             sides = {"best": group.scored[0], "worst": group.scored[-1]}
             line: dict[str, object] = {"step": state.global_step, "prompt": group.prompt}
             line |= {side: {"reward": reward, "completion": text} for side, (reward, text) in sides.items()}

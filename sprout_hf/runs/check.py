@@ -29,13 +29,12 @@ from sprout_hf.trainers.grpo import SproutGRPOTrainer
 from sprout_hf.trainers.rollouts import Group
 from sprout_hf.trainers.tokens import LAYOUTS
 
-Answered = list[tuple[list[int], Tokens]]  # sequences, each with the ids of its prompt at inference
+PromptedSequences = list[tuple[list[int], Tokens]]  # (the prompt's ids at inference, the trained sequence)
 
 _CHECKED_ROWS = 100
 _TRIAL_ROWS = 3
 _TIMED_STEPS = 3
-
-_GROUPS = 6  # at least
+_MIN_TRIAL_GROUPS = 6
 
 
 @dataclass(frozen=True)
@@ -52,33 +51,43 @@ class Cost:
     peak_bytes: int
 
 
+@dataclass(frozen=True)
+class Trial:
+    """The outcome of a few trial steps of GRPO."""
+
+    groups: list[Group]
+    checks: list[Check]
+    cost: Cost
+
+
 def sequence_lengths(trainer: SproutTrainer, dataset: Dataset) -> np.ndarray:
-    """`(sequences in a row, rows)`."""
+    """Return the number of tokens in each sequence, as an array of shape `(sequences per row, rows)`."""
     table = dataset.with_format("arrow")[:]
     lengths = np.array([pc.list_value_length(table[name]).to_numpy() for name in trainer.token_columns])
     return lengths.reshape(1 + trainer.paired, -1, len(table)).sum(1)
 
 
 def sequences_of(trainer: SproutTrainer, row: Row) -> list[Tokens]:
-    """A row as the model gets it."""
+    """Return a row's sequences as the model receives them, without padding."""
     inputs = trainer.model_inputs(trainer.data_collator([row]))
-    real = inputs.get("attention_mask", torch.ones_like(inputs["labels"])).bool()
-    sides = zip(inputs["input_ids"], (inputs["labels"] != IGNORE).float(), real, strict=True)
-    return [Tokens(ids[own].numpy(), weights[own].numpy()) for ids, weights, own in sides]
+    masks = inputs.get("attention_mask", torch.ones_like(inputs["labels"])).bool()
+    sides = zip(inputs["input_ids"], (inputs["labels"] != IGNORE).float(), masks, strict=True)
+    return [Tokens(ids[mask].numpy(), weights[mask].numpy()) for ids, weights, mask in sides]
 
 
 def run_checks(trainer: SproutTrainer, examples: Examples) -> list[Check]:
-    rows, answered = _trial_rows(trainer, _TRIAL_ROWS), _answered(trainer, examples)
+    """Run the checks that apply to this trainer. Each `_check_*` function returns its problem, or None."""
+    rows, prompted = _trial_rows(trainer, _TRIAL_ROWS), _prompted_sequences(trainer, examples)
     checks: dict[str, Callable[[], str | None]] = {}
-    if answered:
+    if prompted:
         checks = {
-            "the inference prompt is a prefix of the training tokens": lambda: _prefix(answered),
-            "the answer's first token and its stop token have labels": lambda: _answer_labels(trainer, answered),
+            "the inference prompt is a prefix of the training tokens": lambda: _check_prefix(prompted),
+            "the answer's first token and its stop token have labels": lambda: _check_answer_labels(trainer, prompted),
         }
         if trainer.paired or getattr(trainer.args, "completion_only_loss", None) is not False:
-            checks["the prompt and any padding have no labels"] = lambda: _no_other_labels(trainer, answered, rows)
-    checks["packed examples do not see each other"] = lambda: _isolation(trainer, rows)
-    checks["accumulated gradients equal the whole batch's"] = lambda: _accumulation(trainer, rows)
+            checks["the prompt and any padding have no labels"] = lambda: _check_unlabelled(trainer, prompted, rows)
+    checks["packed examples do not see each other"] = lambda: _check_isolation(trainer, rows)
+    checks["accumulated gradients equal the whole batch's"] = lambda: _check_accumulation(trainer, rows)
     with ExitStack() as without_dropout:  # so that equal computations give equal numbers
         for module in trainer.model.modules():
             if isinstance(module, torch.nn.Dropout):
@@ -86,43 +95,42 @@ def run_checks(trainer: SproutTrainer, examples: Examples) -> list[Check]:
         return [Check(name, check()) for name, check in checks.items()]
 
 
-def _answered(trainer: SproutTrainer, examples: Examples) -> Answered:
+def _prompted_sequences(trainer: SproutTrainer, examples: Examples) -> PromptedSequences:
+    """Tokenize a sample of the training rows, and pair each sequence with its prompt's ids at inference."""
     rows = examples.train
     if rows is None or not trainer.tokenizes(rows) or "prompt" not in rows.column_names:
         return []
-    tokenizing, answered = trainer.tokenizing(trainer.args, trainer.processing_class), []
+    tokenizing, prompted = trainer.tokenizing(trainer.args, trainer.processing_class), []
     for row in seeded_sample(rows, _CHECKED_ROWS):
         if not row["prompt"]:
             continue
-        # The row's last sequence, which holds its last answer, and before any packing.
+        # Take the sequence that holds the row's last answer (two for a preference pair), before any packing.
         sequences = tokenizing.row_tokenizer.row(row)[-1 - trainer.paired :]
         stored = {name: values.tolist() for name, values in LAYOUTS[trainer.args.method].row(sequences).items()}
         messages = row["prompt"] + (row.get("completion") or [])[:-1]
-        prompt = trainer.processing_class.encode(
-            tokenizing.row_tokenizer.chat.prompt(messages, row), add_special_tokens=False
-        )
-        answered += [(prompt, sequence) for sequence in sequences_of(trainer, stored)]
-    return answered
+        text = tokenizing.row_tokenizer.chat.prompt(messages, row)
+        prompt = trainer.processing_class.encode(text, add_special_tokens=False)
+        prompted += [(prompt, sequence) for sequence in sequences_of(trainer, stored)]
+    return prompted
 
 
 def _trial_rows(trainer: SproutTrainer, count: int) -> list[Row]:
-    """The first rows, with any reference computed for them alone."""
-    with overriding(
-        trainer, train_dataset=trainer.train_dataset.take(min(count, len(trainer.train_dataset))), eval_dataset=None
-    ):
+    """Return the first `count` training rows, computing any reference log-probabilities for them alone."""
+    first_rows = trainer.train_dataset.take(min(count, len(trainer.train_dataset)))
+    with overriding(trainer, train_dataset=first_rows, eval_dataset=None):
         if isinstance(trainer, ReferenceModelTrainer):
             trainer.compute_reference()
         return list(trainer.train_dataset)
 
 
-def _prefix(answered: Answered) -> str | None:
-    wrong = sum(sequence.ids[: len(prompt)].tolist() != prompt for prompt, sequence in answered)
-    return f"in {wrong} of {len(answered)} sequences, it is tokenized differently" if wrong else None
+def _check_prefix(prompted: PromptedSequences) -> str | None:
+    wrong = sum(sequence.ids[: len(prompt)].tolist() != prompt for prompt, sequence in prompted)
+    return f"in {wrong} of {len(prompted)} sequences, it is tokenized differently" if wrong else None
 
 
-def _answer_labels(trainer: SproutTrainer, answered: Answered) -> str | None:
+def _check_answer_labels(trainer: SproutTrainer, prompted: PromptedSequences) -> str | None:
     stops = stop_tokens(trainer.model, trainer.processing_class)
-    for prompt, sequence in answered:
+    for prompt, sequence in prompted:
         if not sequence.weights[len(prompt) : len(prompt) + 1].any():
             return "an answer's first token has no label"
         if sequence.ids[-1] not in stops:
@@ -132,12 +140,13 @@ def _answer_labels(trainer: SproutTrainer, answered: Answered) -> str | None:
     return None
 
 
-def _no_other_labels(trainer: SproutTrainer, answered: Answered, rows: list[Row]) -> str | None:
+def _check_unlabelled(trainer: SproutTrainer, prompted: PromptedSequences, rows: list[Row]) -> str | None:
     stops = stop_tokens(trainer.model, trainer.processing_class)
-    for prompt, sequence in answered:
+    for prompt, sequence in prompted:
         labelled = sequence.weights[: len(prompt)] != 0
+        # Earlier answers in the prompt may be trained, so a labelled span is allowed if it ends in a stop token.
         ends = sequence.ids[: len(prompt)][labelled & ~np.r_[labelled[1:], False]]
-        if labelled[[0, -1]].any() or not set(ends.tolist()) <= set(stops):  # earlier answers may be trained
+        if labelled[[0, -1]].any() or not set(ends.tolist()) <= set(stops):
             return "a token of the prompt has a label"
     inputs = trainer.model_inputs(trainer.data_collator(rows))
     padding = inputs["labels"][inputs["attention_mask"] == 0] if "attention_mask" in inputs else torch.tensor([])
@@ -145,13 +154,13 @@ def _no_other_labels(trainer: SproutTrainer, answered: Answered, rows: list[Row]
 
 
 def _is_exact(trainer: SproutTrainer) -> bool:
-    """Whether results are free of the rounding that depends on a batch's shape."""
+    """Return whether the model computes in full float32, so that a batch's shape hardly affects rounding."""
     downcast = trainer.args.bf16 or trainer.args.fp16 or trainer.model.dtype != torch.float32
     return not downcast and not getattr(trainer.model, "is_loaded_in_8bit", False)
 
 
 @torch.no_grad()
-def _isolation(trainer: SproutTrainer, rows: list[Row]) -> str | None:
+def _check_isolation(trainer: SproutTrainer, rows: list[Row]) -> str | None:
     inputs = trainer.model_inputs(trainer.data_collator(rows))
     sequences = to_sequences(
         inputs["input_ids"], inputs["labels"], inputs.get("attention_mask"), inputs.get("position_ids")
@@ -159,7 +168,7 @@ def _isolation(trainer: SproutTrainer, rows: list[Row]) -> str | None:
     if not sequences:
         return "the rows have no labels that can be scored"
     model, first, second = trainer.model.eval(), sequences[0], sequences[-1]
-    with trainer.accelerator.autocast():  # which decides the attention's kernel
+    with trainer.accelerator.autocast():  # autocast decides which attention kernel runs
         packed = target_logprobs(model, [first, second])[1].cpu()
         alone = model(input_ids=torch.from_numpy(second.inputs)[None].to(model.device)).logits[0].float().cpu()
     scored = torch.from_numpy(second.targets != IGNORE)
@@ -168,12 +177,12 @@ def _isolation(trainer: SproutTrainer, rows: list[Row]) -> str | None:
     return None if gap < (1e-4 if _is_exact(trainer) else 0.2) else f"a neighbour moves log-probabilities by {gap:.2g}"
 
 
-def _accumulation(trainer: SproutTrainer, rows: list[Row]) -> str | None:
+def _check_accumulation(trainer: SproutTrainer, rows: list[Row]) -> str | None:
     gradients = []
     for tokens in (1, 2**31):
         with (
             overriding(trainer.patch, head=replace(trainer.patch.head, chunk_tokens=tokens), grad_output=None),
-            overriding(trainer.accelerator, scaler=None),  # its first scale overflows on purpose
+            overriding(trainer.accelerator, scaler=None),  # fp16's first loss scale is meant to overflow
         ):
             trainer.accumulate(trainer.model, [rows])
         gradients.append(torch.cat([p.grad.flatten() for p in trainer.model.parameters() if p.grad is not None]))
@@ -230,18 +239,12 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-@dataclass(frozen=True)
-class Trial:
-    groups: list[Group]
-    checks: list[Check]
-    cost: Cost
-
-
 def try_rollouts(trainer: SproutGRPOTrainer, share_read: float) -> Trial:
+    """Run a few GRPO steps without updating the weights, check their rewards, and estimate the run's cost."""
     args, groups, steps = trainer.args, list[Group](), []
     trainer.current_gradient_accumulation_steps = size = args.gradient_accumulation_steps
     batches, started = iter(trainer.get_train_dataloader()), time.perf_counter()
-    while len(groups) < _GROUPS and (update := list(islice(batches, size))):
+    while len(groups) < _MIN_TRIAL_GROUPS and (update := list(islice(batches, size))):
         for batch in update:
             trainer.accelerator.sync_gradients = batch is update[-1]
             trainer.training_step(trainer.model, batch)
@@ -249,7 +252,7 @@ def try_rollouts(trainer: SproutGRPOTrainer, share_read: float) -> Trial:
         trainer.state.global_step += 1
         groups += trainer.groups
         steps.append(trainer.schedule.step)
-    each = (time.perf_counter() - started) / len(steps)
+    step_seconds = (time.perf_counter() - started) / len(steps)
 
     ended = any(step["completions/clipped_ratio"] < 1 for step in steps)
     checks = [
@@ -259,7 +262,7 @@ def try_rollouts(trainer: SproutGRPOTrainer, share_read: float) -> Trial:
     per_epoch, total = trainer.planned_steps()
     total = total if args.max_steps > 0 else math.ceil(total / share_read)
     held_out = len(trainer.eval_dataset or ()) * trainer.num_generations_eval * (args.eval_strategy != "no")
-    # A validation's completions are sampled and scored, and not trained on.
-    seconds = each * (total + (1 + math.ceil(total / per_epoch)) * 0.7 * held_out / args.rows_per_update)
-    rate = sum(step["tokens"] for step in steps) / len(steps) / each
+    # Validation completions are sampled and scored but not trained on, so each counts as 0.7 of a trained one.
+    seconds = step_seconds * (total + (1 + math.ceil(total / per_epoch)) * 0.7 * held_out / args.rows_per_update)
+    rate = sum(step["tokens"] for step in steps) / len(steps) / step_seconds
     return Trial(groups, checks, Cost(total, seconds, rate, peak_memory(args.device)))

@@ -1,4 +1,8 @@
-"""A run's checkpoints, in its folder and on the Hub. One counts only once it has a manifest of its files."""
+"""Verify, rotate and upload a run's checkpoints, and lock the folder that holds them.
+
+A checkpoint counts as complete only once it has a manifest of its files' hashes, so a run that was killed while saving
+never resumes from half a checkpoint.
+"""
 
 import logging
 import re
@@ -35,12 +39,13 @@ from sprout_hf.trainers.rollouts import ROLLOUTS_FILE
 
 logger = logging.getLogger(__name__)
 
+CONFIG_FILES = ("config.json", "adapter_config.json")
 SET_ASIDE = "set-aside"
 _LOCK_FILE = ".lock"
 
 HUB_CHECKPOINT = "last-checkpoint"
 _SHORTEST_PAUSE = 600  # seconds between uploads of checkpoints
-_BYTES_A_SECOND = 1e9 / 3600
+_UPLOAD_BYTES_PER_SECOND = 1e9 / 3600  # large checkpoints get longer pauses, to upload about 1 GB an hour
 
 
 def step_of(checkpoint: Path) -> int:
@@ -48,7 +53,7 @@ def step_of(checkpoint: Path) -> int:
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """Return the checkpoints in `folder`, oldest first."""
     return sorted((path for path in folder.glob("*") if re.fullmatch(r"checkpoint-\d+", path.name)), key=step_of)
 
 
@@ -61,11 +66,12 @@ def write_manifest(checkpoint: Path, record: Json) -> None:
 
 
 def find_damage(checkpoint: Path) -> str | None:
+    """Return how the checkpoint differs from its manifest, or None if it is intact."""
     try:
         files = read_json(checkpoint / MANIFEST)["files"]
     except (SproutError, KeyError) as error:
         if "format version" in str(error):
-            raise  # written by a later release, which is no damage
+            raise  # a manifest from a later release is not damaged
         return f"{MANIFEST} is missing or unreadable"
     for name, expected in files.items():
         if not (checkpoint / name).is_file():
@@ -84,46 +90,48 @@ def newest_complete(folder: Path) -> Path | None:
 
 
 def checkpoint_rank(validation: dict[str, float]) -> float:
-    """GRPO's loss says nothing of how good the model is."""
+    """Return a score for which lower is better. GRPO's loss says nothing of quality, so its reward is used."""
     return -validation["eval_reward"] if "eval_reward" in validation else validation["eval_loss"]
 
 
 def best_of(checkpoints: Iterable[Path], state: TrainerState) -> Path | None:
+    """Return the best checkpoint: by `metric_for_best_model` if that is set, and otherwise by validation."""
     if state.best_model_checkpoint:
-        return next((own for own in checkpoints if own.name == Path(state.best_model_checkpoint).name), None)
+        return next((path for path in checkpoints if path.name == Path(state.best_model_checkpoint).name), None)
     losses = {line["step"]: checkpoint_rank(line) for line in state.log_history if "eval_loss" in line}
     validated = [checkpoint for checkpoint in checkpoints if step_of(checkpoint) in losses]
     return min(validated, key=lambda checkpoint: losses[step_of(checkpoint)], default=None)
 
 
 def record_in(checkpoint: Path) -> Json | None:
-    """Of the run that sealed it."""
+    """Return the run's record from the checkpoint's manifest, or None if it cannot be read."""
     try:
         return read_json(checkpoint / MANIFEST)["run"]
     except (SproutError, KeyError):
         return None
 
 
-def _holds_only_ours(checkpoint: Path, run: str) -> bool:
-    if checkpoint.is_symlink() or (record_in(checkpoint) or {}).get("id") != run:
+def _safe_to_delete(checkpoint: Path, run_id: str) -> bool:
+    """Return whether this run wrote the checkpoint, and nobody has added a file to it."""
+    if checkpoint.is_symlink() or (record_in(checkpoint) or {}).get("id") != run_id:
         return False
     return set(files_in(checkpoint)) <= {MANIFEST, *read_json(checkpoint / MANIFEST)["files"]}
 
 
-def rotate(folder: Path, state: TrainerState, keep: int, run: str) -> None:
-    """The best one stays too: by `metric_for_best_model` where that is set, and else by validation."""
+def rotate(folder: Path, state: TrainerState, keep: int, run_id: str) -> None:
+    """Delete the run's checkpoints, except for the newest `keep` and the best one."""
     checkpoints = list_checkpoints(folder)
     best = best_of(checkpoints, state)
     for checkpoint in checkpoints[:-keep]:
-        if checkpoint != best and _holds_only_ours(checkpoint, run):
+        if checkpoint != best and _safe_to_delete(checkpoint, run_id):
             # Renamed first, so that a half-deleted checkpoint is never seen.
             shutil.rmtree(checkpoint.rename(staging_path(checkpoint)), ignore_errors=True)
 
 
-def _require_ours(folder: Path, resume: bool) -> None:
+def _require_usable_folder(folder: Path, resume: bool) -> None:
     lock = folder / _LOCK_FILE
     entries = [path for path in folder.glob("*") if not is_staging(path) and (path != lock or lock.stat().st_size)]
-    if (folder / RUN_FILE).exists() or any((own / MANIFEST).exists() for own in list_checkpoints(folder)):
+    if (folder / RUN_FILE).exists() or any((path / MANIFEST).exists() for path in list_checkpoints(folder)):
         if not resume:
             raise SproutError(f"{folder} holds a run; pass --resume to continue it, or choose another folder")
     elif entries:
@@ -132,15 +140,19 @@ def _require_ours(folder: Path, resume: bool) -> None:
 
 @contextmanager
 def claimed(folder: Path, resume: bool) -> Iterator[None]:
-    _require_ours(folder, resume=True)  # before a lock is put in it
+    """Create and lock the output folder, and delete the staging files that a killed run left in it."""
+    _require_usable_folder(folder, resume=True)  # so that no lock file is put in an unrelated folder
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     with as_sprout_error(f"cannot write to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
     try:
         with one_writer(folder / _LOCK_FILE, folder):
-            _require_ours(folder, resume)
+            _require_usable_folder(folder, resume)
             for path in filter(is_staging, list(folder.iterdir())):
-                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+                if path.is_dir() and not path.is_symlink():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
             yield
     finally:
         with suppress(OSError):  # succeeds only on folders that stayed empty
@@ -149,7 +161,7 @@ def claimed(folder: Path, resume: bool) -> Iterator[None]:
 
 
 def set_aside(path: Path) -> Path:
-    """Move what stands in a run's way, and may be worth something to the user."""
+    """Move a file or folder that is in the run's way into `set-aside/`, since the user may still want it."""
     names = (path.parent / SET_ASIDE / (f"{path.name}.{number}" if number else path.name) for number in count())
     place = next(name for name in names if not name.exists())
     place.parent.mkdir(exist_ok=True)
@@ -158,15 +170,17 @@ def set_aside(path: Path) -> Path:
 
 
 class Uploader:
+    """Uploads a run's checkpoints and final model to the Hub, for `--push_to_hub`."""
+
     def __init__(self, args: RecipeConfig) -> None:
         self.args, self.repo = args, str(args.hub_model_id)
         self._options: dict = {"private": args.hub_private_repo, "token": args.hub_token, "revision": args.hub_revision}
         self._thread, self._next_upload = threading.Thread(), 0.0
-        self._failures: dict[str, str] = {}  # by the place on the Hub, until a later upload there succeeds
+        self._failures: dict[str, str] = {}  # by path in the repository, until a later upload there succeeds
         self._run_id = ""
 
     def open(self, folder: Path, fetch: bool) -> None:
-        """With `fetch`, bring the Hub's checkpoint into `folder`, if there is one."""
+        """Check the token, license and repository. With `fetch`, download any checkpoint from it to `folder`."""
         remote = Remote(self.repo, **self._options)
         self.repo = remote.repo
         with as_sprout_error(f"cannot ask the Hub for {self.repo}"):
@@ -181,7 +195,7 @@ class Uploader:
             self._fetch_checkpoint(folder)
 
     def require_no_other_run(self, run_id: str | None) -> None:
-        """`run_id` is None for a run that has yet to begin, which nothing in the repository can belong to."""
+        """Fail if the repository holds another run or model. `run_id` is None for a run that has not begun."""
         with as_sprout_error(f"cannot ask the Hub for {self.repo}"):
             remote = Remote(self.repo, **self._options)
             files, owners = remote.files(), set(remote.checkpoints().values())
@@ -194,16 +208,20 @@ class Uploader:
             )
 
     def begin(self, record: Json) -> None:
-        """The last step before training, so that a run which is refused for its data creates no repository."""
+        """Require write access. This comes last, so that a run refused for its data creates no repository."""
         self._run_id = record["id"]
         with as_sprout_error(f"this Hub token cannot write to {self.repo}"):
-            (remote := Remote(self.repo, **self._options)).require_write_access()
+            remote = Remote(self.repo, **self._options)
+            remote.require_write_access()
         logger.info("%-9s %s", "hub", remote)
         if not remote.private:
             logger.warning("Anyone will be able to read %s, with %s.", self.repo, quoted_text(record))
 
     def send_checkpoint(self, checkpoint: Path, wait: bool) -> None:
-        """In the background. Unless told to `wait`, one that comes during another upload is left to the next."""
+        """Upload a checkpoint in the background, as `hub_strategy` says.
+
+        Unless `wait` is set or every checkpoint is wanted, skip one that comes during or too soon after another upload.
+        """
         strategy, base = self.args.hub_strategy, self.args.hub_base_model
         if wait or self.args.hub_always_push or strategy == "all_checkpoints":
             self.finish()
@@ -212,7 +230,7 @@ class Uploader:
         if strategy == "end":
             return
         size = sum(path.stat().st_size for path in checkpoint.rglob("*"))
-        pause = max(_SHORTEST_PAUSE, size / _BYTES_A_SECOND)
+        pause = max(_SHORTEST_PAUSE, size / _UPLOAD_BYTES_PER_SECOND)
         if strategy == "checkpoint" and not (self._next_upload or wait or self.args.hub_always_push):
             logger.info(
                 "Every upload stays in the history of %s, so a checkpoint (%.0f MB) goes at most every %.0f min; "
@@ -221,11 +239,10 @@ class Uploader:
             )
         self._next_upload = time.monotonic() + pause
         copy = staging_path(checkpoint)  # the original may be rotated away meanwhile
-
         place = {"every_save": "", "all_checkpoints": checkpoint.name}.get(strategy, HUB_CHECKPOINT)
 
         def send() -> None:
-            self.require_no_other_run(self._run_id)  # one may have begun elsewhere since
+            self.require_no_other_run(self._run_id)  # another run may have pushed there in the meantime
             if not place:
                 write_json(copy / RUN_FILE, read_json(copy / MANIFEST)["run"])
                 push(copy, self.repo, base_model=base, announces=False, **self._options)
@@ -258,7 +275,7 @@ class Uploader:
             raise SproutError(
                 f"{error}. The model is safe on disk. To try again{token}: {shlex.join(words)}"
             ) from error
-        for place in ("", HUB_CHECKPOINT):  # the final model makes up for these
+        for place in ("", HUB_CHECKPOINT):  # the final model supersedes these uploads
             self._failures.pop(place, None)
         self.require_checkpoints_sent()
 
@@ -272,7 +289,7 @@ class Uploader:
             self._thread.join()
 
     def _fetch_checkpoint(self, folder: Path) -> None:
-        # Only "there is none" lets the run start afresh: after any other failure, it would overwrite a good one.
+        # Only a missing checkpoint lets the run start afresh. After any other failure it could overwrite a good one.
         with (
             tempfile.TemporaryDirectory(dir=folder, prefix=staging_path(Path("hub")).name) as download,
             as_sprout_error(f"cannot ask {self.repo}"),
@@ -291,6 +308,7 @@ class Uploader:
                 logger.info("Fetched step %d from %s.", manifest["step"], self.repo)
 
     def _attempt(self, checkpoint: str, place: str, action: Callable[[], object]) -> bool:
+        """Run `action` and return whether it worked. A failure is logged and recorded, and training goes on."""
         try:
             action()
         except Exception as error:

@@ -1,4 +1,4 @@
-"""A recipe's data: ordinary datasets of TRL's rows, with an account of what was dropped."""
+"""The data and model arguments of a recipe, and `load_examples`, which reads its data into datasets of TRL's rows."""
 
 import logging
 import math
@@ -36,8 +36,7 @@ logger = logging.getLogger(__name__)
 
 Splits = dict[str, Dataset | IterableDataset]  # train, and validation if there is one
 
-_FOR_TRL = {"dataset_config", "dataset_train_split", "dataset_test_split", "exclude"}
-
+# `_fit_defaults_to_data` uses these for SFT on a few rows with short answers.
 _FEW_ROWS = 1000
 _SHORT_ANSWER = 64  # tokens; many passes over longer ones would only memorise them
 _BATCH_SIZE = 4
@@ -55,7 +54,7 @@ _TRLS_MAX_LENGTH = 1024
 
 @dataclass
 class DataArguments(DataOptions):
-    """A recipe's data: `DataOptions`, with the name to read and the keys of TRL's scripts.
+    """Which data a recipe reads, and how: `DataOptions`, plus the dataset's name and the settings of TRL's scripts.
 
     Example:
         >>> data_args = DataArguments(dataset_name="tickets.csv", columns="prompt=Message,completion=Team")
@@ -89,7 +88,7 @@ class ModelArguments(Resolvable, ModelConfig):
     """
 
     model_name_or_path: str = option(NANO, "A folder, a Hub id, an adapter, or the embedded sprout-nano.")
-    lora_dropout: float = option(0.0, "LoRA's dropout. Above 0, a CPU runs one lane and shares no prefixes.")
+    lora_dropout: float = option(0.0, "LoRA's dropout. Above 0, a CPU uses one worker and shares no prefixes.")
     resize_token_embeddings: bool = field(
         default=False, kw_only=True, metadata={"help": "Give the model an embedding for each token that lacks one."}
     )
@@ -105,7 +104,11 @@ class ModelArguments(Resolvable, ModelConfig):
 
 @dataclass
 class ArchitectureArguments(Resolvable):
-    """A new model's size. The defaults give 1.6M parameters, which a laptop trains in minutes."""
+    """The size of a new model. The defaults give 1.6M parameters, which a laptop trains in minutes.
+
+    Example:
+        >>> size = ArchitectureArguments(hidden_size=256, num_hidden_layers=6)
+    """
 
     tokenizer_name: str | None = option(None, "A Sprout tokenizer's folder. By default one is trained on the data.")
     vocab_size: int = option(4096, "The size of the tokenizer to train.")
@@ -122,41 +125,44 @@ class ArchitectureArguments(Resolvable):
 
 ModelSettings = ModelArguments | ArchitectureArguments
 
-
+# The data settings that also apply when TRL prepares the dataset.
+_FOR_TRL = {"dataset_config", "dataset_train_split", "dataset_test_split", "exclude"}
 _FOR_TRL |= {field.name for field in fields(DataArguments)} - {field.name for field in fields(DataOptions)}
 
 
-def load_mixture(options: DataArguments, seed: int) -> Splits:
+def _load_mixture(options: DataArguments, seed: int) -> Splits:
     with uncounted_downloads(), as_sprout_error("cannot load `datasets`"):
-        listed = [DatasetConfig(**own) for own in options.datasets or []]
+        listed = [DatasetConfig(**entry) for entry in options.datasets or []]
         whole = get_dataset(DatasetMixtureConfig(listed, options.streaming))["train"]
         if options.test_split_size is None:
             return {"train": whole}
-        splits = whole.train_test_split(options.test_split_size, seed=seed)  # TRL's has no seed, so it could not resume
+        # TRL's own split has no seed, so a resumed run would get other rows.
+        splits = whole.train_test_split(options.test_split_size, seed=seed)
     return {"train": splits["train"], "validation": splits["test"]}
 
 
-def load_unchecked(options: DataArguments, seed: int) -> Splits:
+def _load_for_trl(options: DataArguments, seed: int) -> Splits:
+    """Load the dataset as it is, for TRL to prepare, and refuse the settings that would then be ignored."""
     for setting in fields(options):
         for_reader = setting.name not in _FOR_TRL or (setting.name == "exclude" and not options.replay_dataset)
         if for_reader and getattr(options, setting.name) != setting.default:
             raise SproutError(f"--{setting.name} is for the package's own reader, and TRL prepares this dataset")
     if options.datasets:
-        return load_mixture(options, seed)
+        return _load_mixture(options, seed)
     if not (name := options.dataset_name):
         raise SproutError("TRL's preparation needs --dataset_name")
     path = Path(name).expanduser().absolute()
     where = {"path": str(path.parent), "data_files": path.name} if path.is_file() else {"path": name}
     with uncounted_downloads(), as_sprout_error(f"cannot load {name}"):
-        found = datasets.load_dataset(**where, name=options.dataset_config, streaming=options.dataset_streaming)
-    names = {"train": "train", "validation": "test"} | options.named_splits
-    if missing := [own for own in names.values() if own not in found and own != "test"]:
-        raise SproutError(f"{name} has no split {missing[0]!r}, only: {', '.join(found)}")
-    return {split: found[own] for split, own in names.items() if own in found}
+        loaded = datasets.load_dataset(**where, name=options.dataset_config, streaming=options.dataset_streaming)
+    keys = {"train": "train", "validation": "test"} | options.named_splits
+    if missing := [key for key in keys.values() if key not in loaded and key != "test"]:
+        raise SproutError(f"{name} has no split {missing[0]!r}, only: {', '.join(loaded)}")
+    return {split: loaded[key] for split, key in keys.items() if key in loaded}
 
 
-def fit_to_data(args: RecipeConfig, train: Counts, model: CausalLM) -> str | None:
-    """Change the settings that the user left alone, and say which."""
+def _fit_defaults_to_data(args: RecipeConfig, train: Counts, model: CausalLM) -> str | None:
+    """Adapt the unset SFT settings to a small dataset with short answers, and return a note on what changed."""
     short = 0 < (train.assistant_tokens or 0) <= _SHORT_ANSWER * train.kept
     if args.method != "sft" or args.recorded or train.kept >= _FEW_ROWS or not short:
         return None
@@ -178,7 +184,10 @@ def fit_to_data(args: RecipeConfig, train: Counts, model: CausalLM) -> str | Non
 
 @dataclass
 class Examples:
-    """A dataset may be edited, or replaced by another, before it goes to the trainer."""
+    """A recipe's datasets, with an account of how they were read and what was dropped.
+
+    A dataset may be edited, or replaced by another, before it goes to the trainer.
+    """
 
     name: str
     read_as: str = "TRL reads it"
@@ -188,9 +197,9 @@ class Examples:
     counts: dict[str, Counts] = field(default_factory=dict)
     hashes: dict[str, str] = field(default_factory=dict)
     drops: list[Drop] = field(default_factory=list)
-    share_read: float = 1.0
+    share_read: float = 1.0  # below 1 if only a sample of the data was read
     notes: list[str] = field(default_factory=list)
-    columns: dict[str, str] = field(default_factory=dict)  # `--columns`
+    columns: dict[str, str] = field(default_factory=dict)  # the mapping of `--columns`
     conflicts: list[Json] = field(default_factory=list)
     options: DataOptions = field(default_factory=DataOptions)
 
@@ -229,24 +238,24 @@ def load_examples(
     corpus, examples.options = None, replace(data_args).resume(args.recorded)
     if args.dataset_preparation == "trl":
         args.max_length = args.max_length or min(tokenizing.limit, _TRLS_MAX_LENGTH)
-        found = load_unchecked(data_args, data_seed(args)) if rows is None else {"train": Dataset.from_list(list(rows))}
-        for split, dataset in found.items():
+        splits = _load_for_trl(data_args, data_seed(args)) if rows is None else {"train": Dataset.from_list(list(rows))}
+        for split, dataset in splits.items():
             if limit and isinstance(dataset, Dataset):
                 dataset = dataset.select(seeded_sample(range(len(dataset)), limit))
-            elif limit:  # a stream has no end to sample up to
+            elif limit:  # a stream has no length, so take its first rows
                 dataset = Dataset.from_list(list(islice(dataset, limit)))
             setattr(examples, split, dataset)
-        if limit and isinstance(found["train"], Dataset):
-            examples.share_read = min(1.0, limit / len(found["train"]))
+        if limit and isinstance(splits["train"], Dataset):
+            examples.share_read = min(1.0, limit / len(splits["train"]))
     else:
         corpus = open_corpus(data_args, args, tokenizing.row_tokenizer.check, rows)
         _read_splits(examples, corpus, tokenizing, limit)
         if examples.name == _SAMPLE:
-            examples.notes.clear()  # it is read as it is meant
+            examples.notes.clear()  # the embedded sample needs no notes on how it was read
             if isinstance(args, GRPOArguments) and args.is_unset("max_completion_length") and not args.recorded:
                 args.max_completion_length = _SAMPLE_COMPLETION
                 examples.notes.append(f"the sample's task is to finish within {_SAMPLE_COMPLETION} tokens")
-        if examples.share_read == 1 and (note := fit_to_data(args, examples.counts["train"], model)):
+        if examples.share_read == 1 and (note := _fit_defaults_to_data(args, examples.counts["train"], model)):
             examples.notes.append(note)
     if data_args.replay_dataset:
         # The same share is held out as in pretraining, so that replay does not train on the base's validation set.
@@ -264,14 +273,15 @@ def load_examples(
 def open_corpus(
     data_args: DataArguments, args: RecipeConfig, check: TextCheck | None, rows: Collection[Row] | None = None
 ) -> Corpus:
+    """Open the rows in memory, the mixture or the named dataset, or else the embedded sample."""
     options = replace(data_args, columns=data_args.columns or text_column(args))
     data: str | Source | Sources
     if rows is not None:
         data = memory_source(rows)
     elif options.datasets:
         mixture = {
-            split: [dataset_source(own, f"datasets[{split}]")]
-            for split, own in load_mixture(options, data_seed(args)).items()
+            split: [dataset_source(dataset, f"datasets[{split}]")]
+            for split, dataset in _load_mixture(options, data_seed(args)).items()
         }
         data = Sources(mixture["train"], mixture.get("validation", []))
     elif options.dataset_name is not None:
@@ -288,7 +298,7 @@ def _data_name(data_args: DataArguments, rows: Collection[Row] | None) -> str:
     if rows is not None:
         return "rows in memory"
     if data_args.datasets:
-        return " + ".join(public_name(str(own.get("path"))) for own in data_args.datasets)
+        return " + ".join(public_name(str(entry.get("path"))) for entry in data_args.datasets)
     return public_name(data_args.dataset_name) if data_args.dataset_name else _SAMPLE
 
 

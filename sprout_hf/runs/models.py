@@ -1,4 +1,4 @@
-"""The model that a recipe trains: loaded, with or without LoRA, or new."""
+"""Load the model that a recipe trains, with or without LoRA, or create a new one for pretraining."""
 
 import logging
 from dataclasses import asdict
@@ -43,6 +43,10 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
     From an adapter, `use_peft` goes on training that adapter; otherwise it is merged, and every weight is trained.
     `args.model_init_kwargs` and `args.chat_template_path` are applied here and cleared, as the rows depend on them.
 
+    Args:
+        model_args: Which model to load, and its LoRA and quantization settings.
+        args: The recipe's config, such as `SFTArguments`.
+
     Example:
         >>> model, tokenizer = load_policy(ModelArguments("sprout-nano", use_peft=True), SFTArguments())
     """
@@ -53,8 +57,8 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
         "trust_remote_code": args.trust_remote_code,
     } | cast(dict, args.model_init_kwargs or {})
     args.model_init_kwargs = None
-    if not args.recorded:  # a paused run goes on under the flags that it began with
-        _refuse_unused(model_args)
+    if not args.recorded:  # a resumed run keeps the flags that it began with
+        _refuse_unused_flags(model_args)
     if args.device.type == "mps":
         args.fit_the_model(load_config(model_args.model_name_or_path, args.trust_remote_code))
     model, tokenizer = load_model(
@@ -65,39 +69,42 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
         **options,
     )
     with adding_layers(model, args.seed):
-        model = _trainable(model, tokenizer, model_args, args, options["revision"])
+        model = _prepare_for_training(model, tokenizer, model_args, args, options["revision"])
     args.base_eos_token_id = args.recorded.get("base_eos_token_id", _base_eos_to_learn(model, tokenizer, args))
     return model, tokenizer
 
 
 def _base_eos_to_learn(model: CausalLM, tokenizer: PreTrainedTokenizerBase, args: RecipeConfig) -> int | None:
-    """Stock `generate` stops an adapter only at its base's tokens, so it learns to write one after its turn's end."""
+    """Return the base model's stop token, if the adapter has to learn to write it after the end of its turn.
+
+    Transformers' `generate` stops an adapter only at the stop tokens of its base model.
+    """
     if not isinstance(model, PeftModel) or args.dataset_preparation == "trl" or args.purpose == "prompts":
         return None
     known = base_stop_tokens(model)
     return known[0] if known and not set(turn_ends(tokenizer)) <= set(known) else None
 
 
-def _refuse_unused(model_args: ModelArguments) -> None:
+def _refuse_unused_flags(model_args: ModelArguments) -> None:
     defaults = ModelArguments()
     needs = {"--use_peft": ("lora_", "use_rslora", "use_dora"), "--load_in_4bit": ("bnb_4bit", "use_bnb")}
+    given = [name for name, value in vars(model_args).items() if value != getattr(defaults, name, value)]
     for flag, prefixes in needs.items():
-        given = [name for name, value in vars(model_args).items() if value != getattr(defaults, name, value)]
-        if not getattr(model_args, flag[2:]) and (
-            unused := [f"--{name}" for name in given if name.startswith(prefixes)]
-        ):
+        unused = [f"--{name}" for name in given if name.startswith(prefixes)]
+        if unused and not getattr(model_args, flag[2:]):
             raise SproutError(
                 f"{', '.join(unused)} would have no effect without {flag}; pass that too, or leave it out"
             )
 
 
-def _trainable(
+def _prepare_for_training(
     model: CausalLM,
     tokenizer: PreTrainedTokenizerBase,
     model_args: ModelArguments,
     args: RecipeConfig,
     revision: str | None,
 ) -> CausalLM:
+    """Apply the chat format, add any missing embeddings, and add LoRA or check the loaded adapter."""
     added_tokens = _set_chat_format(model, tokenizer, args)
     if (embeddings := count_embeddings(model)) < len(tokenizer):
         if model_args.resize_token_embeddings:
@@ -125,7 +132,7 @@ def _trainable(
 
 
 def _set_chat_format(model: CausalLM, tokenizer: PreTrainedTokenizerBase, args: RecipeConfig) -> list[int]:
-    """TRL's `eos_token` and `chat_template_path`. The result is the ids of any tokens that were added."""
+    """Apply TRL's `eos_token` and `chat_template_path`, and return the ids of any tokens that were added."""
     stops, added = stop_tokens(model, tokenizer), []
     if token := getattr(args, "eos_token", None):
         if token not in tokenizer.get_vocab():
@@ -146,11 +153,11 @@ def _set_chat_format(model: CausalLM, tokenizer: PreTrainedTokenizerBase, args: 
 def _add_lora(model: PreTrainedModel, model_args: ModelArguments, revision: str | None, added: list[int]) -> PeftModel:
     config = cast(LoraConfig, get_peft_config(model_args))
     config.revision = revision
-    both = (model.get_input_embeddings(), model.get_output_embeddings())
-    ends = [name.rpartition(".")[2] for name, module in model.named_modules() if module in both]
-    if added:  # as in TRL, both ends learn the new tokens
-        config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or []), *ends]))
-    if model.config.tie_word_embeddings and set(ends) & set(config.modules_to_save or []):
+    embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
+    embedding_names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in embeddings]
+    if added:  # as in TRL, the input and output embeddings both learn the new tokens
+        config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or []), *embedding_names]))
+    if model.config.tie_word_embeddings and set(embedding_names) & set(config.modules_to_save or []):
         config.ensure_weight_tying = True
     with as_sprout_error("cannot add LoRA"):
         return get_peft_model(model, config)
@@ -175,14 +182,24 @@ def _require_named_modules(model: PeftModel, model_args: ModelArguments) -> None
         ("module to save", model_args.lora_modules_to_save),
     ):
         listed = wanted if isinstance(wanted, list) else []  # PEFT checks a single one itself
-        if unmatched := [own for own in listed if not any(name.endswith(f".{own}") for name in names)]:
+        if unmatched := [module for module in listed if not any(name.endswith(f".{module}") for name in names)]:
             raise SproutError(f"this model has no LoRA {kind} named {', '.join(unmatched)}")
 
 
 def new_policy(
     size: ArchitectureArguments, data_args: DataArguments, args: RecipeConfig, limit: int | None = None
 ) -> tuple[SproutForCausalLM, SproutTokenizer]:
-    """A seeded Sprout model, with a tokenizer that is given or trained on a sample of the training split."""
+    """Create a seeded Sprout model, with a tokenizer that is given or trained on a sample of the training split.
+
+    Args:
+        size: The model's size, and the tokenizer to use, if there is one.
+        data_args: The text on which to train a tokenizer.
+        args: The recipe's config, such as `PretrainArguments`.
+        limit: Train the tokenizer on about this many records, instead of 200,000.
+
+    Example:
+        >>> model, tokenizer = new_policy(ArchitectureArguments(), DataArguments(), PretrainArguments())
+    """
     sizes = asdict(size)
     name = sizes.pop("tokenizer_name")
     try:
@@ -196,8 +213,7 @@ def new_policy(
         tokenizer.model_max_length = size.max_position_embeddings
     else:
         corpus = open_corpus(data_args, args, None)
-        most = limit or _TOKENIZER_RECORDS
-        splits = {split: [row["text"] for row in corpus.rows(split, most)] for split in SPLITS}
+        splits = {split: [row["text"] for row in corpus.rows(split, limit or _TOKENIZER_RECORDS)] for split in SPLITS}
         if not splits["train"]:
             raise corpus.nothing_usable("train")
         with as_sprout_error("cannot train the tokenizer"):

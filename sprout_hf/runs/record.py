@@ -1,4 +1,8 @@
-"""`run.json`: what a run was made from, whether it can be resumed, and what it leaves for its evaluation."""
+"""Write a run's record, `run.json`, and check a resumed run against it.
+
+The record holds the run's settings, and hashes of its data, tokenizer and base weights. Beside it, a finished run keeps
+validation rows and fingerprints of its training rows, which `sprout evaluate` reads.
+"""
 
 import hashlib
 import json
@@ -35,7 +39,7 @@ from sprout_hf.loading.names import locate
 from sprout_hf.migration import hash_of_counts
 from sprout_hf.runs import checkpoints
 from sprout_hf.runs.callbacks import describe_device, summarise
-from sprout_hf.runs.checkpoints import checkpoint_rank, set_aside
+from sprout_hf.runs.checkpoints import CONFIG_FILES, checkpoint_rank, set_aside
 from sprout_hf.runs.data import Examples, ModelSettings
 from sprout_hf.storage import Json, read_json, write_json
 from sprout_hf.trainers.base import SproutTrainer
@@ -47,24 +51,22 @@ logger = logging.getLogger(__name__)
 
 VALIDATION_FILE = "validation.jsonl"
 TRAINED_FILE = "trained-rows.npy"
-_KEPT_ROWS = 2000
-_TELLING_ANSWER = 200  # characters
-_COLUMNS = ("prompt", "completion", "chosen", "rejected", *TEMPLATE_COLUMNS)
+STATE_FILE = "trainer_state.json"
 
+_KEPT_ROWS = 2000  # of the validation set
+_LONG_ANSWER = 200  # characters
+_COLUMNS = ("prompt", "completion", "chosen", "rejected", *TEMPLATE_COLUMNS)
 _TOKEN_COLUMNS = ("_ids", "labels", "_weights")
 _LIBRARIES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers")
 
-STATE_FILE = "trainer_state.json"
-_CONFIGS = ("config.json", "adapter_config.json")
-
 
 def describe_task(examples: Examples) -> Json | None:
-    """None where the rows are no conversations."""
+    """Describe the kind of answers that the run trains on, or return None if its rows are not conversations."""
     asks_for_stories = Counter[bool]()
 
     def answers() -> Iterator[str]:
         seen = set()  # a row that repeats does not make its answer a label
-        for row in _exchanges(examples.train):
+        for row in _chat_rows(examples.train):
             asks_for_stories[asks_for_a_story(row["prompt"][-1]["content"])] += 1
             if (answer := answer_of(row)) and (key := hash((str(row["prompt"]), answer))) not in seen:
                 seen.add(key)
@@ -73,26 +75,28 @@ def describe_task(examples: Examples) -> Json | None:
     kind = AnswerKind.of(answers())
     if not asks_for_stories:
         return None
-    # Drills ask for something else, and may outnumber the stories that they come from.
+    # One story request in 20 is enough, since the drills derived from stories may outnumber them.
     request = EXAMPLE_REQUEST if 20 * asks_for_stories[True] >= asks_for_stories.total() else None
     return {"columns": examples.columns, "answers": asdict(kind), "request": request, "from_all_rows": True}
 
 
-def keep_rows(folder: Path, examples: Examples, base: str | None) -> None:
-    if not len(trained := _fingerprints(_exchanges(examples.train))):
+def save_evaluation_rows(folder: Path, examples: Examples, base: str | None) -> None:
+    """Save the fingerprints of the rows that this run and its base trained on, and a sample of validation rows."""
+    if not len(trained := _fingerprints(_chat_rows(examples.train))):
         return
-    np.save(folder / TRAINED_FILE, np.union1d(trained, _trained_by(base) if base else trained))
-    if rows := [own.get(EXAMPLE, own) for own in seeded_sample(_exchanges(examples.validation), _KEPT_ROWS)]:
+    np.save(folder / TRAINED_FILE, np.union1d(trained, _load_fingerprints(base) if base else trained))
+    if rows := [row.get(EXAMPLE, row) for row in seeded_sample(_chat_rows(examples.validation), _KEPT_ROWS)]:
         lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
         (folder / VALIDATION_FILE).write_text("".join(lines), "utf-8")
 
 
 def count_trained(model: str, rows: Iterable[Row]) -> int:
-    """How many of `rows` the run in the folder `model`, or one that it continued, was trained on."""
-    return int(np.isin(_fingerprints(rows), _trained_by(model)).sum())
+    """Return how many of `rows` the run in the folder `model`, or one that it continued, was trained on."""
+    return int(np.isin(_fingerprints(rows), _load_fingerprints(model)).sum())
 
 
 def evaluation_command(folder: Path, base: str | None, args: RecipeConfig, examples: Examples) -> str | None:
+    """Return the `sprout evaluate` command to suggest after the run, if there is one."""
     if not base or not (folder / TRAINED_FILE).exists():
         return None
     models: list[object] = [folder]
@@ -104,7 +108,7 @@ def evaluation_command(folder: Path, base: str | None, args: RecipeConfig, examp
 
 
 def _reward_flags(args: GRPOArguments, examples: Examples) -> list[object]:
-    """Its held-out rows are kept as the file had them, for the reward."""
+    """Return the flags that evaluate a GRPO run as it was trained. Its saved rows keep their original columns."""
     flags: list[object] = ["--columns", ",".join(map("=".join, examples.columns.items()))] if examples.columns else []
     if not args.reward_model_name_or_path and all(isinstance(name, str) for name in args.named_rewards):
         flags += [word for name in args.named_rewards for word in ("--reward", name)]
@@ -112,70 +116,72 @@ def _reward_flags(args: GRPOArguments, examples: Examples) -> list[object]:
     return [*flags, "--max_new_tokens", args.max_completion_length] if args.max_completion_length else flags
 
 
-def _exchanges(dataset: object) -> Iterator[Row]:
+def _chat_rows(dataset: object) -> Iterator[Row]:
+    """Yield the rows that are conversations, with only the columns that an evaluation needs."""
     if isinstance(dataset, Dataset) and "prompt" in dataset.column_names:
         for row in dataset:
-            own = {name: row[name] for name in _COLUMNS if row.get(name)}
-            if row.get("label") is False:  # no answer to measure against
-                own.pop("completion", None)
-            if "prompt" in own and all(_is_chat(own[name]) for name in own.keys() - set(TEMPLATE_COLUMNS)):
-                yield own | {EXAMPLE: Example.of(row).record} if row.get(EXAMPLE) else own
+            chat = {name: row[name] for name in _COLUMNS if row.get(name)}
+            if row.get("label") is False:  # an undesirable completion is not a reference answer
+                chat.pop("completion", None)
+            if "prompt" in chat and all(_is_chat(chat[name]) for name in chat.keys() - set(TEMPLATE_COLUMNS)):
+                yield chat | {EXAMPLE: Example.of(row).record} if row.get(EXAMPLE) else chat
 
 
 def _is_chat(turns: object) -> bool:
-    """Rows that were edited, or that TRL prepares, may hold anything."""
+    """Return whether `turns` is a list of text messages. Rows that were edited or left to TRL may hold anything."""
     return isinstance(turns, list) and all(
         isinstance(turn, dict) and "role" in turn and isinstance(turn.get("content"), str) for turn in turns
     )
 
 
 def _fingerprints(rows: Iterable[Row]) -> np.ndarray:
-    """A row is known by its question. Many long answers may share one, so those are known by themselves."""
+    """Hash each row by its prompt, or by its answer if that is long, since many long answers may share a prompt."""
 
     def fingerprint(row: Row) -> int:
         text = answer_of(row) or ""
-        if len(text) < _TELLING_ANSWER:
+        if len(text) < _LONG_ANSWER:
             text = " ".join(turn["content"] for turn in row["prompt"] if turn["role"] != "system")
         return text_hash(" ".join(text.casefold().split()))
 
     return np.fromiter(map(fingerprint, rows), np.uint64)
 
 
-def _trained_by(model: str) -> np.ndarray:
+def _load_fingerprints(model: str) -> np.ndarray:
     with as_sprout_error(f"cannot read {(path := Path(locate(model), TRAINED_FILE))}"):
         return np.load(path) if path.is_file() else np.empty(0, np.uint64)
 
 
 def describe_run(trainer: SproutTrainer, base: str | None, model_args: ModelSettings, examples: Examples) -> Json:
+    """Return the record of a run that is about to start."""
     args, model, tokenizer = trainer.args, trainer.model, trainer.processing_class
     model_settings = asdict(model_args)
-    for path in ("model_name_or_path", "tokenizer_name"):  # their content is compared, not where they lie
+    for path in ("model_name_or_path", "tokenizer_name"):  # a resume compares their content, not their path
         model_settings.pop(path, None)
     model_settings.pop("resize_token_embeddings", None)  # it shows in the weights' hash
     if not model_settings.get("use_peft", True):
         model_settings = {"use_peft": False, "dtype": model_settings["dtype"]}
     data = {"name": examples.name, **{split: counts.stats() for split, counts in examples.counts.items()}}
-    own_stops = isinstance(model, PeftModel) and not set(stop_tokens(model, tokenizer)) <= set(base_stop_tokens(model))
-    reading = {name: getattr(examples.options, name) for name in RECORDED_OPTIONS}
+    new_stops = isinstance(model, PeftModel) and not set(stop_tokens(model, tokenizer)) <= set(base_stop_tokens(model))
+    data_settings = {name: getattr(examples.options, name) for name in RECORDED_OPTIONS}
     record = {
         "method": args.method,
         "id": uuid.uuid4().hex[:12],
         "began": args.began,
         "base_model": base,
         "adapter": isinstance(model, PeftModel),
-        # For an adapter whose base would not stop at them all.
-        "stop_tokens": model.generation_config.eos_token_id if own_stops else None,
+        # These are recorded only for an adapter with stop tokens that its base model lacks.
+        "stop_tokens": model.generation_config.eos_token_id if new_stops else None,
         "model_type": model.config.model_type,
         "parameters": model.num_parameters(),
         "trainable_parameters": model.num_parameters(only_trainable=True),
         "license": args.license,
         "data": data,
         "task": describe_task(examples),
-        "settings": args.result_settings() | model_settings | reading,
+        "settings": args.result_settings() | model_settings | data_settings,
         "hashes": {
             **{f"{split} data": examples.hashes.get(split) for split in ("train", "validation", "replay")},
             "numbers of rows": hash_of_counts(data),
-            # As the trainer has them, after any edits.
+            # These hash the trainer's datasets, and so include any edits to `examples`.
             "trained rows": _hash_tokens(trainer.train_dataset),
             "trained prompts or labels": _hash_other_columns(trainer.train_dataset),
             "replayed rows": _hash_tokens(trainer.replay_dataset),
@@ -195,6 +201,7 @@ def describe_run(trainer: SproutTrainer, base: str | None, model_args: ModelSett
 
 
 def require_same_run(saved: Json, current: Json, args: RecipeConfig, folder: Path) -> None:
+    """Refuse to resume if the method, a hash or a setting differs from the saved record."""
     differences = [f"the method was {saved['method']}"] if saved["method"] != current["method"] else []
     differences += [
         f"the {name} changed" for name, digest in saved["hashes"].items() if digest != current["hashes"].get(name)
@@ -210,7 +217,7 @@ def require_same_run(saved: Json, current: Json, args: RecipeConfig, folder: Pat
 
 
 def _hash_tokens(dataset: object) -> str | None:
-    """None for a stream."""
+    """Hash the token columns of a dataset. Return None if it is streamed or absent."""
     if not isinstance(dataset, Dataset):
         return None
     digest = hashlib.sha256()
@@ -224,7 +231,7 @@ def _hash_tokens(dataset: object) -> str | None:
 
 
 def _hash_other_columns(dataset: object) -> str | None:
-    """KTO's labels are among them, and GRPO's prompts with all that its rewards read."""
+    """Hash the columns that hold no tokens, such as KTO's labels, or GRPO's prompts and its rewards' inputs."""
     if not isinstance(dataset, Dataset):
         return None
     digest = hashlib.sha256()
@@ -235,6 +242,7 @@ def _hash_other_columns(dataset: object) -> str | None:
 
 
 def final_results(history: list[dict[str, float]], steps_per_epoch: int) -> Json:
+    """Return the record's `results`: the whole run's metrics, but the loss and reward of its last epoch."""
     validations = [line for line in history if "eval_loss" in line]
     steps, whole = history[-1]["step"], summarise(history)
     last_epoch = summarise([line for line in history if line["step"] > steps - steps_per_epoch])
@@ -246,7 +254,7 @@ def final_results(history: list[dict[str, float]], steps_per_epoch: int) -> Json
 
 
 def _git_commit() -> str | None:
-    """The commit of the checkout in which the run was started, if there is one."""
+    """Return the commit of the checkout in which the run was started, if there is one."""
     try:
         return subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, check=True).stdout.strip()
     except (OSError, subprocess.CalledProcessError):
@@ -254,41 +262,45 @@ def _git_commit() -> str | None:
 
 
 class Start:
+    """Decides where a run starts: afresh, from a checkpoint in its folder, or from one elsewhere."""
+
     def __init__(self, args: RecipeConfig) -> None:
         self.args, self.folder = args, args.folder
         asked = str(args.resume_from_checkpoint or "")
-        self._asked_for = None if asked.lower() in ("", "true", "false") else Path(asked).expanduser()
-        self._asks_for_own = self._asked_for is not None and self._asked_for.resolve().parent == self.folder.resolve()
-        self.resumes = args.resume or asked.lower() == "true" or self._asks_for_own
+        self._requested = None if asked.lower() in ("", "true", "false") else Path(asked).expanduser()
+        self._is_in_folder = self._requested is not None and self._requested.resolve().parent == self.folder.resolve()
+        self.resumes = args.resume or asked.lower() == "true" or self._is_in_folder
 
     def saved_record(self) -> tuple[Json, Path] | None:
-        """The folder's record and where it is. If `run.json` is lost, each checkpoint has a copy."""
+        """Return the folder's record and its path. If `run.json` is lost, use the copy in the newest checkpoint."""
         if (path := self.folder / RUN_FILE).exists():
             return read_json(path), path
-        sealed = ((checkpoints.record_in(own), own) for own in reversed(checkpoints.list_checkpoints(self.folder)))
-        return next(((record, own / checkpoints.MANIFEST) for record, own in sealed if record), None)
+        for checkpoint in reversed(checkpoints.list_checkpoints(self.folder)):
+            if record := checkpoints.record_in(checkpoint):
+                return record, checkpoint / checkpoints.MANIFEST
+        return None
 
     def continued_record(self) -> Json | None:
-        """The record of the run that this one continues, in its own folder or from a checkpoint elsewhere."""
+        """Return the record of the run that this one continues, from its folder or from a checkpoint elsewhere."""
         if saved := self.saved_record():
             return saved[0]
-        return checkpoints.record_in(self._asked_for) if self._asked_for else None
+        return checkpoints.record_in(self._requested) if self._requested else None
 
     def check(self, record: Json) -> tuple[Json, Path | None]:
-        """The record to go on under, and the checkpoint to go on from. It writes nothing."""
-        if (found := self.saved_record()) is None:
+        """Check that the run can start, and return the record and checkpoint to continue with. Write nothing."""
+        if (existing := self.saved_record()) is None:
             return record, self._checkpoint_elsewhere(record)
-        saved, path = found
+        saved, path = existing
         with as_sprout_error(f"{path} is not a run's record"):
             require_same_run(saved, record, self.args, self.folder)
-        for own in checkpoints.list_checkpoints(self.folder):
-            if (checkpoints.record_in(own) or saved)["id"] != saved["id"]:
-                raise SproutError(f"cannot resume {self.folder}: {own.name} belongs to another run; move it away")
+        for candidate in checkpoints.list_checkpoints(self.folder):
+            if (checkpoints.record_in(candidate) or saved)["id"] != saved["id"]:
+                raise SproutError(f"cannot resume {self.folder}: {candidate.name} belongs to another run; move it away")
         finished = saved["results"] and _has_model(self.folder)
         checkpoint = None if finished else checkpoints.newest_complete(self.folder)
-        if self._asks_for_own and self._asked_for and self._asked_for.name != (checkpoint and checkpoint.name):
+        if self._is_in_folder and self._requested and self._requested.name != (checkpoint and checkpoint.name):
             raise SproutError(
-                f"{self._asked_for} is not where this run stands; to go on from it, choose a new --output_dir"
+                f"{self._requested} is not where this run stands; to go on from it, choose a new --output_dir"
             )
         if finished:
             return saved, None
@@ -302,12 +314,12 @@ class Start:
             )
         if notice := saved.pop("notice", None):
             logger.warning("Note: %s", notice)
-        # From now on it has every hash and setting, also those that an earlier release did not record.
+        # Add the hashes and settings that an earlier release did not record.
         saved |= {key: record[key] for key in ("hashes", "settings", "data")}
         return saved | {"results": None}, checkpoint or self._checkpoint_elsewhere(record)
 
     def prepare(self, record: Json, checkpoint: Path | None) -> None:
-        """Write the record, and clear the way for the steps to come."""
+        """Write the record, and set aside any checkpoints that are newer than the one to resume from."""
         if self.saved_record():
             step = checkpoints.step_of(checkpoint) if checkpoint and checkpoint.parent == self.folder else 0
             for damaged in checkpoints.list_checkpoints(self.folder):
@@ -317,8 +329,8 @@ class Start:
         write_json(self.folder / RUN_FILE, record)
 
     def _checkpoint_elsewhere(self, record: Json) -> Path | None:
-        """`resume_from_checkpoint` may name one of another folder, or one that TRL wrote, which has no seal."""
-        if (checkpoint := self._asked_for) is None:
+        """Check and return `resume_from_checkpoint`. It may be in another folder, or TRL's, without a manifest."""
+        if (checkpoint := self._requested) is None:
             return None
         if not (checkpoint / STATE_FILE).is_file():
             raise SproutError(f"{checkpoint} is no checkpoint")
@@ -331,8 +343,9 @@ class Start:
 
 
 def _has_model(folder: Path) -> bool:
-    return any(folder.glob("*model*.safetensors")) and any((folder / name).exists() for name in _CONFIGS)
+    return any(folder.glob("*model*.safetensors")) and any((folder / name).exists() for name in CONFIG_FILES)
 
 
 def _has_optimizer(checkpoint: Path) -> bool:
-    return any(path.name.startswith(("optimizer", "global_step")) for path in checkpoint.iterdir())  # or DeepSpeed's
+    # DeepSpeed keeps the optimizer's state in a folder named `global_step*`.
+    return any(path.name.startswith(("optimizer", "global_step")) for path in checkpoint.iterdir())

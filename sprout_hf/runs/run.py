@@ -1,4 +1,4 @@
-"""A run: its record, its checkpoints, exact resumes, and the final model."""
+"""`Run` takes a trainer from an empty or paused output folder to a saved model, with checkpoints and exact resumes."""
 
 import logging
 import math
@@ -45,7 +45,14 @@ from sprout_hf.runs.data import (
     load_examples,
 )
 from sprout_hf.runs.models import load_policy, new_policy
-from sprout_hf.runs.record import STATE_FILE, Start, describe_run, evaluation_command, final_results, keep_rows
+from sprout_hf.runs.record import (
+    STATE_FILE,
+    Start,
+    describe_run,
+    evaluation_command,
+    final_results,
+    save_evaluation_rows,
+)
 from sprout_hf.storage import Json, public_name, read_json, write_jsonl
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.configs import RecipeConfig
@@ -112,19 +119,19 @@ class Run:
 
     def __enter__(self) -> Self:
         try:
-            if record := self._on_writer(self._claim):
+            if record := self._on_main_process(self._claim):
                 with as_sprout_error(f"{self.folder / RUN_FILE} is not a run's record"):
                     self._take_settings(record)
         except BaseException:
             self._cleanup.__exit__(*sys.exc_info())
             raise
-        # The run uploads and answers SIGTERM by itself, with checkpoints that have their manifest.
+        # The run uploads and handles SIGTERM in `Trainer`'s place, so that its checkpoints have a manifest.
         self._cleanup.enter_context(overriding(self.args, push_to_hub=False, enable_jit_checkpoint=False))
         self._base = self._base and lasting_name(self._base)
         return self
 
     def _take_settings(self, record: Json) -> None:
-        """Go on under a paused run's recorded settings, so that no change of a default reaches it."""
+        """Apply a paused run's recorded settings, so that a default which has changed since does not affect it."""
         self.args.began = record["began"]
         if record["method"] == self.args.method:
             self.args.take_recorded(record["settings"])
@@ -142,7 +149,13 @@ class Run:
     def train(
         self, trainer: SproutTrainer, examples: Examples, cancelled: Callable[[], bool] | None = None
     ) -> Json | None:
-        """Train, and return the final metrics, or None if the run paused."""
+        """Train, and return the final metrics, or None if the run paused.
+
+        Args:
+            trainer: One of the package's trainers, built with the run's `args`.
+            examples: The result of `load_examples`.
+            cancelled: A function that is polled during training. Once it returns True, the run saves and pauses.
+        """
         if not isinstance(getattr(trainer, "settings", None), RecipeConfig):
             raise SproutError("a Run trains the package's own trainers, built with the run's args")
         self.trainer, trainer.has_run = trainer, True
@@ -150,7 +163,7 @@ class Run:
             require_public_base(str(without_peft(trainer.model).name_or_path), "pass --hub_base_model HUB_ID")
         trainer.try_the_optimizer()
         untrained = weights_hash(trainer.model, only_trainable=True)
-        checkpoint = self._on_writer(lambda: self._begin(examples))
+        checkpoint = self._on_main_process(lambda: self._begin(examples))
         self.record = read_json(self.folder / RUN_FILE)
         if self.record["results"]:
             logger.info("%s is already finished.", self.folder)
@@ -158,7 +171,8 @@ class Run:
                 self._uploader.send_model(self.folder)
             return self.record["results"]
 
-        saver, (per_epoch, total) = Saver(trainer, self.record, self._uploader), trainer.planned_steps()
+        saver = Saver(trainer, self.record, self._uploader)
+        per_epoch, total = trainer.planned_steps()
         stopper = Stopper(saver, cancelled)
         with stopper.catching_signals():
             if checkpoint and (state := TrainerState.load_from_json(str(checkpoint / STATE_FILE))).global_step >= total:
@@ -180,7 +194,7 @@ class Run:
         return None
 
     def _claim(self) -> Json | None:
-        """Take the folder, and return the record of the run that this one continues, if there is one."""
+        """Lock the folder, and return the record of the run that this one continues, if there is one."""
         self._cleanup.enter_context(claimed(self.folder, self._start.resumes))
         if self._uploader:
             self._uploader.open(self.folder, fetch=self._start.resumes and not self._start.saved_record())
@@ -188,8 +202,8 @@ class Run:
             self._uploader.require_no_other_run(saved[0]["id"] if saved else None)
         return self._start.continued_record()
 
-    def _on_writer(self, action: Callable[[], Result]) -> Result:
-        """Run `action` on the process that writes, and give its result or its refusal to all."""
+    def _on_main_process(self, action: Callable[[], Result]) -> Result:
+        """Run `action` on the main process only, and broadcast its result or its `SproutError` to every rank."""
         if self.args.world_size == 1:
             return action()
         outcome: list = [None]
@@ -219,26 +233,20 @@ class Run:
 
     def _run_steps(self, checkpoint: Path | None, saver: Saver, stopper: Stopper) -> None:
         trainer, console = self.trainer, Console()
-        for printer in [own for own in trainer.callback_handler.callbacks if _prints(own)]:
+        for printer in list(filter(_is_progress_callback, trainer.callback_handler.callbacks)):
             trainer.remove_callback(printer)
-        for callback in [
-            FiniteGuard(trainer),
-            saver,
-            stopper,
-            *([MetricsFile(self.folder), console] if self.writes else []),
-        ]:
+        callbacks = [FiniteGuard(trainer), saver, stopper]
+        if self.writes:
+            callbacks += [MetricsFile(self.folder), console]
+            if isinstance(trainer, SproutGRPOTrainer):
+                callbacks.append(Completions(trainer, self.folder))
+        for callback in callbacks:
             trainer.add_callback(callback)
-        if self.writes and isinstance(trainer, SproutGRPOTrainer):
-            trainer.add_callback(Completions(trainer, self.folder))
         if checkpoint and (checkpoint / checkpoints.MANIFEST).exists():
             trainer.schedule.unlogged_steps = read_json(checkpoint / checkpoints.MANIFEST)["unlogged_steps"]
         trainer.args.eval_on_start &= not checkpoint
         trainer.patch.before_micro_batch = stopper.check
-        with (
-            self._tracker_run(),
-            if_out_of_memory(memory_advice(trainer)),
-            saver.in_charge(),
-        ):
+        with self._wandb_run(), if_out_of_memory(memory_advice(trainer)), saver.managing_checkpoints():
             try:
                 trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
                 if trainer.schedule.unlogged_steps and not stopper.paused:  # a callback ended the run early
@@ -251,17 +259,16 @@ class Run:
                 trainer.patch.before_micro_batch = lambda: None
 
     def _load_last_step(self, checkpoint: Path, state: TrainerState) -> None:
-        """Only the final save was missing. `Trainer.train` would take another step."""
-        best = self.args.load_best_model_at_end and checkpoints.best_of(
-            checkpoints.list_checkpoints(self.folder), state
-        )
+        """Load a run that lacks only its final save. `Trainer.train` would take one step too many."""
+        saved = checkpoints.list_checkpoints(self.folder)
+        best = checkpoints.best_of(saved, state) if self.args.load_best_model_at_end else None
         self.trainer.state = state
         self.trainer._load_from_checkpoint(str(best or checkpoint))
-        self._on_writer(lambda: MetricsFile(self.folder).rewrite(state))
+        self._on_main_process(lambda: MetricsFile(self.folder).rewrite(state))
 
     @contextmanager
-    def _tracker_run(self) -> Iterator[None]:
-        """W&B takes the run's own id, so that every resume continues one run."""
+    def _wandb_run(self) -> Iterator[None]:
+        """Give W&B the run's id, so that every resume continues the same W&B run."""
         if "wandb" not in (self.args.report_to or ()):
             yield
             return
@@ -277,9 +284,10 @@ class Run:
                 del os.environ[name]
 
     def _finish(self, saver: Saver, steps_per_epoch: int, examples: Examples) -> Json:
+        """Save and upload the final model, log a summary, and return the results."""
         state = self.trainer.state
         results = self.record["results"] = final_results(state.log_history, steps_per_epoch)
-        saver.save_final_model(lambda folder: keep_rows(folder, examples, self._base))
+        saver.save_final_model(lambda folder: save_evaluation_rows(folder, examples, self._base))
 
         summary = (
             f"{results['steps']:,} steps, {results['seconds']:,.0f} s, {results['tokens_per_second']:,.0f} tokens/s"
@@ -306,7 +314,7 @@ class Run:
         return results
 
 
-def _prints(callback: object) -> bool:
+def _is_progress_callback(callback: object) -> bool:
     return (
         isinstance(callback, PrinterCallback | ProgressCallback)
         or type(callback).__name__ == "NotebookProgressCallback"
@@ -320,6 +328,7 @@ def build_trainer(
     rows: Collection[Row] | None = None,
     limit: int | None = None,
 ) -> tuple[SproutTrainer, Examples]:
+    """Load the model and data, and build the method's trainer. `rows` and `limit` go to `load_examples`."""
     model, tokenizer = (
         new_policy(model_args, data_args, args, limit)
         if isinstance(model_args, ArchitectureArguments)
@@ -332,6 +341,6 @@ def build_trainer(
 
 
 def run_recipe(model_args: ModelSettings, data_args: DataArguments, args: RecipeConfig) -> Json | None:
-    """The final metrics, or None if the run paused."""
+    """Run a whole recipe, and return its final metrics, or None if the run paused."""
     with Run(args, model_args) as run:
         return run.train(*build_trainer(model_args, data_args, args))
