@@ -18,15 +18,29 @@ from sprout_hf.engine.batching import PrefixTree
 from sprout_hf.engine.linear import fast_matmul
 from sprout_hf.loading.models import CausalLM, without_peft
 
-# (layer, query, key, value, scale), each (batch, heads, length, head_dim), to (batch, length, heads, head_dim)
+# Takes (layer, query, key, value, scale), with states of shape (batch, heads, length, head_dim).
+# Returns a tensor of shape (batch, length, heads, head_dim).
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
-_NAME = "sprout_unpadded"
-# In these, tokens meet only in plain softmax attention, so replacing it isolates documents. Each one is tested.
-LLAMA_STYLE = ("sprout", "llama", "mistral", "qwen2", "qwen3", "olmo2", "granite", "smollm3")
+# The supported model types, each of which is tested. Their tokens interact only through plain softmax attention, so
+# replacing it isolates sequences. A string means that the layers are exactly Llama's, so the engine may compute them
+# itself; it is the prefix of their class names, as in `Qwen2MLP`. None means that the model's own layers always run.
+LLAMA_STYLE: dict[str, str | None] = {
+    "sprout": "Sprout",
+    "llama": "Llama",
+    "mistral": "Mistral",
+    "qwen2": "Qwen2",
+    "qwen3": None,
+    "olmo2": None,
+    "granite": None,
+    "smollm3": None,
+}
 
-_BLOCK = 96  # queries
-_KEPT_KEYS = 512  # a block with more computes its weights again in the backward pass, so that memory stays linear
+_NAME = "sprout_unpadded"
+_BLOCK = 96  # the most queries in one block of `TreeAttention`
+_KEPT_KEYS = 512  # a block with more keys recomputes its weights in the backward pass, so that memory stays linear
+# NumPy builds this mask because torch's `triu` would start OpenMP's threads on import, and a later fork would hang.
+_FUTURE = torch.from_numpy(np.triu(np.full((_BLOCK, _BLOCK), -np.inf, np.float32), 1))[:, None]
 
 
 def _attention(
@@ -48,7 +62,7 @@ AttentionMaskInterface.register(_NAME, sdpa_mask)
 
 
 def unsupported(model: CausalLM) -> str | None:
-    """Why `model` cannot take this attention, if it cannot."""
+    """Return the reason why `model` cannot use unpadded attention, or None if it can."""
     config = model.config
     if config.model_type not in LLAMA_STYLE:
         return f"the architecture {config.model_type}"
@@ -64,14 +78,14 @@ def unsupported(model: CausalLM) -> str | None:
 
 
 def enable_unpadded(model: CausalLM) -> bool:
-    """Switch `model` to this attention if it can take it, and say whether it has it. Ordinary calls are unchanged."""
+    """Switch `model` to unpadded attention if possible, and return whether it has it. Ordinary calls are unchanged."""
     if model.config._attn_implementation != _NAME and not unsupported(model):
         model.set_attn_implementation(_NAME)
     return model.config._attn_implementation == _NAME
 
 
 def hidden_states(model: CausalLM, attend: Attend, input_ids: Tensor, position_ids: Tensor) -> Tensor:
-    """What the head reads, with `attend` in place of the model's attention."""
+    """Return the last hidden states, computed with `attend` in place of the model's attention."""
     model = without_peft(model)
     with fast_matmul(model, input_ids.numel()):
         return model.base_model(**backbone_inputs(attend, input_ids, position_ids), use_cache=False).last_hidden_state
@@ -83,18 +97,18 @@ def backbone_inputs(attend: Attend, input_ids: Tensor, position_ids: Tensor) -> 
 
 
 def has_flash(device: torch.device) -> bool:
-    """Windows' builds have none, whatever the GPU."""
+    """Return whether `device` can run FlashAttention. PyTorch's Windows builds lack it, whatever the GPU."""
     built_in = device.type == "cuda" and torch.backends.cuda.is_flash_attention_available()
     return built_in and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def flatten(sequences: Sequence[Sequence[int] | np.ndarray], device: torch.device) -> Tensor:
-    """`sequences` end to end, as a batch of one."""
+    """Concatenate `sequences` into a batch of one row."""
     return torch.from_numpy(np.concatenate(sequences)).to(device)[None]
 
 
 class WithinSequences:
-    """Causal attention inside each document. The lengths stay on the host, so nothing waits for the device."""
+    """Causal attention inside each sequence. The lengths stay on the host, so nothing waits for the device."""
 
     def __init__(self, lengths: list[int], device: torch.device) -> None:
         self.lengths = lengths
@@ -102,16 +116,17 @@ class WithinSequences:
         self.bounds = torch.tensor(starts, dtype=torch.int32, device=device) if has_flash(device) else None
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        groups, kind = query.shape[1] // key.shape[1], query.device.type
+        groups, backend = query.shape[1] // key.shape[1], query.device.type
         options: dict = {"scale": scale, "enable_gqa": groups > 1}
-        # Not the states' own type: bitsandbytes returns float32 under autocast too.
-        dtype = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else value.dtype
+        # Autocast's dtype comes first, because bitsandbytes returns float32 even under autocast.
+        autocast = backend != "meta" and torch.is_autocast_enabled(backend)
+        dtype = torch.get_autocast_dtype(backend) if autocast else value.dtype
         if self.bounds is not None and dtype != torch.float32 and query.shape[-1] in range(8, 257, 8):
             q, k, v = (states[0].transpose(0, 1).to(dtype) for states in (query, key, value))
             longest = max(self.lengths)
             flat = varlen_attn(q, k, v, self.bounds, self.bounds, longest, longest, window_size=(-1, 0), **options)
             return cast(Tensor, flat)[None]
-        if groups > 1 and kind != "cpu":  # without Flash, shared heads would get the kernel whose memory is quadratic
+        if groups > 1 and backend != "cpu":  # without Flash, shared heads would get a kernel with quadratic memory
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
             options["enable_gqa"] = False
         # Split in the projections' own layout, so that the backward pass joins the gradients with one plain copy.
@@ -125,15 +140,10 @@ class WithinSequences:
         return torch.cat(outputs, 1)
 
 
-# Causal attention over a `PrefixTree` on a CPU, as plain matmuls on blocks of queries.
-#
-# PyTorch's kernel cannot take a shared prefix without a mask, and below 512 keys it also computes all that is masked.
-
-
 @dataclass(frozen=True)
 class _Block:
     queries: slice
-    keys: int  # how many of its branch's it sees; the last are its own rows
+    keys: int  # how many of its branch's keys the block sees; the last of them belong to its queries
 
 
 @dataclass(frozen=True)
@@ -143,7 +153,11 @@ class _Branch:
 
 
 class TreeAttention:
-    """An `Attend`. With `scored_only`, the queries are `rows`: those of each branch from its first scored one."""
+    """Causal attention over a `PrefixTree` on a CPU, computed as plain matmuls on blocks of queries.
+
+    PyTorch's kernel needs a mask for a shared prefix, and below 512 keys it also computes all that is masked.
+    With `scored_only`, a branch's queries start at its first scored row. `rows` lists the tree's rows that are queries.
+    """
 
     def __init__(self, tree: PrefixTree, scored_only: bool = False) -> None:
         self.branches: list[_Branch] = []
@@ -163,14 +177,14 @@ class TreeAttention:
         self.rows = np.concatenate(rows) if rows else np.empty(0, int)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        # Always in float32: in bfloat16, each new shape would compile a kernel.
+        # Compute in float32, because in bfloat16 each new shape would compile a kernel.
         with torch.autocast("cpu", enabled=False):
-            states = (own.squeeze(0).transpose(0, 1).float() for own in (query, key, value))
+            states = (tensor.squeeze(0).transpose(0, 1).float() for tensor in (query, key, value))
             return _Attention.apply(*states, scale, self.branches, torch.is_grad_enabled())[None].to(value.dtype)
 
 
 class _Attention(torch.autograd.Function):
-    """States are (rows, heads, head_dim). Heads that share their keys are more rows of the same matmul."""
+    """Attention over states of shape (rows, heads, head_dim). Heads that share their keys share one matmul."""
 
     @staticmethod
     def forward(
@@ -189,40 +203,31 @@ class _Attention(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         queries, key, value, *kept = ctx.saved_tensors
-        for_query, for_key, for_value = (
-            gradient.new_zeros(gradient.shape),
-            key.new_zeros(key.shape),
-            key.new_zeros(key.shape),
-        )
-        gradients, for_queries, saved = (
-            _by_key_head(gradient, key).contiguous(),
-            _by_key_head(for_query, key),
-            iter(kept),
-        )
+        grad_query = grad_output.new_zeros(grad_output.shape)
+        grad_key, grad_value = key.new_zeros(key.shape), key.new_zeros(key.shape)
+        grad_outputs = _by_key_head(grad_output, key).contiguous()
+        grad_queries, saved = _by_key_head(grad_query, key), iter(kept)
         for branch in ctx.branches:
             keys, values = _take(key, branch), _take(value, branch)
-            for_keys, for_values = key.new_zeros((2, *keys.shape))
+            grad_keys, grad_values = key.new_zeros((2, *keys.shape))
             for block in branch.blocks:
-                own, incoming, seen = queries[:, block.queries], gradients[:, block.queries].flatten(1, 2), block.keys
+                block_queries, seen = queries[:, block.queries], block.keys
+                grad_block = grad_outputs[:, block.queries].flatten(1, 2)
                 if (weights := next(saved)) is None:
-                    weights = _weights(own, keys[:, :seen], ctx.scale)
-                for_weights = _scaled_bmm(incoming, values[:, :seen].mT, ctx.scale)
-                for_scores = torch.ops.aten._softmax_backward_data(for_weights, weights, -1, weights.dtype)
-                _put(for_queries[:, block.queries], for_scores.bmm(keys[:, :seen]))
-                for_keys[:, :seen].add_(for_scores.mT.bmm(own.flatten(1, 2)))
-                for_values[:, :seen].add_(weights.mT.bmm(incoming))
-            for total, part in ((for_key, for_keys), (for_value, for_values)):
+                    weights = _weights(block_queries, keys[:, :seen], ctx.scale)
+                grad_weights = _scaled_bmm(grad_block, values[:, :seen].mT, ctx.scale)
+                grad_scores = torch.ops.aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+                _put(grad_queries[:, block.queries], grad_scores.bmm(keys[:, :seen]))
+                grad_keys[:, :seen].add_(grad_scores.mT.bmm(block_queries.flatten(1, 2)))
+                grad_values[:, :seen].add_(weights.mT.bmm(grad_block))
+            for total, grad_branch in ((grad_key, grad_keys), (grad_value, grad_values)):
                 if isinstance(branch.keys, slice):
-                    total[branch.keys].add_(part.transpose(0, 1))
+                    total[branch.keys].add_(grad_branch.transpose(0, 1))
                 else:
-                    total.index_add_(0, branch.keys, part.transpose(0, 1))
-        return for_query, for_key, for_value, None, None, None
-
-
-# By NumPy: torch's `triu` would start OpenMP's threads on import, and a process forked after that hangs.
-_FUTURE = torch.from_numpy(np.triu(np.full((_BLOCK, _BLOCK), -np.inf, np.float32), 1))[:, None]
+                    total.index_add_(0, branch.keys, grad_branch.transpose(0, 1))
+        return grad_query, grad_key, grad_value, None, None, None
 
 
 def _weights(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
@@ -236,14 +241,14 @@ def _scaled_bmm(left: Tensor, right: Tensor, scale: float) -> Tensor:
 
 
 def _by_key_head(states: Tensor, key: Tensor) -> Tensor:
-    """(key heads, rows, heads for each, head_dim)"""
+    """View `states` as (key heads, rows, query heads per key head, head_dim)."""
     return states.unflatten(1, (key.shape[1], -1)).transpose(0, 1)
 
 
 def _take(states: Tensor, branch: _Branch) -> Tensor:
-    own = states[branch.keys] if isinstance(branch.keys, slice) else states.index_select(0, branch.keys)
-    return own.transpose(0, 1)
+    rows = states[branch.keys] if isinstance(branch.keys, slice) else states.index_select(0, branch.keys)
+    return rows.transpose(0, 1)
 
 
-def _put(place: Tensor, values: Tensor) -> None:
-    place.copy_(values.view(place.shape))
+def _put(destination: Tensor, values: Tensor) -> None:
+    destination.copy_(values.view(destination.shape))

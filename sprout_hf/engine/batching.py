@@ -1,4 +1,4 @@
-"""Which token sequences run together in a micro-batch, and how a prefix that they share is laid out once."""
+"""Group token sequences into micro-batches, and lay out a prefix that they share only once."""
 
 import heapq
 from collections.abc import Iterator, Sequence
@@ -8,9 +8,8 @@ from numpy.typing import ArrayLike
 
 from sprout_hf.data.tokenization import IGNORE, TokenSequence
 
-_SHORTEST_PREFIX = 8  # a shorter one saves less than gathering its keys costs
-
-_KIN = 1 / 8  # of a document; for a shorter prefix, even loads matter more than sharing it
+_SHORTEST_PREFIX = 8  # a shorter prefix saves less than it costs to gather its keys
+_MIN_SHARED_FRACTION = 1 / 8  # if a sequence shares less of itself, even loads matter more than sharing the prefix
 
 
 def common_prefix_length(sequences: Sequence[ArrayLike]) -> int:
@@ -24,11 +23,11 @@ def common_prefix_length(sequences: Sequence[ArrayLike]) -> int:
 
 
 def in_prefix_order(sequences: Sequence[TokenSequence]) -> Iterator[tuple[int, int]]:
-    """Each document's index, and how many positions it has in common with the one before.
+    """Yield the sequences' indices in sorted order, each with the length of the prefix shared with the one before.
 
-    The targets must agree too, so that a shared row has one score.
+    The targets and positions must agree too, so that a shared row has one score.
     """
-    tables = [np.stack([own.inputs, own.targets, _positions(own)], 1) for own in sequences]
+    tables = [np.stack([sequence.inputs, sequence.targets, _positions(sequence)], 1) for sequence in sequences]
     previous = np.empty((0, 3))
     for index in sorted(range(len(tables)), key=lambda index: tables[index].tobytes()):
         table = tables[index]
@@ -38,24 +37,25 @@ def in_prefix_order(sequences: Sequence[TokenSequence]) -> Iterator[tuple[int, i
 
 
 class PrefixTree:
-    """Without `share`, the documents lie end to end."""
+    """Sequences laid out as one row per token. With `share`, a common prefix appears only once."""
 
     def __init__(self, sequences: Sequence[TokenSequence], share: bool) -> None:
         self.shares = share
-        self.paths = [np.empty(0, int)] * len(sequences)  # the rows of each document
+        self.paths = [np.empty(0, int)] * len(sequences)  # the rows of each sequence
         self.branches: list[tuple[np.ndarray, int]] = []  # a path, and how many of its rows belong to earlier ones
         columns, path, rows = [], np.empty(0, int), 0
-        for index, common in in_prefix_order(sequences) if share else ((own, 0) for own in range(len(sequences))):
+        order = in_prefix_order(sequences) if share else ((index, 0) for index in range(len(sequences)))
+        for index, common in order:
             sequence = sequences[index]
             self.paths[index] = path = np.concatenate([path[:common], np.arange(rows, rows + len(sequence) - common)])
             self.branches.append((path, common))
-            columns.append([own[common:] for own in (sequence.inputs, sequence.targets, _positions(sequence))])
+            columns.append([array[common:] for array in (sequence.inputs, sequence.targets, _positions(sequence))])
             rows += len(sequence) - common
         self.inputs, self.targets, self.positions = map(np.concatenate, zip(*columns, strict=True))
         self.scored = np.flatnonzero(self.targets != IGNORE)
 
     def score_order(self) -> np.ndarray:
-        """For each scored target of each document, its place in `scored`."""
+        """Return the index in `scored` of each scored target, sequence by sequence."""
         rows = np.concatenate(self.paths)
         return np.searchsorted(self.scored, rows[self.targets[rows] != IGNORE])
 
@@ -65,13 +65,13 @@ def _positions(sequence: TokenSequence) -> np.ndarray:
 
 
 def balanced_groups(sizes: Sequence[int], budget: int, multiple: int = 1) -> list[list[int]]:
-    """Share out the indices of `sizes` evenly over groups of about `budget`, as many as a multiple of `multiple`.
+    """Spread the indices of `sizes` evenly over groups whose sizes add up to about `budget`.
 
-    Groups stay empty only where there are too few items.
+    The number of groups is a multiple of `multiple`. A group is empty only if there are too few items.
     """
     count = min(-(-sum(sizes) // budget), len(sizes))
     groups: list[list[int]] = [[] for _ in range(-(-count // multiple) * multiple)]
-    loads = [(0, place) for place in range(len(groups))]
+    loads = [(0, group) for group in range(len(groups))]
     for index in np.argsort(np.negative(sizes), kind="stable").tolist():
         load, lightest = loads[0]
         groups[lightest].append(index)
@@ -80,7 +80,7 @@ def balanced_groups(sizes: Sequence[int], budget: int, multiple: int = 1) -> lis
 
 
 def similar_groups(sizes: Sequence[int], budget: int) -> list[list[int]]:
-    """For rows that will be padded: groups of like sizes, which stay within `budget` with their padding."""
+    """Group the indices of rows with similar sizes, so that each group stays within `budget` once it is padded."""
     groups: list[list[int]] = []
     for index in np.argsort(np.negative(sizes), kind="stable").tolist():
         if not groups or (len(groups[-1]) + 1) * sizes[groups[-1][0]] > budget:
@@ -90,9 +90,9 @@ def similar_groups(sizes: Sequence[int], budget: int) -> list[list[int]]:
 
 
 def sharing_groups(sequences: Sequence[TokenSequence], budget: int, workers: int = 1) -> list[list[int]]:
-    """Like `balanced_groups`, but documents with a long prefix in common stay together, and it counts once.
+    """Group like `balanced_groups`, but keep sequences with a long common prefix together, and count it once.
 
-    A group may pass the budget to hold twice such a prefix, or it would have room for nothing else.
+    A group may exceed the budget, up to twice the prefix's length. Otherwise it could hold little but the prefix.
     """
     order = list(in_prefix_order(sequences))
 
@@ -101,7 +101,8 @@ def sharing_groups(sequences: Sequence[TokenSequence], budget: int, workers: int
         sizes: list[int] = []
         for index, common in order:
             size = len(sequences[index])
-            if common > _KIN * size and sizes[-1] + size - common <= fullness * max(budget, 2 * common):
+            related = common > _MIN_SHARED_FRACTION * size
+            if related and sizes[-1] + size - common <= fullness * max(budget, 2 * common):
                 families[-1].append(index)
                 sizes[-1] += size - common
             else:
@@ -111,9 +112,10 @@ def sharing_groups(sequences: Sequence[TokenSequence], budget: int, workers: int
 
     families, sizes = gather(1)
     mostly_prefix = len(sizes) == 1 and sizes[0] < 1.25 * max(common for _, common in order)
-    if len(families) < len(sequences) and not mostly_prefix:  # for one of those, a second lane would only repeat it
-        # Filled to the brim, the last family would be short, and its lane idle.
+    if len(families) < len(sequences) and not mostly_prefix:  # if so, another worker would only repeat the prefix
+        # Fill the families as little as possible. Otherwise the last would be short, and its worker thread idle.
         wanted = -(-len(families) // workers) * workers
-        families, sizes = next(own for own in map(gather, np.arange(1, 33) / 32) if len(own[0]) <= wanted)
+        attempts = map(gather, np.arange(1, 33) / 32)
+        families, sizes = next(attempt for attempt in attempts if len(attempt[0]) <= wanted)
     groups = balanced_groups(sizes, budget, workers)
     return [[index for family in group for index in families[family]] for group in groups if group]

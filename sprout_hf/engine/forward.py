@@ -1,4 +1,4 @@
-"""The forward pass under training, evaluation and the client: no padding, and logits only where they are scored."""
+"""The forward pass for training, evaluation and the client. It skips padding, and computes only scored logits."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -17,6 +17,7 @@ from transformers.utils import ModelOutput
 from sprout_hf.data.tokenization import IGNORE, TokenSequence
 from sprout_hf.display import progress_bar
 from sprout_hf.engine.attention import (
+    LLAMA_STYLE,
     Attend,
     TreeAttention,
     WithinSequences,
@@ -26,30 +27,33 @@ from sprout_hf.engine.attention import (
     hidden_states,
 )
 from sprout_hf.engine.batching import PrefixTree, balanced_groups, sharing_groups, similar_groups
-from sprout_hf.engine.linear import Head, Scores, fast_matmul, filled_up, linear, score_logits
+from sprout_hf.engine.linear import Head, Scores, fast_matmul, linear, pad_rows, score_logits
 from sprout_hf.loading.models import CausalLM, context_of, without_peft
 from sprout_hf.model.modeling_sprout import rotate
 
-_FAMILIES = {"sprout": "Sprout", "llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2"}
-
-_HELD_BYTES = 2 << 30
+_HELD_BYTES = 2 << 30  # on a CPU, the most memory for activations that wait for a backward pass
 
 
 def is_llama_shaped(model: Any) -> bool:
-    """On a CPU, in float32, and with nothing hooked or patched into the modules that would be passed over."""
+    """Return whether the engine may compute the layers itself, without calling their modules.
+
+    They must be exactly Llama's, in float32 on a CPU, and have no hooks or patches, which would be skipped.
+    """
     config, backbone = model.config, model.base_model
-    if not (family := _FAMILIES.get(config.model_type)) or getattr(config, "hidden_act", "silu") != "silu":
+    if not (prefix := LLAMA_STYLE.get(config.model_type)) or getattr(config, "hidden_act", "silu") != "silu":
         return False
-    parts = {backbone: "Model", backbone.norm: "RMSNorm"}
+    suffixes = {backbone: "Model", backbone.norm: "RMSNorm"}
     for layer in backbone.layers:
-        parts |= {layer: "DecoderLayer", layer.self_attn: "Attention", layer.mlp: "MLP"}
-        parts |= {layer.input_layernorm: "RMSNorm", layer.post_attention_layernorm: "RMSNorm"}
-    stock = all(type(own).__name__ == family + kind and _is_untouched(own) for own, kind in parts.items())
+        suffixes |= {layer: "DecoderLayer", layer.self_attn: "Attention", layer.mlp: "MLP"}
+        suffixes |= {layer.input_layernorm: "RMSNorm", layer.post_attention_layernorm: "RMSNorm"}
+    stock = all(
+        type(module).__name__ == prefix + suffix and _is_untouched(module) for module, suffix in suffixes.items()
+    )
     return stock and backbone.norm.weight.is_cpu and model.dtype == torch.float32
 
 
 def is_plain_linear(layer: nn.Module) -> bool:
-    """A linear layer, with or without ordinary LoRA."""
+    """Return whether `layer` is an unmodified linear layer, with or without ordinary LoRA."""
     if type(layer) is not lora.Linear:
         return type(layer) is nn.Linear and _is_untouched(layer)
     special = layer.merged or layer.lora_variant or any(layer.lora_bias.values())
@@ -57,13 +61,13 @@ def is_plain_linear(layer: nn.Module) -> bool:
 
 
 def adapters_of(layer: Any) -> list[str]:
-    """Those that a plain linear layer applies."""
+    """Return the names of the LoRA adapters that a plain linear layer applies."""
     enabled = type(layer) is lora.Linear and not layer.disable_adapters
     return [name for name in layer.active_adapters if name in layer.lora_A] if enabled else []
 
 
 def embed(backbone: Any, ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The first hidden states of these rows, and their rotation: cosines and signed sines, (2, rows, 1, head_dim)."""
+    """Return the embeddings, and any RoPE rotation: cosines and signed sines of shape (2, rows, 1, head_dim)."""
     hidden = backbone.embed_tokens(ids)
     if backbone.rotary_emb is None:
         return hidden + backbone.embed_positions(positions), None
@@ -79,35 +83,32 @@ def _is_untouched(module: nn.Module) -> bool:
     return not hooks and "forward" not in vars(module)
 
 
-# The layers of a Llama-shaped model over a `PrefixTree`, with less work than calling them does.
-#
-# The last layer gives unscored rows only keys and values, and norms and LoRA make fewer passes over the activations.
-
-
 def scored_states(model: PreTrainedModel, tree: PrefixTree) -> Tensor:
-    """What the head reads at `tree.scored`, `filled_up`."""
+    """Return a Llama-shaped model's last hidden states at `tree.scored`, padded by `pad_rows`.
+
+    This does less work than calling the layers. The last layer computes only keys and values for unscored rows, and
+    norms and LoRA make fewer passes over the activations.
+    """
     backbone: Any = model.base_model
     project = partial(_project, model)
-    fill = partial(filled_up, width=backbone.config.hidden_size)
-    hidden, rotation = embed(backbone, fill(tree.inputs), fill(tree.positions))
+    pad = partial(pad_rows, width=backbone.config.hidden_size)
+    hidden, rotation = embed(backbone, pad(tree.inputs), pad(tree.positions))
     attend, eps = TreeAttention(tree), backbone.config.rms_norm_eps
 
     def norm(module: Any, states: Tensor) -> Tensor:
         return _RMSNorm.apply(states, module.weight, eps)
 
-    def heads(states: Tensor, turn: Tensor | None) -> Tensor:
+    def heads(states: Tensor, rotary: Tensor | None) -> Tensor:
         states = states.unflatten(1, (-1, attention.head_dim))
-        return (states if turn is None else rotate(states, turn)).transpose(0, 1)[None]
+        return (states if rotary is None else rotate(states, rotary)).transpose(0, 1)[None]
 
     for index, layer in enumerate(backbone.layers):
         attention, mlp, normed = layer.self_attn, layer.mlp, norm(layer.input_layernorm, hidden)
-        key, value = (
-            heads(project(attention.k_proj, normed), rotation),
-            heads(project(attention.v_proj, normed), None),
-        )
+        key = heads(project(attention.k_proj, normed), rotation)
+        value = heads(project(attention.v_proj, normed), None)
         if layer is backbone.layers[-1]:
             attend = TreeAttention(tree, scored_only=True)
-            rows = fill(attend.rows)
+            rows = pad(attend.rows)
             hidden, normed = hidden.index_select(0, rows), normed.index_select(0, rows)
             rotation = None if rotation is None else rotation[:, rows]
         query = heads(project(attention.q_proj, normed), rotation)
@@ -115,7 +116,7 @@ def scored_states(model: PreTrainedModel, tree: PrefixTree) -> Tensor:
         hidden = hidden + project(attention.o_proj, mixed)
         normed = norm(layer.post_attention_layernorm, hidden)
         hidden = hidden + project(mlp.down_proj, silu(project(mlp.gate_proj, normed)) * project(mlp.up_proj, normed))
-    return norm(backbone.norm, hidden.index_select(0, fill(np.searchsorted(attend.rows, tree.scored))))
+    return norm(backbone.norm, hidden.index_select(0, pad(np.searchsorted(attend.rows, tree.scored))))
 
 
 def _project(model: PreTrainedModel, layer: Any, inputs: Tensor) -> Tensor:
@@ -124,8 +125,8 @@ def _project(model: PreTrainedModel, layer: Any, inputs: Tensor) -> Tensor:
             return layer(inputs)
     outputs = linear(inputs, layer.weight, layer.bias)
     for name in adapters_of(layer):
-        narrow = linear(layer.lora_dropout[name](inputs), layer.lora_A[name].weight)
-        outputs.addmm_(narrow, layer.lora_B[name].weight.T.to(outputs.dtype), alpha=layer.scaling[name])
+        low_rank = linear(layer.lora_dropout[name](inputs), layer.lora_A[name].weight)
+        outputs.addmm_(low_rank, layer.lora_B[name].weight.T.to(outputs.dtype), alpha=layer.scaling[name])
     return outputs
 
 
@@ -137,18 +138,19 @@ class _RMSNorm(torch.autograd.Function):
         return (inputs * scale).mul_(weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        """On a CPU, only LayerNorm has a fused kernel. Given a mean of zero, it differs by the mean's own term."""
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        """Use LayerNorm's kernel, the only fused one on a CPU, with a mean of zero, and cancel the mean's term."""
         inputs, weight, scale = ctx.saved_tensors
         wanted = [True, ctx.needs_input_grad[1], False]
-        for_inputs, for_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            gradient, inputs, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
+        grad_inputs, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad_output, inputs, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
         )
-        return for_inputs.add_(gradient.mv(weight)[:, None].mul_(scale), alpha=1 / len(weight)), for_weight, None
+        grad_inputs.add_(grad_output.mv(weight)[:, None].mul_(scale), alpha=1 / len(weight))
+        return grad_inputs, grad_weight, None
 
 
 def unpadded_scores(model: CausalLM, sequences: Sequence[TokenSequence], head: Head, keep_probs: bool = True) -> Scores:
-    """The scores of one micro-batch. The model must have passed `enable_unpadded`."""
+    """Return the scores of one micro-batch. `enable_unpadded` must have succeeded for the model."""
     model, device = without_peft(model), model.device
     tree = PrefixTree(sequences, share=shares_prefixes(model))
     # The model's own code refuses a row beyond its context, and knows how to checkpoint its activations.
@@ -157,7 +159,7 @@ def unpadded_scores(model: CausalLM, sequences: Sequence[TokenSequence], head: H
         hidden = scored_states(model, tree)
     else:
         hidden = hidden_states(model, *_backbone_arguments(tree, device))[0, torch.from_numpy(tree.scored).to(device)]
-    targets = np.resize(tree.targets[tree.scored], len(hidden))  # any will do for the filling
+    targets = np.resize(tree.targets[tree.scored], len(hidden))  # padding rows may have any target
     scores = head(model, hidden, torch.from_numpy(targets).to(device), keep_probs)
     if not tree.shares:
         return scores
@@ -168,18 +170,19 @@ def unpadded_scores(model: CausalLM, sequences: Sequence[TokenSequence], head: H
 def scores_from_trl(
     fused_forward: Callable[..., ModelOutput], sequences: Sequence[TokenSequence], head: Head, device: torch.device
 ) -> Scores:
-    """Like `unpadded_scores`, with TRL's head, which on CUDA is a kernel that never holds the logits."""
+    """Score like `unpadded_scores`, but with TRL's head, which on CUDA is a kernel that never holds the logits."""
     tree = PrefixTree(sequences, share=False)
     inputs, targets = backbone_inputs(*_backbone_arguments(tree, device)), flatten([tree.targets], device)
     output = fused_forward(**inputs, shift_labels=targets, fused_lm_head=True)
-    none = torch.zeros(targets.shape, device=device)  # a reference model's head has no metrics
-    places = torch.from_numpy(tree.scored).to(device)
-    return {name: output.get(name, none)[0, places] for name in ("log_probs", *head.metrics)}
+    zeros = torch.zeros(targets.shape, device=device)  # a reference model's head has no metrics
+    scored = torch.from_numpy(tree.scored).to(device)
+    return {name: output.get(name, zeros)[0, scored] for name in ("log_probs", *head.metrics)}
 
 
 def shares_prefixes(model: CausalLM) -> bool:
-    """Not under dropout, where each row has a mask of its own."""
-    return model.device.type == "cpu" and not any(isinstance(own, nn.Dropout) and own.p for own in model.modules())
+    """Return whether common prefixes are computed once: on a CPU, unless dropout needs a mask for each sequence."""
+    dropout_rates = (module.p for module in model.modules() if isinstance(module, nn.Dropout))
+    return model.device.type == "cpu" and not any(dropout_rates)
 
 
 def _backbone_arguments(tree: PrefixTree, device: torch.device) -> tuple[Attend, Tensor, Tensor]:
@@ -188,28 +191,29 @@ def _backbone_arguments(tree: PrefixTree, device: torch.device) -> tuple[Attend,
 
 
 def target_logprobs(model: CausalLM, sequences: Sequence[TokenSequence]) -> tuple[Tensor, ...]:
-    """For each document, the log-probabilities of its scored targets, from any causal model."""
+    """Return the log-probabilities of each sequence's scored targets. Any causal model will do."""
     if enable_unpadded(model):
         scores = unpadded_scores(model, sequences, Head(micro_batch_tokens(model)))
     else:
         # Padding on the right needs no mask, since no real token comes after it.
         ids = pad_sequence([torch.from_numpy(sequence.inputs) for sequence in sequences], batch_first=True)
         scored = [np.flatnonzero(sequence.targets != IGNORE) for sequence in sequences]
-        last = ids.shape[1] - min((own[0] for own in scored if len(own)), default=0)
+        last = ids.shape[1] - min((columns[0] for columns in scored if len(columns)), default=0)
         padded = model(input_ids=ids.to(model.device), use_cache=False, **only_last_logits(model, int(last))).logits
-        logits = torch.cat([row[own - ids.shape[1]] for row, own in zip(padded, scored, strict=True)])
-        targets = flatten([own.targets[places] for own, places in zip(sequences, scored, strict=True)], model.device)
-        scores = score_logits(logits.float(), targets[0])
+        logits = torch.cat([row[columns - ids.shape[1]] for row, columns in zip(padded, scored, strict=True)])
+        targets = [sequence.targets[columns] for sequence, columns in zip(sequences, scored, strict=True)]
+        scores = score_logits(logits.float(), flatten(targets, model.device)[0])
     return scores["log_probs"].split([len(sequence.weights) for sequence in sequences])
 
 
 def only_last_logits(model: CausalLM, count: int) -> dict[str, int]:
-    takes_it = "logits_to_keep" in inspect.signature(without_peft(model).forward).parameters
-    return {"logits_to_keep": count} if takes_it else {}
+    """Return the keyword arguments that ask for only the last `count` logits, if the model takes any."""
+    supported = "logits_to_keep" in inspect.signature(without_peft(model).forward).parameters
+    return {"logits_to_keep": count} if supported else {}
 
 
 def micro_batch_tokens(model: CausalLM, training: bool = False) -> int:
-    """How many tokens to run at once: few enough for a CPU's cache, and for a GPU's memory."""
+    """Return how many tokens to run at once: few enough for a CPU's cache, or for a GPU's memory."""
     config = model.config.get_text_config()
     if model.device.type == "cpu":
         return 1024 if config.hidden_size <= 256 else 512
@@ -217,13 +221,14 @@ def micro_batch_tokens(model: CausalLM, training: bool = False) -> int:
     memory = torch.cuda.get_device_properties(model.device).total_memory if model.device.type == "cuda" else 8 << 30
     # A trained weight also has a gradient, a micro-batch's gradient, and Adam's two moments.
     taken = sum(
-        own.numel() * (20 if own.requires_grad and training else own.element_size()) for own in model.parameters()
+        param.numel() * (20 if param.requires_grad and training else param.element_size())
+        for param in model.parameters()
     )
     return int(np.clip((memory - taken) // 3 // bytes_per_token, 256, 65_536))
 
 
 def held_tokens(model: CausalLM) -> int:
-    """How many tokens' activations may wait for a backward pass. A GPU's micro-batch is already sized to its memory."""
+    """Return how many tokens' activations may wait for a backward pass: 0 on a GPU, which one micro-batch fills."""
     return _HELD_BYTES // _activation_bytes(model) if model.device.type == "cpu" else 0
 
 
@@ -249,7 +254,7 @@ def micro_batches_of(model: CausalLM, sequences: Sequence[TokenSequence]) -> lis
 
 @torch.no_grad()
 def score(model: CausalLM, sequences: Sequence[TokenSequence], description: str = "Scoring") -> list[Tensor]:
-    """`target_logprobs` for any number of documents, without gradients."""
+    """Return `target_logprobs` for any number of sequences, in micro-batches and without gradients."""
     results: dict[int, Tensor] = {}
     with progress_bar(description, len(sequences), "row") as bar:
         for group in micro_batches_of(model, sequences):

@@ -1,4 +1,4 @@
-"""The key-value caches that the sampler decodes with. Each takes the prompts, then one token for each row."""
+"""The sampler's decoders and their key-value caches. `start` reads the prompts, and `step` one token for each row."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,68 +23,70 @@ from sprout_hf.engine.forward import (
 from sprout_hf.engine.linear import frozen_linear, logits_of
 from sprout_hf.loading.models import CausalLM, without_peft
 
-# (layer, query, key, value), each (rows, heads, head_dim), to (rows, heads * head_dim)
+# Maps (layer, query, key, value), with states of shape (rows, heads, head_dim), to (rows, heads * head_dim).
 AttendOne = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
-_MOST_PARAMETERS = 500_000_000  # they are held twice
-_PARAMETERS_PER_STEP = 10_000_000  # that can be copied in the time that one step saves
+_MOST_PARAMETERS = 500_000_000  # `FusedStep` holds a second copy of them
+_PARAMETERS_PER_STEP = 10_000_000  # this many can be copied in the time that one fused step saves
 
-_GROWTH = 128  # positions, at least
-_LEAST_SHARED = 16
-_LONGEST_REST = 1024  # its mask grows with its square
-
-
-# One decoding step of a small Llama-shaped model on a CPU, where calling its modules takes longer than its arithmetic.
-#
-# It works on a copy of the weights: any LoRA is merged in, each norm's scale is folded into the next matrix, and
-# matrices that read the same input are joined. So the model must not change while it is in use.
+_GROWTH = 128  # the cache grows by at least this many positions
+_LEAST_SHARED = 16  # the shortest common prefix of the prompts that is computed only once
+_LONGEST_REST = 1024  # the most tokens after that prefix, since their mask grows with the square of their number
 
 
-def steps_before_fusing(model: Any) -> float:
-    """A short job would not repay the copy. Infinite for a model that this step would not reproduce."""
+def steps_before_fusing(model: CausalLM) -> float:
+    """Return how many steps to decode before copying the weights into a `FusedStep`, or infinity for never.
+
+    A short job would not repay the copy, and some models are too large or would not be reproduced by it.
+    """
     parameters = list(model.parameters())
-    suits = (
+    projections = (module for name, module in model.named_modules() if name.endswith(("_proj", "lm_head")))
+    supported = (
         is_llama_shaped(model)
-        and all(own.is_cpu and own.dtype == torch.float32 for own in parameters)
+        and all(param.is_cpu and param.dtype == torch.float32 for param in parameters)
         and not torch.is_autocast_enabled("cpu")
-        and all(is_plain_linear(own) for name, own in model.named_modules() if name.endswith(("_proj", "lm_head")))
+        and all(map(is_plain_linear, projections))
     )
-    count = sum(own.numel() for own in parameters)
-    return count // _PARAMETERS_PER_STEP if suits and count <= _MOST_PARAMETERS else math.inf
+    count = sum(param.numel() for param in parameters)
+    return count // _PARAMETERS_PER_STEP if supported and count <= _MOST_PARAMETERS else math.inf
 
 
 class FusedStep:
+    """A decoding step for a small Llama-shaped model on a CPU, where calling modules takes longer than the arithmetic.
+
+    It works on a copy of the weights: any LoRA is merged in, each norm's scale is folded into the next matrix, and
+    matrices that read the same input are joined. So the model must not change while this is in use.
+    """
+
     def __init__(self, model: Any) -> None:
         self.backbone, self.heads = model.base_model, model.config.num_attention_heads
         self.head_dim = self.backbone.layers[0].self_attn.head_dim
-        width, size = model.config.hidden_size, sum(own.numel() for own in model.parameters())
+        width, size = model.config.hidden_size, sum(param.numel() for param in model.parameters())
         self.floor = torch.tensor(math.sqrt(width * model.config.rms_norm_eps))
 
         def joined(*layers: Any, after: Any = None) -> Callable[[Tensor], Tensor]:
-            weight = torch.cat([_merged(own) for own in layers])
-            bias = None if layers[0].bias is None else torch.cat([own.bias for own in layers])
+            weight = torch.cat([_merged(layer) for layer in layers])
+            bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
             return frozen_linear(weight if after is None else weight.mul_(after.weight * math.sqrt(width)), bias, size)
 
-        self.layers = [
-            (
-                joined(own.self_attn.q_proj, own.self_attn.k_proj, own.self_attn.v_proj, after=own.input_layernorm),
-                joined(own.self_attn.o_proj),
-                joined(own.mlp.gate_proj, own.mlp.up_proj, after=own.post_attention_layernorm),
-                joined(own.mlp.down_proj),
-            )
-            for own in self.backbone.layers
-        ]
+        self.layers = []
+        for layer in self.backbone.layers:
+            attention, mlp = layer.self_attn, layer.mlp
+            attention_in = joined(attention.q_proj, attention.k_proj, attention.v_proj, after=layer.input_layernorm)
+            attention_out = joined(attention.o_proj)
+            mlp_in = joined(mlp.gate_proj, mlp.up_proj, after=layer.post_attention_layernorm)
+            self.layers.append((attention_in, attention_out, mlp_in, joined(mlp.down_proj)))
         self.head = joined(model.get_output_embeddings(), after=self.backbone.norm)
 
     def __call__(self, ids: Tensor, positions: Tensor, attend: AttendOne) -> Tensor:
-        """The logits of each row."""
-        (hidden, rotation), heads = embed(self.backbone, ids, positions), self.heads
+        """Return each row's next-token logits."""
+        hidden, rotation = embed(self.backbone, ids, positions)
         for index, (attention_in, attention_out, mlp_in, mlp_out) in enumerate(self.layers):
             states = attention_in(self._unit(hidden)).view(len(ids), -1, self.head_dim)
-            turned, value = states.tensor_split([(states.shape[1] + heads) // 2], 1)
+            query_key, value = states.tensor_split([(states.shape[1] + self.heads) // 2], 1)
             if rotation is not None:
-                turned = (turned * rotation[0]).addcmul_(turned.roll(self.head_dim // 2, -1), rotation[1])
-            query, key = turned.tensor_split([heads], 1)
+                query_key = (query_key * rotation[0]).addcmul_(query_key.roll(self.head_dim // 2, -1), rotation[1])
+            query, key = query_key.tensor_split([self.heads], 1)
             hidden = attention_out(attend(index, query, key, value)).add_(hidden)
             gate, up = mlp_in(self._unit(hidden)).chunk(2, 1)
             hidden = mlp_out(silu(gate).mul_(up)).add_(hidden)
@@ -95,19 +97,19 @@ class FusedStep:
 
 
 def _merged(layer: Any) -> Tensor:
-    """PEFT's own merge and unmerge would round the base's weights."""
+    """Return the weight with its LoRA added. PEFT's merge and unmerge would leave rounding errors in the base."""
     return sum((layer.get_delta_weight(name) for name in adapters_of(layer)), layer.weight)
 
 
 def cache_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
-    """Layers, key/value heads and head size."""
+    """Return the number of layers, the number of key-value heads, and the head size."""
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return config.num_hidden_layers, heads, head_dim
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    """Query heads that share a key head become the rows of one matmul."""
+    """Compute attention, with the query heads that share a key head as the rows of one matmul."""
     grouped = query.reshape(*keys.shape[:2], -1, query.shape[-1]).to(keys.dtype)
     if mask is not None and mask.shape[-2] > 1:
         mask = mask.repeat(query.shape[1] // keys.shape[1], 1)
@@ -115,14 +117,14 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sc
 
 
 def _shared_length(prompts: Sequence[Sequence[int]]) -> int:
-    """Of a start that is worth reading once for all, such as a system prompt."""
+    """Return the length of a common prefix that is worth computing only once, such as a system prompt, or 0."""
     shared = min(common_prefix_length(prompts), min(map(len, prompts)) - 1)
     worth_it = len(prompts) > 1 and shared >= _LEAST_SHARED and max(map(len, prompts)) - shared <= _LONGEST_REST
     return shared if worth_it else 0
 
 
 class BatchDecoder:
-    """One growing cache for all rows. Each row starts at position 0, and the running rows are the first ones."""
+    """A decoder with one growing cache for all rows. Each row starts at position 0, and running rows come first."""
 
     def __init__(self, model: CausalLM, longest: int) -> None:
         self.model, self.device, self.longest = model, model.device, longest
@@ -144,28 +146,30 @@ class BatchDecoder:
     def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         self.lengths = [len(prompt) for prompt in prompts]
         self.keys, self.values = (self._allocate(max(self.lengths)) for _ in range(2))
-        # Masked places still enter the matmuls, so they must hold numbers. They are cleared as they come into reach.
+        # Masked positions still enter the matmuls, so they must be finite. `step` zeroes each further position.
         self.keys[..., : max(self.lengths), :] = 0
         self.values[..., : max(self.lengths), :] = 0
-        firsts: dict[tuple[int, ...], int] = {}
-        twins = [firsts.setdefault(tuple(prompt), row) for row, prompt in enumerate(prompts)]
-        distinct, rows = list(firsts), list(firsts.values())
+        first_rows: dict[tuple[int, ...], int] = {}
+        originals = [first_rows.setdefault(tuple(prompt), row) for row, prompt in enumerate(prompts)]
+        distinct, rows = list(first_rows), list(first_rows.values())
         if shared := _shared_length(distinct):
             self._prefill([distinct[0][:shared]], [0])
             for cache in (self.keys, self.values):
                 cache[:, 1:, :, :shared] = cache[:, :1, :, :shared]
         logits: dict[int, Tensor] = {}
-        share_out = similar_groups if shared else balanced_groups
-        for group in share_out([len(prompt) - shared for prompt in distinct], micro_batch_tokens(self.model)):
-            own = [rows[index] for index in group]
-            logits.update(zip(own, self._prefill([distinct[index] for index in group], own, shared), strict=True))
-        for row, twin in enumerate(twins):
-            for cache in (self.keys, self.values) if row != twin else ():
-                cache[:, row, :, shared : self.lengths[row]] = cache[:, twin, :, shared : self.lengths[row]]
-        return torch.stack([logits[twin] for twin in twins])
+        make_groups = similar_groups if shared else balanced_groups
+        for group in make_groups([len(prompt) - shared for prompt in distinct], micro_batch_tokens(self.model)):
+            group_rows = [rows[index] for index in group]
+            group_logits = self._prefill([distinct[index] for index in group], group_rows, shared)
+            logits.update(zip(group_rows, group_logits, strict=True))
+        for row, original in enumerate(originals):
+            if row != original:
+                for cache in (self.keys, self.values):
+                    cache[:, row, :, shared : self.lengths[row]] = cache[:, original, :, shared : self.lengths[row]]
+        return torch.stack([logits[original] for original in originals])
 
     def _prefill(self, prompts: list[tuple[int, ...]], rows: list[int], start: int = 0) -> Tensor:
-        """The cache already has their first `start` positions."""
+        """Cache the prompts after their first `start` positions, which are cached, and return next-token logits."""
         lengths = [len(prompt) - start for prompt in prompts]
         within, longest = WithinSequences(lengths, self.device), max(lengths)
         ids = flatten([prompt[start:] for prompt in prompts], self.device)
@@ -198,8 +202,8 @@ class BatchDecoder:
         self.values[:, :count, :, reach - 1] = 0
         mask = None
         if min(self.lengths) + 1 < reach:
-            hidden = torch.arange(reach, device=self.device) > positions[:, None, None, None]
-            mask = self.keys.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+            masked = torch.arange(reach, device=self.device) > positions[:, None, None, None]
+            mask = self.keys.new_zeros(masked.shape).masked_fill_(masked, -torch.inf)
 
         keys, values = (cache[:, :count, :, :reach].unbind() for cache in (self.keys, self.values))
 
@@ -209,9 +213,8 @@ class BatchDecoder:
             return _attend(query, keys[layer], values[layer], mask, scale).flatten(1)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            return attend_one(layer, query[:, :, 0], key[:, :, 0], value[:, :, 0], scale).view(
-                count, 1, -1, key.shape[-1]
-            )
+            output = attend_one(layer, query[:, :, 0], key[:, :, 0], value[:, :, 0], scale)
+            return output.view(count, 1, -1, key.shape[-1])
 
         self.lengths = [length + 1 for length in self.lengths]
         ids = torch.tensor(tokens, device=self.device)
@@ -222,7 +225,7 @@ class BatchDecoder:
         return logits_of(self.model, hidden_states(self.model, attend, ids[:, None], positions[:, None])[:, 0])
 
     def remove(self, row: int) -> None:
-        """The last row takes this one's place."""
+        """Drop a row, and move the last row into its place."""
         last, reach = len(self.lengths) - 1, max(self.lengths)
         if row != last:
             self.keys[:, row, :, :reach] = self.keys[:, last, :, :reach]
@@ -232,7 +235,7 @@ class BatchDecoder:
 
 
 class SingleDecoder:
-    """One row through the model's own cache, for a model that is not Llama-style."""
+    """A decoder of one row through the model's own cache, for a model that cannot use unpadded attention."""
 
     def __init__(self, model: CausalLM) -> None:
         self.model, self.cache = model, None
@@ -248,7 +251,7 @@ class SingleDecoder:
         return self._forward(new_tokens=1)
 
     def _forward(self, new_tokens: int | None) -> Tensor:
-        """The model picks its own inputs, as in `generate`: Phi-3 drops its cache where its RoPE changes."""
+        """Let the model prepare its inputs, as `generate` does, since Phi-3 drops its cache when its RoPE changes."""
         ids = cast(torch.LongTensor, torch.tensor([self._ids], device=self.model.device))
         inputs = cast(GenerationMixin, without_peft(self.model)).prepare_inputs_for_generation(
             ids, next_sequence_length=new_tokens, cache=self.cache, **self._options

@@ -1,4 +1,8 @@
-"""Linear layers on a CPU, and the language-model head, which computes log-probabilities a chunk at a time."""
+"""Linear layers on a CPU, and the language-model head, which computes log-probabilities a chunk at a time.
+
+PyTorch's default library, MKL, uses AVX-512 only on Intel's processors. oneDNN uses it on AMD's too, and there runs
+the same float32 matmuls 1.5 to 2 times as fast.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,29 +22,24 @@ from transformers import PreTrainedModel
 
 from sprout_hf.loading.models import CausalLM, without_peft
 
-_MIN_ROWS = 16  # with fewer, reading the weights takes the time
-_NARROW, _ROUND_ROWS = 256, 64
-_PACKED_ROWS = 128
-_PACKED_PARAMETERS = 10_000_000  # with fewer, a call of oneDNN takes longer than its matmul
+Scores = dict[str, Tensor]  # `log_probs` and any metrics, under TRL's names, with a value for each scored token
+
+_MIN_ROWS = 16  # with fewer rows, a matmul spends its time reading the weights
+_NARROW, _ROUND_ROWS = 256, 64  # for a model up to this width, `pad_rows` pads to a multiple of this many rows
+_PACKED_ROWS = 128  # the batch size for which oneDNN packs a frozen weight
+_PACKED_PARAMETERS = 10_000_000  # in a smaller model, calling oneDNN takes longer than the matmul
+
+_LN_2 = math.log(2)
+_REUSED_BYTES = 31 << 20  # glibc maps a larger tensor afresh each time, and every page of it faults
+_MIN_CHUNK_TOKENS = 128  # with fewer tokens, the head spends its time reading its weights
 
 _totals: ContextVar[Mapping[Tensor, Tensor]] = ContextVar("totals", default=MappingProxyType({}))
 _copies: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("copies", default=None)
 
-Scores = dict[str, Tensor]  # `log_probs` and any metrics, under TRL's names, with a value for each scored token
-
-_LN_2 = math.log(2)
-_REUSED_BYTES = 31 << 20  # glibc maps a larger tensor afresh each time, and every page of it faults
-_MIN_CHUNK_TOKENS = 128  # with fewer, reading the head's weights takes the time
-
-
-# Float32 linear layers through oneDNN, on the CPUs where PyTorch's default library is slow.
-#
-# MKL uses AVX-512 only on Intel's processors. On AMD's, oneDNN does, and runs the same matmuls 1.5 to 2 times as fast.
-
 
 @cache
 def prefers_onednn() -> bool:
-    """Decided by the processor and never by a timing, so that a machine always gives the same bits."""
+    """Return whether to use oneDNN. The processor decides, not a timing, so a machine always gives the same bits."""
     return _is_amd_with("avx512_f") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
@@ -54,15 +53,15 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) ->
 
 
 def adding_to(totals: Mapping[Tensor, Tensor]) -> AbstractContextManager:
-    """In this thread's backward passes, `linear` adds a weight's gradient to its total, if it has one.
+    """Make `linear`'s backward passes in this thread add a weight's gradient to its entry in `totals`, if it has one.
 
-    So the model's gradient is never held twice.
+    This avoids holding the model's gradient twice.
     """
     return _setting(_totals, totals)
 
 
 def downcasting_into(copies: dict[Tensor, Tensor]) -> AbstractContextManager:
-    """Under autocast, `linear` keeps each weight's narrow copy here. Autocast itself keeps none of a frozen one."""
+    """Make `linear` cache its downcast weights in `copies`, since autocast does not cache frozen ones."""
     return _setting(_copies, copies)
 
 
@@ -84,7 +83,7 @@ def _downcast(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear` on a CPU."""
+    """Compute `torch.nn.functional.linear` on a CPU."""
     if torch.is_autocast_enabled("cpu"):
         return _Linear.apply(inputs.to(torch.get_autocast_dtype("cpu")), weight, bias)
     return _Linear.apply(inputs, weight, bias)
@@ -97,7 +96,7 @@ def _times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -
 
 
 class _Linear(torch.autograd.Function):
-    """It computes in the type of `inputs`, which are (rows, features)."""
+    """A linear layer that computes in the dtype of `inputs`, which have the shape (rows, features)."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -106,20 +105,25 @@ class _Linear(torch.autograd.Function):
         return _times_transposed(inputs, weight, bias if bias is None else bias.to(inputs.dtype))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight), for_weight = ctx.saved_tensors, None
-        for_inputs = _times_transposed(gradient, weight.T) if ctx.needs_input_grad[0] else None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), grad_weight = ctx.saved_tensors, None
+        grad_inputs = _times_transposed(grad_output, weight.T) if ctx.needs_input_grad[0] else None
         if inputs is not None:
-            # oneDNN copies its first argument into rows, so that should be the smaller.
-            wide = prefers_onednn() and gradient.dtype == torch.float32 and len(weight) > weight.shape[1]
-            for_weight = _times_transposed(inputs.T, gradient.T).T if wide else _times_transposed(gradient.T, inputs.T)
+            # oneDNN copies its first argument into rows, so the smaller matrix goes first.
+            wide = prefers_onednn() and grad_output.dtype == torch.float32 and len(weight) > weight.shape[1]
+            if wide:
+                grad_weight = _times_transposed(inputs.T, grad_output.T).T
+            else:
+                grad_weight = _times_transposed(grad_output.T, inputs.T)
             if (total := _totals.get().get(ctx.parameter)) is not None:
-                total.add_(for_weight)
-                for_weight = None
-        return for_inputs, for_weight, gradient.sum(0) if ctx.needs_input_grad[2] else None
+                total.add_(grad_weight)
+                grad_weight = None
+        return grad_inputs, grad_weight, grad_output.sum(0) if ctx.needs_input_grad[2] else None
 
 
-class _OwnLinear(TorchFunctionMode):
+class _FastLinearMode(TorchFunctionMode):
+    """A mode that sends calls of `torch.nn.functional.linear` with float32 weights to `linear`."""
+
     def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
         if func is torch.nn.functional.linear and not kwargs:
             inputs, weight, *bias = args
@@ -130,9 +134,9 @@ class _OwnLinear(TorchFunctionMode):
 
 
 def frozen_linear(weight: Tensor, bias: Tensor | None, model_parameters: int) -> Callable[[Tensor], Tensor]:
-    """For decoding a few rows, where rearranging the weights for each call takes as long as the matmul."""
-    able = torch.cpu.get_capabilities().get("avx512_f", False) or _is_amd_with("avx2")
-    if able and model_parameters >= _PACKED_PARAMETERS and hasattr(torch.ops.mkldnn, "_reorder_linear_weight"):
+    """Return a linear function with its weight rearranged once. In decoding, that takes as long as the matmul."""
+    can_pack = torch.cpu.get_capabilities().get("avx512_f", False) or _is_amd_with("avx2")
+    if can_pack and model_parameters >= _PACKED_PARAMETERS and hasattr(torch.ops.mkldnn, "_reorder_linear_weight"):
         return partial(onednn_linear, weight=torch.ops.mkldnn._reorder_linear_weight(weight, _PACKED_ROWS), bias=bias)
     if _is_amd_with("avx2") and bias is None and len(weight) % 2 == 0:  # there, MKL is faster on a batch of halves
         halves = weight.unflatten(0, (2, -1)).mT.contiguous()
@@ -142,29 +146,31 @@ def frozen_linear(weight: Tensor, bias: Tensor | None, model_parameters: int) ->
 
 
 def fast_matmul(model: PreTrainedModel, rows: int) -> AbstractContextManager:
-    """For one forward pass over `rows` tokens. Its backward pass may come after the block."""
-    suits = rows >= _MIN_ROWS and model.device.type == "cpu" and (prefers_onednn() or torch.is_autocast_enabled("cpu"))
+    """Return a context that speeds up one forward pass over `rows` tokens. The backward pass may run outside it."""
+    helps = rows >= _MIN_ROWS and model.device.type == "cpu" and (prefers_onednn() or torch.is_autocast_enabled("cpu"))
     # A checkpointed layer runs again outside the block, and must then save the same tensors.
-    return _OwnLinear() if suits and not model.is_activation_checkpointing else nullcontext()
+    return _FastLinearMode() if helps and not model.is_activation_checkpointing else nullcontext()
 
 
-def filled_up(rows: np.ndarray, width: int) -> Tensor:
-    """With the last repeated up to a round number, where that lets oneDNN use a kernel again.
+def pad_rows(rows: np.ndarray, width: int) -> Tensor:
+    """Repeat the last of `rows` up to a round count, where that lets oneDNN reuse a kernel.
 
-    Compiling one for a new shape takes as long as several of a narrow model's matmuls.
+    Compiling a kernel for a new shape takes as long as several of a narrow model's matmuls.
     """
-    suits = len(rows) and width <= _NARROW and (prefers_onednn() or torch.is_autocast_enabled("cpu"))
-    return torch.from_numpy(np.pad(rows, (0, -len(rows) % _ROUND_ROWS), "edge") if suits else rows)
+    helps = len(rows) and width <= _NARROW and (prefers_onednn() or torch.is_autocast_enabled("cpu"))
+    return torch.from_numpy(np.pad(rows, (0, -len(rows) % _ROUND_ROWS), "edge") if helps else rows)
 
 
 @dataclass(frozen=True)
 class Head:
+    """The language-model head, which scores targets in chunks so that it never holds all the logits of a long batch."""
+
     chunk_tokens: int
     temperature: float = 1.0
     metrics: tuple[str, ...] = ()  # among entropy, is_top1, mean_logits and log_sum_sq_probs
 
     def __call__(self, model: CausalLM, hidden: Tensor, targets: Tensor, keep_probs: bool = True) -> Scores:
-        """The backward pass needs a vocabulary-wide tensor. It is kept for at most one chunk, and else recomputed."""
+        """Score `targets`. The backward pass recomputes the probabilities, unless `keep_probs` and they fit a chunk."""
         count = max(1, round(len(hidden) / max(self.chunk_tokens, _MIN_CHUNK_TOKENS)))
         score, head = partial(self._chunk, model), without_peft(model).get_output_embeddings().weight
         if torch.is_grad_enabled() and (count > 1 or not keep_probs):
@@ -186,9 +192,9 @@ def logits_of(model: CausalLM, hidden: Tensor) -> Tensor:
 
 
 def score_logits(logits: Tensor, targets: Tensor, metrics: tuple[str, ...] = ()) -> Scores:
-    """It overwrites `logits`, which are float32."""
-    found: Scores = {}
-    return {"log_probs": _TargetLogprobs.apply(logits, targets, metrics, found), **found}
+    """Return the targets' log-probabilities and the `metrics`. This overwrites `logits`, which must be float32."""
+    metric_values: Scores = {}
+    return {"log_probs": _TargetLogprobs.apply(logits, targets, metrics, metric_values), **metric_values}
 
 
 def join(pieces: Sequence[Scores]) -> Scores:
@@ -196,25 +202,25 @@ def join(pieces: Sequence[Scores]) -> Scores:
 
 
 class _TargetLogprobs(torch.autograd.Function):
-    """`log_softmax` and `gather`, in two vocabulary-wide tensors. The metrics go into `found`, without a gradient."""
+    """`log_softmax` and `gather` in two vocabulary-wide tensors. It fills `metric_values`, which have no gradient."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, metrics: tuple[str, ...], found: Scores) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, metrics: tuple[str, ...], metric_values: Scores) -> Tensor:
         logits = logits.detach()
         if "mean_logits" in metrics:
-            found["mean_logits"] = logits.mean(1)
+            metric_values["mean_logits"] = logits.mean(1)
         if "is_top1" in metrics:
-            found["is_top1"] = _argmax(logits) == targets
+            metric_values["is_top1"] = _argmax(logits) == targets
         top = logits.amax(1, keepdim=True)
         picked = (logits.gather(1, targets[:, None]) - top)[:, 0]
-        # In base 2, since on a CPU `exp2` is several times as fast as `exp`.
+        # Work in base 2, since on a CPU `exp2` is several times as fast as `exp`.
         exponents = logits.sub_(top).mul_(1 / _LN_2)
         powers = exponents.exp2() if "entropy" in metrics else exponents.exp2_()
         totals = powers.sum(1)
         if "entropy" in metrics:
-            found["entropy"] = totals.log() - _LN_2 * exponents.mul_(powers).sum(1) / totals
+            metric_values["entropy"] = totals.log() - _LN_2 * exponents.mul_(powers).sum(1) / totals
         if "log_sum_sq_probs" in metrics:
-            found["log_sum_sq_probs"] = 2 * (torch.linalg.vector_norm(powers, dim=1) / totals).log()
+            metric_values["log_sum_sq_probs"] = 2 * (torch.linalg.vector_norm(powers, dim=1) / totals).log()
         ctx.save_for_backward(powers, totals, targets)
         return picked - totals.log()
 
@@ -226,5 +232,5 @@ class _TargetLogprobs(torch.autograd.Function):
 
 
 def _argmax(logits: Tensor) -> Tensor:
-    """NumPy's is vectorised on a CPU, and PyTorch's is not."""
+    """Return each row's argmax. On a CPU, NumPy's is vectorised and PyTorch's is not."""
     return torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)

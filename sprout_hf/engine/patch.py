@@ -1,6 +1,9 @@
-"""Patch `model(..., fused_lm_head=True)`, the one call from which TRL's trainers get their log-probabilities."""
+"""Patch `model(..., fused_lm_head=True)`, the one call from which TRL's trainers get their log-probabilities.
 
-import functools
+The patch runs the batch faster, as unpadded micro-batches. The call is TRL's convention and not a promised API, so
+anything that is not known here falls back to TRL's own head.
+"""
+
 import logging
 import os
 import threading
@@ -8,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, wraps
 from itertools import accumulate
 from types import MethodType
 from typing import Any, TypeVar
@@ -32,19 +35,18 @@ logger = logging.getLogger(__name__)
 
 Share = TypeVar("Share")
 Result = TypeVar("Result")
-
-_WORKERS = 2
-_MAX_TRAINABLE = 200_000_000  # the second lane holds gradients of its own
-
-_own = threading.local()
-
 Gradients = list[Tensor | None]  # one for each parameter
-# From tokens' log-probabilities and weights, to the slope of the loss in each log-probability, up to one factor.
+# Maps the tokens' log-probabilities and weights to the loss's gradient in each log-probability, up to a common factor.
 GradOutputFunction = Callable[[Tensor, Tensor], Tensor]
 
 _BATCH = ("input_ids", "labels", "attention_mask", "position_ids")
-# What the packing collator adds for other kernels repeats what `position_ids` says.
-_KNOWN = {*_BATCH, "fused_lm_head", "use_cache", "num_items_in_batch"}
+# The packing collator adds these for other kernels. They only repeat what `position_ids` says.
+_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_KNOWN = {*_BATCH, *_PACKING, "fused_lm_head", "use_cache", "num_items_in_batch"}
+
+_WORKERS = 2
+_MAX_TRAINABLE = 200_000_000  # more parameters get one worker thread, since each worker holds its own gradients
+_thread_state = threading.local()
 
 
 def to_sequences(
@@ -54,15 +56,15 @@ def to_sequences(
     position_ids: Tensor | None = None,
     weights: Tensor | None = None,
 ) -> list[TokenSequence] | None:
-    """Their scored targets are the batch's labels in reading order, and `weights` has one for each of those.
+    """Split a batch into sequences. Return None if a label would be predicted from padding or another sequence.
 
-    None for a batch in which a label would be predicted from padding or from another document.
+    The scored targets are the batch's labels in reading order, and `weights` has a value for each of them.
     """
     ids, targets = input_ids.cpu().numpy(), labels[:, 1:].cpu().numpy()
     positions = np.arange(ids.shape[1]) if position_ids is None else position_ids.cpu().numpy()
     positions = np.broadcast_to(positions, ids.shape)
     real = np.ones(ids.shape, bool) if attention_mask is None else attention_mask.cpu().numpy() != 0
-    # As in Transformers, only a row without a mask can be packed: a jump in its positions starts a document.
+    # As in Transformers, only a row without a mask can be packed: a jump in its positions starts a sequence.
     starts = np.diff(positions) != 1 if attention_mask is None else np.zeros(targets.shape, bool)
     scored = targets != IGNORE
     if (scored & (starts | ~real[:, :-1])).any():
@@ -72,37 +74,36 @@ def to_sequences(
     for row in range(len(ids)):
         for columns in np.split(np.arange(targets.shape[1]), np.flatnonzero(starts[row]) + 1):
             columns = columns[real[row, columns]]
-            if len(own := np.flatnonzero(scored[row, columns])):
-                spans.append((row, columns[: own[-1] + 1]))  # nothing after the last label matters
+            if len(labelled := np.flatnonzero(scored[row, columns])):
+                spans.append((row, columns[: labelled[-1] + 1]))  # nothing after the last label matters
     flat = np.ones(scored.sum(), np.float32) if weights is None else weights.cpu().numpy()
-    shares = np.split(flat, list(accumulate(int(scored[span].sum()) for span in spans)))[:-1]
+    span_weights = np.split(flat, list(accumulate(int(scored[span].sum()) for span in spans)))[:-1]
     return [
-        TokenSequence(ids[span], targets[span], share, positions[span])
-        for span, share in zip(spans, shares, strict=True)
+        TokenSequence(ids[span], targets[span], span_weight, positions[span])
+        for span, span_weight in zip(spans, span_weights, strict=True)
     ]
 
 
-# Run micro-batches side by side on a CPU.
-#
-# A small model's operations are too short to share well between threads, so two micro-batches on half of the threads
-# each finish sooner than one after the other on all of them.
-
-
 def count_workers(model: CausalLM) -> int:
-    suits = (
+    """Return how many micro-batches to run side by side, each on a worker thread.
+
+    On a CPU, a small model's operations are too short to share well between threads. So two micro-batches on half of
+    the threads each finish sooner than one after the other on all of them.
+    """
+    parallel = (
         model.device.type == "cpu"
         and torch.get_num_threads() % _WORKERS == 0
         and not torch.distributed.is_initialized()  # ranks already share the cores
         and not getattr(model, "is_quantized", False)  # bitsandbytes keeps state on its layers
-        # Lanes would draw from one random stream in no fixed order.
+        # With dropout, the workers would draw from one RNG in no fixed order.
         and not any(isinstance(module, nn.Dropout) and module.training and module.p for module in model.modules())
         and sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad) <= _MAX_TRAINABLE
     )
-    return _WORKERS if suits else 1
+    return _WORKERS if parallel else 1
 
 
 def map_on_workers(work: Callable[[Share], Result], shares: Sequence[Share]) -> list[Result]:
-    """`work(share)` for each share at once. Each lane's share is fixed, so results do not depend on timing."""
+    """Run `work` on all `shares` in parallel. Each worker's share is fixed, so results do not depend on timing."""
     if len(shares) == 1:
         return [work(shares[0])]
     workers = _workers_of_this_thread(torch.get_num_threads())
@@ -113,20 +114,21 @@ def map_on_workers(work: Callable[[Share], Result], shares: Sequence[Share]) -> 
 
 
 def close_workers() -> None:
-    """End the threads that worked for this one."""
-    for worker in vars(_own).pop("lanes", ()):
+    """Shut down the calling thread's worker threads."""
+    for worker in vars(_thread_state).pop("lanes", ()):
         worker.shutdown()
-    _own.key = None
+    _thread_state.key = None
 
 
 def _workers_of_this_thread(threads: int) -> list[ThreadPoolExecutor]:
-    """They last, so that each reuses the memory that it freed. New threads would swap heaps, and both would grow."""
-    if getattr(_own, "key", None) != (threads, os.getpid()):
-        _own.key, _own.workers = (threads, os.getpid()), [ThreadPoolExecutor(1, "sprout-lane") for _ in range(_WORKERS)]
-        for worker in _own.workers:
+    """Return long-lived workers, which reuse the memory they free. New threads would swap heaps, and grow both."""
+    if getattr(_thread_state, "key", None) != (threads, os.getpid()):
+        _thread_state.key = (threads, os.getpid())
+        _thread_state.workers = [ThreadPoolExecutor(1, "sprout-lane") for _ in range(_WORKERS)]
+        for worker in _thread_state.workers:
             worker.submit(_use_threads, threads // _WORKERS).result()
-        torch.set_num_threads(threads)  # the lanes' call also changed the default for new threads
-    return _own.workers
+        torch.set_num_threads(threads)  # the workers' calls also changed the default for new threads
+    return _thread_state.workers
 
 
 def _use_threads(count: int) -> None:
@@ -136,17 +138,18 @@ def _use_threads(count: int) -> None:
 
 @dataclass
 class _Worker:
-    groups: list[list[int]]  # the documents of each micro-batch
+    groups: list[list[int]]  # the indices of the sequences in each micro-batch
     places: list[Tensor]  # where each micro-batch's scores lie among the whole batch's
     scores: list[Scores] = field(default_factory=list)
     gradients: Gradients = field(default_factory=list)
 
 
 class MicroBatches:
-    """With `grad_output`, each micro-batch's backward pass follows its forward pass at once, and frees its activations.
+    """The forward and backward passes of one batch, run as micro-batches.
 
-    Without, they wait for `backward`, and those beyond `held_tokens` run again then. With no `parameters`,
-    nothing is differentiated. With `trls_forward`, its head is used.
+    With `grad_output`, each micro-batch's backward pass directly follows its forward pass, and frees its activations.
+    Otherwise the activations wait for `backward`, which recomputes those beyond `held_tokens`. With no `parameters`,
+    nothing is differentiated. With `trl_forward`, TRL's head computes the scores.
     """
 
     def __init__(
@@ -157,24 +160,24 @@ class MicroBatches:
         parameters: Sequence[Tensor],
         grad_output: GradOutputFunction | None,
         before_each: Callable[[], None],
-        trls_forward: Callable[..., ModelOutput] | None = None,
+        trl_forward: Callable[..., ModelOutput] | None = None,
     ) -> None:
-        self.trls_forward = trls_forward
+        self.trl_forward, self.before_each = trl_forward, before_each
         self.model, self.sequences, self.head, self.parameters = model, sequences, head, parameters
-        self.grad_output, self.before_each = grad_output if parameters else None, before_each
+        self.grad_output = grad_output if parameters else None
         count = count_workers(model)
         groups = unpadded_groups(model, sequences, head.chunk_tokens, count)
         starts = [0, *accumulate(len(sequence.weights) for sequence in sequences)]
         spans = [np.concatenate([np.arange(starts[i], starts[i + 1]) for i in group]) for group in groups]
         places = [torch.from_numpy(span).to(model.device) for span in spans]
-        self._held = max(1, held_tokens(model) // head.chunk_tokens // count)  # micro-batches in each lane
+        self._held = max(1, held_tokens(model) // head.chunk_tokens // count)  # micro-batches for each worker
         self._weights = torch.from_numpy(np.concatenate([sequence.weights for sequence in sequences])).to(model.device)
         self._workers = [
             _Worker(groups[worker::count], places[worker::count]) for worker in range(min(count, len(groups)))
         ]
 
     def forward(self) -> Scores:
-        """The scores of all documents, in their order."""
+        """Return the scores of all sequences, in their order."""
         copies: dict[Tensor, Tensor] = {}
         map_on_workers(lambda worker: self._forward(worker, copies), self._workers)
         order = torch.cat([places for worker in self._workers for places in worker.places]).argsort()
@@ -184,20 +187,21 @@ class MicroBatches:
         return scores
 
     def backward(self, grad_output: Tensor) -> Gradients | None:
-        """The gradients of a loss with these slopes. None if they are not the assumed ones, or on a second call."""
+        """Return the parameters' gradients, or None on a second call or if `grad_output` is not the assumed one."""
         workers, self._workers = self._workers, []
         factor = 1.0 if self._assumed is None else _ratio(grad_output, self._assumed)
         if not workers or factor is None:
             return None
+
+        def differentiate(worker: _Worker) -> None:
+            self._differentiate(worker, worker.scores, [grad_output[places] for places in worker.places])
+
         if self._assumed is None:
-            map_on_workers(
-                lambda worker: self._differentiate(worker, worker.scores, [grad_output[own] for own in worker.places]),
-                workers,
-            )
+            map_on_workers(differentiate, workers)
         total, *others = (worker.gradients for worker in workers)
         for other in others:
             total = _add(total, other)
-        return total if factor == 1 else [None if own is None else own.mul_(factor) for own in total]
+        return total if factor == 1 else [None if grad is None else grad.mul_(factor) for grad in total]
 
     def _forward(self, worker: _Worker, copies: dict[Tensor, Tensor]) -> None:
         for group, places in zip(worker.groups, worker.places, strict=True):
@@ -205,31 +209,28 @@ class MicroBatches:
             with torch.set_grad_enabled(bool(self.parameters)), downcasting_into(copies):
                 sequences = [self.sequences[i] for i in group]
                 if self.parameters and not self.grad_output and len(worker.scores) >= self._held:
-                    alone = len(self._workers) == 1  # lanes have no dropout, and must leave the random state alone
+                    alone = len(self._workers) == 1  # parallel workers have no dropout, and must not touch the RNG
                     scores = checkpoint(self._score, sequences, True, use_reentrant=False, preserve_rng_state=alone)
                 else:
                     scores = self._score(sequences, keep_probs=self.grad_output is not None or not worker.scores)
             if self.grad_output:
-                self._differentiate(
-                    worker, [scores], [self.grad_output(scores["log_probs"].detach(), self._weights[places])]
-                )
+                grad_output = self.grad_output(scores["log_probs"].detach(), self._weights[places])
+                self._differentiate(worker, [scores], [grad_output])
                 scores = {name: values.detach() for name, values in scores.items()}
             worker.scores.append(scores)
 
     def _score(self, sequences: list[TokenSequence], keep_probs: bool) -> Scores:
-        if self.trls_forward:
-            return scores_from_trl(self.trls_forward, sequences, self.head, self.model.device)
+        if self.trl_forward:
+            return scores_from_trl(self.trl_forward, sequences, self.head, self.model.device)
         return unpadded_scores(self.model, sequences, self.head, keep_probs)
 
     def _differentiate(self, worker: _Worker, scores: list[Scores], grad_output: list[Tensor]) -> None:
-        totals = {
-            own: total for own, total in zip(self.parameters, worker.gradients, strict=False) if total is not None
-        }
+        pairs = zip(self.parameters, worker.gradients, strict=False)
+        totals = {param: total for param, total in pairs if total is not None}
+        outputs = [micro_batch["log_probs"] for micro_batch in scores]
         with adding_to(totals), torch.autocast(self.model.device.type, enabled=False):  # backward is never autocast
-            found = torch.autograd.grad(
-                [own["log_probs"] for own in scores], self.parameters, grad_output, allow_unused=True
-            )
-        worker.gradients = _add(worker.gradients, found) if worker.gradients else list(found)
+            gradients = torch.autograd.grad(outputs, self.parameters, grad_output, allow_unused=True)
+        worker.gradients = _add(worker.gradients, gradients) if worker.gradients else list(gradients)
 
 
 def _add(total: Gradients, more: Sequence[Tensor | None]) -> Gradients:
@@ -237,7 +238,7 @@ def _add(total: Gradients, more: Sequence[Tensor | None]) -> Gradients:
 
 
 def _ratio(grad_output: Tensor, assumed: Tensor) -> float | None:
-    """The factor that turns `assumed` into `grad_output`, if there is one. A loss that is not finite passes that on."""
+    """Return the factor that turns `assumed` into `grad_output`, if any. A non-finite factor is passed on as it is."""
     largest = assumed.abs().argmax()
     factor = grad_output[largest] / assumed[largest] if assumed[largest] else grad_output[largest]
     tolerance = 1e-5 * float(grad_output[largest].abs())
@@ -245,21 +246,13 @@ def _ratio(grad_output: Tensor, assumed: Tensor) -> float | None:
     return float(factor) if fits else None
 
 
-# The call from which TRL's trainers get their log-probabilities, `model(..., fused_lm_head=True)`, answered faster.
-#
-# The call is TRL's convention and not a promised API. So whatever is not known here goes to TRL's own head.
-
-
-_KNOWN |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
-
-
 @dataclass
 class ForwardPatch:
-    """One trainer's settings, which its policy and its reference model share."""
+    """One trainer's patch and its settings, which the policy and the reference model share."""
 
     head: Head
     autocast: Callable[[], AbstractContextManager]
-    grad_output: GradOutputFunction | None = None  # where the loss is known beforehand
+    grad_output: GradOutputFunction | None = None  # set if the loss is known before the forward pass
     token_weights: Tensor | None = None  # for `grad_output`: one for each label of the next call
     before_micro_batch: Callable[[], None] = lambda: None
     fallback_reason: str | None = None
@@ -272,7 +265,7 @@ class ForwardPatch:
 
     @contextmanager
     def expecting(self, token_weights: Tensor | None, grad_output: GradOutputFunction | None = None) -> Iterator[None]:
-        """Say how the loss of the calls in this block weighs each label, and so what its gradient will be."""
+        """Declare how the loss weighs each label in this block's calls, so that its gradient is known in advance."""
         usual = self.grad_output
         self.token_weights, self.grad_output = token_weights, grad_output or usual
         try:
@@ -281,27 +274,32 @@ class ForwardPatch:
             self.token_weights, self.grad_output = None, usual
 
     def attach(self, model: PreTrainedModel) -> None:
-        """`model` must have TRL's head already."""
+        """Patch the `forward` of `model`, which must already have TRL's head."""
         if not self.fallback_reason and not enable_unpadded(model):
             self.fall_back(str(unsupported(model)))
-        trls: Any = model.forward
+        trl_forward: Any = model.forward
 
-        @functools.wraps(type(model).forward)  # `generate` and `Trainer` read the signature
-        def forward(own: PreTrainedModel, *args: Tensor, **call: Any) -> object:
+        @wraps(type(model).forward)  # `generate` and `Trainer` read the signature
+        def forward(module: PreTrainedModel, *args: Tensor, **call: Any) -> object:
             # A deep copy of the model has this method too, and must use its own weights.
             if call.get("fused_lm_head"):
-                return self._answer(own, functools.partial(trls.__func__, own, *args), call, bool(args))
-            return trls(*args, **call) if own is model else type(own).forward(own, *args, **call)
+                bound = partial(trl_forward.__func__, module, *args)
+                return self._fused_forward(module, bound, call, bool(args))
+            return trl_forward(*args, **call) if module is model else type(module).forward(module, *args, **call)
 
         model.forward = MethodType(forward, model)
 
-    def _answer(
-        self, model: PreTrainedModel, trls: Callable[..., FusedCausalLMOutput], call: dict[str, Any], positional: bool
+    def _fused_forward(
+        self,
+        model: PreTrainedModel,
+        trl_forward: Callable[..., FusedCausalLMOutput],
+        call: dict[str, Any],
+        positional: bool,
     ) -> FusedCausalLMOutput:
         def from_trl() -> FusedCausalLMOutput:
             self.before_micro_batch()
             with self.autocast():
-                return trls(**_within_context(model, call))
+                return trl_forward(**_within_context(model, call))
 
         given = {name: value for name, value in call.items() if value is not None}
         if positional:
@@ -324,11 +322,11 @@ class ForwardPatch:
             self.fall_back("this loss, which it did not expect")
             with torch.enable_grad():
                 output = from_trl()
-                ends = [output[name][mask] for name in grad_output]
-            return list(torch.autograd.grad(ends, parameters, list(grad_output.values()), allow_unused=True))
+                outputs = [output[name][mask] for name in grad_output]
+            return list(torch.autograd.grad(outputs, parameters, list(grad_output.values()), allow_unused=True))
 
         with self.autocast():
-            kernel = trls if trl_has_kernel(model.device) else None
+            kernel = trl_forward if trl_has_kernel(model.device) else None
             work = MicroBatches(
                 model, sequences, self.head, parameters, self.grad_output, self.before_micro_batch, kernel
             )
@@ -336,7 +334,8 @@ class ForwardPatch:
         mask = (given["labels"][:, 1:] != IGNORE).to(model.device)
         names = ("log_probs", *self.head.metrics)
         scores = {
-            name: own.new_zeros(mask.shape).masked_scatter(mask, own) for name, own in zip(names, flat, strict=True)
+            name: values.new_zeros(mask.shape).masked_scatter(mask, values)
+            for name, values in zip(names, flat, strict=True)
         }
         loss = -flat[0].sum() / given.get("num_items_in_batch", len(flat[0]))
         return FusedCausalLMOutput(loss=loss, label_mask=mask, **scores)
@@ -362,17 +361,20 @@ class _OneNode(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
         names = ("log_probs", *ctx.work.head.metrics)
-        given = {name: own for name, own in zip(names, grad_output, strict=True) if own is not None}
+        given = {name: grad for name, grad in zip(names, grad_output, strict=True) if grad is not None}
         gradients = ctx.work.backward(given["log_probs"]) if list(given) == ["log_probs"] else None
         return None, None, *(gradients or ctx.redo(given))
 
 
 def _within_context(model: PreTrainedModel, call: dict[str, Any]) -> dict[str, Any]:
-    """A row may have context + 1 tokens, since its last is only a target. TRL's head would give that one a position."""
+    """Reset the position of a token just past the context to 0, since TRL's head would run the model on it.
+
+    A row may have context + 1 tokens, because its last token is only a target.
+    """
     ids, positions, context = call.get("input_ids"), call.get("position_ids"), context_of(model.config)
     if ids is None or ids.shape[1] <= context:
         return call
     positions = torch.arange(ids.shape[1], device=ids.device)[None] if positions is None else positions
-    return (
-        call | {"position_ids": positions.masked_fill(positions == context, 0)} if positions.max() == context else call
-    )
+    if positions.max() != context:
+        return call
+    return call | {"position_ids": positions.masked_fill(positions == context, 0)}

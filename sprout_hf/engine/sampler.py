@@ -1,4 +1,4 @@
-"""The sampler under generation, evaluation, pairs and the client."""
+"""The batched sampler behind generation, evaluation, preference pairs and the client."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
@@ -18,14 +18,14 @@ from sprout_hf.loading.models import CausalLM, context_of
 from sprout_hf.options import option
 
 DEFAULT_NEW_TOKENS = 1024
-_CACHE_BYTES = 2 << 30
+_CACHE_BYTES = 2 << 30  # the default batch size keeps the key-value cache within this
 _MAX_ROWS = 256
-_TOKENS_SHOWN = 500
+_TOKENS_SHOWN = 500  # the progress bar updates its token count this often
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """The defaults are the original's."""
+    """Sampling settings. The defaults are those of the original Sprout."""
 
     temperature: float = option(0.8, "0 is greedy, the default of `predict`, and of `evaluate` but for stories.")
     top_k: int = option(50, "Sample among this many likeliest tokens; 0 keeps them all.")
@@ -44,14 +44,14 @@ class Sampling:
 
 @dataclass
 class Completion:
-    room: int  # for tokens
+    max_tokens: int
     tokens: list[int] = field(default_factory=list)  # with the stop token, if there was one
     logprobs: list[float] = field(default_factory=list)  # the model's own, before any guide, temperature and top-k
     stopped: bool = False
 
     @property
     def done(self) -> bool:
-        return self.stopped or len(self.tokens) == self.room
+        return self.stopped or len(self.tokens) == self.max_tokens
 
 
 def sample(
@@ -64,7 +64,7 @@ def sample(
     bar: tqdm | None = None,
     guides: Sequence[Guide | None] = (),
 ) -> list[Completion]:
-    """Complete each prompt from its own random stream, so that the rest of the batch has no say in it.
+    """Complete each prompt with its own RNG, so that the result does not depend on the rest of the batch.
 
     `on_token` gets a row's index and its tokens so far, and can stop that row by returning True.
     """
@@ -84,7 +84,7 @@ def sample(
 def continuation_logprobs(
     model: CausalLM, prompts: Sequence[Sequence[int]], continuations: Sequence[Sequence[int]], batch_size: int | None
 ) -> list[float]:
-    """Of each continuation as a whole. A prompt that several of them share is read once."""
+    """Return each continuation's total log-probability. A prompt that several of them share is computed once."""
     steps = decode(model, prompts, [0] * len(prompts), Sampling(batch_size=batch_size), (), continuations)
     totals = {row: sum(completion.logprobs) for row, completion in steps if completion.done}
     return [totals[row] for row in range(len(prompts))]
@@ -100,16 +100,20 @@ def decode(
     forced: Sequence[Sequence[int]] | None = None,
     guides: Sequence[Guide | None] = (),
 ) -> Iterator[tuple[int, Completion]]:
-    """A row's index and its completion after each new token. The caller may set `stopped`."""
+    """Yield a row's index and its completion after each new token. The caller may set `stopped` to end the row.
+
+    With `forced`, each row takes the given tokens instead of sampling.
+    """
     context = context_of(model.config)
     for prompt in prompts:
         if not 0 < len(prompt) < context:
             raise SproutError(f"a prompt has {len(prompt)} tokens; this model can continue 1 to {context - 1}")
     if any(np.min(seed) < 0 for seed in seeds):
         raise SproutError("a seed cannot be negative")
-    room = [tokens_left(model, prompt, sampling) for prompt in prompts]
-    completions = list(map(Completion, map(len, forced) if forced else room))
-    length = max((len(prompt) + own.room for prompt, own in zip(prompts, completions, strict=True)), default=1)
+    limits = [tokens_left(model, prompt, sampling) for prompt in prompts]
+    completions = list(map(Completion, map(len, forced) if forced else limits))
+    pairs = zip(prompts, completions, strict=True)
+    length = max((len(prompt) + completion.max_tokens for prompt, completion in pairs), default=1)
     batched = enable_unpadded(model)
     size = (sampling.batch_size or _batch_size(model, length)) if batched else 1
     streams = [np.random.default_rng(seed) for seed in seeds]
@@ -154,7 +158,7 @@ def _choose(
     given: list[int] | None,
     guided: Sequence[tuple[Guide | None, list[int]]] = (),
 ) -> tuple[list[int], list[float]]:
-    """One token for each row, by where its uniform number falls in the cumulative distribution."""
+    """Return each row's next token and its log-probability. Sampling looks up `uniforms` in the cumulative sums."""
     logprobs = torch.log_softmax(logits, -1, dtype=torch.float32)
     if logprobs[:, 0].isnan().any():
         raise SproutError("the model gave non-finite logits; its weights are damaged")
@@ -174,7 +178,7 @@ def _choose(
         if sampling.top_p < 1:
             probabilities.masked_fill_(probabilities.cumsum(-1) - probabilities >= sampling.top_p, 0)
         cumulative = probabilities.cumsum(-1)
-        # In (0, 1], so that the first place to reach the threshold has a probability above zero.
+        # Thresholds lie in (0, 1], so that the first token to reach the threshold has a probability above zero.
         thresholds = torch.tensor([1 - uniform for uniform in uniforms], device=logits.device)[:, None]
         tokens = torch.searchsorted(cumulative, thresholds * cumulative[:, -1:])
         tokens = tokens if order is None else order.gather(1, tokens)

@@ -1,1 +1,1 @@
-"""From a name to a model and its tokenizer."""
+"""Load a model and its tokenizer by name."""

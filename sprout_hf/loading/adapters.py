@@ -1,4 +1,4 @@
-"""Adapters: their base, merging, and the record that ties one to its base."""
+"""Load and merge PEFT adapters, and record which base model an adapter was trained on."""
 
 import re
 from collections.abc import Iterator
@@ -17,33 +17,33 @@ from sprout_hf.assets import lasting_name, nano_path
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.isolation import fork_torch_rng, overriding
 from sprout_hf.loading.names import has_file, locate
-from sprout_hf.loading.registration import ADAPTER_CONFIG, BASE_RECORD, version_under
+from sprout_hf.loading.registration import ADAPTER_CONFIG, BASE_RECORD, base_nano_version
 from sprout_hf.storage import read_json, sha256_of, write_json
 
-_ASK_FOR_BITSANDBYTES = (lora_model, quantization_utils)
+_BITSANDBYTES_IMPORTERS = (lora_model, quantization_utils)
 
 
 def adapter_config(name: str | Path, revision: str | None = None) -> PeftConfig | None:
-    """The PEFT config if `name` is an adapter, else None."""
+    """Return the PEFT config if `name` is an adapter, else None."""
     location = locate(name)
     if not has_file(location, ADAPTER_CONFIG, revision):
         return None
     with as_sprout_error(f"cannot read the adapter {name}"):
         config = PeftConfig.from_pretrained(location, revision=revision)
-    if version := version_under(location, config.base_model_name_or_path):
+    if version := base_nano_version(location, config.base_model_name_or_path):
         config.base_model_name_or_path = lasting_name(nano_path(version))
     return config
 
 
 def base_of(name: str | Path, adapter: PeftConfig) -> str:
-    """Where an adapter's base is, provided that it is still the model that the adapter was trained on."""
+    """Return the location of an adapter's base, after checking it against the recorded hash if there is one."""
     try:
         base = locate(adapter.base_model_name_or_path or "")
     except SproutError as error:
         raise SproutError(f"the base of the adapter {name} is gone ({error}); set it in {ADAPTER_CONFIG}") from error
     record = Path(name, BASE_RECORD)
-    known = read_json(record)["sha256"] if record.is_file() and Path(base).is_dir() else None
-    if known and known != _weight_files_hash(base):
+    recorded_hash = read_json(record)["sha256"] if record.is_file() and Path(base).is_dir() else None
+    if recorded_hash and recorded_hash != _weight_files_hash(base):
         raise SproutError(f"{base} is no longer the model that the adapter {name} was trained on")
     return base
 
@@ -53,9 +53,9 @@ def with_adapter(
 ) -> PeftModel:
     with adding_layers(model):
         rows = _embedding_rows(name, revision)
-        if rows and rows != len(_ends(model)[1].weight):  # the adapter added tokens
+        if rows and rows != len(_head_and_embedding(model)[1].weight):  # the adapter added tokens
             model.resize_token_embeddings(rows, mean_resizing=False)
-        if _changes_one_end(adapter):
+        if _needs_untied_head(adapter):
             untie_head(model)
         options: dict = {"revision": revision, "is_trainable": trainable, "strict_adapter_check": "ignore"}
         adapted = PeftModel.from_pretrained(model, locate(name), **options)
@@ -63,9 +63,8 @@ def with_adapter(
     # PEFT saves a tied or resized embedding twice, and has no place for the second copy.
     copies = re.compile(r"\.modules_to_save\.weight$|\.token_adapter\.")
     unused = [key for key in report.unexpected_keys if not copies.search(key)]
-    causes = [f"the model has no place for {key}" for key in unused[:1]] + [
-        f"it lacks {key}" for key in report.missing_keys[:1]
-    ]
+    causes = [f"the model has no place for {key}" for key in unused[:1]]
+    causes += [f"it lacks {key}" for key in report.missing_keys[:1]]
     if causes:
         raise SproutError(f"the tensors of the adapter {name} do not fit its base: {', and '.join(causes)}")
     return adapted
@@ -73,39 +72,40 @@ def with_adapter(
 
 @contextmanager
 def adding_layers(model: torch.nn.Module, seed: int | None = None) -> Iterator[None]:
-    """Around PEFT's work on `model`.
+    """Wrap PEFT's changes to `model`: fork the RNG, and hide bitsandbytes unless the model is quantized.
 
     PEFT imports bitsandbytes wherever it is installed, and on some CPUs that import asks the Hub for a kernel.
     """
     absent = {"is_bnb_available": lambda: False, "is_bnb_4bit_available": lambda: False}
-    with fork_torch_rng(seed), ExitStack() as hidden:
-        for module in () if getattr(model, "hf_quantizer", None) else _ASK_FOR_BITSANDBYTES:
-            hidden.enter_context(overriding(module, **absent))
+    with fork_torch_rng(seed), ExitStack() as stack:
+        if not getattr(model, "hf_quantizer", None):
+            for module in _BITSANDBYTES_IMPORTERS:
+                stack.enter_context(overriding(module, **absent))
         yield
 
 
-def _changes_one_end(adapter: PeftConfig) -> bool:
+def _needs_untied_head(adapter: PeftConfig) -> bool:
     names = [*(getattr(adapter, "modules_to_save", None) or []), str(getattr(adapter, "target_modules", ""))]
-    touches = any(end in name for name in names for end in ("lm_head", "embed_tokens"))
+    touches = any(layer in name for name in names for layer in ("lm_head", "embed_tokens"))
     return touches and not getattr(adapter, "ensure_weight_tying", False)
 
 
 def _embedding_rows(name: str | Path, revision: str | None) -> int | None:
-    """How many tokens the adapter's own embedding or head has, if it has either."""
+    """Return how many tokens the adapter's own embedding or head has, or None if it has neither."""
     weights = load_peft_weights(locate(name), device="cpu", revision=revision)
-    ends = re.compile(
+    pattern = re.compile(
         r"(embed_tokens|wte|embed_in|word_embeddings|lm_head|embed_out)(\.token_adapter)?(\.base_layer)?\.weight$"
     )
-    return next((len(tensor) for key, tensor in weights.items() if ends.search(key)), None)
+    return next((len(tensor) for key, tensor in weights.items() if pattern.search(key)), None)
 
 
-def _ends(model: PreTrainedModel) -> tuple[torch.nn.Linear, torch.nn.Embedding]:
+def _head_and_embedding(model: PreTrainedModel) -> tuple[torch.nn.Linear, torch.nn.Embedding]:
     return cast(torch.nn.Linear, model.get_output_embeddings()), cast(torch.nn.Embedding, model.get_input_embeddings())
 
 
 def untie_head(model: PreTrainedModel) -> None:
     """Give the head its own weights, so that an adapter on it, once merged, leaves the embedding alone."""
-    head, embedding = _ends(model)
+    head, embedding = _head_and_embedding(model)
     if head.weight is embedding.weight:
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = False
@@ -114,7 +114,7 @@ def untie_head(model: PreTrainedModel) -> None:
 
 def merge(model: PeftModel) -> PreTrainedModel:
     merged = cast(PreTrainedModel, cast(LoraModel, model.base_model).merge_and_unload().requires_grad_(True))
-    head, embedding = _ends(merged)
+    head, embedding = _head_and_embedding(merged)
     merged.config.tie_word_embeddings = torch.equal(head.weight, embedding.weight)
     if merged.config.tie_word_embeddings:
         head.weight = embedding.weight
@@ -135,13 +135,13 @@ def name_adapter_base(model: torch.nn.Module, folder: Path) -> None:
 
 
 def base_stop_tokens(model: PeftModel) -> list[int]:
-    """Transformers opens an adapter with its base's generation config, and not with its own."""
+    """Return the base's stop tokens. Transformers loads an adapter with its base's generation config, not its own."""
     base = cast(PreTrainedModel, model.get_base_model())
     try:
-        known = GenerationConfig.from_pretrained(str(base.name_or_path)).eos_token_id
+        eos = GenerationConfig.from_pretrained(str(base.name_or_path)).eos_token_id
     except OSError:
-        known = getattr(base.config, "eos_token_id", None)
-    return [] if known is None else np.ravel(known).tolist()
+        eos = getattr(base.config, "eos_token_id", None)
+    return [] if eos is None else np.ravel(eos).tolist()
 
 
 def _weight_files_hash(folder: str) -> str:

@@ -31,9 +31,8 @@ from sprout_hf.loading.adapters import adapter_config, base_of, merge, with_adap
 from sprout_hf.loading.names import has_file, locate, require_reachable
 from sprout_hf.options import option
 
-_WORTH_MPS = 100_000_000  # parameters
-
-DEFAULT_CONTEXT = 512
+_WORTH_MPS = 100_000_000  # a model with fewer parameters gains nothing from MPS
+DEFAULT_CONTEXT = 512  # the original Sprout's context, for a tokenizer that comes without a model
 
 CausalLM = PreTrainedModel | PeftModel
 
@@ -52,7 +51,7 @@ class DeviceOptions:
 
 
 def best_device(config: PreTrainedConfig | None = None) -> str:
-    """MPS compiles and keeps a graph for each new shape, and no two batches have the same. Only a large model gains."""
+    """Return the default device. Only a large model gains from MPS, which compiles a graph for each batch's shape."""
     if torch.cuda.is_available():
         return "cuda"
     return "mps" if torch.backends.mps.is_available() and not (config and _is_small(config)) else "cpu"
@@ -81,7 +80,7 @@ def _is_small(config: PreTrainedConfig) -> bool:
 
 
 def without_peft(model: CausalLM) -> PreTrainedModel:
-    """The Transformers model inside. It still runs any LoRA layers, which PEFT puts in its modules."""
+    """Return the Transformers model inside. It still runs any LoRA layers, which PEFT puts in its modules."""
     return cast(PreTrainedModel, model.get_base_model()) if isinstance(model, PeftModel) else model
 
 
@@ -105,13 +104,13 @@ def load_tokenizer(
 
 
 def load_config(name: str | Path, trust_remote_code: bool = False) -> PreTrainedConfig:
-    """For an adapter, its base's."""
+    """Load a model's config, or for an adapter the config of its base."""
     with as_sprout_error(f"cannot read the config of {name}"):
         return AutoConfig.from_pretrained(_weights_location(name), trust_remote_code=trust_remote_code)
 
 
 def load_row_tokenizer(name: str | Path, max_length: int | None = None) -> RowTokenizer:
-    """A model's tokenizer and limit, without its weights. A bare tokenizer has the original's context."""
+    """Load a model's tokenizer and length limit, without its weights."""
     tokenizer = load_tokenizer(name)
     if has_file(_weights_location(name), "config.json"):
         return RowTokenizer(tokenizer, row_limit(context_of(load_config(name)), max_length), every_turn=True)
@@ -127,6 +126,7 @@ def context_of(config: PreTrainedConfig) -> int:
 
 
 def row_limit(context: int, max_length: int | None) -> int:
+    """Return the most tokens that a row may have. The last token is only a target, so context + 1 of them fit."""
     if max_length is not None and not 2 <= max_length <= context + 1:
         raise SproutError(f"--max_length must be between 2 and {context + 1}, this model's context + 1")
     return max_length or context + 1
@@ -143,13 +143,13 @@ def load_model(
     trust_remote_code: bool = False,
     **options: object,
 ) -> tuple[CausalLM, PreTrainedTokenizerBase]:
-    """The model, in float32 unless `dtype` says otherwise, and its tokenizer.
+    """Load a model and its tokenizer. The model is in float32 unless `dtype` says otherwise.
 
     An adapter is merged into its base, unless `keep_adapter` asks for a trainable `PeftModel` or the base is quantized.
     """
     if quantization is not None and find_spec("bitsandbytes") is None:
         raise SproutError("8-bit and 4-bit loading need bitsandbytes: pip install bitsandbytes")
-    if quantization is not None:  # an explicit None would replace that of a model which was saved quantized
+    if quantization is not None:  # an explicit None would override the config of a model that was saved quantized
         options["quantization_config"] = quantization
     tokenizer, adapter = load_tokenizer(name, revision, trust_remote_code), adapter_config(name, revision)
     location, base_revision = (base_of(name, adapter), adapter.revision) if adapter else (locate(name), revision)
@@ -160,8 +160,8 @@ def load_model(
         device = str(device or best_device(config))
         quantized = quantization is not None or hasattr(config, "quantization_config")
         # Converting weights on MPS races in Transformers' loading threads, and crashes.
-        first = "cpu" if device.startswith("mps") and not quantized else device
-        options = {"dtype": torch.float32, "device_map": {"": first}, **options}
+        load_device = "cpu" if device.startswith("mps") and not quantized else device
+        options = {"dtype": torch.float32, "device_map": {"": load_device}, **options}
         loaded = AutoModelForCausalLM.from_pretrained(location, output_loading_info=True, **source, **options)
         model, report = cast(tuple[CausalLM, dict[str, set[str]]], loaded)
         if missing := sorted(report["missing_keys"]):
@@ -169,7 +169,7 @@ def load_model(
         if unused := sorted(report["unexpected_keys"]):
             raise ValueError(f"its config has no place for {len(unused)} of its weights, such as {unused[0]}")
         for module in model.modules():
-            # On such a CPU, a first validation would repack 4-bit weights for good into a form that cannot be trained.
+            # On a CPU with AVX-512 BF16, the first evaluation would permanently repack 4-bit weights as untrainable.
             if hasattr(module, "support_avx512bf16_for_cpu"):
                 vars(module)["support_avx512bf16_for_cpu"] = False
         complete_stop_tokens(model, tokenizer)
@@ -179,7 +179,7 @@ def load_model(
             model = with_adapter(without_peft(model), name, adapter, revision, trainable=keep_adapter)
             if not keep_adapter and not is_quantized(model):
                 model = merge(model)
-        if first != device:
+        if load_device != device:
             cast(torch.nn.Module, model).to(device)
     return model.eval(), tokenizer
 
@@ -187,28 +187,28 @@ def load_model(
 def load_on_device(
     name: str | Path, device_options: DeviceOptions, keep_adapter: bool = False
 ) -> tuple[CausalLM, PreTrainedTokenizerBase]:
-    """`load_model` with the machine's defaults. An adapter is merged in float32, where none of it is rounded away."""
+    """Call `load_model` with the machine's defaults. An adapter is merged in float32, so it is not rounded away."""
     dtype = device_options.dtype or ("bfloat16" if has_bfloat16(device_options.device or best_device()) else "float32")
     if dtype == "float32" or keep_adapter or not adapter_config(name):
         return load_model(name, device=device_options.device, dtype=dtype, keep_adapter=keep_adapter)
     model, tokenizer = load_model(name, device="cpu", dequantize=True)
-    narrow = (load_config(name).dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
+    target_dtype = (load_config(name).dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
     for parameter in model.parameters():  # not the buffers: rotary frequencies must keep their precision
-        parameter.data = parameter.data.to(narrow)
+        parameter.data = parameter.data.to(target_dtype)
     with if_out_of_memory("use a smaller model, or --device cpu"):
         cast(torch.nn.Module, model).to(device_options.device or best_device(model.config))
     return model, tokenizer
 
 
 def stop_tokens(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """Every token that ends generation, the tokenizer's own end token first."""
+    """Return every token that ends generation, starting with the tokenizer's EOS token."""
     listed = model.generation_config.eos_token_id
     ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
     return [token for token in dict.fromkeys(ids) if token is not None]
 
 
 def answer_ends(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> set[int]:
-    """A base model's <|endoftext|> stops the sampling, but it is not the end of an answer."""
+    """Return the stop tokens that complete an answer. <|endoftext|> counts only if it is the tokenizer's EOS token."""
     separator = tokenizer.get_added_vocab().get("<|endoftext|>")
     return {token for token in stop_tokens(model, tokenizer) if token != separator or token == tokenizer.eos_token_id}
 
@@ -220,7 +220,7 @@ def complete_stop_tokens(model: CausalLM, tokenizer: PreTrainedTokenizerBase) ->
 
 
 def turn_ends(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The tokens with which the chat template ends an answer or a tool call."""
+    """Return the tokens with which the chat template ends an answer or a tool call."""
     if tokenizer.chat_template and tokenizer.eos_token:
         with suppress(Unusable):
             return cast(list[int], tokenizer.convert_tokens_to_ids(ChatFormat(tokenizer).stop_tokens))
@@ -228,11 +228,11 @@ def turn_ends(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 
 
 def _unset_ineffective_settings(config: GenerationConfig) -> None:
-    """Transformers ignores a `temperature` without `do_sample`, and the like, but will not save an edited config so."""
+    """Unset what Transformers ignores but refuses to save, such as a `temperature` without `do_sample`."""
     try:
         config.validate(strict=True)
     except ValueError as error:
-        for name in re.findall(r"(?m)^- `(\w+)`", str(error)):  # it lists them, and has no other way to ask
+        for name in re.findall(r"(?m)^- `(\w+)`", str(error)):  # only the error message lists them
             setattr(config, name, None)
 
 
@@ -243,14 +243,14 @@ def is_quantized(model: CausalLM) -> bool:
 def row_tokenizer_of(
     model: CausalLM, tokenizer: PreTrainedTokenizerBase, max_length: int | None = None
 ) -> RowTokenizer:
-    """By default for prompts, which may fill the context."""
+    """Return a `RowTokenizer` for `model`. The default limit suits prompts, which may fill the context."""
     return RowTokenizer(tokenizer, max_length or context_of(model.config), embeddings=count_embeddings(model))
 
 
 def weights_hash(model: torch.nn.Module, only_trainable: bool = False) -> str:
-    """Of a sharded model, every rank must ask."""
+    """Return the SHA-256 of the model's weights. For a sharded model, every rank must call this."""
     digest = hashlib.sha256()
-    for parameter in (own.data for own in model.parameters() if own.requires_grad or not only_trainable):
-        whole = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
+    for weight in (param.data for param in model.parameters() if param.requires_grad or not only_trainable):
+        whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
         digest.update(whole.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

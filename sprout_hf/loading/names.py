@@ -1,4 +1,4 @@
-"""Where a model's name points: a folder, the Hub, or the embedded model."""
+"""Resolve a model's name to a folder, a Hub id or the embedded model."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from sprout_hf.errors import SproutError, as_sprout_error
 
 
 def locate(name: str | Path) -> str:
-    """An absolute folder, or a Hub id."""
+    """Return the absolute folder or the Hub id that `name` stands for."""
     path = Path(name).expanduser()
     if str(name) in NANO_NAMES:
         return nano_path(NANO_NAMES[str(name)])
@@ -31,7 +31,7 @@ def has_file(location: str, file: str, revision: str | None = None) -> bool:
 
 
 def require_reachable(location: str, revision: str | None = None) -> None:
-    """To `has_file`, a Hub that cannot be reached has no files."""
+    """Raise if `location` needs the Hub and it cannot be reached, which `has_file` reports as a missing file."""
     if not Path(location).is_dir():
         try:
             hf_hub_download(location, "config.json", revision=revision)

@@ -1,4 +1,8 @@
-"""What `import sprout_hf` tells Transformers: the model's classes, and where the base `sprout-nano` lies."""
+"""Register the model's classes with Transformers, and let it find the base `sprout-nano` of an adapter.
+
+An adapter names that base and not its folder, which differs from machine to machine. Transformers would look for the
+name on the Hub, and has no hook for it, so its lookup of an adapter's config is wrapped.
+"""
 
 import functools
 import json
@@ -16,20 +20,21 @@ from sprout_hf.storage import read_json, sha256_of
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_RECORD = "adapter_base.json"
 
-_CALLERS = ("models.auto.auto_factory", "integrations.peft", "pipelines")
+_CALLERS = ("models.auto.auto_factory", "integrations.peft", "pipelines")  # these import the wrapped function by name
 _find = utils.find_adapter_config_file
 
 
-def version_under(folder: str | Path, base: str | None) -> int | None:
-    """Of the adapter in `folder`, which names `base`. Its record of the base's hash outweighs the name."""
+def base_nano_version(folder: str | Path, base: str | None) -> int | None:
+    """Return which `sprout-nano` the adapter in `folder` was trained on, if any. A recorded hash outranks `base`."""
     if (named := stored_nano_version(base)) and (record := Path(folder, BASE_RECORD)).is_file():
         return _versions_by_hash().get(read_json(record)["sha256"], named)
     return named
 
 
 def version_in(config_file: str | Path) -> int | None:
+    """Return `base_nano_version` for the adapter with this config file."""
     base = json.loads(Path(config_file).read_bytes()).get("base_model_name_or_path")
-    return version_under(Path(config_file).parent, base)
+    return base_nano_version(Path(config_file).parent, base)
 
 
 @functools.cache
@@ -37,23 +42,17 @@ def _versions_by_hash() -> dict[str, int]:
     return {sha256_of(Path(nano_path(version), "model.safetensors")): version for version in NANO_FOLDERS}
 
 
-# What `import sprout_hf` tells Transformers: the model's classes, and where the base `sprout-nano` lies.
-#
-# An adapter names that base and not its folder, which differs from machine to machine. Transformers would look for the
-# name on the Hub, and has no hook for it, so its lookup of an adapter's config is wrapped.
-
-
 @functools.wraps(_find)
 def _find_with_embedded_base(*args: Any, **kwargs: Any) -> str | None:
-    found = _find(*args, **kwargs)
-    if found and (version := version_in(found)):
+    config_file = _find(*args, **kwargs)
+    if config_file and (version := version_in(config_file)):
         return str(Path(_stand_in(version).name, utils.ADAPTER_CONFIG_NAME))
-    return found
+    return config_file
 
 
 @functools.cache
 def _stand_in(version: int) -> tempfile.TemporaryDirectory:
-    """The callers read only the base from this file. The adapter itself is loaded from its own folder."""
+    """Return a folder whose adapter config names only the base's path, which is all that the callers read from it."""
     folder = tempfile.TemporaryDirectory(prefix="sprout-")
     config = {"base_model_name_or_path": nano_path(version)}
     Path(folder.name, utils.ADAPTER_CONFIG_NAME).write_text(json.dumps(config))
