@@ -1,4 +1,4 @@
-"""The dataset formats that files have, and how a record of each becomes one of TRL's conversational rows."""
+"""The supported dataset formats, and how a record in each becomes one of TRL's conversational or text rows."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from sprout_hf.data.records import (
 )
 
 REASONING = ("reasoning_content", "thinking", "reasoning")
-MEDIA = ("it has images, audio or video, which a text model cannot take", "images")
+_HAS_MEDIA = ("it has images, audio or video, which a text model cannot take", "images")  # a cause and a reason
 
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
@@ -32,7 +32,7 @@ ROLES = {
 }
 _ROLE_KEYS = ("role", "from", "speaker", "author", "sender")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "message", "utterance")
-_MARKS = ("weight", "loss", "train", "training", "loss_weight")
+_WEIGHT_KEYS = ("weight", "loss", "train", "training", "loss_weight")
 # A table's cell may hold messages as text. Any other JSON in a prompt or an answer stays text.
 _MESSAGES_CELL = re.compile(
     rf"""\s*\[\s*\{{(?=.*?["'](content|value|text|parts)["']\s*:).*?["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""",
@@ -40,10 +40,10 @@ _MESSAGES_CELL = re.compile(
 )
 
 _SPEAKER = "(System|Human|User|Assistant|SYSTEM|HUMAN|USER|ASSISTANT): ?"
-# The widest separator that the text uses is its separator, so that an answer may quote a narrower one.
+# The separators are tried from the most to the least distinctive, so that an answer may quote a plainer one.
 _TURN_STARTS = [re.compile(rf"{start}{_SPEAKER}") for start in (r"\n{0,2}### ", r"(?:^|\n\n)", r"(?:^|\n)")]
 
-Kind = Literal["preference", "supervised", "text", "prompt"]  # what a shape gives; a "prompt" has no answer
+Kind = Literal["preference", "supervised", "text", "prompt"]  # the rows that a format gives; a "prompt" has no answer
 Purpose = Literal["any", "supervised", "preference", "unpaired", "text", "prompts"]  # what the rows are read for
 
 CONVERSATIONS = ("messages", "conversations", "conversation", "contents", "chat", "dialog", "dialogue")
@@ -65,14 +65,15 @@ def is_trained(turn: Message) -> bool:
 
 
 def as_messages(value: object, name: str, unused: set[str], role: str | None = None) -> list[Message]:
-    """A list of messages, or one. Where `role` is given, anything else is what that role says."""
+    """Read one message or a list of them. If `role` is given, any other value becomes a message from that role."""
     if isinstance(value, str) and (_MESSAGES_CELL.match(value) if role else value.lstrip().startswith("[")):
         value = parse_cell(value, name)
     if isinstance(value, dict) and isinstance(value.get("messages"), list):
         value = value["messages"]
     items: Sequence = value if isinstance(value, list | tuple) else [value]
     if items and all(isinstance(item, dict) for item in items):
-        turns = [Fields({normal_key(key): own for key, own in item.items()}, unused, "message field") for item in items]
+        normalised = ({normal_key(key): cell for key, cell in item.items()} for item in items)
+        turns = [Fields(item, unused, "message field") for item in normalised]
         if all(_is_message(turn, any_role=role is None) for turn in turns):
             return [_read_message(turn) for turn in turns]
     if role is None:
@@ -81,20 +82,20 @@ def as_messages(value: object, name: str, unused: set[str], role: str | None = N
 
 
 def as_content(value: object) -> str:
-    """Text, text parts joined, or any other structure as its JSON."""
-    parts = _micro_batches(value)
+    """Return a message's content as text. Text parts are joined, and any other structure becomes JSON."""
+    parts = _join_parts(value)
     return as_text(value) if parts is None else parts["text"]
 
 
 def check_exchange(prompt: list[Message], *answers: list[Message]) -> list[Message]:
-    """Refuse what no template renders faithfully, and return the prompt without an empty system message."""
+    """Refuse turns that no chat template renders faithfully, and return the prompt without empty system messages."""
     prompt = [turn for turn in prompt if turn["role"] != "system" or turn["content"].strip()]
     for answer in answers:
         if not answer or answer[-1]["role"] != "assistant":
             raise Unusable("it does not end with an answer from the assistant")
-        if not all(map(_says_something, answer)):
+        if not all(map(_has_content, answer)):
             raise Unusable("the answer is empty")
-    if not prompt or not all(map(_says_something, prompt)):
+    if not prompt or not all(map(_has_content, prompt)):
         raise Unusable("the prompt, or a turn in it, is empty")
     if any(turn["role"] == "system" for turns in (prompt[1:], *answers) for turn in turns):
         raise Unusable("a system message stands after the first turn")
@@ -103,14 +104,17 @@ def check_exchange(prompt: list[Message], *answers: list[Message]) -> list[Messa
     return prompt
 
 
-def _says_something(turn: Message) -> bool:
+def _has_content(turn: Message) -> bool:
     return bool(turn["content"].strip()) or "tool_calls" in turn or turn["role"] == "tool"
 
 
 def _is_message(turn: Fields, any_role: bool) -> bool:
-    """Where a structure could be the answer itself, such as a person with a `role`, it takes more."""
+    """Return whether an object is a chat message.
+
+    Without `any_role` it could also be data, such as a person with a `role`, so it needs a known role and content.
+    """
     if turn.first(*_ROLE_KEYS) is None and turn.left.get("type") in ("system", "human", "ai", "tool"):
-        turn.left["role"] = turn.left.pop("type")  # LangChain's
+        turn.left["role"] = turn.left.pop("type")  # LangChain calls the role `type`
     if (key := turn.first(*_ROLE_KEYS)) is None:
         return False
     has_content = turn.first(*_CONTENT_KEYS, "tool_calls", "function_call") is not None
@@ -124,7 +128,7 @@ def _read_message(fields: Fields) -> Message:
     content, calls = fields.take(*_CONTENT_KEYS), None
     if role == "call":
         role, content, calls = "assistant", "", content
-    parts = None if role == "tool" else _micro_batches(content)
+    parts = None if role == "tool" else _join_parts(content)
     turn = message(role, as_text(content) if parts is None else parts["text"])
     if parts and parts["reasoning"]:
         turn[REASONING[0]] = parts["reasoning"]
@@ -136,7 +140,7 @@ def _read_message(fields: Fields) -> Message:
             turn["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
         if (key := fields.first(*REASONING)) and (reasoning := as_text(fields.take(key))).strip():
             turn[key] = reasoning
-    if (key := fields.first(*_MARKS)) and (mark := as_flag(fields.left[key])) is not None:
+    if (key := fields.first(*_WEIGHT_KEYS)) and (mark := as_flag(fields.left[key])) is not None:
         if role == "assistant":
             turn["weight"] = int(mark)
         if role == "assistant" or not mark:
@@ -147,7 +151,7 @@ def _read_message(fields: Fields) -> Message:
 
 
 def _tool_call(call: object) -> dict[str, object]:
-    """As Transformers' templates take it: under `function`, with the arguments as an object."""
+    """Return a tool call as Transformers' templates take it: under `function`, with the arguments as an object."""
     if not isinstance(call, dict) or not isinstance(function := call.get("function", call), dict):
         raise Unusable("a tool call is not an object", "tool_calls")
     if not function.get("name"):
@@ -157,70 +161,82 @@ def _tool_call(call: object) -> dict[str, object]:
     return ({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": function}
 
 
-def _micro_batches(value: object) -> dict[str, str] | None:
-    """The text and the reasoning in OpenAI's or Gemini's parts, or None if `value` is something else."""
-    value = value["parts"] if isinstance(value, dict) and "parts" in value.keys() <= {"parts", "role"} else value
+def _join_parts(value: object) -> dict[str, str] | None:
+    """Join OpenAI's or Gemini's content parts into `text` and `reasoning`. Return None for any other value."""
+    if isinstance(value, dict) and "parts" in value and value.keys() <= {"parts", "role"}:
+        value = value["parts"]
     if not isinstance(value, list) or not value or not all(isinstance(part, dict) for part in value):
         return None
-    found = {"text": "", "reasoning": ""}
+    joined = {"text": "", "reasoning": ""}
     for part in value:
-        keys = {key for key, own in part.items() if own is not None}
+        keys = {key for key, item in part.items() if item is not None}
         kind = str(part["type"] if "type" in keys else next(iter(keys)) if len(keys) == 1 else "")
         if re.fullmatch(r"(input_)?(image|audio|video|file)(_url)?|(inline|file)_?data", kind, re.I):
-            raise Unusable(*MEDIA)
+            raise Unusable(*_HAS_MEDIA)
         if re.fullmatch(r"tool_(use|call|result)|function_?(call|response)", kind, re.I):
             raise Unusable("it has a tool call among a message's parts; put it under tool_calls", "tool_calls")
         text = next((part[key] for key in ("text", "value", "thinking") if key in keys), None)
         if not isinstance(text, str) or not re.fullmatch(r"(input_|output_)?text|thinking|reasoning", kind):
             return None
-        found["text" if kind.endswith("text") else "reasoning"] += text
-    return found
+        joined["text" if kind.endswith("text") else "reasoning"] += text
+    return joined
 
 
 def transcript_messages(text: object) -> list[Message] | None:
-    """None if it is no transcript. One that waits for an answer ends with an empty turn."""
+    """Split a `User: ... Assistant: ...` transcript into messages, or return None if the text is not one.
+
+    A transcript that waits for an answer ends with an empty message.
+    """
     if not isinstance(text, str) or not re.match(rf"\s*(### )?{_SPEAKER}", text):
         return None
     for pattern in _TURN_STARTS:
         before, *parts = pattern.split(text.strip())
-        turns = [message(ROLES[who.lower()], said) for who, said in zip(parts[0::2], parts[1::2], strict=True)]
+        pairs = zip(parts[0::2], parts[1::2], strict=True)
+        turns = [message(ROLES[speaker.lower()], content) for speaker, content in pairs]
         if not before and {"user", "assistant"} <= {turn["role"] for turn in turns}:
             return turns
     return None
 
 
-def waiting_prompt(text: object) -> list[Message] | None:
-    """The turns before a final `Assistant:`. A prompt that only quotes a conversation has no such end."""
+def _unanswered_transcript(text: object) -> list[Message] | None:
+    """Return the turns before a final `Assistant:`, or None. A prompt that only quotes a chat has no such ending."""
     turns = transcript_messages(text)
     return turns[:-1] if turns and turns[-1] == message("assistant", "") else None
 
 
 @dataclass(frozen=True)
 class DatasetFormat:
+    """A layout of records, such as Alpaca or ShareGPT: the keys that identify it, and how to read a row from it."""
+
     name: str
     kind: Kind
-    rank: int  # where several fit, the lowest wins; a tie is for the user to settle
+    rank: int  # where several formats fit, the lowest rank wins; the user must settle a tie
     keys: tuple[str, ...]
     read: Callable[[Fields], Row]
     holds: Callable[[Row], object] = bool  # what else must be true of a row that has the keys
 
     def convert(self, fields: Fields) -> Row:
-        if not all(is_blank(fields.left.get(key, "")) for key in MEDIA_COLUMNS):
-            raise Unusable(*MEDIA)
+        _refuse_media(fields)
         if missing := [key for key in self.keys if key not in fields.left]:
             raise Unusable(f"it has no {missing[0]!r}")
         row = self.read(fields)
-        return row | _for_the_template(fields) if "prompt" in row and fields.left else row
+        return row | _read_template_columns(fields) if "prompt" in row and fields.left else row
 
 
-def _for_the_template(fields: Fields) -> Row:
+def _refuse_media(fields: Fields) -> None:
+    if not all(is_blank(fields.left.get(key, "")) for key in MEDIA_COLUMNS):
+        raise Unusable(*_HAS_MEDIA)
+
+
+def _read_template_columns(fields: Fields) -> Row:
+    """Read the columns that are passed to the chat template, such as `tools`."""
     row = {name: as_structure(fields.take(name), name) for name in TEMPLATE_COLUMNS}
     if not row["tools"] and isinstance(functions := as_structure(fields.take("functions"), "functions"), list):
         row["tools"] = [{"type": "function", "function": function} for function in functions]
     if isinstance(row["documents"], list):
-        row["documents"] = [{"text": own} if isinstance(own, str) else own for own in row["documents"]]
+        row["documents"] = [{"text": item} if isinstance(item, str) else item for item in row["documents"]]
     for name in ("tools", "documents"):
-        if row[name] and not (isinstance(row[name], list) and all(isinstance(own, dict) for own in row[name])):
+        if row[name] and not (isinstance(row[name], list) and all(isinstance(item, dict) for item in row[name])):
             raise Unusable(f"{name} is not a list of objects")
     if row["chat_template_kwargs"] and not isinstance(row["chat_template_kwargs"], dict):
         raise Unusable("chat_template_kwargs is not an object")
@@ -228,24 +244,24 @@ def _for_the_template(fields: Fields) -> Row:
 
 
 def read_prompt(fields: Fields, key: str | None = None) -> list[Message]:
-    """The prompt under `key`, or under the first name that a prompt may have, with all that belongs to it."""
+    """Read the prompt under `key`, or under the first known name, with its context, history and system message."""
     if (key := key or fields.first(*_ANY_PROMPT)) is None:
         return []
     value = fields.take(key)
-    if isinstance(value, dict) and "messages" in value:  # OpenAI's pairs keep their tools in there
-        fields.left |= {name: own for name, own in value.items() if name != "messages" and own is not None}
+    if isinstance(value, dict) and "messages" in value:  # OpenAI's preference pairs keep tools beside the messages
+        fields.left |= {name: item for name, item in value.items() if name != "messages" and item is not None}
     if key in CONVERSATIONS:
         turns = transcript_messages(value) or as_messages(value, key, fields.unused)
     else:
-        turns = waiting_prompt(value) or as_messages(value, key, fields.unused, "user")
+        turns = _unanswered_transcript(value) or as_messages(value, key, fields.unused, "user")
     if len(turns) == 1 and turns[0]["role"] == "user" and key not in CONVERSATIONS:
         parts = [turns[0]["content"], *(as_content(fields.take(name)) for name in CONTEXTS)]
         turns[0]["content"] = "\n\n".join(part for part in parts if part.strip())
-    return _after_history(fields, turns)
+    return _prepend_history(fields, turns)
 
 
-def _after_history(fields: Fields, turns: list[Message]) -> list[Message]:
-    """Put Alpaca's `history` and a system column in front."""
+def _prepend_history(fields: Fields, turns: list[Message]) -> list[Message]:
+    """Put Alpaca's `history` and the system column in front of `turns`."""
     if "history" in fields.left and (history := as_structure(fields.take("history"), "history")):
         if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             history = [message(("user", "assistant")[i], as_text(pair[i])) for pair in history for i in (0, 1)]
@@ -268,16 +284,15 @@ def _read_answer(fields: Fields, key: str, follows_transcript: bool) -> list[Mes
 
 
 def _supervised(turns: list[Message]) -> Row:
-    """The completion is the last answer that may be trained, with the tool calls that lead to it."""
+    """Split turns into a prompt and a completion: the last trainable answer, with the tool calls that lead to it."""
     end = len(turns)
     if turns[-1].get("weight") == 0:
         end = max((index + 1 for index, turn in enumerate(turns) if is_trained(turn)), default=0)
         if not end:
             raise Unusable("every answer is marked as not to be trained", "untrained")
     start = end - 1
-    while (
-        start > 1 and "tool" in (turns[start - 1]["role"], turns[start]["role"]) and turns[start - 1]["role"] != "user"
-    ):
+    roles = [turn["role"] for turn in turns]
+    while start > 1 and "tool" in (roles[start - 1], roles[start]) and roles[start - 1] != "user":
         start -= 1
     completion = turns[start:end]
     if completion[-1].get("weight") == 1:
@@ -286,11 +301,12 @@ def _supervised(turns: list[Message]) -> Row:
 
 
 def _answered(prompt_key: str, answer_key: str, fields: Fields) -> Row:
-    transcript = waiting_prompt(fields.left[prompt_key]) is not None
+    transcript = _unanswered_transcript(fields.left[prompt_key]) is not None
     prompt, answer = read_prompt(fields, prompt_key), _read_answer(fields, answer_key, transcript)
-    if len(answer) > len(prompt) and answer[: len(prompt)] == prompt:  # the whole conversation again
+    if len(answer) > len(prompt) and answer[: len(prompt)] == prompt:  # the answer repeats the whole conversation
         prompt = []
-    if len(answer[-1]) == 2 and (key := fields.first(*REASONING)) and (reasoning := as_text(fields.take(key))).strip():
+    is_plain = len(answer[-1]) == 2  # it has only a role and content
+    if is_plain and (key := fields.first(*REASONING)) and (reasoning := as_text(fields.take(key))).strip():
         answer[-1][key] = reasoning
     return _supervised(prompt + answer)
 
@@ -298,49 +314,49 @@ def _answered(prompt_key: str, answer_key: str, fields: Fields) -> Row:
 def _conversation(key: str, fields: Fields) -> Row:
     turns = read_prompt(fields, key)
     if turns[-1]["role"] != "assistant" and (answer := fields.first(*ANSWERS)):
-        turns += _read_answer(fields, answer, False)
+        turns += _read_answer(fields, answer, follows_transcript=False)
     return _supervised(turns)
 
 
 def _transcript(fields: Fields) -> Row:
     if (turns := transcript_messages(fields.take("text"))) is None:
         raise Unusable("the text is no transcript")
-    return _supervised(_after_history(fields, turns))
+    return _supervised(_prepend_history(fields, turns))
 
 
-def _sides(fields: Fields, *keys: str) -> tuple[list[Message], list[list[Message]]]:
-    """The prompt, and the answer under each key."""
+def _read_sides(fields: Fields, *keys: str) -> tuple[list[Message], list[list[Message]]]:
+    """Return the prompt of a preference record, and the answer under each of `keys`."""
     prompt_key = fields.first(*_ANY_PROMPT)
     given = fields.left.get(prompt_key or "", "")
     sides = []
     for key in keys:
         whole = (is_blank(given) or transcript_messages(given)) and transcript_messages(fields.left[key])
-        sides.append(whole or _read_answer(fields, key, bool(waiting_prompt(given))))
+        sides.append(whole or _read_answer(fields, key, bool(_unanswered_transcript(given))))
         fields.take(key)
     if any(side[:-1] != sides[0][:-1] for side in sides):
         raise Unusable("chosen and rejected differ before their last turn")
     shared = sides[0][:-1]
-    if shared and shared[0]["role"] != "assistant":  # whole conversations, which carry their own prompt
+    if shared and shared[0]["role"] != "assistant":  # each side is a whole conversation, with the prompt
         if isinstance(given, str) and any(given.strip() == turn["content"].strip() for turn in shared):
             fields.take(prompt_key or "")
-        prompt = _after_history(fields, shared)
+        prompt = _prepend_history(fields, shared)
     else:
         prompt = read_prompt(fields) + shared
     if any(side[-1].get("weight") == 0 for side in sides):
         raise Unusable("an answer is marked as not to be trained", "untrained")
-    answers = [[{key: own for key, own in side[-1].items() if key != "weight"}] for side in sides]
+    answers = [[{key: value for key, value in side[-1].items() if key != "weight"}] for side in sides]
     return check_exchange(prompt, *answers), answers
 
 
 def _pair(fields: Fields) -> Row:
-    prompt, (chosen, rejected) = _sides(fields, "chosen", "rejected")
+    prompt, (chosen, rejected) = _read_sides(fields, "chosen", "rejected")
     if chosen == rejected:
         raise Unusable("chosen and rejected are the same")
     return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
 
 
 def _chosen(fields: Fields) -> Row:
-    prompt, (chosen,) = _sides(fields, "chosen")
+    prompt, (chosen,) = _read_sides(fields, "chosen")
     return {"prompt": prompt, "completion": chosen}
 
 
@@ -355,26 +371,25 @@ def _prompt_alone(key: str, fields: Fields) -> Row:
 
 
 def read_request(fields: Fields) -> Row:
-    """The prompt of a record of any shape, whether or not it has an answer."""
-    if not all(is_blank(fields.left.get(key, "")) for key in MEDIA_COLUMNS):
-        raise Unusable(*MEDIA)
+    """Read only the prompt of a record in any format, whether or not it has an answer."""
+    _refuse_media(fields)
     if "chosen" in fields.left:
-        turns = _sides(fields, "chosen")[0]
+        turns = _read_sides(fields, "chosen")[0]
     elif not (turns := read_prompt(fields) or read_prompt(fields, fields.first("text"))):
         raise Unusable("it has no prompt")
     if turns[-1]["role"] == "assistant":
         turns = _supervised(turns)["prompt"]
-    return {"prompt": check_exchange(turns), **_for_the_template(fields)}
+    return {"prompt": check_exchange(turns), **_read_template_columns(fields)}
 
 
 def has_text_prompt(record: Row, prompt: list[Message]) -> bool:
-    """Whether `prompt` was written as one string, and not as messages."""
+    """Return whether the record has `prompt` as one string, rather than as messages."""
     written = record.get(Fields(record, set()).first(*_ANY_PROMPT) or "")
     return isinstance(written, str) and written.strip() in prompt[-1]["content"]
 
 
 def _is_conversation(key: str, row: Row) -> bool:
-    """A `dialogue` column may also be text to summarise."""
+    """Return whether the cell holds a conversation. A `dialogue` column may instead be text to summarise."""
     value = row[key]
     return not isinstance(value, str) or value.lstrip().startswith("[") or transcript_messages(value) is not None
 
@@ -383,27 +398,26 @@ _NAMES = {"conversations": "ShareGPT", "contents": "Gemini", "instruction/output
 _PAIR_RANKS = {"instruction/output": 1, "prompt/completion": 1, "prompt/output": 2}
 
 
-def _exchanges() -> list[DatasetFormat]:
-    readings = []
+def _supervised_formats() -> list[DatasetFormat]:
+    formats = []
     for prompt in PROMPTS:
         for answer in ANSWERS:
             name = f"{prompt}/{answer}"
             rank = _PAIR_RANKS.get(name, 5 if prompt in CONTEXTS else 4)  # beside a question, `input` is its context
             read = partial(_answered, prompt, answer)
-            readings.append(DatasetFormat(_NAMES.get(name, name), "supervised", rank, (prompt, answer), read))
+            formats.append(DatasetFormat(_NAMES.get(name, name), "supervised", rank, (prompt, answer), read))
     for key in CONVERSATIONS:
         read, holds = partial(_conversation, key), partial(_is_conversation, key)
-        readings.append(
-            DatasetFormat(_NAMES.get(key, key), "supervised", 1 if key in CONVERSATIONS[:2] else 3, (key,), read, holds)
-        )
-    return readings
+        rank = 1 if key in CONVERSATIONS[:2] else 3
+        formats.append(DatasetFormat(_NAMES.get(key, key), "supervised", rank, (key,), read, holds))
+    return formats
 
 
 REQUEST_KEYS = (*_ANY_PROMPT, "chosen", "text")
 TEXT = DatasetFormat("text", "text", 8, ("text",), _text)
 DATASET_FORMATS = (
     DatasetFormat("preference pairs", "preference", 0, ("chosen", "rejected"), _pair),
-    *_exchanges(),
+    *_supervised_formats(),
     DatasetFormat("the chosen side of preference pairs", "supervised", 6, ("chosen",), _chosen),
     DatasetFormat("transcripts", "supervised", 7, ("text",), _transcript, lambda row: transcript_messages(row["text"])),
     TEXT,

@@ -1,4 +1,4 @@
-"""What a file holds, told from a sample of its rows: its dataset format, and the kind of its answers."""
+"""Detect a file's dataset format from a sample of its records, and whether its answers are labels, JSON or text."""
 
 import json
 import re
@@ -45,16 +45,7 @@ _ALIASES = {
     "random_sentence": "sentence",
 }
 _MAIN_NAMES = ("prompt", "completion", "context", "system", "messages", "chosen", "rejected", "label", "text")
-_NAMES = (
-    *_MAIN_NAMES,
-    "history",
-    "reasoning",
-    *CONVERSATIONS,
-    *PROMPTS,
-    *ANSWERS,
-    *SYSTEMS,
-    *TEMPLATE_COLUMNS,
-)
+_NAMES = (*_MAIN_NAMES, "history", "reasoning", *CONVERSATIONS, *PROMPTS, *ANSWERS, *SYSTEMS, *TEMPLATE_COLUMNS)
 _ALWAYS_READ = (*TEMPLATE_COLUMNS, "functions", *MEDIA_COLUMNS)
 _ANSWERS_TO_A_TEXT = (*ANSWERS, "summary", "highlights", "translation")
 _PASSAGES = ("text", "story", "article", "document", "paragraph")
@@ -64,37 +55,34 @@ _METADATA = re.compile(
     r"|title|author|licen[cs]e|length|count|split)$"
 )
 
-_MOST_LABELS = 1000
-_FEW_LABELS = 10
-_LONGEST_LABEL = 60
-_MOST_KEYS = 30
-
 
 class Columns:
-    """The user's `--columns ours=theirs,...`. With any given, no other column supplies text."""
+    """The user's `--columns NAME=COLUMN,...`. If any are given, no other column is read as a prompt or an answer."""
 
     def __init__(self, option: str | None) -> None:
         self.mapping: dict[str, str] = {}
         for pair in option.split(",") if option else []:
-            ours, _, theirs = map(normal_key, pair.partition("="))
-            if not theirs or ours not in (*_NAMES, *STORY_COLUMNS):
+            name, _, column = map(normal_key, pair.partition("="))
+            if not column or name not in (*_NAMES, *STORY_COLUMNS):
                 names = ", ".join((*_MAIN_NAMES, *TEMPLATE_COLUMNS, *STORY_COLUMNS[:-1]))
                 raise SproutError(f"--columns takes NAME=COLUMN with a name among {names}; got {pair!r}")
-            if self.mapping.setdefault(ours, theirs) != theirs:
-                raise SproutError(f"--columns gives {ours} twice")
+            if self.mapping.setdefault(name, column) != column:
+                raise SproutError(f"--columns gives {name} twice")
         self.known = set(self.mapping.values()) or {*_NAMES, *STORY_COLUMNS, *_ALIASES}
 
     def rename(self, row: Row) -> tuple[Row, Row]:
-        """The columns that may be read, under our names, and the others."""
+        """Split a row into the columns that may be read, under their standard names, and the others."""
         if not self.mapping:
             renamed = {_ALIASES.get(key, key): value for key, value in row.items()}
             return renamed if len(renamed) == len(row) else row, {}
         others = {key: value for key, value in row.items() if key not in self.known}
-        ours = {name: row[theirs] for name, theirs in self.mapping.items() if theirs in row}
-        # A label of 0 or 1 could be a class, but one that is false is never something to train on.
+        readable = {name: row[column] for name, column in self.mapping.items() if column in row}
+        # A true/false label is always read, since a false answer must not be trained on. 0 or 1 could be a class.
         labelled = ["label"] if as_flag(others.get("label"), bits=False) is not None else []
-        ours |= {key: others.pop(key) for key in (*_ALWAYS_READ, *labelled) if key in others and key not in ours}
-        return ours, others
+        for key in (*_ALWAYS_READ, *labelled):
+            if key in others and key not in readable:
+                readable[key] = others.pop(key)
+        return readable, others
 
 
 @dataclass(frozen=True)
@@ -111,8 +99,9 @@ class Reading:
         return f"unpaired preferences ({self.dataset_format.name})" if self.labelled else self.dataset_format.name
 
     def convert(self, record: Row, unused: set[str]) -> Row:
-        ours, others = self.columns.rename(record)
-        fields = Fields(ours, unused)
+        """Convert a record to a row, and add the fields that were not read to `unused`."""
+        readable, others = self.columns.rename(record)
+        fields = Fields(readable, unused)
         row = self.dataset_format.convert(fields)
         if self.dataset_format.kind == "supervised" and (self.labelled or "label" in fields.left):
             if (label := as_flag(fields.left.get("label"), bits=self.labelled)) is not None:
@@ -120,7 +109,7 @@ class Reading:
                 fields.take("label")
             elif self.labelled:
                 raise Unusable("its label is neither true nor false")
-        for key in fields.left.keys() & self.columns.mapping.keys():  # reported under the file's own name
+        for key in fields.left.keys() & self.columns.mapping.keys():  # report it as unused under the file's name
             others[self.columns.mapping[key]] = fields.take(key)
         fields.close()
         if others:
@@ -128,60 +117,55 @@ class Reading:
         return row
 
 
-def recognise(
-    name: str,
-    records: list[Row],
-    columns: Columns,
-    purpose: Purpose,
-    for_reward: bool = False,
-) -> Reading:
-    """How to read the file `name`, from a sample of its `records`."""
-    found = list(dict.fromkeys(key for record in records for key in record))
-    keys = ", ".join(found[:20]) + (", ..." if len(found) > 20 else "") or "none"
-    if absent := [column for column in columns.mapping.values() if column not in found]:
+def recognise(name: str, records: list[Row], columns: Columns, purpose: Purpose, for_reward: bool = False) -> Reading:
+    """Decide how to read the file `name` from a sample of its `records`, or raise an error that says what to do."""
+    present = list(dict.fromkeys(key for record in records for key in record))
+    keys = ", ".join(present[:20]) + (", ..." if len(present) > 20 else "") or "none"
+    if absent := [column for column in columns.mapping.values() if column not in present]:
         raise SproutError(f"{name} has no column {absent[0]!r}; its keys are: {keys}")
-    rows = [{key: own for key, own in columns.rename(record)[0].items() if not is_missing(own)} for record in records]
+    renamed = (columns.rename(record)[0] for record in records)
+    rows = [{key: cell for key, cell in row.items() if not is_missing(cell)} for row in renamed]
     if not columns.mapping:
-        _refuse_loose_messages(name, rows)
+        _refuse_ungrouped_messages(name, rows)
 
-    fitting = _fitting(rows, [*DATASET_FORMATS, *STORY_FORMATS], purpose)
-    if not fitting and len(found) == 1 and found[0] in PROMPTS:
+    fitting = _fitting_formats(rows, purpose)
+    if not fitting and len(present) == 1 and present[0] in PROMPTS:
         raise SproutError(f"{name} has prompts and no answers: its only key is {keys}")
     if not fitting:
-        flag = "prompt=A,chosen=B,rejected=C" if purpose == "preference" else _guess_columns(records)
-        flag = {"unpaired": "prompt=A,completion=B,label=C", "prompts": flag.removesuffix(",completion=B")}.get(
-            purpose, flag
-        )
+        placeholders = {"preference": "prompt=A,chosen=B,rejected=C", "unpaired": "prompt=A,completion=B,label=C"}
+        flag = placeholders.get(purpose) or _guess_columns(records)
+        if purpose == "prompts":
+            flag = flag.removesuffix(",completion=B")
         raise SproutError(f"{name}: no usable shape has the keys {keys}; name the columns with --columns {flag}")
     best, *rivals = [dataset_format for dataset_format in fitting if dataset_format.rank == fitting[0].rank]
-    if best.kind != "preference" and (
-        chosen := [dataset_format for dataset_format in fitting if "chosen" in dataset_format.keys]
-    ):
-        # In a preference file, messages may be the prompt alone.
-        best, rivals = next((own for own in fitting if "output" in own.keys and own.rank < 3), chosen[0]), []
+    with_chosen = [dataset_format for dataset_format in fitting if "chosen" in dataset_format.keys]
+    if best.kind != "preference" and with_chosen:
+        # In a preference file, `messages` may hold only the prompt, so train on `output` or else on `chosen`.
+        best = next((other for other in fitting if "output" in other.keys and other.rank < 3), with_chosen[0])
+        rivals = []
     if purpose != "text" and not columns.mapping:
         _refuse_lost_answer(name, rows, best)
-    if for_reward:  # it gets every candidate for the answer
+    if for_reward:  # a reward function gets every column, so only the prompt must be unambiguous
         rivals = [dataset_format for dataset_format in rivals if dataset_format.keys[0] != best.keys[0]]
     if rivals:
-        flags = [_flag(_naming(dataset_format, found)) for dataset_format in (best, rivals[0])]
+        flags = [_columns_value(_column_mapping(dataset_format, present)) for dataset_format in (best, rivals[0])]
         raise SproutError(
             f"{name}: the keys {keys} fit both {best.name} and {rivals[0].name}; "
             f"choose with --columns {flags[0]} or --columns {flags[1]}"
         )
 
     labels = [row["label"] for row in rows if not is_blank(row.get("label", ""))]
-    flags_alone = bool(labels) and all(as_flag(label) is not None for label in labels)
-    if purpose == "unpaired" and best.kind != "preference" and not flags_alone:
+    all_boolean = bool(labels) and all(as_flag(label) is not None for label in labels)
+    if purpose == "unpaired" and best.kind != "preference" and not all_boolean:
         raise SproutError(
             f"{name} has neither pairs nor a label of true or false among {keys}; "
             "name one with --columns prompt=A,completion=B,label=C"
         )
-    return Reading(best, columns, flags_alone and best.kind == "supervised", records)
+    return Reading(best, columns, all_boolean and best.kind == "supervised", records)
 
 
 def refuse_lost_label(name: str, reading: Reading) -> None:
-    """Beside a text, any column but metadata may be its label, and training on the text alone would lose that."""
+    """Refuse a text with another column that is not metadata, since that may be a label which training would lose."""
     if reading.dataset_format.kind != "text" or reading.columns.mapping:
         return
     filled = {
@@ -190,9 +174,10 @@ def refuse_lost_label(name: str, reading: Reading) -> None:
     (text,) = reading.dataset_format.keys
     if others := [key for key in filled if key not in (text, *STORY_COLUMNS) and not _is_metadata(key)]:
         label = next((key for key in others if key in _LABELS), others[-1])
+        keep, leave_out = _columns_value({"prompt": text, "completion": label}), _columns_value({text: text})
         raise SproutError(
-            f"{name} has the columns {text} and {label}, and {label} would be lost; pass --columns "
-            f"{_flag({'prompt': text, 'completion': label})}, or to leave it out, --columns {_flag({text: text})}"
+            f"{name} has the columns {text} and {label}, and {label} would be lost; "
+            f"pass --columns {keep}, or to leave it out, --columns {leave_out}"
         )
 
 
@@ -200,41 +185,43 @@ def _is_metadata(column: str) -> bool:
     return bool(_METADATA.search(column)) and not set(column.split("_")) & {*_LABELS, "tag", "target"}
 
 
-def _fitting(rows: Sequence[Row], known: Sequence[DatasetFormat], purpose: Purpose) -> list[DatasetFormat]:
-    """The shapes that at least half as many rows have as the commonest, best first."""
+def _fitting_formats(rows: Sequence[Row], purpose: Purpose) -> list[DatasetFormat]:
+    """Return the formats that fit more than half as many rows as the most common one does, best rank first."""
     keys = set().union(*rows)
-    possible = [own for own in known if own.kind in _KINDS[purpose] and keys.issuperset(own.keys)]
-    if purpose == "text" and TEXT in possible:  # then no text is taken for a transcript
-        possible = [own for own in possible if own.rank < 3 or own.kind == "text"]
-    counts = Counter(own for own in possible for row in rows if row.keys() >= set(own.keys) and own.holds(row))
+    known = (*DATASET_FORMATS, *STORY_FORMATS)
+    possible = [fmt for fmt in known if fmt.kind in _KINDS[purpose] and keys.issuperset(fmt.keys)]
+    if purpose == "text" and TEXT in possible:  # read a `text` column as it is, even if it looks like a transcript
+        possible = [fmt for fmt in possible if fmt.rank < 3 or fmt.kind == "text"]
+    counts = Counter(fmt for fmt in possible for row in rows if row.keys() >= set(fmt.keys) and fmt.holds(row))
     most = max(counts.values(), default=0)
-    return sorted((own for own in possible if 2 * counts[own] > most), key=lambda own: own.rank)
+    return sorted((fmt for fmt in possible if 2 * counts[fmt] > most), key=lambda fmt: fmt.rank)
 
 
-def _refuse_loose_messages(name: str, rows: Sequence[Row]) -> None:
+def _refuse_ungrouped_messages(name: str, rows: Sequence[Row]) -> None:
     def is_message(row: object) -> bool:
         return isinstance(row, dict) and normal_key(as_text(row.get("role"))) in ROLES
 
     for row in rows:
-        if any(isinstance(own, dict) and isinstance(own.get("replies"), list) for own in (row, row.get("prompt"))):
+        if any(isinstance(node, dict) and isinstance(node.get("replies"), list) for node in (row, row.get("prompt"))):
             raise SproutError(f"{name} holds trees of replies; write each path through a tree as one row of messages")
     if all(is_message(row) and row.keys() & {"text", "content", "value", "message"} for row in rows):
         raise SproutError(f"{name} has one message in each row; group each conversation into one row of messages")
 
 
 def _refuse_lost_answer(name: str, rows: Sequence[Row], dataset_format: DatasetFormat) -> None:
-    """A text would be trained without the answer to it, or a question without the passage that it is about."""
+    """Refuse to train on a text without its answer column, or on a question without the passage that it is about."""
     filled = {key for row in rows for key, value in row.items() if not is_blank(value)}
     question = next((key for key in PROMPTS if key in filled), None)
     if dataset_format.kind == "text":
-        (passage,), own_fields = dataset_format.keys, set(STORY_COLUMNS) if dataset_format is not TEXT else set()
-        answer = next((key for key in _ANSWERS_TO_A_TEXT if key in filled - own_fields), None)
+        (passage,) = dataset_format.keys
+        candidates = filled if dataset_format is TEXT else filled.difference(STORY_COLUMNS)
+        answer = next((key for key in _ANSWERS_TO_A_TEXT if key in candidates), None)
         if answer is None:
             return
         lost = answer
     elif dataset_format.kind == "supervised" and len(dataset_format.keys) == 2 and dataset_format.rank > 2:
         question, answer = dataset_format.keys
-        # A text that repeats the question is only the same row again, in some template.
+        # A column that usually contains the question is the same row in a prompt template, not a passage.
         passages = [
             key
             for key in _PASSAGES
@@ -245,52 +232,54 @@ def _refuse_lost_answer(name: str, rows: Sequence[Row], dataset_format: DatasetF
         lost = passage = passages[0]
     else:
         return
-    naming = {"prompt": question, "context": passage} if question else {"prompt": passage}
-    other = {passage: passage} if dataset_format.kind == "text" else _naming(dataset_format, filled)
+    mapping = {"prompt": question, "context": passage} if question else {"prompt": passage}
+    other = {passage: passage} if dataset_format.kind == "text" else _column_mapping(dataset_format, filled)
+    mapping["completion"] = answer
     raise SproutError(
         f"{name} has the columns {', '.join(filter(None, (passage, question, answer)))}, and {lost} would be lost; "
-        f"pass --columns {_flag(naming | {'completion': answer})}, or to leave it out, --columns {_flag(other)}"
+        f"pass --columns {_columns_value(mapping)}, or to leave it out, --columns {_columns_value(other)}"
     )
 
 
-def _naming(dataset_format: DatasetFormat, found: Collection[str]) -> dict[str, str]:
-    """The `--columns` that reads all that `dataset_format` would."""
+def _column_mapping(dataset_format: DatasetFormat, present: Collection[str]) -> dict[str, str]:
+    """Return the `--columns` mapping that reads the same columns as `dataset_format`."""
     if len(dataset_format.keys) == 1:
-        naming = {key: key for key in dataset_format.keys}
+        mapping = {key: key for key in dataset_format.keys}
     else:
-        naming = dict(zip(("prompt", "completion"), dataset_format.keys, strict=True))
-        naming |= {
-            key: key for key in ("input", "context", "history") if key in found and key not in dataset_format.keys
+        mapping = dict(zip(("prompt", "completion"), dataset_format.keys, strict=True))
+        mapping |= {
+            key: key for key in ("input", "context", "history") if key in present and key not in dataset_format.keys
         }
-    system = next((key for key in SYSTEMS if key in found), None)
-    return naming | {"system": system} if system else naming
+    system = next((key for key in SYSTEMS if key in present), None)
+    return mapping | {"system": system} if system else mapping
 
 
 def _guess_columns(records: Sequence[Row]) -> str:
-    """Known names where there are any. Else the longest text is the prompt, and the last other one the answer."""
-    cells: dict[str, list[object]] = {}
+    """Suggest `--columns`. Without known names, the last column is the answer and the longest other one the prompt."""
+    cells: dict[str, list[object]] = defaultdict(list)
     for record in records:
         for key, value in record.items():
-            cells.setdefault(key, []).append(value)
-    lengths = {key: fmean(len(as_text(value)) for value in own) for key, own in cells.items()}
+            cells[key].append(value)
+    lengths = {key: fmean(len(as_text(value)) for value in values) for key, values in cells.items()}
     named = [key for key in cells if not key.startswith("unnamed") and key.split("_")[-1] not in ("id", "idx", "index")]
-    worded = [key for key in named if not all(isinstance(value, Number | int | float) for value in cells[key])]
-    texts = worded if len(worded) > 1 else named
+    non_numeric = [key for key in named if not all(isinstance(value, Number | int | float) for value in cells[key])]
+    texts = non_numeric if len(non_numeric) > 1 else named
     if len(texts) < 2:
-        return _flag({"text": texts[0]}) if texts else "prompt=A,completion=B"
+        return _columns_value({"text": texts[0]}) if texts else "prompt=A,completion=B"
     answer = next((key for key in _ANSWERS_TO_A_TEXT if key in texts), None)
     prompt = next((key for key in PROMPTS if key in texts), None)
     answer = answer or next(key for key in reversed(texts) if key != prompt)
     prompt = prompt or max((key for key in texts if key != answer), key=lambda key: lengths[key])
-    return _flag({"prompt": prompt, "completion": answer})
+    return _columns_value({"prompt": prompt, "completion": answer})
 
 
 def guess_prompt_column(cells: Mapping[str, Sequence[object]]) -> str:
-    return _flag({"prompt": max(cells, key=lambda key: sum(len(as_text(value)) for value in cells[key]))})
+    """Suggest a `--columns` value that takes the column with the most text as the prompt."""
+    return _columns_value({"prompt": max(cells, key=lambda key: sum(len(as_text(value)) for value in cells[key]))})
 
 
-def _flag(naming: Mapping[str, str]) -> str:
-    return shlex.quote(",".join(f"{ours}={theirs}" for ours, theirs in naming.items()))
+def _columns_value(mapping: Mapping[str, str]) -> str:
+    return shlex.quote(",".join(f"{name}={column}" for name, column in mapping.items()))
 
 
 def without_thought(answer: str) -> str:
@@ -298,12 +287,13 @@ def without_thought(answer: str) -> str:
 
 
 def answer_of(row: Row) -> str | None:
+    """Return the text of a row's completion or chosen answer without its reasoning, or None if it has none."""
     turns = row.get("completion") or row.get("chosen")
-    return without_thought(turns[-1]["content"]) or None if turns else None
+    return (without_thought(turns[-1]["content"]) or None) if turns else None
 
 
 def as_json(text: str) -> dict | list | None:
-    """An object or an array, with nothing around it."""
+    """Parse a text that is exactly one JSON object or array. Return None for any other text."""
 
     def refuse(constant: str) -> None:
         raise ValueError(constant)
@@ -315,43 +305,56 @@ def as_json(text: str) -> dict | list | None:
     return value if isinstance(value, dict | list) else None
 
 
-def _loosely(text: str) -> str:
+def _loose_form(text: str) -> str:
     return " ".join(text.casefold().split()).removesuffix(".").strip("\"'*` ")
+
+
+_MAX_LABELS = 1000
+_FEW_LABELS = 10
+_MAX_LABEL_CHARS = 60
+_MAX_KEYS = 30
 
 
 @dataclass(frozen=True)
 class AnswerKind:
+    """Whether a dataset's answers are class labels, JSON or free text, with the labels or the JSON keys."""
+
     name: Literal["labels", "json", "text"] = "text"
     labels: list[str] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, answers: Iterable[str]) -> Self:
-        """Read the kind from all of a file's answers, in one pass that holds no more than the labels."""
-        total, structures, keys, counts, short = 0, 0, dict[str, None](), Counter[str](), True
+        """Detect the kind from all of a file's answers, in one pass that keeps only the labels and keys in memory."""
+        total, structures, short = 0, 0, True
+        keys, counts = dict[str, None](), Counter[str]()
         for answer in answers:
             total += 1
             if (value := as_json(answer)) is not None:
                 structures += 1
-                keys |= dict.fromkeys(value) if isinstance(value, dict) and len(keys) <= _MOST_KEYS else {}
-            short = short and len(answer) <= _LONGEST_LABEL and "\n" not in answer and len(counts) <= _MOST_LABELS
-            counts.update([answer] if short else [])
+                if isinstance(value, dict) and len(keys) <= _MAX_KEYS:
+                    keys |= dict.fromkeys(value)
+            short = short and len(answer) <= _MAX_LABEL_CHARS and "\n" not in answer and len(counts) <= _MAX_LABELS
+            if short:
+                counts[answer] += 1
         if 2 * structures > total:
-            return cls("json", keys=list(keys) if len(keys) <= _MOST_KEYS else [])
-        # A handful of rows can hardly repeat each label.
-        few = len(counts) <= _FEW_LABELS and len(counts) < total and all(len(own.split()) <= 3 for own in counts)
-        return (
-            cls("labels", sorted(counts)) if short and len(counts) > 1 and (few or 2 * len(counts) <= total) else cls()
-        )
+            return cls("json", keys=list(keys) if len(keys) <= _MAX_KEYS else [])
+        # Labels should occur twice on average. A small file cannot show that, so a few brief answers need one repeat.
+        few = len(counts) <= _FEW_LABELS and len(counts) < total and all(len(label.split()) <= 3 for label in counts)
+        if short and len(counts) > 1 and (few or 2 * len(counts) <= total):
+            return cls("labels", sorted(counts))
+        return cls()
 
     def label_of(self, text: str) -> str | None:
-        """The label that a prediction means. Case, quotes and a full stop count only if labels differ by them."""
-        alike = self._by_loose_form.get(_loosely(text), [])
-        return text if text in alike else alike[0] if len(alike) == 1 and _loosely(text) else None
+        """Return the label that `text` means. Case, quotes and a full stop matter only if labels differ by them."""
+        alike = self._by_loose_form.get(_loose_form(text), [])
+        if text in alike:
+            return text
+        return alike[0] if len(alike) == 1 and _loose_form(text) else None
 
     @cached_property
     def _by_loose_form(self) -> dict[str, list[str]]:
-        found = defaultdict(list)
+        groups = defaultdict(list)
         for label in self.labels:
-            found[_loosely(label)].append(label)
-        return found
+            groups[_loose_form(label)].append(label)
+        return groups

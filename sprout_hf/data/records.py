@@ -1,4 +1,4 @@
-"""What every reader yields, how its cells are read, and how a record is refused and counted."""
+"""The records that every reader yields, helpers to read their cells, and the counts and notes about dropped data."""
 
 import ast
 import json
@@ -17,40 +17,25 @@ import pandas as pd
 
 MAX_RECORD_CHARS = 16_000_000
 MAX_JSON_DEPTH = 32
+TOO_DEEP = f"JSON nested more than {MAX_JSON_DEPTH} levels deep"
 
 Row = dict[str, Any]
 Message = dict[str, Any]  # `role` and `content`, and perhaps tool calls, reasoning, a `name` or a `weight`
 
-TOO_DEEP = f"JSON nested more than {MAX_JSON_DEPTH} levels deep"
-_FLAGS = {"true": True, "false": False, "yes": True, "no": False}
-_BITS = {"1": True, "0": False, "1.0": True, "0.0": False}
-
-# A case is one column of text, since Arrow would give the cells of a real column one type, and its objects one shape.
-EXAMPLE, SOURCE = "reward_case", "reward_source"
-
-_TAG = "__not_json__"
-_REVIVERS: dict[str, Callable[[str], object]] = {
-    **{kind.__name__: kind.fromisoformat for kind in (date, datetime, time)},
-    "Decimal": Decimal,
-    "bytes": bytes.fromhex,
-}
-
-_NAMED_FIELDS = 40
-
 
 class Unusable(Exception):
-    """Why one record cannot be used. `reason` is what it is counted under."""
+    """A record cannot be used. `cause` explains why to the user, and `reason` is the key that it is counted under."""
 
     def __init__(self, cause: str, reason: str = "malformed", text: str | None = None) -> None:
-        """`text` is the line of a record that has no cells to tell apart."""
+        """Pass the raw line as `text` if the record could not be split into cells."""
         super().__init__(cause, reason)
         self.cause, self.reason = cause, reason
-        # As much of the record as could be read, under the file's own names.
+        # This holds as much of the record as could be read, under the file's column names.
         self.written: Row = {} if text is None else {"unread_text": text}
 
 
 class Renamed(dict):
-    """A record whose keys are not spelt as in its file."""
+    """A record with normalised keys, which keeps the file's spelling of them in `names`."""
 
     __slots__ = ("names",)
     names: Sequence[str]
@@ -63,6 +48,7 @@ def with_names(row: Row, names: Sequence[str]) -> Row:
 
 
 def as_written(record: Row | Unusable) -> Row:
+    """Return the record with its keys spelt as in its file."""
     if isinstance(record, Unusable):
         return record.written
     return dict(zip(record.names, record.values(), strict=False)) if isinstance(record, Renamed) else record
@@ -70,17 +56,19 @@ def as_written(record: Row | Unusable) -> Row:
 
 @dataclass(frozen=True, slots=True)
 class Note:
-    """What the user should know of a file or a row, though nothing is dropped for it."""
+    """A remark to the user about a file or a row. Nothing is dropped because of it."""
 
     text: str
     example: str = ""
 
 
-Entry = tuple[int, Row | Unusable | Note]  # with the line where it starts; in Arrow data, the row's number
+Entry = tuple[int, Row | Unusable | Note]  # the number is the line on which the record starts
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
+    """A row, an unusable row or a note, with its place in a file. In Arrow data, `line` is the row's number."""
+
     file: str
     line: int
     value: Row | Unusable | Note
@@ -89,12 +77,12 @@ class Record:
 
 @lru_cache(maxsize=1 << 16)
 def normal_key(key: object) -> str:
-    """`" Random Sentence"` and `random_sentence` are one column."""
+    """Normalise a column name, so that `" Random Sentence"` and `"random_sentence"` are the same column."""
     return re.sub(r"[\s_-]+", "_", str(key).strip().lower())
 
 
 def as_row(value: object) -> Row | Unusable:
-    """A bare list is a conversation."""
+    """Return a parsed value as a row with normalised keys. A bare list of objects is read as a conversation."""
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):
         return {"messages": value}
     if not isinstance(value, dict):
@@ -108,30 +96,32 @@ def as_row(value: object) -> Row | Unusable:
 
 
 class Number(str):
-    """A number of a JSON file, as it was written: `1.50` stays `1.50`."""
+    """A number from a JSON file, kept as the text that was written, so that `1.50` stays `1.50`."""
 
 
-DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False)  # raw tabs and newlines pass
+DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False)  # allows raw tabs and newlines
 
 
 class Fields:
-    """A record or a message while it is read. What is never taken out of it is reported as unused."""
+    """The fields of a record or a message while it is read. Those that are never taken are reported as unused."""
 
     def __init__(self, values: Row, unused: set[str], kind: str = "column") -> None:
         self.left = {key: value for key, value in values.items() if not is_missing(value)}
         self.unused, self._kind = unused, kind
 
     def first(self, *names: str) -> str | None:
-        """The first of `names` that holds something, or else that is there at all."""
-        found = [name for name in names if name in self.left]
-        return next((name for name in found if not is_blank(self.left[name])), found[0] if found else None)
+        """Return the first of `names` whose value is not blank, or else the first that is present."""
+        present = [name for name in names if name in self.left]
+        return next((name for name in present if not is_blank(self.left[name])), present[0] if present else None)
 
     def take(self, *names: str) -> Any:
+        """Remove and return the value of the field that `first` picks, or return None if there is none."""
         name = self.first(*names)
         value = None if name is None else self.left.pop(name)
         return value.tolist() if isinstance(value, np.ndarray) else value
 
     def close(self) -> None:
+        """Add the non-blank fields that were never taken to `unused`."""
         self.unused.update(f"{self._kind} {key!r}" for key, value in self.left.items() if not is_blank(value))
 
 
@@ -143,14 +133,18 @@ def is_blank(value: object) -> bool:
     return not value.strip() if isinstance(value, str) else isinstance(value, list | dict) and not value
 
 
+_FLAGS = {"true": True, "false": False, "yes": True, "no": False}
+_BITS = {"1": True, "0": False, "1.0": True, "0.0": False}
+
+
 def as_flag(value: object, bits: bool = True) -> bool | None:
-    """None if it is none. With `bits`, 0 and 1 count."""
+    """Read true/false or yes/no, and with `bits` also 1/0. Return None for any other value."""
     word = str(value).strip().lower()
     return _FLAGS.get(word, _BITS.get(word) if bits else None)
 
 
 def as_text(value: object) -> str:
-    """Text as it is, and a structure as its JSON."""
+    """Return a cell as text. A list, dict or bool becomes JSON, and a missing value becomes an empty string."""
     if isinstance(value, bytes):
         return value.decode("utf-8", "surrogateescape")
     if isinstance(value, dict | list | tuple | bool):
@@ -159,8 +153,9 @@ def as_text(value: object) -> str:
 
 
 def _json_text(value: object) -> str:
+    """Serialise like `json.dumps`, but keep a `Number` as it was written, and accept NumPy and pandas values."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_json_text(str(key))}: {_json_text(own)}" for key, own in value.items()) + "}"
+        return "{" + ", ".join(f"{_json_text(str(key))}: {_json_text(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple | np.ndarray):
         return "[" + ", ".join(map(_json_text, value)) + "]"
     if isinstance(value, Number):
@@ -170,7 +165,7 @@ def _json_text(value: object) -> str:
 
 
 def as_structure(value: object, name: str) -> Any:
-    """Plain lists, dicts, strings and numbers, also from a cell that has them as text."""
+    """Convert a cell to plain JSON values, parsing it first if it is text. `name` is for error messages."""
     if isinstance(value, str):
         value = parse_cell(value, name) if value.strip() else None
     try:
@@ -189,7 +184,7 @@ def parse_json(text: str) -> object:
 
 
 def parse_cell(text: str, name: str) -> object:
-    """JSON, or a list as pandas writes it to CSV: Python's notation, and from NumPy, without the commas."""
+    """Parse JSON, or a list as pandas writes it to CSV: a Python literal, which lacks commas if it came from NumPy."""
     try:
         return parse_json(text)
     except Unusable as problem:
@@ -203,19 +198,34 @@ def strings_in(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
-        for own in value.values() if isinstance(value, dict) else value:
-            yield from strings_in(own)
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(item)
+
+
+# An example is stored as JSON in one column, since Arrow would force one type and one set of keys on each real column.
+EXAMPLE, SOURCE = "reward_case", "reward_source"
+
+# A value that JSON cannot hold is stored as `{_TAG: [type name, text]}`.
+_TAG = "__not_json__"
+_REVIVERS: dict[str, Callable[[str], object]] = {
+    **{kind.__name__: kind.fromisoformat for kind in (date, datetime, time)},
+    "Decimal": Decimal,
+    "bytes": bytes.fromhex,
+}
 
 
 @dataclass(frozen=True)
 class Example:
+    """What a reward function may need beside a prompt: the record's columns and its reference answer."""
+
     record: Row = field(default_factory=dict)
-    as_text: bool = True  # the file has the prompt as a string, so TRL would give a reward strings
+    as_text: bool = True  # the prompt is a string in the file, so TRL would pass strings to a reward function
     answer: str | None = None
     source: str = ""  # the file and line
 
     @classmethod
     def of(cls, row: Row) -> Self:
+        """Read the example that `as_columns` stored in `row`, or return an empty one."""
         if not row.get(EXAMPLE):
             return cls()
         record, as_text, answer = json.loads(row[EXAMPLE], object_hook=_revive)
@@ -229,7 +239,7 @@ def _for_json(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic):
         return _for_json(value.tolist())
     if isinstance(value, dict):
-        return {str(key): _for_json(own) for key, own in value.items()}
+        return {str(key): _for_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_for_json, value))
     if isinstance(value, Number):
@@ -246,6 +256,8 @@ def _revive(value: Row) -> object:
 
 @dataclass(frozen=True)
 class Drop:
+    """A record that was dropped: where it is, and why."""
+
     split: str
     file: str
     line: int
@@ -261,14 +273,16 @@ class Drop:
 
 @dataclass
 class Counts:
+    """How many records of a split were read, kept and dropped."""
+
     source: int = 0
     kept: int = 0
     assistant_tokens: int | None = None  # unknown without a tokenizer
     reasons: Counter[str] = field(default_factory=Counter)
-    first_drops: dict[str, Drop] = field(default_factory=dict)  # one example for each reason
+    first_drops: dict[str, Drop] = field(default_factory=dict)  # the first drop for each reason
 
     def stats(self) -> dict[str, int | None]:
-        """The original's six counts, which fold the finer reasons into three, and the rows marked as unwanted."""
+        """Return the original Sprout's six counts, which group drops into three reasons, and any unwanted rows."""
         duplicate = self.reasons["duplicate"] + self.reasons["excluded"]
         unwanted = {
             reason: self.reasons[reason] for reason in ("labelled_false", "untrained") if reason in self.reasons
@@ -287,18 +301,21 @@ class Counts:
         return [f"{count:,} {reason} (first: {self.first_drops[reason]})" for reason, count in self.reasons.items()]
 
 
+_MAX_LISTED_FIELDS = 40
+
+
 class Notes:
-    """What was not used of the rows, and whatever else the user should know."""
+    """The remarks for the user about files and rows, including which fields were not used."""
 
     def __init__(self, general: Iterable[str] = ()) -> None:
         self.general = list(general)
         self._unused: dict[str, set[str]] = {}
         self._counts: Counter[str] = Counter()
         self._firsts: dict[str, str] = {}
-        self._said_of_files: dict[tuple[str, str], str] = {}
+        self._file_notes: dict[tuple[str, str], str] = {}
 
     def add_to_file(self, file: str, note: Note) -> None:
-        self._said_of_files.setdefault((file, note.text), note.example)
+        self._file_notes.setdefault((file, note.text), note.example)
 
     def add_unused(self, file: str, fields: Collection[str]) -> None:
         self._unused.setdefault(file, set()).update(fields)
@@ -309,15 +326,17 @@ class Notes:
             self._firsts.setdefault(text, f"{file}, line {line}" + (f": {example}" if example else ""))
 
     def lines(self) -> list[str]:
-        """The same remark on several files is made once."""
+        """Return one line for each remark, even if it applies to several files or rows."""
         remarks: dict[str, list[str]] = {}
-        for (file, text), example in self._said_of_files.items():
+        for (file, text), example in self._file_notes.items():
             remarks.setdefault(f"{text} (first: {example})" if example else text, []).append(file)
         for file, unused in self._unused.items():
-            more = f" and {len(unused) - _NAMED_FIELDS:,} more" if len(unused) > _NAMED_FIELDS else ""
-            remarks.setdefault(f"unused: {', '.join(sorted(unused)[:_NAMED_FIELDS])}{more}", []).append(file)
-        return [
-            *self.general,
-            *(f"{own[0]}{f' and {len(own) - 1:,} more' * (len(own) > 1)}: {text}" for text, own in remarks.items()),
-            *(f"{n:,} row{'s' * (n > 1)}: {text} (first: {self._firsts[text]})" for text, n in self._counts.items()),
-        ]
+            more = f" and {len(unused) - _MAX_LISTED_FIELDS:,} more" if len(unused) > _MAX_LISTED_FIELDS else ""
+            remarks.setdefault(f"unused: {', '.join(sorted(unused)[:_MAX_LISTED_FIELDS])}{more}", []).append(file)
+        lines = list(self.general)
+        for text, files in remarks.items():
+            more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
+            lines.append(f"{files[0]}{more}: {text}")
+        for text, count in self._counts.items():
+            lines.append(f"{count:,} row{'s' if count > 1 else ''}: {text} (first: {self._firsts[text]})")
+        return lines

@@ -1,4 +1,4 @@
-"""How data is read: the options that `sprout prepare` and the recipes share."""
+"""The options for reading data, which `sprout prepare` and the recipes share."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -8,14 +8,17 @@ from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.options import option
 
 WORDS_PER_STORY = 3
-# Raised whenever the reader makes other rows of the same file. A run records it, and reads its data so when it resumes.
+# Increase this whenever the same file would give different rows. A resumed run reads with the version that it recorded.
 READER_VERSION = 2
-RECORDED_OPTIONS = ("keep_duplicates", "split_by", "reader_version")
+RECORDED_OPTIONS = ("keep_duplicates", "split_by", "reader_version")  # a run records these, to resume with them
+# These options control how instructions are derived from stories.
 DERIVING_OPTIONS = ("sentence_rate", "draws", "drills", "swap_rate", "extra_fields_rate", "max_words")
 
 
 @dataclass(kw_only=True)
 class FileOptions:
+    """Options that apply only to some kinds of file."""
+
     sheet: str | None = option(None, "The sheet to read, where a workbook has several.")
     encoding: str | None = option(None, "The encoding of text files, such as cp1252. By default it is detected.")
     quoting: str | None = option(None, "standard or none, for a table whose quotes could be read either way.")
@@ -26,9 +29,10 @@ class FileOptions:
         with as_sprout_error("--encoding"):
             "".encode(self.encoding or "utf-8")
 
-    def require_use(self, applying: Collection[str]) -> None:
+    def require_use(self, applicable: Collection[str]) -> None:
+        """Raise an error if an option was given that is not among those `applicable` to the data."""
         for name, kind in {"sheet": "a workbook", "encoding": "a text file", "quoting": "a table in text"}.items():
-            if getattr(self, name) and name not in applying:
+            if getattr(self, name) and name not in applicable:
                 raise SproutError(f"--{name} is for {kind}, and the data has none")
 
 
@@ -36,13 +40,21 @@ class FileOptions:
 class DataOptions(FileOptions):
     """How files become rows: which columns are read, how they are split, and how stories get their instructions.
 
-    Each field is also a flag of `sprout prepare` and of the recipes, whose `--help` explains it.
+    Each option is also a flag of `sprout prepare` and of the recipes, whose `--help` explains those not listed here.
+
+    Args:
+        validation: A file or folder to validate on, in place of a share of the data.
+        validation_fraction: The share of rows to hold out if the data has no validation split.
+        exclude: A file of texts or rows to leave out.
+        columns: Which columns to read, as in `"prompt=question,completion=answer"`.
+        strict: Whether to raise an error at the first row that would be dropped.
 
     Example:
         >>> options = DataOptions(columns="prompt=Message,completion=Team", validation_fraction=0.1)
     """
 
-    for_predictions: ClassVar[bool] = False  # blank rows are kept, and a text file has a prompt in each line
+    # When reading for predictions, blank rows are kept, numbers are not rounded, and plain text holds prompts.
+    for_predictions: ClassVar[bool] = False
 
     dataset_config: str | None = option(None, "The configuration of a dataset, or the subfolder to read.")
     validation: str | None = option(None, "A file or folder to validate on, in place of a share of the data.")
@@ -89,14 +101,14 @@ class DataOptions(FileOptions):
             raise SproutError(f"--max_words must be at least {WORDS_PER_STORY}, not {self.max_words}")
 
     def for_other_data(self) -> "DataOptions":
-        """Return the options for a second file or folder, such as the validation data, that is read as it comes."""
+        """Return the options for secondary data, such as a validation file: no holdout and no derived instructions."""
         other = DataOptions(validation_fraction=0, derive_instructions=False)
         other.sheet, other.encoding, other.quoting = self.sheet, self.encoding, self.quoting
         other.reader_version, other.from_other_file = self.reader_version, True
         return other
 
     def resume(self, recorded: Mapping[str, object]) -> Self:
-        """Take a paused run's `recorded` choices, wherever the user has left the default."""
+        """Take a paused run's `recorded` value for each option that is still at its default."""
         for name in RECORDED_OPTIONS:
             if name in recorded and getattr(self, name) == getattr(DataOptions, name):
                 setattr(self, name, recorded[name])

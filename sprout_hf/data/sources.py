@@ -46,17 +46,14 @@ _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 MARKDOWN = (".md", ".markdown")
 SUFFIXES = (*_JSON, *_TABLES, ".txt", *MARKDOWN, *ARROW_SUFFIXES, *WORKBOOK_SUFFIXES)
 
-_TRLS_NAMES = {"train": "train", "validation": "test"}
-_WORDS = {"train": "train(?:ing)?", "validation": "val|valid|validation|dev|eval", "test": "test"}
-_PATTERNS = {use: re.compile(rf"(?<![a-z])(?:{words})(?![a-z])", re.I) for use, words in _WORDS.items()}
 
 STATS_FILE, DROPPED_FILE = "stats.json", "dropped.jsonl"
-SPLITS = ("validation", "train")  # in the order of reading: a row in both stays in validation
+SPLITS = ("validation", "train")  # validation is read first, so that a row in both splits stays there
 
-_PAPERWORK = re.compile(
+_NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice)(\.(txt|md|markdown))?|(stats|expected|dataset_infos?|dropped)\.jsonl?|~\$.*", re.I
 )
-# The original's datasets are read from their own files, at the commits that it used.
+# The datasets of the original Sprout are read from their raw files, at the commits that it used.
 _PINNED = {
     "roneneldan/TinyStoriesInstruct": (
         "ee050ed1f8720795be342921335e821856a2b42e",
@@ -69,20 +66,23 @@ _SHARD = re.compile(r"-\d+(-of-\d+.*)?$")
 
 @dataclass(frozen=True)
 class Source:
+    """A file, a sheet or a dataset split whose records can be read any number of times."""
+
     name: str
     read: Callable[[Collection[str]], Iterator[Record]]  # takes the column names that mark a table's header
     size: int = 1
     path: Path | None = None
-    settings: tuple[str, ...] = ()  # those of `DataOptions` for particular files that apply to this one
+    settings: tuple[str, ...] = ()  # the names of the `FileOptions` that apply to this source
 
 
 def suffix_of(path: Path) -> str:
+    """Return the lower-case suffix, ignoring a final `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def dataset_source(rows: Dataset, name: str, path: Path | None = None) -> Source:
     def read(known_columns: Collection[str]) -> Iterator[Record]:
-        stored = rows.format["type"] != "custom"  # else a transform makes the rows
+        stored = rows.format["type"] != "custom"  # a custom format has a transform, which must be applied
         tables = rows.with_format("arrow", rows.format["columns"]).iter(1000)
         return _numbered(name, rows_of(tables) if stored else iter(rows), len(rows))
 
@@ -116,9 +116,8 @@ def file_source(path: Path, options: DataOptions) -> Source:
 
 
 def _encoding(path: Path, options: DataOptions) -> str:
-    if (
-        options.encoding and options.from_other_file
-    ):  # the flag was meant for the main file, and Unicode is unmistakable
+    # `--encoding` was given for the main file, so ignore it if this one is Unicode, which is detected reliably.
+    if options.encoding and options.from_other_file:
         with suppress(SproutError):
             if (detected := codecs.lookup(encoding_of(path)).name).startswith("utf"):
                 return detected
@@ -139,8 +138,8 @@ def _choose_sheet(path: Path, options: DataOptions) -> str:
     if not sheets:
         raise SproutError(f"{path} is empty")
     if len(matching) != 1:
-        found = f"the sheets {', '.join(map(repr, sheets))}" + (f", and not {wanted!r}" if wanted else "")
-        raise SproutError(f"{path} has {found}; choose one with --sheet")
+        contents = f"the sheets {', '.join(map(repr, sheets))}" + (f", and not {wanted!r}" if wanted else "")
+        raise SproutError(f"{path} has {contents}; choose one with --sheet")
     return matching[0]
 
 
@@ -166,6 +165,7 @@ def _read_text(
 
 
 def _read_entries(file: TextFile, options: DataOptions, known_columns: Collection[str]) -> Iterator[Entry]:
+    """Pick the reader for a text file from its suffix and from how it starts."""
     suffix, start = suffix_of(file.path), file.peek()
     if suffix in _JSON or re.match(r'\s*\[?\s*\{\s*"', start):
         return read_json_records(file)
@@ -182,44 +182,57 @@ def _read_entries(file: TextFile, options: DataOptions, known_columns: Collectio
 
 
 def _read_prompts(file: TextFile) -> Iterator[Entry]:
+    """Yield a prompt for each text between separators, or else for each line up to the last non-blank one."""
     if SEPARATOR in file.peek():
         yield from ((line, {"text": text}) for line, text in read_documents(file))
         return
     last = 0
     for number, line in enumerate(file.lines(), 1):
-        if line.strip():  # blank lines before it keep their places, and those at the end of the file are no rows
+        if line.strip():
             yield from ((blank, {"text": ""}) for blank in range(last + 1, number))
-            yield (last := number), {"text": line.rstrip("\n")}
+            yield number, {"text": line.rstrip("\n")}
+            last = number
 
 
-def use_of(name: str) -> str | None:
-    """`train`, `validation` or `test`, if the name says so."""
-    return next((use for use, pattern in _PATTERNS.items() if pattern.search(name)), None)
+_TRL_SPLIT_NAMES = {"train": "train", "validation": "test"}
+_SPLIT_WORDS = {"train": "train(?:ing)?", "validation": "val|valid|validation|dev|eval", "test": "test"}
+_SPLIT_PATTERNS = {use: re.compile(rf"(?<![a-z])(?:{words})(?![a-z])", re.I) for use, words in _SPLIT_WORDS.items()}
+
+
+def _split_named_in(name: str) -> str | None:
+    """Return `train`, `validation` or `test` if the name contains a word for that split."""
+    return next((use for use, pattern in _SPLIT_PATTERNS.items() if pattern.search(name)), None)
 
 
 def _variant(name: str) -> str:
-    """`sft` for `data/train_sft-00000`. Parts that differ only in their numbers have the same one."""
+    """Return the words after the split, such as `sft` for `data/train_sft-00000`. Shards share a variant."""
     last = name.rpartition("/")[2]
-    found = next(filter(None, (pattern.match(last) for pattern in _PATTERNS.values())), None)
-    words = re.findall(r"[^\W\d_]+", last[found.end() :].lower()) if found else []
+    match = next(filter(None, (pattern.match(last) for pattern in _SPLIT_PATTERNS.values())), None)
+    words = re.findall(r"[^\W\d_]+", last[match.end() :].lower()) if match else []
     return "_".join(word for word in words if word not in ("part", "shard", "chunk", "of"))
 
 
 def choose_splits(
-    data: str, found: Collection[str], named: Mapping[str, str], others_train: bool
+    data: str, available: Collection[str], named: Mapping[str, str], others_train: bool
 ) -> dict[str, list[str]]:
-    """The names in `found` for each split. The user's `named` may join several with `+`, as in `datasets`."""
+    """Return the `available` names that make up each split.
+
+    `named` holds the user's choices, which may join names with `+`, as in `datasets`. With `others_train`, a name that
+    mentions no split is training data.
+    """
     chosen = {}
     for split, given in named.items():
-        parts = {name: [own for own in found if name in (own, *own.split("/"))] for name in given.split("+")}
-        if all(parts.values()):
-            chosen[split] = list(dict.fromkeys(own for matches in parts.values() for own in matches))
-        elif given != _TRLS_NAMES[split]:  # TRL's defaults stand in many configs, so those may be absent
-            missing = next(name for name, matches in parts.items() if not matches)
-            raise SproutError(f"{data} has no split {missing!r}" + (f", only: {', '.join(found)}" if found else ""))
+        matches = {part: [name for name in available if part in (name, *name.split("/"))] for part in given.split("+")}
+        if all(matches.values()):
+            chosen[split] = list(dict.fromkeys(name for names in matches.values() for name in names))
+        elif given != _TRL_SPLIT_NAMES[split]:  # many configs spell out TRL's defaults, so those may be absent
+            missing = next(part for part, names in matches.items() if not names)
+            only = f", only: {', '.join(available)}" if available else ""
+            raise SproutError(f"{data} has no split {missing!r}{only}")
 
-    free = [name for name in found if not any(name in own for own in chosen.values())]
-    uses = {use: [name for name in free if (use_of(name) or others_train * "train") == use] for use in _WORDS}
+    free = [name for name in available if not any(name in names for names in chosen.values())]
+    default = "train" if others_train else None
+    uses = {use: [name for name in free if (_split_named_in(name) or default) == use] for use in _SPLIT_WORDS}
     for split, names in (("train", uses["train"]), ("validation", uses["validation"] or uses["test"])):
         if split in chosen:
             continue
@@ -228,21 +241,19 @@ def choose_splits(
         if len(set(map(_variant, names))) > 1:
             raise SproutError(
                 f"{data} has several such splits ({', '.join(names)}); "
-                f"choose with --dataset_{_TRLS_NAMES[split]}_split NAME, or join them with NAME+NAME"
+                f"choose with --dataset_{_TRL_SPLIT_NAMES[split]}_split NAME, or join them with NAME+NAME"
             )
         chosen[split] = names
     return chosen
 
 
-def are_defaults(named: Mapping[str, str]) -> bool:
-    return all(name in (split, _TRLS_NAMES[split]) for split, name in named.items())
-
-
 @dataclass
 class Sources:
+    """The sources of each split, and notes for the user about how they were chosen."""
+
     train: list[Source] = field(default_factory=list)
     validation: list[Source] = field(default_factory=list)
-    prepared: bool = False  # written by `sprout prepare`, so its splits and repeats are meant
+    prepared: bool = False  # written by `sprout prepare`, so its splits and duplicates are intended
     notes: list[str] = field(default_factory=list)
 
 
@@ -253,12 +264,12 @@ def looks_like_hub_id(name: str) -> bool:
 
 
 def uncounted_downloads() -> AbstractContextManager:
-    """`datasets` would report every load, even of a local file."""
+    """Stop `datasets` from reporting each load to its download counter, which it does even for a local file."""
     return overriding(datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=False)
 
 
 def find_sources(name: str, options: DataOptions, splits: Collection[str] = SPLITS) -> Sources:
-    """`splits` spares the download of a split that is not wanted."""
+    """Find the sources in a file, folder or Hub dataset. Of a pinned dataset, only `splits` are downloaded."""
     path = Path(name).expanduser()
     if path.is_dir():
         return _folder_sources(path, options)
@@ -296,22 +307,23 @@ def _folder_sources(folder: Path, options: DataOptions) -> Sources:
     prepared = stats.is_file() and "format_version" in read_json(stats)
     paths = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
     paths = [path for path in paths if not any(part.startswith(".") for part in path.parts)]
-    files = [path for path in paths if suffix_of(path) in SUFFIXES and not _PAPERWORK.fullmatch(path.name)]
+    files = [path for path in paths if suffix_of(path) in SUFFIXES and not _NOT_DATA.fullmatch(path.name)]
     files = [path for path in files if not (prepared and path.name == CONFLICTS_FILE)]
-    files = [path for path in files if suffix_of(path) not in MARKDOWN] or files  # beside data, it only describes that
+    # Markdown beside other data files is taken for their documentation.
+    files = [path for path in files if suffix_of(path) not in MARKDOWN] or files
     if not files:
         raise SproutError(f"{folder} holds no data file ({', '.join(SUFFIXES)})")
 
     names = {path: (path.parent / _SHARD.sub("", path.name.partition(".")[0])).as_posix() for path in files}
-    chosen = choose_splits(str(folder), dict.fromkeys(names.values()), options.named_splits, True)
+    chosen = choose_splits(str(folder), dict.fromkeys(names.values()), options.named_splits, others_train=True)
     sources, read = Sources(prepared=prepared), defaultdict(list)
-    for split, own in chosen.items():
-        read[split] = [path for path in files if names[path] in own]
+    for split, split_names in chosen.items():
+        read[split] = [path for path in files if names[path] in split_names]
         setattr(sources, split, [file_source(folder / path, options) for path in read[split]])
-        if len(own) > 1:
-            sources.notes.append(f"{folder}: read as one {split} split: {_listed(own)}")
-    ours = (STATS_FILE, DROPPED_FILE, CONFLICTS_FILE, "README.md") if prepared else ()
-    if unread := sorted({path.as_posix() for path in set(paths).difference(*read.values())}.difference(ours)):
+        if len(split_names) > 1:
+            sources.notes.append(f"{folder}: read as one {split} split: {_listed(split_names)}")
+    reports = (STATS_FILE, DROPPED_FILE, CONFLICTS_FILE, "README.md") if prepared else ()
+    if unread := sorted({path.as_posix() for path in set(paths).difference(*read.values())}.difference(reports)):
         sources.notes.append(f"{folder}: not read, as another split or no data: {_listed(unread)}")
     return sources
 
@@ -326,37 +338,40 @@ def _configs_in_card(folder: Path) -> list[str]:
 def _load_dataset(name: str, options: DataOptions) -> Sources:
     try:
         with uncounted_downloads():
-            found = datasets.load_dataset(name, options.dataset_config)
+            dataset = datasets.load_dataset(name, options.dataset_config)
     except ValueError as error:
         if options.dataset_config or len(configs := datasets.get_dataset_config_names(name)) < 2:
             raise
         raise SproutError(f"{name} has the configurations {_listed(configs)}; choose with --dataset_config") from error
-    return _dataset_sources(name, found, options, Path(name) if Path(name).is_dir() else None)
+    return _dataset_sources(name, dataset, options, Path(name) if Path(name).is_dir() else None)
 
 
 def _hub_sources(name: str, options: DataOptions, splits: Collection[str]) -> Sources:
-    if name in _PINNED and are_defaults(options.named_splits):
+    default_splits = all(given in (split, _TRL_SPLIT_NAMES[split]) for split, given in options.named_splits.items())
+    if name in _PINNED and default_splits:
         _refuse_config(name, options)
         revision, files = _PINNED[name]
         download = partial(hf_hub_download, name, repo_type="dataset", revision=revision)
         wanted = {split: file for split, file in files.items() if split in splits} or files
-        found = {split: [file_source(Path(download(file)), options)] for split, file in wanted.items()}
-        return Sources(found.get("train", []), found.get("validation", []))
+        by_split = {split: [file_source(Path(download(file)), options)] for split, file in wanted.items()}
+        return Sources(by_split.get("train", []), by_split.get("validation", []))
     return _load_dataset(name, options)
 
 
 def _dataset_sources(
-    name: str, found: Mapping[str, datasets.Dataset], options: DataOptions, path: Path | None = None
+    name: str, dataset: Mapping[str, Dataset], options: DataOptions, path: Path | None = None
 ) -> Sources:
-    chosen = choose_splits(name, list(map(str, found)), options.named_splits, others_train=len(found) == 1)
+    chosen = choose_splits(name, list(map(str, dataset)), options.named_splits, others_train=len(dataset) == 1)
     if not any(chosen.values()):
-        raise SproutError(f"{name} has only the splits {', '.join(found)}; choose with --dataset_train_split")
+        raise SproutError(f"{name} has only the splits {', '.join(dataset)}; choose with --dataset_train_split")
     train, validation = (
-        [dataset_source(found[own], f"{name}[{own}]", path) for own in chosen[split]] for split in SPLITS[::-1]
+        [dataset_source(dataset[key], f"{name}[{key}]", path) for key in chosen[split]]
+        for split in ("train", "validation")
     )
-    unread = [str(own) for own in found if own not in (*chosen["train"], *chosen["validation"])]
+    unread = [str(key) for key in dataset if key not in (*chosen["train"], *chosen["validation"])]
     return Sources(train, validation, notes=[f"{name}: splits not read: {_listed(unread)}"] if unread else [])
 
 
-def _listed(names: list[str], most: int = 12) -> str:
+def _listed(names: list[str]) -> str:
+    most = 12
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

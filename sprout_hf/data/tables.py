@@ -1,4 +1,8 @@
-"""Read tables: CSV and TSV, workbooks, Parquet and Arrow."""
+"""Read tables: CSV and TSV, Excel and OpenDocument workbooks, Parquet and Arrow.
+
+A workbook's cells are read as the text that they show. calamine reads the values of every kind of workbook, but leaves
+out number formats and error cells, so those come from openpyxl.
+"""
 
 import csv
 import datetime
@@ -23,56 +27,53 @@ from sprout_hf.data.records import MAX_RECORD_CHARS, Entry, Note, Row, Unusable,
 from sprout_hf.data.text_files import TextFile
 from sprout_hf.errors import SproutError
 
-HEAD_ROWS = 60  # looked at to find the header
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")
+HEAD_ROWS = 60  # the header is looked for in this many rows
 
 Cells = list[str]
-
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-
-# The parts of a number format: quoted or escaped text, a currency, what only sets colour or spacing, or one character.
-_FORMAT_PART = re.compile(r'"([^"]*)"|\\(.)|\[\$([^-\]]*)[^\]]*\]|\[[^\]]*\]|[_*].|(.)')
-_DIGITS = ("0", "#", "?")
-
-ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")
-
-# Arrow gives every object in a column the keys of all the others, and a template would print those.
-_PADDED = ("tool_calls", "function_call", "tools", "functions", "documents", "chat_template_kwargs")
 
 
 def read_rows(
     name: str, rows: Iterable[tuple[int, Cells | Unusable | Note]], known: Collection[str], keeps_blank_rows: bool
 ) -> Iterator[Entry]:
-    """With `keeps_blank_rows`, a blank row below the header is a record too, unless it is an empty last line."""
+    """Find a table's header, and yield the rows below it as records. `known` holds column names that mark a header.
+
+    With `keeps_blank_rows`, a blank row is yielded as `Unusable`, unless it is an empty line at the end of the file.
+    """
     rows, ahead = tee(rows)
-    head = list(islice((own for own in ahead if not isinstance(own[1], list) or filled(own[1])), HEAD_ROWS))
-    del ahead  # or `tee` would keep every row for it
+    non_blank = ((line, cells) for line, cells in ahead if not isinstance(cells, list) or filled(cells))
+    head = list(islice(non_blank, HEAD_ROWS))
+    del ahead, non_blank  # otherwise `tee` would buffer every row for them
     table = [cells if isinstance(cells, list) else [] for _, cells in head]
     if not any(table):
         yield from ((line, cells) for line, cells in head if not isinstance(cells, list))
         return
     index = find_header(table, known)
+    header_line, header_cells = head[index]
     titles = list(map(normal_key, table[index]))
     header = [title or f"unnamed_{number}" for number, title in enumerate(titles, 1)]
     if repeated := [title for title, times in Counter(header).items() if times > 1]:
-        raise SproutError(f"{name}, line {head[index][0]}: the column {repeated[0]!r} appears twice")
+        raise SproutError(f"{name}, line {header_line}: the column {repeated[0]!r} appears twice")
     width = max(number for number, title in enumerate(titles, 1) if title)
 
     for line, cells in head[:index]:
         if not isinstance(cells, list):
             yield line, cells
         elif filled(cells) >= max(filled(titles), 2):
-            yield line, Unusable(f"it stands above the header in line {head[index][0]}", text=", ".join(cells))
+            yield line, Unusable(f"it stands above the header in line {header_line}", text=", ".join(cells))
         else:
-            yield line, Note(f"the title above the header in line {head[index][0]} is not read")
+            yield line, Note(f"the title above the header in line {header_line} is not read")
     names = [written if title else name for written, title, name in zip(table[index], titles, header, strict=True)]
 
     def unusable(cause: str, cells: Cells) -> Unusable:
-        problem, beyond = Unusable(cause), (f"unnamed_{number}" for number in count(len(names) + 1))
-        problem.written = dict(zip(chain(names, beyond), cells, strict=False))
+        extra_names = (f"unnamed_{number}" for number in count(len(names) + 1))
+        problem = Unusable(cause)
+        problem.written = dict(zip(chain(names, extra_names), cells, strict=False))
         return problem
 
-    empty_lines: list[int] = []
-    for line, cells in islice(dropwhile(lambda own: own[1] is not head[index][1], rows), 1, None):
+    empty_lines: list[int] = []  # held back until another row shows that they do not end the file
+    for line, cells in islice(dropwhile(lambda row: row[1] is not header_cells, rows), 1, None):
         is_blank = isinstance(cells, list) and not filled(cells)
         if is_blank and not keeps_blank_rows:
             continue
@@ -96,19 +97,23 @@ def read_rows(
 
 
 def find_header(rows: Sequence[Cells], known: Collection[str]) -> int:
-    """The first row that is as wide as the table. Only if that names nothing known can a later one be meant."""
+    """Return the index of the header, which by default is the first row that is as wide as the table.
+
+    Among the rows down to that one, the one with the most `known` names wins. If they have none, a later row may.
+    """
     widths = [filled(cells) for cells in rows]
-    several = sum(width > 1 for width in widths) >= sum(width == 1 for width in widths)
-    usual = Counter(width for width in widths if width > several).most_common(1)[0][0]
-    counts = [count_known(cells, known) if width > several else 0 for cells, width in zip(rows, widths, strict=True)]
-    # pandas leaves its index without a name.
+    # Rows of one cell are ignored as titles, unless they are the majority.
+    min_width = 2 if sum(width > 1 for width in widths) >= widths.count(1) else 1
+    usual = Counter(width for width in widths if width >= min_width).most_common(1)[0][0]
+    counts = [count_known(cells, known) if width >= min_width else 0 for cells, width in zip(rows, widths, strict=True)]
+    # A header may lack its first cell, because pandas leaves its index without a name.
     first = next(
         index for index, cells in enumerate(rows) if widths[index] >= usual - (cells[:1] == [""] and usual > 1)
     )
     if any(counts[: first + 1]):
         return max(range(first + 1), key=lambda index: counts[index])
     enough = min(2, len(known), usual)
-    return next((index for index, found in enumerate(counts) if found >= enough), first)
+    return next((index for index, known_names in enumerate(counts) if known_names >= enough), first)
 
 
 def count_known(cells: Cells, known: Collection[str]) -> int:
@@ -116,21 +121,24 @@ def count_known(cells: Cells, known: Collection[str]) -> int:
 
 
 def filled(cells: Cells) -> int:
+    """Count the cells that are not blank."""
     return sum(bool(cell.strip("\x1a \t\xa0")) for cell in cells)
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """How a CSV file separates its cells, and the header that this gives."""
+
     delimiter: str
     header: Cells
     known_names: int
-    spaced: bool  # a space follows each delimiter, and is no part of the cell
+    spaced: bool  # a space follows each delimiter, and is not part of the cell
 
 
 def find_dialect(file: TextFile, known: Collection[str]) -> Dialect:
-    """The delimiter whose header has the most known names, or else under which most rows are as wide as it."""
+    """Pick the delimiter that gives the header the most known names, and then the most rows of the header's width."""
     start = file.peek()
-    found: dict[tuple[int, int], Dialect] = {}
+    by_score: dict[tuple[int, int], Dialect] = {}
     for delimiter in "\t,;|" if ".tsv" in file.path.suffixes else ",;\t|":
         rows: list[Cells] = []
         with suppress(csv.Error):
@@ -138,25 +146,25 @@ def find_dialect(file: TextFile, known: Collection[str]) -> Dialect:
         header = rows[find_header(rows, known)] if rows else []
         spaced = delimiter != "\t" and len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
         dialect = Dialect(delimiter, header, count_known(header, known), spaced)
-        found.setdefault(
-            (dialect.known_names, len(header) > 1 and sum(len(own) == len(header) for own in rows)), dialect
-        )
-    return found[max(found)]
+        matching_rows = sum(len(cells) == len(header) for cells in rows) if len(header) > 1 else 0
+        by_score.setdefault((dialect.known_names, matching_rows), dialect)
+    return by_score[max(by_score)]
 
 
 def read_cells(
     file: TextFile, dialect: Dialect, quoting: str | None, reads_stray_quotes: bool
 ) -> Iterator[tuple[int, Cells | Unusable | Note]]:
-    """`quoting` is the user's word, `standard` or `none`, for a file that leaves it in doubt."""
+    """Yield the cells of each CSV or TSV row with its line, making sure that a stray quote does not swallow other rows.
+
+    `quoting` is the user's `--quoting`: `standard`, `none`, or None to decide from the file.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))  # the module has one limit for all readers
     head = list(_parse(io.StringIO(file.peek()), dialect))
-    # An escaped quote, or a cell of several lines that are plainly no rows, shows that a program did the quoting.
-    trusted = quoting == "standard" or any(own.shows_quoting(dialect) for own in head)
+    trusted = quoting == "standard" or any(row.shows_quoting(dialect) for row in head)
     if quoting is None and dialect.delimiter == "\t" and not trusted:
-        whole = head if len(file.peek()) < 1 << 18 else head[:-1]
-        if stray := next(
-            (own for own in whole if own.error or (len(own.lines) > 2 and own.looks_like_rows(dialect))), None
-        ):
+        complete = head if len(file.peek()) < 1 << 18 else head[:-1]  # `peek` may have cut the last row short
+        strays = (row for row in complete if row.error or (len(row.lines) > 2 and row.looks_like_rows(dialect)))
+        if stray := next(strays, None):
             quoting = "none"
             yield stray.line, Note(f"quotes are read as text, since the one in line {stray.line} opens no cell")
     if quoting == "none":
@@ -178,10 +186,10 @@ def read_cells(
             for line, text in enumerate(row.lines, row.line):
                 yield line, Unusable(f"broken quoting in lines {row.line}-{last}: {row.error}", text=text.rstrip("\n"))
         elif row.error or (not trusted and row.looks_like_rows(dialect)):
-            cure = "close it" if row.error else "if they are one cell, pass --quoting standard"
+            advice = "close it" if row.error else "if they are one cell, pass --quoting standard"
             raise SproutError(
                 f'{file.path}, line {row.line}: a quote (") opens here and takes in the rows down to line {last}; '
-                f"{cure}, or pass --quoting none to read quotes as text"
+                f"{advice}, or pass --quoting none to read quotes as text"
             )
         else:
             if not quoting and row.looks_like_rows(dialect):
@@ -190,18 +198,22 @@ def read_cells(
 
 
 @dataclass(frozen=True)
-class _Parsed:
+class _ParsedRow:
+    """A row as the `csv` module parsed it, with the raw lines that it spans and any error."""
+
     line: int
     lines: list[str]
     cells: Cells
     error: str = ""
 
     def looks_like_rows(self, dialect: Dialect) -> bool:
+        """Return whether this row spans several lines that could each be a row, which suggests a stray quote."""
         if len(self.lines) == 1 or len(dialect.header) == 1:
             return False
         rows = [_split(line, replace(dialect, spaced=False)) for line in self.lines if line.strip()]
-        is_prose = dialect.delimiter != "\t" and not dialect.spaced  # there, a space after the delimiter gives it away
-        widths = [1 + sum(not (is_prose and cell.startswith(" ")) for cell in cells[1:]) for cells in rows]
+        # A delimiter followed by a space is punctuation, unless it is a tab or the whole file is written that way.
+        may_be_prose = dialect.delimiter != "\t" and not dialect.spaced
+        widths = [1 + sum(not (may_be_prose and cell.startswith(" ")) for cell in cells[1:]) for cells in rows]
         return (
             set(widths) == {len(dialect.header)}
             and all(cells[0][:1].strip() for cells in rows[1:])
@@ -209,13 +221,14 @@ class _Parsed:
         )
 
     def shows_quoting(self, dialect: Dialect) -> bool:
+        """Return whether an escaped quote or a true multi-line cell shows that a program did the quoting."""
         if self.error or self.looks_like_rows(dialect):
             return False
         escaped = any('"' in cell and '"{}"'.format(cell.replace('"', '""')) in self.lines[0] for cell in self.cells)
         return escaped or len(self.lines) > 1
 
 
-def _parse(lines: Iterable[str], dialect: Dialect) -> Iterator[_Parsed]:
+def _parse(lines: Iterable[str], dialect: Dialect) -> Iterator[_ParsedRow]:
     taken: list[str] = []
 
     def taking() -> Iterator[str]:
@@ -232,7 +245,7 @@ def _parse(lines: Iterable[str], dialect: Dialect) -> Iterator[_Parsed]:
             return
         except csv.Error as problem:
             cells, error = [], str(problem)
-        yield _Parsed(line, taken.copy(), cells, error)
+        yield _ParsedRow(line, taken.copy(), cells, error)
         taken.clear()
 
 
@@ -242,17 +255,11 @@ def _split(line: str, dialect: Dialect) -> Cells:
 
 
 def _split_around_quotes(line: str, dialect: Dialect) -> Cells:
-    """A cell that goes on after its closing quote, as `"Urgent" it leaks` does, was typed so and keeps its quotes."""
+    """Split a line, keeping the quotes of a cell that goes on after its closing quote, like `"Urgent" it leaks`."""
     delimiter, space = re.escape(dialect.delimiter), " ?" if dialect.spaced else ""
     cell = rf'{delimiter}{space}(?:"((?:[^"]|"")*)"(?={delimiter}|$)|((?:"[^"]*")?[^{delimiter}]*))'
-    found = re.findall(cell, dialect.delimiter + line.removesuffix("\n"))
-    return [quoted.replace('""', '"') or as_typed for quoted, as_typed in found]
-
-
-# The sheets of Excel and OpenDocument workbooks, with each cell as the text that it shows.
-#
-# calamine reads the values of every kind of workbook. Number formats and errors, which it leaves out, come from
-# openpyxl.
+    matches = re.findall(cell, dialect.delimiter + line.removesuffix("\n"))
+    return [quoted.replace('""', '"') or as_typed for quoted, as_typed in matches]
 
 
 def filled_sheets(path: Path) -> list[str]:
@@ -262,9 +269,9 @@ def filled_sheets(path: Path) -> list[str]:
 
 
 def read_sheet(path: Path, name: str, as_shown: bool, rounds: bool) -> tuple[int, Iterator[tuple[int, Cells]]]:
-    """How many rows it has, and each with its number.
+    """Return the number of rows in a sheet, and an iterator of each row's number and cells.
 
-    Number formats apply only with `as_shown`, and those that would hide digits only with `rounds` too.
+    Number formats are applied only with `as_shown`, and those that would round a value only with `rounds` too.
     """
     with path.open("rb") as file:
         sheet = CalamineWorkbook.from_filelike(file).get_sheet_by_name(name)
@@ -274,11 +281,13 @@ def read_sheet(path: Path, name: str, as_shown: bool, rounds: bool) -> tuple[int
 
 
 def _shown_rows(path: Path, sheet: CalamineSheet, rounds: bool) -> Iterator[Cells]:
-    import openpyxl  # only here, since it takes a quarter of a second
+    import openpyxl  # imported late, since that takes a quarter of a second
 
-    (_, first), (last_row, last) = sheet.start or (0, 0), sheet.end or (0, 0)
+    (_, first_column), (last_row, last_column) = sheet.start or (0, 0), sheet.end or (0, 0)
     with path.open("rb") as file, closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
-        styled = book[sheet.name].iter_rows(min_row=1, max_row=last_row + 1, min_col=first + 1, max_col=last + 1)
+        styled = book[sheet.name].iter_rows(
+            min_row=1, max_row=last_row + 1, min_col=first_column + 1, max_col=last_column + 1
+        )
         for values, cells in zip(sheet.iter_rows(), styled, strict=False):
             yield [
                 str(cell.value) if cell.data_type == "e" else _as_shown(value, cell.number_format or "General", rounds)
@@ -286,20 +295,26 @@ def _shown_rows(path: Path, sheet: CalamineSheet, rounds: bool) -> Iterator[Cell
             ]
 
 
+# This matches a token of a number format: quoted or escaped text, a currency, a colour or spacing code, or a character.
+_FORMAT_TOKEN = re.compile(r'"([^"]*)"|\\(.)|\[\$([^-\]]*)[^\]]*\]|\[[^\]]*\]|[_*].|(.)')
+_DIGITS = ("0", "#", "?")
+
+
 def _as_shown(value: object, number_format: str, rounds: bool) -> str:
+    """Format a cell's value as Excel shows it under `number_format`."""
     if not isinstance(value, float):
         return _as_text(value)
-    plain = str(int(value)) if value.is_integer() and abs(value) < 1e21 else _as_text(value)  # an id keeps its digits
+    plain = str(int(value)) if value.is_integer() and abs(value) < 1e21 else _as_text(value)  # long ids stay whole
     sections = number_format.split(";")  # for positive numbers, negative ones and zero
-    place = 1 if value < 0 and len(sections) > 1 else 2 if value == 0 and len(sections) > 2 else 0
-    parts = [("".join(found[:3]), found[3]) for found in _FORMAT_PART.findall(sections[place])]
-    codes = "".join(code for _, code in parts)
+    section = 1 if value < 0 and len(sections) > 1 else 2 if value == 0 and len(sections) > 2 else 0
+    tokens = [("".join(groups[:3]), groups[3]) for groups in _FORMAT_TOKEN.findall(sections[section])]
+    codes = "".join(code for _, code in tokens)
     if (
         not re.match(r"[^.]*[0#?]", codes)
         or re.search(r"[Ee/]|,(?![0#?])", codes)
         or re.search(r"\[[<>=]", number_format)
     ):
-        return plain  # General, and the formats that would hide digits: exponents, fractions and thousands
+        return plain  # General and conditional formats are not applied, nor exponents, fractions or scaling by 1,000
 
     whole, _, decimals = re.sub(r"[^0#?.,]", "", codes).partition(".")
     number = abs(Decimal(plain)) * 100 ** codes.count("%")
@@ -314,8 +329,8 @@ def _as_shown(value: object, number_format: str, rounds: bool) -> str:
     spare = len(digits) - slots + 1
     before = [digits[:spare], *digits[spare:]] if spare > 0 else [*[""] * (1 - spare), *digits]
     fill = iter([*before, *fraction])
-    shown = "".join(next(fill, "") if code in _DIGITS else text + code.strip(",") for text, code in parts)
-    return "-" * (value < 0 and place == 0) + shown.strip()
+    shown = "".join(next(fill, "") if code in _DIGITS else text + code.strip(",") for text, code in tokens)
+    return "-" * (value < 0 and section == 0) + shown.strip()
 
 
 def _as_text(cell: object) -> str:
@@ -328,8 +343,13 @@ def _as_text(cell: object) -> str:
     return str(cell).replace("\r\n", "\n")
 
 
+# Arrow pads each object in a column with nulls for the keys of all the others. A chat template would print those
+# nulls, so they are removed from these fields.
+_PADDED = ("tool_calls", "function_call", "tools", "functions", "documents", "chat_template_kwargs")
+
+
 def read_arrow(content: IO[bytes]) -> tuple[int | None, Iterator[Row]]:
-    """How many rows the file has, if it says so, and the rows."""
+    """Return the number of rows in a Parquet file (None for an Arrow file), and an iterator of the rows."""
     start = content.read(6)
     content.seek(0)
     if start == b"ARROW1":
@@ -342,19 +362,21 @@ def read_arrow(content: IO[bytes]) -> tuple[int | None, Iterator[Row]]:
 
 
 def rows_of(batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[Row]:
+    words = (*_PADDED, "json")
     for batch in batches:
-        nested = [own for own in batch.schema if any(word in f"{own.name} {own.type}" for word in (*_PADDED, "json"))]
+        nested = [field for field in batch.schema if any(word in f"{field.name} {field.type}" for word in words)]
         for start in range(0, len(batch), 1000):
             for row in batch.slice(start, 1000).to_pylist():
-                yield row | {own.name: _restore(row[own.name], own.type, own.name in _PADDED) for own in nested}
+                yield row | {f.name: _restore(row[f.name], f.type, f.name in _PADDED) for f in nested}
 
 
-def _restore(value: object, kind: pa.DataType, padded: bool) -> object:
-    if isinstance(value, str) and isinstance(kind, pa.JsonType):
+def _restore(value: object, arrow_type: pa.DataType, padded: bool) -> object:
+    """Parse values of Arrow's JSON type, and remove the nulls that Arrow added to `padded` objects."""
+    if isinstance(value, str) and isinstance(arrow_type, pa.JsonType):
         return json.loads(value)
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_restore(own, kind.value_type, padded) for own in value]
+    if isinstance(value, list) and hasattr(arrow_type, "value_type"):
+        return [_restore(item, arrow_type.value_type, padded) for item in value]
     if isinstance(value, dict):
-        kept = {key: own for key, own in value.items() if own is not None or not padded}
-        return {key: _restore(own, kind.field(key).type, padded or key in _PADDED) for key, own in kept.items()}
+        kept = {key: item for key, item in value.items() if item is not None or not padded}
+        return {key: _restore(item, arrow_type.field(key).type, padded or key in _PADDED) for key, item in kept.items()}
     return value

@@ -1,4 +1,4 @@
-"""Read text files, however they were saved: plain documents, JSON Lines and JSON."""
+"""Read plain documents, JSON Lines and JSON from text files, which may be gzipped and in any common encoding."""
 
 import gzip
 import io
@@ -29,7 +29,7 @@ _ENCODINGS = (
     *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
     *("gb18030", "big5hkscs", "mac-roman"),
 )
-MAX_EXPANSION = 400
+MAX_EXPANSION = 400  # a gzip file may unpack to this many times its size
 _SAMPLE_BYTES = 1 << 15
 
 SEPARATOR = "<|endoftext|>"
@@ -41,6 +41,8 @@ _LISTED_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:.*\]
 
 
 class TextFile:
+    """An open text file that reports its progress and refuses lines over the size limit."""
+
     def __init__(self, path: Path, raw: IO[bytes], text: IO[str]) -> None:
         self.path, self.text, self._raw = path, text, raw
         self._size = max(path.stat().st_size, 1)
@@ -59,12 +61,15 @@ class TextFile:
             yield line
 
     def peek(self, size: int = 1 << 18) -> str:
+        """Return the first `size` characters of a file that has not been read yet, and rewind it."""
         start = self.text.read(size)
         self.text.seek(0)
         return start
 
 
 class _BoundedGzip(gzip.GzipFile):
+    """A gzip file that refuses to unpack to far more than its size, as a decompression bomb would."""
+
     def read(self, size: int | None = -1) -> bytes:
         return self._bounded(super().read(size))
 
@@ -79,7 +84,7 @@ class _BoundedGzip(gzip.GzipFile):
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
-    """The file as it is stored, and its content with any gzip undone."""
+    """Yield two streams: the file as it is stored, and its content, decompressed if it is gzipped."""
     with path.open("rb") as raw:
         zipped = raw.read(2) == b"\x1f\x8b"
         raw.seek(0)
@@ -91,7 +96,7 @@ def encoding_of(path: Path) -> str:
         start = content.read(_SAMPLE_BYTES)
         content.seek(0)
         chunks = iter(lambda: content.read(_SAMPLE_BYTES), b"")
-        sample = next((chunk for chunk in chunks if not chunk.isascii()), start)  # ASCII fits every code page
+        sample = next((chunk for chunk in chunks if not chunk.isascii()), start)  # ASCII would fit any encoding
     if encoding := chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8")["encoding"]:
         return encoding
     raise SproutError(f"{path} is not a text file; if it is one, name its encoding with --encoding")
@@ -99,13 +104,14 @@ def encoding_of(path: Path) -> str:
 
 @contextmanager
 def open_text(path: Path, encoding: str) -> Iterator[TextFile]:
-    """Bytes that do not decode become lone surrogates, so that only their own record is dropped."""
+    """Open a file as text. Undecodable bytes become lone surrogates, so that only their record is dropped."""
     encoding = "utf-8-sig" if encoding in ("ascii", "utf-8") else encoding
     with open_bytes(path) as (raw, content), io.TextIOWrapper(content, encoding, errors="surrogateescape") as text:
         yield TextFile(path, raw, text)
 
 
 def read_documents(file: TextFile, separator: re.Pattern[str] = ANYWHERE) -> Iterator[tuple[int, str]]:
+    """Yield each non-blank text between separators, with the line on which it starts."""
     line, rest, separated = 1, "", False
     while True:
         chunk = file.text.read(1 << 18)
@@ -113,7 +119,7 @@ def read_documents(file: TextFile, separator: re.Pattern[str] = ANYWHERE) -> Ite
         for piece in pieces if chunk else [*pieces, rest]:
             if text := piece.strip().strip("\ufeff\x1a").strip():
                 start = piece.index(text[0])
-                # White space around a separator belongs to it, but a whole file keeps its first indentation.
+                # White space around a separator is dropped, but a file without one keeps its first indentation.
                 indentation = "" if pieces or separated else piece[:start].rpartition("\n")[2]
                 yield line + piece.count("\n", 0, start), indentation + text
             line += piece.count("\n")
@@ -125,26 +131,27 @@ def read_documents(file: TextFile, separator: re.Pattern[str] = ANYWHERE) -> Ite
 
 
 def read_json_records(file: TextFile) -> Iterator[Entry]:
+    """Read JSON Lines, an array of records (bare or under a key such as `data`), or consecutive objects."""
     start = file.peek()
     first, _, rest = start.lstrip().partition("\n")
     if _LISTED_MESSAGES.match(first) and (rest.lstrip().startswith("[") or ".jsonl" in file.path.suffixes):
-        return _read_lines(file)
+        return _read_json_lines(file)
     if opening := re.match(r"\s*\[", start) or (".jsonl" not in file.path.suffixes and _WRAPPER.match(start)):
-        return _read_values(file, skip=opening.end())
-    return _read_values(file, skip=0) if first.strip() == "{" else _read_lines(file)
+        return _read_json_values(file, skip=opening.end())
+    return _read_json_values(file, skip=0) if first.strip() == "{" else _read_json_lines(file)
 
 
-def _read_lines(file: TextFile) -> Iterator[Entry]:
+def _read_json_lines(file: TextFile) -> Iterator[Entry]:
     for number, line in enumerate(file.lines(), 1):
         if line := line.strip("\ufeff\x1a \t\n"):
             try:
-                yield number, _as_row(parse_json(line.removesuffix(",")))
+                yield number, _as_shallow_row(parse_json(line.removesuffix(",")))
             except Unusable as problem:
                 yield number, Unusable(problem.cause, text=line)
 
 
-def _read_values(file: TextFile, skip: int) -> Iterator[Entry]:
-    """The items of an array that opens `skip` characters in, or without one, objects that follow each other."""
+def _read_json_values(file: TextFile, skip: int) -> Iterator[Entry]:
+    """Stream the items of the array that opens `skip` characters in, or consecutive objects if `skip` is 0."""
     line = 1 + file.text.read(skip).count("\n")
     buffer, at = "", 0
     while True:
@@ -171,11 +178,12 @@ def _read_values(file: TextFile, skip: int) -> Iterator[Entry]:
             line += buffer.count("\n", at, error.pos)
             cause = "the file ends before its list does" if at == len(buffer) else error.msg
             raise SproutError(f"{file.path}, line {line}: invalid JSON: {cause}") from error
-        yield line, _as_row(value)
+        yield line, _as_shallow_row(value)
         line, at = line + buffer.count("\n", at, end), end
 
 
-def _as_row(value: object) -> Row | Unusable:
+def _as_shallow_row(value: object) -> Row | Unusable:
+    """Convert a value with `as_row`, unless it is nested too deeply."""
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_JSON_DEPTH):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
