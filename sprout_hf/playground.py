@@ -1,4 +1,4 @@
-"""A web page for trying and comparing models. It needs the `playground` extra."""
+"""A Gradio page that compares two models' answers and saves votes as DPO pairs. It needs the `playground` extra."""
 
 import html
 import json
@@ -41,6 +41,8 @@ _CSS = """
 
 
 class Votes:
+    """A JSONL file of preference pairs, to which each vote adds a row."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         require_writable(path)
@@ -49,13 +51,12 @@ class Votes:
         if path.exists():
             with as_sprout_error(f"{path} is no file of votes; choose another --votes"), path.open("rb") as file:
                 first = json.loads(file.readline().strip() or b"null")
-                if first is not None and not all(
-                    isinstance(first[key], list) for key in ("prompt", "chosen", "rejected")
-                ):
+                columns = ("prompt", "chosen", "rejected")
+                if first is not None and not all(isinstance(first[column], list) for column in columns):
                     raise ValueError("its rows are not conversations")
 
     def add(self, prompt: list[Message], chosen: str, rejected: str) -> int:
-        """The result is how many there are now."""
+        """Append a pair, and return how many the file now holds."""
         if not chosen.strip() or not rejected.strip() or chosen.strip() == rejected.strip():
             raise SproutError("only two different answers make a pair")
         row = {"prompt": prompt, "chosen": [message("assistant", chosen)], "rejected": [message("assistant", rejected)]}
@@ -64,22 +65,26 @@ class Votes:
             with self.path.open("ab+") as file:
                 file.seek(0)
                 lines = file.readlines()
-                unended = bool(lines) and not lines[-1].endswith(b"\n")  # as an editor may leave it
-                file.write(b"\n" * unended + json.dumps(row, ensure_ascii=False).encode() + b"\n")
+                lacks_newline = bool(lines) and not lines[-1].endswith(b"\n")  # as an editor may leave it
+                file.write(b"\n" * lacks_newline + json.dumps(row, ensure_ascii=False).encode() + b"\n")
         return 1 + sum(bool(line.strip()) for line in lines)
 
 
 class LoadedModel:
+    """A model that the page offers, with its tokenizer."""
+
     def __init__(self, name: str, device_options: DeviceOptions) -> None:
         self.model, self.tokenizer = load_on_device(name, device_options)
         self.row_tokenizer = row_tokenizer_of(self.model, self.tokenizer)
-        self.row_tokenizer.prompt([message("user", "Hello")])  # what cannot chat is refused before the page opens
+        self.row_tokenizer.prompt([message("user", "Hello")])  # a model that cannot chat fails before the page opens
         task = task_of(name)
         self.writes_stories = bool(task["request"]) if task else self.model.config.model_type == "sprout"
 
 
 @dataclass
 class Comparison:
+    """Two models' answers to one prompt, which are generated as it is iterated."""
+
     prompt: list[dict]
     streams: list[Stream]
     finished: bool = False
@@ -87,7 +92,7 @@ class Comparison:
     @classmethod
     def of(
         cls,
-        contenders: Sequence[LoadedModel],
+        models: Sequence[LoadedModel],
         system: str,
         text: str,
         sampling: Sampling,
@@ -96,41 +101,45 @@ class Comparison:
     ) -> "Comparison":
         if not text.strip():
             raise SproutError("write a message first")
-        prompt = [*[message("system", system)] * bool(system.strip()), message("user", text)]
-        # One model against itself needs two seeds.
-        seeds = [seed, seed if seed is None or contenders[0] is not contenders[1] else seed + 1]
-        sides, required = zip(contenders, seeds, strict=True), required_by(text) if guide else None
+        prompt = [message("system", system)] if system.strip() else []
+        prompt.append(message("user", text))
+        # A model that is compared with itself needs two seeds, or it would give the same answer twice.
+        seeds = [seed, seed if seed is None or models[0] is not models[1] else seed + 1]
+        required = required_by(text) if guide else None
         if guide and not required:
             raise SproutError("the guide needs words or a sentence")
-        return cls(
-            prompt,
-            [Stream(c.model, c.tokenizer, c.row_tokenizer.prompt(prompt), sampling, own, required) for c, own in sides],
-        )
+        streams = [
+            Stream(side.model, side.tokenizer, side.row_tokenizer.prompt(prompt), sampling, side_seed, required)
+            for side, side_seed in zip(models, seeds, strict=True)
+        ]
+        return cls(prompt, streams)
 
     def __iter__(self) -> Iterator[None]:
-        """A token of each in turn, in one thread."""
+        """Generate one token of each answer per iteration, in one thread."""
         yield from (None for _ in zip_longest(*self.streams))
         self.finished = True
 
     def as_html(self) -> list[str]:
-        asked, panels = parse_instruction(self.prompt[-1]["content"]), []
+        """Render each answer, with the requested words and sentence highlighted."""
+        request, panels = parse_instruction(self.prompt[-1]["content"]), []
         for stream in self.streams:
-            pieces = highlight(stream.text, split_words(asked.get("words", "")), asked.get("sentence", ""))
-            body = "".join(f'<mark class="{k}">{as_text(t)}</mark>' if k else as_text(t) for k, t in pieces)
-            note = (
-                f"<small> [cut off after {stream.length} tokens]</small>" if self.finished and not stream.ended else ""
+            pieces = highlight(stream.text, split_words(request.get("words", "")), request.get("sentence", ""))
+            body = "".join(
+                f'<mark class="{kind}">{_escape(text)}</mark>' if kind else _escape(text) for kind, text in pieces
             )
-            panels.append(f'<div class="answer">{body}{note}</div>')
+            if self.finished and not stream.ended:
+                body += f"<small> [cut off after {stream.length} tokens]</small>"
+            panels.append(f'<div class="answer">{body}</div>')
         return panels
 
 
-def as_text(text: str) -> str:
-    """Gradio also runs its HTML through two template languages."""
+def _escape(text: str) -> str:
+    """Escape `text` for HTML, and for the two template languages that Gradio runs its HTML through."""
     return html.escape(text).translate({ord(char): f"&#{ord(char)};" for char in "{}$`\\"})
 
 
-class _OwnPageOnly:
-    """Refuse what other sites send through the user's browser, and the uploads that every Gradio app would take."""
+class _SameOriginOnly:
+    """Middleware that rejects cross-site requests, and the file uploads that every Gradio app would accept."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
@@ -138,24 +147,25 @@ class _OwnPageOnly:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":
             headers = Headers(scope=scope)
-            own_origin = f"http://{headers.get('host')}"
+            origin = f"http://{headers.get('host')}"
             is_followed_link = scope.get("method") == "GET" and headers.get("sec-fetch-dest") == "document"
             is_marked_foreign = headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
-            is_foreign = headers.get("origin", own_origin) != own_origin or (is_marked_foreign and not is_followed_link)
+            is_foreign = headers.get("origin", origin) != origin or (is_marked_foreign and not is_followed_link)
             is_upload = "upload" in scope["path"].split("/") or "multipart" in headers.get("content-type", "").lower()
             if is_foreign or is_upload:
-                await PlainTextResponse("This server answers its own page alone, and takes no files.", 403)(
-                    scope, receive, send
-                )
+                response = PlainTextResponse("This server answers its own page alone, and takes no files.", 403)
+                await response(scope, receive, send)
                 return
         await self.app(scope, receive, send)
 
 
 class Page:
-    def __init__(self, contenders: Mapping[str, LoadedModel], sampling: Sampling, votes: Votes) -> None:
-        self.contenders, self.sampling, self.votes = contenders, sampling, votes
+    """The page's widgets and their event handlers."""
+
+    def __init__(self, models: Mapping[str, LoadedModel], sampling: Sampling, votes: Votes) -> None:
+        self.models, self.sampling, self.votes = models, sampling, votes
         with gr.Blocks(title="Sprout playground", analytics_enabled=False) as self.blocks:
-            self.duel = gr.State()
+            self.comparison = gr.State()
             self._add_prompt()
             self._add_settings()
             self._add_answers()
@@ -163,7 +173,7 @@ class Page:
 
     def serve(self, port: int | None) -> str:
         """Start the server, on loopback, and return its address."""
-        # Another site could point a name of its own at this address.
+        # Checking the host name stops DNS rebinding, where another site points its name at this address.
         only_local = Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
         theme = gr.themes.Base(primary_hue="green", font=["system-ui", "sans-serif"], font_mono=["monospace"])
         try:
@@ -180,18 +190,17 @@ class Page:
                 prevent_thread_lock=True,
                 theme=theme,
                 css=_CSS,
-                app_kwargs={"middleware": [only_local, Middleware(_OwnPageOnly)]},
+                app_kwargs={"middleware": [only_local, Middleware(_SameOriginOnly)]},
             )[1]
         except OSError as error:
-            raise SproutError(
-                f"{f'port {port}' if port else 'every usual port'} is taken; choose another --port"
-            ) from error
+            taken = f"port {port}" if port else "every usual port"
+            raise SproutError(f"{taken} is taken; choose another --port") from error
 
     def _add_prompt(self) -> None:
-        stories = [own.writes_stories for own in self.contenders.values()]
+        writes_stories = any(model.writes_stories for model in self.models.values())
         gr.HTML("<h1>Sprout playground</h1>", padding=False)
-        with gr.Tabs(selected="story" if any(stories) else "message"):
-            with gr.Tab("Story", id="story", visible=any(stories)):
+        with gr.Tabs(selected="story" if writes_stories else "message"):
+            with gr.Tab("Story", id="story", visible=writes_stories):
                 with gr.Row():
                     words = gr.Textbox(label="Words", placeholder="cat, river, brave")
                     features = gr.Textbox(label="Features", placeholder="Dialogue")
@@ -210,24 +219,24 @@ class Page:
                     self.stops.append(gr.Button("Stop", min_width=100))
 
     def _add_settings(self) -> None:
-        given = self.sampling
+        initial = self.sampling
         with gr.Accordion("Settings", open=False):
             self.system = gr.Textbox(label="System message")
             with gr.Row():
                 self.settings = {
-                    "temperature": gr.Slider(0, max(2, given.temperature), given.temperature, label="Temperature"),
-                    "top_k": gr.Slider(0, max(200, given.top_k), given.top_k, step=1, label="Top-k"),
-                    "top_p": gr.Slider(min(0.01, given.top_p), 1, given.top_p, label="Top-p"),
+                    "temperature": gr.Slider(0, max(2, initial.temperature), initial.temperature, label="Temperature"),
+                    "top_k": gr.Slider(0, max(200, initial.top_k), initial.top_k, step=1, label="Top-k"),
+                    "top_p": gr.Slider(min(0.01, initial.top_p), 1, initial.top_p, label="Top-p"),
                     "max_new_tokens": gr.Number(
-                        given.max_new_tokens or DEFAULT_NEW_TOKENS, label="Max new tokens", precision=0
+                        initial.max_new_tokens or DEFAULT_NEW_TOKENS, label="Max new tokens", precision=0
                     ),
                 }
                 self.seed = gr.Textbox(label="Seed", placeholder="random")
 
     def _add_answers(self) -> None:
-        names, self.pickers, self.answers, self.buttons = list(self.contenders), [], [], []
+        names, self.pickers, self.answers, self.buttons = list(self.models), [], [], []
         with gr.Row():
-            for side, name in zip("AB", (names[0], names[:2][-1]), strict=True):
+            for side, name in (("A", names[0]), ("B", names[1] if len(names) > 1 else names[0])):
                 with gr.Column(min_width=280):
                     self.pickers.append(gr.Dropdown(names, value=name, label=f"Model {side}", filterable=False))
                     self.answers.append(gr.HTML(_EMPTY, elem_id=f"answer-{side}", padding=False))
@@ -236,11 +245,11 @@ class Page:
 
     def _connect(self) -> None:
         shared = {self.system, self.seed, *self.settings.values(), *self.pickers}
-        outputs = [self.duel, *self.answers, *self.buttons, self.status]
+        outputs = [self.comparison, *self.answers, *self.buttons, self.status]
         quiet: dict = {"api_visibility": "private", "show_progress": "hidden"}
         starts: list[tuple[list, set]] = [
             (
-                [self.write.click, *(own.submit for own in self.fields.values())],
+                [self.write.click, *(box.submit for box in self.fields.values())],
                 shared | {*self.fields.values(), self.guide},
             ),
             ([self.send.click, self.message.submit], shared | {self.message}),
@@ -248,51 +257,51 @@ class Page:
         running = [
             gr.on(events, self._answer, inputs, outputs, concurrency_id="models", **quiet) for events, inputs in starts
         ]
-        gr.on([own.click for own in self.stops], lambda: "Stopped.", None, self.status, cancels=running, **quiet)
+        gr.on([stop.click for stop in self.stops], lambda: "Stopped.", None, self.status, cancels=running, **quiet)
         for side, button in enumerate(self.buttons):
             button.click(
                 partial(self._vote, side),
-                self.duel,
-                [self.duel, *self.buttons, self.status],
+                self.comparison,
+                [self.comparison, *self.buttons, self.status],
                 concurrency_id="votes",
                 **quiet,
             )
 
-    def _answer(self, given: dict) -> Iterator[list[object]]:
+    def _answer(self, values: dict) -> Iterator[list[object]]:
         yield [None, _EMPTY, _EMPTY, *_can_vote(False), ""]
         try:
-            duel, shown = self._start(given), 0.0
-            for _ in duel:
-                if time.monotonic() - shown > _SECONDS_BETWEEN_UPDATES:
-                    yield [None, *duel.as_html(), gr.skip(), gr.skip(), gr.skip()]
-                    shown = time.monotonic()
+            comparison, last_update = self._start(values), 0.0
+            for _ in comparison:
+                if time.monotonic() - last_update > _SECONDS_BETWEEN_UPDATES:
+                    yield [None, *comparison.as_html(), gr.skip(), gr.skip(), gr.skip()]
+                    last_update = time.monotonic()
         except SproutError as error:
-            yield [None, _EMPTY, _EMPTY, *_can_vote(False), as_text(f"Error: {error}")]
+            yield [None, _EMPTY, _EMPTY, *_can_vote(False), _escape(f"Error: {error}")]
         else:
-            yield [duel, *duel.as_html(), *_can_vote(True), ""]
+            yield [comparison, *comparison.as_html(), *_can_vote(True), ""]
 
-    def _start(self, given: dict) -> Comparison:
-        text = given.get(self.message)
-        if self.message not in given:
-            text = story_instruction(**{name: given[box] or "" for name, box in self.fields.items()})
-        if (seed := (given[self.seed] or "").strip()) and not seed.isdecimal():
+    def _start(self, values: dict) -> Comparison:
+        text = values.get(self.message)
+        if self.message not in values:
+            text = story_instruction(**{name: values[box] or "" for name, box in self.fields.items()})
+        if (seed := (values[self.seed] or "").strip()) and not seed.isdecimal():
             raise SproutError("the seed is a whole number, or empty")
-        sampling = replace(self.sampling, **{name: given[own] for name, own in self.settings.items()})
-        contenders = [self.contenders[given[picker]] for picker in self.pickers]
-        system, guide = given[self.system] or "", given.get(self.guide, False)
-        return Comparison.of(contenders, system, text or "", sampling, int(seed) if seed else None, guide)
+        sampling = replace(self.sampling, **{name: values[widget] for name, widget in self.settings.items()})
+        models = [self.models[values[picker]] for picker in self.pickers]
+        system, guide = values[self.system] or "", values.get(self.guide, False)
+        return Comparison.of(models, system, text or "", sampling, int(seed) if seed else None, guide)
 
-    def _vote(self, side: int, duel: Comparison | None) -> list[object]:
-        if duel is None:  # a second click
+    def _vote(self, side: int, comparison: Comparison | None) -> list[object]:
+        if comparison is None:  # a second click on the same comparison
             return [gr.skip()] * 4
-        chosen, rejected = duel.streams[side], duel.streams[1 - side]
+        chosen, rejected = comparison.streams[side], comparison.streams[1 - side]
         try:
-            status = f"Saved vote {self.votes.add(duel.prompt, chosen.text, rejected.text)} to {self.votes.path}."
+            status = f"Saved vote {self.votes.add(comparison.prompt, chosen.text, rejected.text)} to {self.votes.path}."
         except SproutError as error:
-            return [duel, *_can_vote(True), as_text(f"Not saved: {error}.")]
+            return [comparison, *_can_vote(True), _escape(f"Not saved: {error}.")]
         warning = "" if chosen.ended else " That answer was cut off, and training would teach it to stop there."
-        return [None, *_can_vote(False), as_text(status + warning)]
+        return [None, *_can_vote(False), _escape(status + warning)]
 
 
-def _can_vote(can: bool) -> list[dict]:
-    return [gr.update(interactive=can) for _ in "AB"]
+def _can_vote(enabled: bool) -> list[dict]:
+    return [gr.update(interactive=enabled) for _ in "AB"]

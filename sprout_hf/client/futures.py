@@ -11,7 +11,9 @@ Call = ParamSpec("Call")
 
 
 class APIFuture(Future[Result]):
-    seen = False  # whether its outcome has reached the caller
+    """The result of a queued call. Get it with `result(timeout)` or `await`."""
+
+    seen = False  # whether the caller has read its result or its error
 
     def future(self) -> Future[Result]:
         return self
@@ -26,7 +28,7 @@ class APIFuture(Future[Result]):
         return self.result_async().__await__()
 
     async def result_async(self, timeout: float | None = None) -> Result:
-        # Shielded: giving up on the wait must not take a call out of the order.
+        # The shield keeps a timeout or a cancelled wait from cancelling the queued call.
         try:
             return await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(self)), timeout)
         finally:
@@ -34,7 +36,7 @@ class APIFuture(Future[Result]):
 
 
 class Created:
-    """Tinker's `create_*` calls give a future that also acts as the client. So does a client that is its own result."""
+    """A mixin that lets a client act as its own future, as the results of Tinker's `create_*` calls do."""
 
     def result(self, timeout: float | None = None) -> Self:
         return self
@@ -56,7 +58,7 @@ def finished(result: Result) -> APIFuture[Result]:
 
 
 class CallQueue:
-    """One worker thread, which ends when its client is collected."""
+    """Runs calls in order on one worker thread, which ends when the queue is garbage-collected."""
 
     def __init__(self) -> None:
         self._worker = ThreadPoolExecutor(1, "sprout-client")
@@ -75,39 +77,39 @@ class CallQueue:
         return future
 
 
-_ON_MPS = CallQueue()  # its thread starts with its first call
+_MPS_QUEUE = CallQueue()  # it starts no thread until its first call
 
 
 def queue_for(device_type: str) -> CallQueue:
-    """MPS aborts the process when two threads use it at once."""
-    return _ON_MPS if device_type == "mps" else CallQueue()
+    """Return a new queue, or on MPS a shared one: MPS aborts the process when two threads use it at once."""
+    return _MPS_QUEUE if device_type == "mps" else CallQueue()
 
 
 def returns_future(method: Callable[Call, Result]) -> Callable[Call, Coroutine[None, None, Result]]:
-    """Tinker's `*_async` twin of a training call: it queues the call, and gives its future."""
+    """Make an `*_async` variant that returns what `method` does, which for a training call is its future."""
 
     @wraps(method)
-    async def twin(*args: Call.args, **kwargs: Call.kwargs) -> Result:
+    async def wrapper(*args: Call.args, **kwargs: Call.kwargs) -> Result:
         return method(*args, **kwargs)
 
-    return twin
+    return wrapper
 
 
 def returns_result(method: Callable[Call, APIFuture[Result]]) -> Callable[Call, Coroutine[None, None, Result]]:
-    """Tinker's `*_async` twin of a sampling call: it gives the result itself."""
+    """Make an `*_async` variant that awaits the future of `method`, as Tinker's sampling calls do."""
 
     @wraps(method)
-    async def twin(*args: Call.args, **kwargs: Call.kwargs) -> Result:
+    async def wrapper(*args: Call.args, **kwargs: Call.kwargs) -> Result:
         return await method(*args, **kwargs)
 
-    return twin
+    return wrapper
 
 
 def in_thread(method: Callable[Call, Result]) -> Callable[Call, Coroutine[None, None, Result]]:
-    """Tinker's `*_async` twin of a call that blocks."""
+    """Make an `*_async` variant that runs a blocking `method` in a worker thread."""
 
     @wraps(method)
-    async def twin(*args: Call.args, **kwargs: Call.kwargs) -> Result:
+    async def wrapper(*args: Call.args, **kwargs: Call.kwargs) -> Result:
         return await asyncio.to_thread(method, *args, **kwargs)
 
-    return twin
+    return wrapper

@@ -1,4 +1,4 @@
-"""Sample from weights that no longer change."""
+"""The sampling client, which generates and scores tokens with fixed weights."""
 
 import secrets
 
@@ -6,7 +6,14 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.client.futures import APIFuture, Created, queue_for, returns_future, returns_result
-from sprout_hf.client.types import ModelInput, SampledSequence, SampleResponse, SamplingParams, refuse, token_ids
+from sprout_hf.client.types import (
+    ModelInput,
+    SampledSequence,
+    SampleResponse,
+    SamplingParams,
+    reject_unsupported,
+    token_ids,
+)
 from sprout_hf.data.tokenization import TokenSequence
 from sprout_hf.engine.forward import score
 from sprout_hf.engine.sampler import Sampling, sample
@@ -15,7 +22,21 @@ from sprout_hf.loading.models import CausalLM, context_of, stop_tokens
 
 
 class SamplingClient(Created):
-    """Get one from `ServiceClient.create_sampling_client` or `save_weights_and_get_sampling_client`."""
+    """Generates and scores tokens with fixed weights.
+
+    Get one from `ServiceClient.create_sampling_client` or `TrainingClient.save_weights_and_get_sampling_client`.
+
+    Args:
+        model: The model to sample from, already on its device.
+        tokenizer: The model's tokenizer.
+        base_model: The name that `get_base_model` returns.
+
+    Example:
+        >>> sampler = ServiceClient().create_sampling_client(base_model="sprout-nano")
+        >>> prompt = ModelInput.from_text("Write a short story.", "sprout-nano", chat=True)
+        >>> response = sampler.sample(prompt, 1, SamplingParams(max_tokens=40)).result()
+        >>> story = sampler.get_tokenizer().decode(response.sequences[0].tokens)
+    """
 
     def __init__(self, model: CausalLM, tokenizer: PreTrainedTokenizerBase, base_model: str = "") -> None:
         self._base_model = base_model
@@ -39,9 +60,9 @@ class SamplingClient(Created):
         prompt_alt_tokens_k: int = 0,
         prompt_logprobs_last_n: int | None = None,
     ) -> APIFuture[SampleResponse]:
-        """Log-probabilities are the model's own, before temperature, top-k and top-p."""
-        refuse(topk_prompt_logprobs=topk_prompt_logprobs, topk_sample_logprobs=topk_sample_logprobs)
-        refuse(target_prompt_logprobs=target_prompt_logprobs, prompt_alt_tokens_k=prompt_alt_tokens_k)
+        """Sample completions of `prompt`. Their log-probabilities are taken before temperature, top-k and top-p."""
+        reject_unsupported(topk_prompt_logprobs=topk_prompt_logprobs, topk_sample_logprobs=topk_sample_logprobs)
+        reject_unsupported(target_prompt_logprobs=target_prompt_logprobs, prompt_alt_tokens_k=prompt_alt_tokens_k)
 
         def respond() -> SampleResponse:
             ids = self._ids(prompt)
@@ -53,7 +74,7 @@ class SamplingClient(Created):
     def compute_logprobs(
         self, prompt: ModelInput, prompt_logprobs_last_n: int | None = None
     ) -> APIFuture[list[float | None]]:
-        """Each token's log-probability given those before it, so None for the first."""
+        """Return each token's log-probability given the tokens before it. The first token gets None."""
         return self._queue.submit(lambda: self._logprobs(self._ids(prompt), prompt_logprobs_last_n))
 
     sample_async = returns_result(sample)
@@ -64,6 +85,7 @@ class SamplingClient(Created):
         return token_ids(prompt.to_ints(), self._model.config.vocab_size, "the prompt")
 
     def _logprobs(self, ids: np.ndarray, last: int | None) -> list[float | None]:
+        """Score the `last` tokens, or all but the first. Unscored tokens get None."""
         if len(ids) > (context := context_of(self._model.config)) + 1:
             raise SproutError(f"the prompt has {len(ids)} tokens, beyond the context of {context}")
         if last is not None and last < 1:
@@ -78,12 +100,15 @@ class SamplingClient(Created):
         if count < 1:
             raise SproutError("num_samples must be at least 1")
         stop = params.stop
-        stops = stop_tokens(self._model, self._tokenizer) if stop is None else [stop] if isinstance(stop, str) else stop
+        if stop is None:
+            stop = stop_tokens(self._model, self._tokenizer)
+        stops = [stop] if isinstance(stop, str) else stop
         texts = [item for item in stops if isinstance(item, str)]
-        reach = max((len(text.encode()) for text in texts), default=0) + 1  # a token is at least one byte
+        # A token is at least one byte, so a stop text that has just ended lies within this many tokens.
+        window = max((len(text.encode()) for text in texts), default=0) + 1
 
         def at_stop_text(row: int, tokens: list[int]) -> bool:
-            return any(text in self._tokenizer.decode(tokens[-reach:]) for text in texts)
+            return any(text in self._tokenizer.decode(tokens[-window:]) for text in texts)
 
         seed = secrets.randbits(63) if params.seed is None else params.seed
         completions = sample(

@@ -1,4 +1,4 @@
-"""Where clients come from."""
+"""The service client, which loads models and creates training and sampling clients."""
 
 import secrets
 from collections.abc import Mapping
@@ -24,7 +24,24 @@ _LORA_ALPHA = 32  # Tinker has no such field, and its cookbook assumes this valu
 
 
 class ServiceClient:
-    """`root` is the folder under which clients save, each in a subfolder of its own."""
+    """Creates training and sampling clients that run in this process.
+
+    Args:
+        user_metadata: Metadata that is saved with every checkpoint of its training clients.
+        project_id: Added to that metadata.
+        display_name: Added to that metadata.
+        base_url: Must be None. To talk to a server, use the `tinker` package.
+        api_key: Ignored.
+        default_headers_overrides: Ignored.
+        root: The folder for checkpoints. Each training client saves in its own subfolder.
+        device: "cpu", "cuda", "cuda:N" or "mps". By default the best for the machine and the model.
+        dtype: "auto", "float32", "bfloat16" or "float16". By default bfloat16 on a GPU that has it, else float32.
+
+    Example:
+        >>> service = ServiceClient(root="runs/client")
+        >>> trainer = service.create_lora_training_client("sprout-nano", rank=8)
+        >>> sampler = service.create_sampling_client(base_model="sprout-nano")
+    """
 
     def __init__(
         self,
@@ -43,7 +60,8 @@ class ServiceClient:
             raise SproutError(
                 "this client runs in your process and takes no base_url; for a server, use the tinker package"
             )
-        self._root, self._placement = Path(root).expanduser().resolve(), DeviceOptions(device, dtype)  # type: ignore[arg-type]
+        self._root = Path(root).expanduser().resolve()
+        self._device_options = DeviceOptions(device, dtype)  # type: ignore[arg-type]
         labels = {"project_id": project_id, "display_name": display_name}
         self._metadata = {name: value for name, value in labels.items() if value} | dict(user_metadata or {})
 
@@ -54,7 +72,7 @@ class ServiceClient:
         pass
 
     def close(self, status: str, detail: str | None = None) -> APIFuture[None]:
-        """There is no session to end: a client's memory goes with its last reference."""
+        """Do nothing. There is no session to end, and a client's memory is freed with its last reference."""
         return finished(None)
 
     def create_lora_training_client(
@@ -68,19 +86,20 @@ class ServiceClient:
         user_metadata: Metadata = None,
         optimizer: object = None,
     ) -> TrainingClient:
+        """Start a new LoRA adapter on `base_model`. `train_unembed` puts LoRA on the output head."""
         require_adam(optimizer)
         if rank < 1 or not (train_mlp or train_attn or train_unembed):
             raise SproutError("LoRA needs a rank of at least 1, and one of train_mlp, train_attn and train_unembed")
         if adapter_config(base_model):
             raise SproutError(f"{base_model} is an adapter; continue it with create_training_client_from_state")
-        model, tokenizer = load_on_device(base_model, self._placement)
+        model, tokenizer = load_on_device(base_model, self._device_options)
         if train_unembed:
             untie_head(without_peft(model))
-        parts = {"mlp": train_mlp, "self_attn": train_attn, "lm_head": train_unembed}
+        trained = {"mlp": train_mlp, "self_attn": train_attn, "lm_head": train_unembed}
         targets = {
             name.rpartition(".")[2]
             for name, module in model.named_modules()
-            if isinstance(module, torch.nn.Linear) and any(parts.get(part) for part in name.split("."))
+            if isinstance(module, torch.nn.Linear) and any(trained.get(component) for component in name.split("."))
         }
         if not targets - {"lm_head"} and (train_mlp or train_attn):
             raise SproutError(f"{base_model} has no Llama-style `mlp` or `self_attn` layers to put LoRA on")
@@ -91,19 +110,20 @@ class ServiceClient:
     def create_training_client_from_state(
         self, path: str, base_model: str | None = None, user_metadata: Metadata = None, optimizer: object = None
     ) -> TrainingClient:
-        """Continue any saved adapter, with a new optimizer."""
+        """Continue training a saved adapter, with a new optimizer."""
         require_adam(optimizer)
         if not (config := adapter_config(path)):
             raise SproutError(f"{path} is not a saved adapter")
         base = base_of(path, config)
         if base_model and locate(base_model) != base and not (base_model == NANO and nano_version(base)):
             raise SproutError(f"{path} was trained on {config.base_model_name_or_path}, not on {base_model}")
-        model, tokenizer = load_on_device(path, self._placement, keep_adapter=True)
+        model, tokenizer = load_on_device(path, self._device_options, keep_adapter=True)
         return self._client(cast(PeftModel, model), tokenizer, user_metadata)
 
     def create_training_client_from_state_with_optimizer(
         self, path: str, base_model: str | None = None, user_metadata: Metadata = None
     ) -> TrainingClient:
+        """Continue training from a checkpoint of `save_state`, with its optimizer state."""
         client = self.create_training_client_from_state(path, base_model, user_metadata)
         client.load_state_with_optimizer(path).result()
         return client
@@ -115,13 +135,12 @@ class ServiceClient:
         retry_config: object = None,
         record_stability_info: bool = False,
     ) -> SamplingClient:
-        """From saved weights, which name their own base, or else from `base_model` as it is."""
+        """Sample from the weights saved at `model_path`, or, without that, from `base_model`."""
         if not (name := model_path or base_model):
             raise SproutError("give model_path or base_model")
         config = adapter_config(name)
-        return SamplingClient(
-            *load_on_device(name, self._placement), str(config.base_model_name_or_path if config else name)
-        )
+        model, tokenizer = load_on_device(name, self._device_options)
+        return SamplingClient(model, tokenizer, str(config.base_model_name_or_path if config else name))
 
     create_lora_training_client_async = in_thread(create_lora_training_client)
     create_training_client_from_state_async = in_thread(create_training_client_from_state)
@@ -133,4 +152,5 @@ class ServiceClient:
         return TrainingClient(model, tokenizer, self._new_folder(), self.create_sampling_client, labels)
 
     def _new_folder(self) -> Path:
+        """Return the folder in which a new training client saves. The server overrides this."""
         return self._root / new_folder_name("lora")

@@ -1,4 +1,4 @@
-"""One LoRA adapter in training: Tinker's losses, gradients, optimizer steps and saved states."""
+"""The training client, which trains one LoRA adapter, with Tinker's built-in losses and its checkpoints."""
 
 import copy
 import inspect
@@ -27,9 +27,9 @@ from sprout_hf.client.types import (
     OptimStepResponse,
     SaveWeightsResponse,
     TensorData,
-    note_unused,
     read_data,
     require_adam,
+    warn_of_ttl,
 )
 from sprout_hf.data.tokenization import TokenSequence
 from sprout_hf.engine.forward import micro_batches_of, score, target_logprobs
@@ -39,13 +39,14 @@ from sprout_hf.loading.models import context_of
 from sprout_hf.storage import FORMAT_VERSION, replaceable_folder, write_json
 
 Metadata = Mapping[str, object] | None
+CustomLoss = Callable[[list[Datum], list[Tensor]], tuple[Tensor, dict[str, float]]]
 
 METADATA_FILE = "user_metadata.json"
 _OPTIMIZER_FILE = "optimizer.safetensors"
 
-CustomLoss = Callable[[list[Datum], list[Tensor]], tuple[Tensor, dict[str, float]]]
 
-
+# Each built-in loss sums over the tokens of one datum, and `p` holds the model's log-probabilities of the targets.
+# `find_loss` reads the signatures: keyword-only parameters are settings, and the others after `p` are `loss_fn_inputs`.
 def cross_entropy(p: Tensor, /, weights: Tensor) -> Tensor:
     return -(weights * p).sum()
 
@@ -102,7 +103,7 @@ def _clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tens
 
 
 def _ratio(p: Tensor, logprobs: Tensor, advantages: Tensor) -> Tensor:
-    # Where there is no advantage, `logprobs` is often a filler, whose ratio could overflow and make 0 x inf.
+    # Where the advantage is 0, `logprobs` is often a placeholder, whose ratio could overflow and give 0 * inf = NaN.
     return torch.where(advantages == 0, 0, p - logprobs).exp()
 
 
@@ -112,7 +113,7 @@ _LOSSES: dict[str, Callable[..., Tensor]] = {
 
 
 def find_loss(name: str, config: Mapping[str, float] | None) -> tuple[Callable[..., Tensor], list[str]]:
-    """The loss with its settings applied, and the names of the inputs that it needs."""
+    """Return the loss with `config` applied, and the names of the `loss_fn_inputs` that it needs."""
     if name == "stable_reinforce":
         raise SproutError("stable_reinforce runs only on Tinker's own service; set loss_fn to importance_sampling")
     if not isinstance(name, str) or name not in _LOSSES:
@@ -135,30 +136,28 @@ def require_name(name: object) -> str:
 
 
 def save_adapter(
-    model: PeftModel, tokenizer: PreTrainedTokenizerBase, folder: Path, of_run: Metadata, of_checkpoint: Metadata
+    model: PeftModel, tokenizer: PreTrainedTokenizerBase, folder: Path, run_metadata: Metadata, metadata: Metadata
 ) -> None:
     model.save_pretrained(str(folder), save_embedding_layers=False)
     tokenizer.save_pretrained(folder)
     name_adapter_base(model, folder)
-    if of_run or of_checkpoint:
-        write_json(folder / METADATA_FILE, {"run": of_run, "checkpoint": of_checkpoint})
+    if run_metadata or metadata:
+        write_json(folder / METADATA_FILE, {"run": run_metadata, "checkpoint": metadata})
 
 
 def load_adapter(model: PeftModel, folder: Path) -> None:
-    """Whole, or not at all."""
+    """Load the adapter in `folder` into `model`. If its base or its shapes differ, raise and change nothing."""
     if (config := adapter_config(folder)) is None:
         raise SproutError(f"{folder} is not a saved adapter")
     with as_sprout_error(f"cannot load {folder}"):
-        saved, own = (
-            load_file(folder / "adapter_model.safetensors"),
-            get_peft_model_state_dict(model, save_embedding_layers=False),
-        )
+        saved = load_file(folder / "adapter_model.safetensors")
+        current = get_peft_model_state_dict(model, save_embedding_layers=False)
     if (base := base_of(folder, config)) != model.get_base_model().name_or_path:
         raise SproutError(
             f"{folder.name} has another base than this client, {lasting_name(base)}; "
             "open it with create_training_client_from_state"
         )
-    if {name: value.shape for name, value in saved.items()} != {name: value.shape for name, value in own.items()}:
+    if {name: value.shape for name, value in saved.items()} != {name: value.shape for name, value in current.items()}:
         raise SproutError(f"{folder.name} has another rank or other targets than this client")
     set_peft_model_state_dict(model, saved)
 
@@ -182,7 +181,25 @@ def read_optimizer(folder: Path, parameters: Mapping[str, Tensor]) -> dict[Tenso
 
 
 class TrainingClient(Created):
-    """Get one from `ServiceClient`. Calls take effect in order, and gradients add up until `optim_step`."""
+    """Trains one LoRA adapter. Calls run in order, and gradients accumulate until `optim_step`.
+
+    Get one from `ServiceClient.create_lora_training_client` or `ServiceClient.create_training_client_from_state`.
+
+    Args:
+        model: The PEFT model to train, already on its device.
+        tokenizer: The model's tokenizer.
+        folder: Where checkpoints are saved. Its name is the client's `model_id`.
+        create_sampling_client: A function that opens a sampling client from a path.
+        user_metadata: Metadata that is saved with every checkpoint.
+
+    Example:
+        >>> trainer = ServiceClient().create_lora_training_client("sprout-nano", rank=8)
+        >>> tokens = trainer.get_tokenizer().encode("Once upon a time")
+        >>> inputs = {"target_tokens": tokens[1:], "weights": [1.0] * (len(tokens) - 1)}
+        >>> output = trainer.forward_backward([Datum(ModelInput.from_ints(tokens[:-1]), inputs)], "cross_entropy")
+        >>> step = trainer.optim_step(AdamParams(learning_rate=1e-3)).result()
+        >>> loss = output.result().metrics["loss:sum"]
+    """
 
     def __init__(
         self,
@@ -205,46 +222,50 @@ class TrainingClient(Created):
     def get_info(self) -> GetInfoResponse:
         config = self._model.active_peft_config
         base = str(config.base_model_name_or_path)
-        return GetInfoResponse(
-            self.model_id, base, config.r, True, ModelData(self._model.config.model_type, base, base)
-        )
+        model_data = ModelData(self._model.config.model_type, base, base)
+        return GetInfoResponse(self.model_id, base, config.r, model_data=model_data)
 
     def forward(
         self, data: Sequence[Datum], loss_fn: str, loss_fn_config: Mapping[str, float] | None = None
     ) -> APIFuture[ForwardBackwardOutput]:
-        """The loss and log-probabilities. Gradients are left as they are."""
+        """Compute the loss and the log-probabilities, without changing the gradients."""
         data, config = list(data), dict(loss_fn_config or {})
         return self._queue.submit(lambda: self._named_loss(data, loss_fn, config, backward=False))
 
     def forward_backward(
         self, data: Sequence[Datum], loss_fn: str, loss_fn_config: Mapping[str, float] | None = None
     ) -> APIFuture[ForwardBackwardOutput]:
+        """Compute the built-in loss named `loss_fn`, and accumulate its gradient."""
         data, config = list(data), dict(loss_fn_config or {})
-        self._backward_calls.append(future := self._queue.submit(lambda: self._named_loss(data, loss_fn, config, True)))
+        future = self._queue.submit(lambda: self._named_loss(data, loss_fn, config, backward=True))
+        self._backward_calls.append(future)
         return future
 
     def forward_backward_custom(
         self, data: Sequence[Datum], loss_fn: CustomLoss, *, loss_type_input: str | None = None
     ) -> APIFuture[ForwardBackwardOutput]:
-        """`loss_fn(data, logprobs)` returns the loss and a dict of metrics."""
+        """Accumulate the gradient of `loss_fn(data, logprobs)`, which returns a loss and a dict of metrics."""
         if loss_type_input not in (None, "logprobs"):
             raise SproutError(f"loss_type_input can only be 'logprobs', not {loss_type_input!r}")
         batch = list(data)
-        self._backward_calls.append(future := self._queue.submit(lambda: self._custom_loss(batch, loss_fn)))
+        future = self._queue.submit(lambda: self._custom_loss(batch, loss_fn))
+        self._backward_calls.append(future)
         return future
 
     def optim_step(
         self, optim_params: AdamParams | None = None, *, adam_params: AdamParams | None = None
     ) -> APIFuture[OptimStepResponse]:
-        """One step of torch's AdamW, which also clears the gradients."""
+        """Take one AdamW step and clear the gradients."""
         if (optim_params and adam_params) or (adam := optim_params or adam_params) is None:
             raise SproutError("give optim_params or adam_params, and not both")
         require_adam(adam)
-        calls, self._backward_calls = [(own, own.seen) for own in self._backward_calls], []
+        calls = [(future, future.seen) for future in self._backward_calls]
+        self._backward_calls = []
 
         def step() -> OptimStepResponse:
             has_gradient = any(parameter.grad is not None for parameter in self._parameters.values())
-            for future, seen in calls:  # a caller who saw one fail, and still asks for this step, means it
+            # A failed backward pass blocks the step, unless the caller had read its error and there is a gradient.
+            for future, seen in calls:
                 if not future.cancelled() and (error := future.exception()) and not (seen and has_gradient):
                     raise SproutError(f"no step was taken, since a backward pass before it failed: {first_line(error)}")
             return self._step(adam)
@@ -254,21 +275,23 @@ class TrainingClient(Created):
     def save_state(
         self, name: str, ttl_seconds: int | None = None, overwrite: bool = False, user_metadata: Metadata = None
     ) -> APIFuture[SaveWeightsResponse]:
-        """The adapter and the optimizer. Gradients that no step has used yet are not saved."""
-        note_unused(ttl_seconds=ttl_seconds)
+        """Save the adapter and the optimizer state, but not the gradients that no step has used yet."""
+        warn_of_ttl(ttl_seconds)
         return self._queue.submit(lambda: self._save("weights", name, overwrite, user_metadata))
 
     def load_state(self, path: str) -> APIFuture[None]:
-        """The weights of an adapter like this one. The optimizer starts anew."""
+        """Load an adapter with the same base, rank and target modules, and reset the optimizer."""
         return self._queue.submit(lambda: self._load(Path(path), with_optimizer=False))
 
     def load_state_with_optimizer(self, path: str) -> APIFuture[None]:
+        """Load the adapter and the optimizer state that `save_state` wrote."""
         return self._queue.submit(lambda: self._load(Path(path), with_optimizer=True))
 
     def save_weights_for_sampler(
         self, name: str, ttl_seconds: int | None = None, user_metadata: Metadata = None
     ) -> APIFuture[SaveWeightsResponse]:
-        note_unused(ttl_seconds=ttl_seconds)
+        """Save the adapter without the optimizer state."""
+        warn_of_ttl(ttl_seconds)
         return self._queue.submit(lambda: self._save("sampler_weights", name, False, user_metadata))
 
     def create_sampling_client(
@@ -283,7 +306,10 @@ class TrainingClient(Created):
         record_stability_info: bool = False,
         kind: str = "snapshot",
     ) -> SamplingClient:
-        """A snapshot in memory, after all earlier calls. With a `name` it is also saved, over any of that name."""
+        """Wait for earlier calls, then return a sampler on a copy of the weights. A `name` also saves the copy.
+
+        That save replaces any earlier sampler weights of the same name.
+        """
         if kind != "snapshot":
             raise SproutError(f"a sampler of the kind {kind!r} is not supported, only a snapshot")
 
@@ -315,45 +341,49 @@ class TrainingClient(Created):
         loss, names = find_loss(name, config)
         sequences, inputs = self._read(data, names)
         logprobs = self._backward(sequences, loss, inputs) if backward else self._score(sequences)
-        total = sum(loss(own, **values).item() for own, values in zip(logprobs, inputs, strict=True))
+        total = sum(loss(p, **values).item() for p, values in zip(logprobs, inputs, strict=True))
         return _output(logprobs, {"loss:sum": total})
 
     def _custom_loss(self, data: list[Datum], loss_fn: CustomLoss) -> ForwardBackwardOutput:
-        """The loss may couple all of the data, so its gradient is taken first, then sent through each micro-batch."""
+        """Run a custom loss, which may couple the datums and so cannot be computed for each micro-batch.
+
+        Its gradient with respect to the log-probabilities is taken first. A second pass then backpropagates that
+        gradient through the model, as the weights of a cross-entropy.
+        """
         sequences, _ = self._read(data, [])
-        logprobs = [own.clone().requires_grad_() for own in self._score(sequences)]
+        logprobs = [p.clone().requires_grad_() for p in self._score(sequences)]
         loss, metrics = loss_fn(data, logprobs)
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad or not loss.isfinite():
             raise SproutError("a custom loss must be one finite number that is computed from the logprobs")
         output = _output(logprobs, {"loss:sum": loss.item(), **metrics})
-        grad_output = torch.autograd.grad(loss, logprobs, materialize_grads=True)
-        self._backward(sequences, cross_entropy, [{"weights": -slope} for slope in grad_output])
+        grad_outputs = torch.autograd.grad(loss, logprobs, materialize_grads=True)
+        self._backward(sequences, cross_entropy, [{"weights": -grad} for grad in grad_outputs])
         return output
 
     def _score(self, sequences: list[TokenSequence]) -> list[Tensor]:
-        return [own.cpu() for own in score(self._model, sequences)]
+        return [logprobs.cpu() for logprobs in score(self._model, sequences)]
 
     def _backward(
         self, sequences: list[TokenSequence], loss: Callable[..., Tensor], inputs: list[dict[str, Tensor]]
     ) -> list[Tensor]:
-        """Add the gradient of `loss`, whole or not at all, and return the log-probabilities."""
+        """Accumulate the gradient of `loss`, or on an error none of it, and return the log-probabilities."""
         parameters = list(self._parameters.values())
-        sums = [torch.zeros_like(parameter) for parameter in parameters]
+        gradients = [torch.zeros_like(parameter) for parameter in parameters]
         results: dict[int, Tensor] = {}
-        for group in micro_batches_of(self._model, sequences):
-            logprobs = dict(zip(group, target_logprobs(self._model, [sequences[i] for i in group]), strict=True))
-            total = sum(loss(own.cpu(), **inputs[index]) for index, own in logprobs.items())
-            torch._foreach_add_(sums, torch.autograd.grad(total, parameters, materialize_grads=True))  # type: ignore[arg-type]
-            results |= {index: own.detach().cpu() for index, own in logprobs.items()}
-        if not torch.nn.utils.get_total_norm(sums, math.inf).isfinite():
+        for indices in micro_batches_of(self._model, sequences):
+            logprobs = dict(zip(indices, target_logprobs(self._model, [sequences[i] for i in indices]), strict=True))
+            total = sum(loss(p.cpu(), **inputs[index]) for index, p in logprobs.items())
+            torch._foreach_add_(gradients, torch.autograd.grad(total, parameters, materialize_grads=True))  # type: ignore[arg-type]
+            results |= {index: p.detach().cpu() for index, p in logprobs.items()}
+        if not torch.nn.utils.get_total_norm(gradients, math.inf).isfinite():
             raise SproutError("the gradient is not finite, so none of it was added")
-        for parameter, gradient in zip(parameters, sums, strict=True):
+        for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
         return [results[index] for index in range(len(sequences))]
 
     def _step(self, adam: AdamParams) -> OptimStepResponse:
-        sizes = (adam.learning_rate, adam.eps, adam.weight_decay, adam.grad_clip_norm)
-        if not all(0 <= size < math.inf for size in sizes) or not (0 <= adam.beta1 < 1 and 0 <= adam.beta2 < 1):
+        values = (adam.learning_rate, adam.eps, adam.weight_decay, adam.grad_clip_norm)
+        if not all(0 <= value < math.inf for value in values) or not (0 <= adam.beta1 < 1 and 0 <= adam.beta2 < 1):
             raise SproutError(f"Adam's settings must be finite and not negative, with betas below 1: {adam}")
         if not adam.eps:
             raise SproutError("eps must be above 0, since LoRA's first gradients are exactly 0")
@@ -383,11 +413,11 @@ class TrainingClient(Created):
 
 
 def _output(logprobs: Sequence[Tensor], metrics: dict[str, float]) -> ForwardBackwardOutput:
-    return ForwardBackwardOutput([{"logprobs": TensorData.from_torch(own)} for own in logprobs], metrics)
+    return ForwardBackwardOutput([{"logprobs": TensorData.from_torch(p)} for p in logprobs], metrics)
 
 
 def _snapshot(model: PeftModel) -> PeftModel:
-    """A copy of the trained weights, on the original's frozen ones."""
+    """Return a copy of `model` that has its own trainable weights and shares the frozen ones."""
     frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
     trained = {id(p): torch.nn.Parameter(p.detach().clone()) for p in model.parameters() if p.requires_grad}
     return copy.deepcopy(model, trained | {id(item): item for item in (*frozen, *model.buffers(), model.config)})

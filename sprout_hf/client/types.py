@@ -1,4 +1,4 @@
-"""What goes into the client and what comes out, under Tinker's names, and the checks of what a caller sends."""
+"""The client's inputs and results, under Tinker's names, and the checks of what a caller sends."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -19,10 +19,6 @@ logger = logging.getLogger(__name__)
 
 _row_tokenizer_of = lru_cache(maxsize=4)(load_row_tokenizer)
 
-_WITHOUT_EFFECT = {
-    "ttl_seconds": "saved weights stay until you delete them",
-}
-
 
 @dataclass(frozen=True)
 class EncodedTextChunk:
@@ -36,6 +32,8 @@ class EncodedTextChunk:
 
 @dataclass(frozen=True, init=False)
 class ModelInput:
+    """An immutable sequence of token ids."""
+
     tokens: tuple[int, ...]
 
     def __init__(self, tokens: Iterable[int] = (), *, chunks: Iterable[EncodedTextChunk] = ()) -> None:
@@ -56,11 +54,11 @@ class ModelInput:
 
     @classmethod
     def from_text(cls, text: str, model_name: str, *, chat: bool = False) -> "ModelInput":
-        """The tokens of `text`. With `chat`, it is a user's message, rendered as the recipes render a prompt."""
+        """Tokenize `text`. With `chat`, render it as a user's message, as the recipes render a prompt."""
         row_tokenizer = _row_tokenizer_of(str(model_name))
-        return cls.from_ints(
-            row_tokenizer.prompt([message("user", text)]) if chat else row_tokenizer.plain_prompt(text)[1:]
-        )
+        if chat:
+            return cls.from_ints(row_tokenizer.prompt([message("user", text)]))
+        return cls.from_ints(row_tokenizer.plain_prompt(text)[1:])  # without the leading BOS or separator
 
     @property
     def length(self) -> int:
@@ -82,7 +80,9 @@ class ModelInput:
 
 @dataclass(frozen=True)
 class TensorData:
-    data: list[int] | list[float]  # flat
+    """An array, held as a flat list with its dtype and shape."""
+
+    data: list[int] | list[float]
     dtype: Literal["int64", "float32"]
     shape: list[int] | None = None
 
@@ -110,7 +110,7 @@ class TensorData:
 
 @dataclass(frozen=True)
 class Datum:
-    """One sequence. Each of `loss_fn_inputs` has a value for each input token, and the caller shifts the targets."""
+    """One training sequence. Each of `loss_fn_inputs` has one value per input token; the caller shifts the targets."""
 
     model_input: ModelInput
     loss_fn_inputs: dict[str, Any] = field(default_factory=dict)
@@ -135,14 +135,14 @@ class AdamParams:
     beta2: float = 0.95
     eps: float = 1e-12
     weight_decay: float = 0.0
-    grad_clip_norm: float = 0.0  # 0 is no clipping
+    grad_clip_norm: float = 0.0  # 0 turns clipping off
 
 
 @dataclass(frozen=True)
 class SamplingParams:
     max_tokens: int | None = None
     seed: int | None = None
-    stop: str | Sequence[str] | Sequence[int] | None = None  # None: the model's stop tokens; []: never
+    stop: str | Sequence[str] | Sequence[int] | None = None  # None uses the model's stop tokens, and [] uses none
     temperature: float = 1.0  # 0 is greedy
     top_k: int = -1
     top_p: float = 1.0
@@ -150,6 +150,8 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class ForwardBackwardOutput:
+    """The `"logprobs"` of each datum's targets, and the total loss as `metrics["loss:sum"]`."""
+
     loss_fn_outputs: list[dict[str, TensorData]]
     metrics: dict[str, float]
     loss_fn_output_type: str = "ArrayRecord"
@@ -157,6 +159,8 @@ class ForwardBackwardOutput:
 
 @dataclass(frozen=True)
 class OptimStepResponse:
+    """Holds the gradient's norm before clipping, as `metrics["grad_norm"]`."""
+
     metrics: dict[str, float]
 
 
@@ -167,6 +171,8 @@ class SaveWeightsResponse:
 
 @dataclass(frozen=True)
 class SampledSequence:
+    """One completion, without its prompt."""
+
     tokens: list[int]
     logprobs: list[float]
     stop_reason: Literal["stop", "length"]
@@ -195,6 +201,7 @@ class GetInfoResponse:
 
 
 def token_ids(values: ArrayLike, vocab_size: int, what: str) -> np.ndarray:
+    """Return `values` as checked int64 token ids. `what` names them in an error."""
     ids = np.asarray(values)
     if ids.ndim != 1 or not len(ids) or ids.dtype.kind not in "iu":
         raise SproutError(f"{what} must be a flat list of one or more whole numbers")
@@ -206,7 +213,7 @@ def token_ids(values: ArrayLike, vocab_size: int, what: str) -> np.ndarray:
 def read_data(
     data: Sequence[Datum], names: Sequence[str], vocab_size: int, context: int
 ) -> tuple[list[TokenSequence], list[dict[str, torch.Tensor]]]:
-    """Each datum as a document that is scored everywhere, and its loss inputs called `names`."""
+    """Check each datum. Return its token sequence, scored at every position, and its loss inputs in `names`."""
     if not data:
         raise SproutError("data is empty")
     sequences, inputs = [], []
@@ -229,24 +236,23 @@ def read_data(
     return sequences, inputs
 
 
-def note_unused(**settings: object) -> None:
-    for name, value in settings.items():
-        if value is not None:
-            _note(name)
+def warn_of_ttl(ttl_seconds: int | None) -> None:
+    if ttl_seconds is not None:
+        _warn_once("Note: ttl_seconds has no effect: saved weights stay until you delete them.")
 
 
-def refuse(**settings: object) -> None:
+@cache
+def _warn_once(text: str) -> None:
+    logger.warning(text)
+
+
+def reject_unsupported(**settings: object) -> None:
     for name, value in settings.items():
         if value is not None and value != 0:
             raise SproutError(f"{name} is not supported")
 
 
 def require_adam(optimizer: object) -> None:
-    """Of a config or a step's parameters. Tinker's other optimizers name their `type`."""
+    """Reject an optimizer config, or a step's parameters, whose `type` names one of Tinker's other optimizers."""
     if (kind := getattr(optimizer, "type", "adamw")) != "adamw":
         raise SproutError(f"the optimizer {kind} is not supported; use AdamParams")
-
-
-@cache
-def _note(name: str) -> None:
-    logger.warning("Note: %s has no effect: %s.", name, _WITHOUT_EFFECT[name])

@@ -1,4 +1,4 @@
-"""The routes under `/api/v1`, and who may call them."""
+"""The FastAPI app: the routes under `/api/v1`, and the middleware that decides who may call them."""
 
 import asyncio
 import ipaddress
@@ -19,14 +19,15 @@ from sprout_hf.server.service import PROTOBUF, Service, as_json, as_proto
 from sprout_hf.server.sessions import MAX_BODY_BYTES, RequestError
 from sprout_hf.storage import Json
 
-_POLL_SECONDS = 20  # the SDK gives a poll 45
-_MISTAKES = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError, DecodeError)
-_POSTED = (
+_POLL_SECONDS = 20  # the SDK times a poll out after 45 seconds
+_USER_ERRORS = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError, DecodeError)
+# The `Service` method of the same name handles each of these POST routes.
+_SERVICE_ROUTES = (
     *("create_session", "session_heartbeat", "create_model", "load_weights", "get_info", "forward", "optim_step"),
     *("save_weights", "save_weights_for_sampler", "save_weights_external", "unload_model", "weights_info"),
     *("create_sampling_session", "asample"),
 )
-_CONSTANT = {
+_CONSTANT_ROUTES = {
     "client/config": {"parallel_fwdbwd_chunks": False},
     "client/dynamic_config": {},
     "telemetry": {"status": "accepted"},
@@ -41,7 +42,10 @@ def is_loopback(host: str | None) -> bool:
 
 
 class Guard:
-    """Without a `key`, it serves this machine alone, and takes any."""
+    """Middleware that checks each request's origin, API key and size.
+
+    Without a `key`, it accepts any key that is not empty, but only under a loopback host name.
+    """
 
     def __init__(self, app: ASGIApp, key: str | None) -> None:
         self.app, self.key = app, key
@@ -52,7 +56,8 @@ class Guard:
         async def receive_within_limit() -> Message:
             nonlocal received
             message = await receive()
-            _require_size(received := received + len(message.get("body", b"")))
+            received += len(message.get("body", b""))
+            _require_size(received)
             return message
 
         if scope["type"] == "http":
@@ -64,15 +69,14 @@ class Guard:
         await self.app(scope, receive_within_limit, send)
 
     def _admit(self, headers: Headers, path: str) -> None:
-        # A page can reach loopback directly, which a browser marks, or under a name of its own that resolves to it.
+        # A web page can reach loopback directly, which the browser marks with these headers, or by DNS rebinding.
         if "origin" in headers or "sec-fetch-site" in headers:
             raise RequestError("this server does not answer web pages", 403)
         if self.key is None and not is_loopback(urlsplit(f"//{headers.get('host', '')}").hostname):
             raise RequestError("this server answers only under a loopback address", 403)
-        given = headers.get("x-api-key", "")
-        if path != "/api/v1/healthz" and not (
-            secrets.compare_digest(given.encode(), self.key.encode()) if self.key else given
-        ):
+        key = headers.get("x-api-key", "")
+        is_authorized = secrets.compare_digest(key.encode(), self.key.encode()) if self.key else bool(key)
+        if path != "/api/v1/healthz" and not is_authorized:
             raise RequestError("set TINKER_API_KEY to the key that the server printed", 401)
         _require_size(int(headers.get("content-length", 0)))
 
@@ -85,38 +89,38 @@ def _require_size(size: int) -> None:
 def create_app(service: Service, key: str | None) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        watcher = asyncio.create_task(service.sessions.end_the_silent())
+        watcher = asyncio.create_task(service.sessions.end_idle_sessions())
         yield
         watcher.cancel()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.add_middleware(Guard, key=key)
     app.include_router(_routes(service), prefix="/api/v1")
-    for kind in _MISTAKES:  # as a 500, the SDK would send it again for five minutes
-        app.add_exception_handler(kind, _refuse)
+    for kind in _USER_ERRORS:  # after a 500, the SDK would retry the request for five minutes
+        app.add_exception_handler(kind, _error_response)
     return app
 
 
 def _routes(service: Service) -> APIRouter:
-    """All are coroutines, so that only the event loop's thread touches the sessions."""
+    """Build the routes. All are coroutines, so that only the event loop's thread touches the sessions."""
     router, store = APIRouter(), service.store
 
-    def posted(answer: Callable[[Json], Json]) -> Callable[[Request], Awaitable[Response]]:
+    def json_route(handler: Callable[[Json], Json]) -> Callable[[Request], Awaitable[Response]]:
         async def route(request: Request) -> Response:
-            return JSONResponse(answer(json.loads(await request.body() or "{}")))
+            return JSONResponse(handler(json.loads(await request.body() or "{}")))
 
         return route
 
-    for name in _POSTED:
-        router.post(f"/{name}")(posted(getattr(service, name)))
-    for name, answer in _CONSTANT.items():
-        router.post(f"/{name}")(posted(lambda request, answer=answer: answer))  # type: ignore[misc]
+    for name in _SERVICE_ROUTES:
+        router.post(f"/{name}")(json_route(getattr(service, name)))
+    for name, answer in _CONSTANT_ROUTES.items():
+        router.post(f"/{name}")(json_route(lambda request, answer=answer: answer))  # type: ignore[misc]
 
     @router.post("/forward_backward")
     async def forward_backward(request: Request) -> Response:
         if request.headers.get("content-type", "").startswith(PROTOBUF):
             return JSONResponse(service.forward_backward_proto(await request.body()))
-        return await posted(service.forward_backward)(request)
+        return await json_route(service.forward_backward)(request)
 
     @router.post("/retrieve_future")
     async def retrieve_future(request: Request) -> Response:
@@ -125,19 +129,20 @@ def _routes(service: Service) -> APIRouter:
             session = service.sessions.of(request_id)
             if (outcome := session.outcome(request_id)) is None:
                 raise RequestError(f"the result of {request_id} is no longer kept")
-            if not (await asyncio.wait([outcome], timeout=_POLL_SECONDS))[0]:
+            done, _ = await asyncio.wait([outcome], timeout=_POLL_SECONDS)
+            if not done:
                 return JSONResponse({"type": "try_again", "request_id": request_id, "queue_state": "active"}, 408)
             session.mark_fetched(request_id)
             if outcome.cancelled():
                 raise RequestError("the session has ended")
             result = outcome.result()
         except Exception as error:
-            return JSONResponse(
-                {"error": _cause(error), "category": "user" if isinstance(error, _MISTAKES) else "server"}
-            )
+            category = "user" if isinstance(error, _USER_ERRORS) else "server"
+            return JSONResponse({"error": _error_message(error), "category": category})
         if PROTOBUF in request.headers.get("accept", "") and (content := as_proto(result)) is not None:
             return Response(content, media_type=PROTOBUF)
-        return Response(json.dumps(as_json(result)), media_type="application/json")  # a loss may be infinite
+        # JSONResponse would reject an infinite loss.
+        return Response(json.dumps(as_json(result)), media_type="application/json")
 
     @router.post("/sessions/{session_id}/finish", status_code=204)
     async def finish(session_id: str) -> None:
@@ -174,11 +179,11 @@ def _routes(service: Service) -> APIRouter:
     return router
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
-    return JSONResponse({"detail": _cause(error)}, getattr(error, "status", 400))
+async def _error_response(request: Request, error: Exception) -> Response:
+    return JSONResponse({"detail": _error_message(error)}, getattr(error, "status", 400))
 
 
-def _cause(error: Exception) -> str:
+def _error_message(error: Exception) -> str:
     if isinstance(error, KeyError):
         return f"the request lacks {error}"
     return str(error) if isinstance(error, SproutError) else f"{type(error).__name__}: {first_line(error)}"

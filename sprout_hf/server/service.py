@@ -1,4 +1,4 @@
-"""What each of Tinker's requests does, and how its messages map to the client's types."""
+"""The handlers of Tinker's requests, and the conversions between its JSON or protobuf and the client's types."""
 
 import asyncio
 import logging
@@ -47,7 +47,7 @@ logger = logging.getLogger(__name__)
 
 PROTOBUF = "application/x-protobuf"
 
-Batch = tuple[list[Datum], str, dict[str, float]]  # with its loss and that loss's settings
+Batch = tuple[list[Datum], str, dict[str, float]]  # the data, loss_fn and loss_fn_config
 
 _DTYPES = {proto.DTYPE_FLOAT32: np.float32, proto.DTYPE_INT64: np.int64, proto.DTYPE_INT32: np.int32}
 _STOP_REASONS = {"stop": proto.STOP_REASON_STOP, "length": proto.STOP_REASON_LENGTH}
@@ -59,57 +59,51 @@ _SAMPLE_OPTIONS = (
 )
 
 
-def read_batch_request(body: bytes) -> proto.ForwardBackwardRequest:
-    return proto.ForwardBackwardRequest.FromString(body)
-
-
 def batch_from_proto(request: proto.ForwardBackwardRequest) -> Batch:
-    def chunk(own: proto.Chunk) -> EncodedTextChunk:
-        if not own.HasField("encoded_text"):
+    def read_chunk(chunk: proto.Chunk) -> EncodedTextChunk:
+        if not chunk.HasField("encoded_text"):
             raise SproutError("a model's input can only be text")
-        return EncodedTextChunk(np.frombuffer(own.encoded_text.tokens, np.int32).tolist())
+        return EncodedTextChunk(np.frombuffer(chunk.encoded_text.tokens, np.int32).tolist())
 
-    def tensor(name: str, own: proto.Tensor) -> np.ndarray:
-        if own.HasField("sparse_csr") or len(own.shape) > 1:
+    def read_tensor(name: str, tensor: proto.Tensor) -> np.ndarray:
+        if tensor.HasField("sparse_csr") or len(tensor.shape) > 1:
             raise SproutError(_NOT_FLAT.format(name))
-        return np.frombuffer(own.dense, _DTYPES[own.dtype])
+        return np.frombuffer(tensor.dense, _DTYPES[tensor.dtype])
 
     require_within(len(request.data), MAX_DATUMS, "datums")
     if request.head_losses:
         raise SproutError("head_losses is not supported")
     data = [
         Datum(
-            ModelInput(chunks=map(chunk, datum.model_input)),
-            {name: tensor(name, own) for name, own in datum.loss_fn_inputs.items()},
+            ModelInput(chunks=map(read_chunk, datum.model_input)),
+            {name: read_tensor(name, tensor) for name, tensor in datum.loss_fn_inputs.items()},
         )
         for datum in request.data
     ]
-    settings = {name: own.text or own.number for name, own in request.loss_fn_config_v2.items()}
+    settings = {name: value.text or value.number for name, value in request.loss_fn_config_v2.items()}
     return data, request.loss_fn, cast(dict[str, float], dict(request.loss_fn_config) | settings)
 
 
-def batch_from_json(given: Json) -> Batch:
-    def tensor(name: str, own: Json) -> TensorData:
-        if own.get("sparse_crow_indices") or len(own.get("shape") or ()) > 1:
+def batch_from_json(batch: Json) -> Batch:
+    def read_tensor(name: str, tensor: Json) -> TensorData:
+        if tensor.get("sparse_crow_indices") or len(tensor.get("shape") or ()) > 1:
             raise SproutError(_NOT_FLAT.format(name))
-        return TensorData(own["data"], own["dtype"], own.get("shape"))
+        return TensorData(tensor["data"], tensor["dtype"], tensor.get("shape"))
 
-    require_within(len(given["data"]), MAX_DATUMS, "datums")
+    require_within(len(batch["data"]), MAX_DATUMS, "datums")
     data = [
         Datum(
             model_input(datum["model_input"]),
-            {name: tensor(name, own) for name, own in datum["loss_fn_inputs"].items()},
+            {name: read_tensor(name, tensor) for name, tensor in datum["loss_fn_inputs"].items()},
         )
-        for datum in given["data"]
+        for datum in batch["data"]
     ]
-    return data, given["loss_fn"], given.get("loss_fn_config") or {}
+    return data, batch["loss_fn"], batch.get("loss_fn_config") or {}
 
 
-def model_input(given: Json) -> ModelInput:
-    chunks = given["chunks"]
-    return ModelInput(
-        chunks=(EncodedTextChunk(own.get("tokens", ()), own.get("type", "encoded_text")) for own in chunks)
-    )
+def model_input(body: Json) -> ModelInput:
+    chunks = (EncodedTextChunk(chunk.get("tokens", ()), chunk.get("type", "encoded_text")) for chunk in body["chunks"])
+    return ModelInput(chunks=chunks)
 
 
 def adam_params(request: Json) -> AdamParams:
@@ -117,14 +111,15 @@ def adam_params(request: Json) -> AdamParams:
     return AdamParams(**_settings(AdamParams, request["adam_params"]))
 
 
-def sampling_params(given: Json) -> SamplingParams:
-    params = SamplingParams(**_settings(SamplingParams, given))
+def sampling_params(body: Json) -> SamplingParams:
+    params = SamplingParams(**_settings(SamplingParams, body))
     require_within(0 if isinstance(params.stop, str) else len(params.stop or ()), MAX_STOPS, "stops")
     return params
 
 
-def _settings(cls: type, given: Json) -> Json:
-    values = {name: value for name, value in given.items() if value is not None}
+def _settings(cls: type, body: Json) -> Json:
+    """Return the values of `body` that are not null, and reject any that is not a field of the dataclass `cls`."""
+    values = {name: value for name, value in body.items() if value is not None}
     if unknown := sorted(values.keys() - {field.name for field in fields(cls)}):
         raise SproutError(f"{unknown[0]} is not supported in {cls.__name__}")
     return values
@@ -135,10 +130,10 @@ def as_json(result: object) -> object:
 
 
 def as_proto(result: object) -> bytes | None:
-    """None for a result that is JSON in every SDK."""
+    """Serialize `result` as protobuf, or return None if every SDK reads it as JSON."""
     if isinstance(result, ForwardBackwardOutput):
-        arrays = [own["logprobs"].to_numpy() for own in result.loss_fn_outputs]
-        offsets = np.cumsum([0, *(own.nbytes for own in arrays)], dtype=np.int64).tobytes()
+        arrays = [output["logprobs"].to_numpy() for output in result.loss_fn_outputs]
+        offsets = np.cumsum([0, *(array.nbytes for array in arrays)], dtype=np.int64).tobytes()
         logprobs = proto.BatchedTensor(
             data=np.concatenate(arrays).tobytes(), offsets=offsets, dtype=proto.DTYPE_FLOAT32
         )
@@ -149,11 +144,11 @@ def as_proto(result: object) -> bytes | None:
     if isinstance(result, SampleResponse):
         sequences = (
             proto.SampledSequence(
-                stop_reason=_STOP_REASONS[own.stop_reason],
-                tokens=np.array(own.tokens, np.int32).tobytes(),
-                logprobs=np.array(own.logprobs, np.float32).tobytes(),
+                stop_reason=_STOP_REASONS[sequence.stop_reason],
+                tokens=np.array(sequence.tokens, np.int32).tobytes(),
+                logprobs=np.array(sequence.logprobs, np.float32).tobytes(),
             )
-            for own in result.sequences
+            for sequence in result.sequences
         )
         prompt_logprobs = np.array(result.prompt_logprobs or [], np.float32).tobytes()  # None becomes NaN
         return proto.SampleResponse(sequences=sequences, prompt_logprobs=prompt_logprobs).SerializeToString()
@@ -161,7 +156,11 @@ def as_proto(result: object) -> bytes | None:
 
 
 class Service:
-    """A training request is read only in its turn: refused earlier, it would leave a gap in its client's order."""
+    """Handles Tinker's requests. Slow ones return a `request_id`, which the SDK then polls for the result.
+
+    The payload of a training request is parsed only when the request runs. Rejecting it on arrival would leave a gap
+    in its client's `seq_id` order.
+    """
 
     def __init__(self, store: Store, sessions: Sessions) -> None:
         self.store, self.sessions = store, sessions
@@ -176,8 +175,10 @@ class Service:
         return {"type": "session_heartbeat"}
 
     def capabilities(self) -> Json:
-        able = {"trainable": True, "sampleable": True}
-        models = [{"model_name": own.name, "max_context_length": own.context, **able} for own in self.store.models]
+        models = [
+            {"model_name": model.name, "max_context_length": model.context, "trainable": True, "sampleable": True}
+            for model in self.store.models
+        ]
         return {"supported_models": models}
 
     # Training
@@ -196,7 +197,7 @@ class Service:
                 await getattr(client, f"load_state{suffix}")(str(self.store.folder_of(path)))
                 return {"path": path}
 
-            return self._in_turn(request, load)
+            return self._enqueue(request, load)
         base = self.store.model(request["base_model"]).location if request.get("base_model") else None
         folder, method = str(self.store.folder_of(path)), f"create_training_client_from_state{suffix}"
         return self._create(request, self.store.base_of(path), method, folder, base_model=base)
@@ -204,43 +205,44 @@ class Service:
     def get_info(self, request: Json) -> Json:
         training = self.sessions.training(model_id := request["model_id"])
         model, rank = training.model, training.client.result().get_info().lora_rank
-        # A sampler loads its tokenizer by the inner name.
+        # The SDK's sampler loads its tokenizer by the `model_name` in `model_data`.
         data = {"arch": model.arch, "model_name": model.tokenizer_id, "tokenizer_id": model.tokenizer_id}
         return {"model_id": model_id, "model_name": model.name, "model_data": data, "is_lora": True, "lora_rank": rank}
 
     def forward(self, request: Json) -> Json:
-        return self._in_turn(request, lambda client: client.forward(*batch_from_json(request["forward_input"])))
+        return self._enqueue(request, lambda client: client.forward(*batch_from_json(request["forward_input"])))
 
     def forward_backward(self, request: Json) -> Json:
         def run(client: TrainingClient) -> Awaitable[object]:
             method = client.forward if request.get("forward_only") else client.forward_backward
             return method(*batch_from_json(request["forward_backward_input"]))
 
-        return self._in_turn(request, run if request.get("forward_only") else self._adding_gradient(request, run))
+        return self._enqueue(request, run if request.get("forward_only") else self._recording_failure(request, run))
 
     def forward_backward_proto(self, body: bytes) -> Json:
-        request = read_batch_request(body)
+        request = proto.ForwardBackwardRequest.FromString(body)
         method = TrainingClient.forward if request.forward_only else TrainingClient.forward_backward
-        place = {"model_id": request.model_id, "seq_id": request.seq_id or None}
+        ids = {"model_id": request.model_id, "seq_id": request.seq_id or None}
 
         def run(client: TrainingClient) -> Awaitable[object]:
             return method(client, *batch_from_proto(request))
 
-        return self._in_turn(place, run if request.forward_only else self._adding_gradient(place, run))
+        return self._enqueue(ids, run if request.forward_only else self._recording_failure(ids, run))
 
     def optim_step(self, request: Json) -> Json:
         training = self.sessions.training(request["model_id"])
 
         def step(client: TrainingClient) -> Awaitable[object]:
-            adam, failure, training.failure = adam_params(request), training.failure, None
+            adam = adam_params(request)
+            failure, training.failure = training.failure, None
             if failure:
                 raise SproutError(f"no step was taken, since a backward pass before it failed: {failure}")
             return client.optim_step(adam)
 
-        return self._in_turn(request, step)
+        return self._enqueue(request, step)
 
-    def _adding_gradient(self, request: Json, call: Call) -> Call:
-        """Remember a failure for the next step. The server cannot tell whether the program has seen it."""
+    def _recording_failure(self, request: Json, call: Call) -> Call:
+        """Wrap a backward pass so that its failure fails the next step: the program may not have read the error."""
         training = self.sessions.training(request["model_id"])
 
         async def run(client: TrainingClient) -> object:
@@ -263,10 +265,10 @@ class Service:
         async def snapshot(client: TrainingClient) -> Json:
             sampler_id = f"{session.id}:sample:{int(request['sampling_session_seq_id'])}"
             sampler = await client.save_weights_and_get_sampling_client_async(kind=request.get("kind") or "snapshot")
-            session.hold(sampler_id, Sampler(model, client=sampler))
+            session.use_sampler(sampler_id, Sampler(model, client=sampler))
             return {"sampling_session_id": sampler_id}
 
-        return self._in_turn(request, snapshot)
+        return self._enqueue(request, snapshot)
 
     def save_weights_external(self, request: Json) -> Json:
         async def refuse(client: TrainingClient) -> None:
@@ -274,20 +276,22 @@ class Service:
                 f"save_weights_external is not supported; every save is a PEFT adapter in {self.store.root}"
             )
 
-        return self._in_turn(request, refuse)
+        return self._enqueue(request, refuse)
 
     def unload_model(self, request: Json) -> Json:
+        model_id = request["model_id"]
+
         async def unload() -> Json:
             await self.sessions.unload(model_id)
             return {"model_id": model_id}
 
-        model_id = request["model_id"]
-        return {"request_id": self.sessions.of(model_id).promise(f"{model_id}:unload", unload)}
+        return {"request_id": self.sessions.of(model_id).submit(f"{model_id}:unload", unload)}
 
     def weights_info(self, request: Json) -> Json:
         return self.store.weights_info(request["tinker_path"])
 
     def _create(self, request: Json, model: ServedModel, method: str, source: str, **settings: object) -> Json:
+        """Start creating a training client with the `ServiceClient` method named `method`, unless this is a retry."""
         require_adam(SimpleNamespace(**request.get("optimizer_config") or {}))
         session = self.sessions.of(request["session_id"])
         model_id = f"{session.id}:train:{int(request['model_seq_id'])}"
@@ -303,7 +307,7 @@ class Service:
             await session.trainings[model_id].client
             return {"model_id": model_id, "path": request.get("path")}
 
-        return {"request_id": session.promise(f"{model_id}:create", created), "model_id": model_id}
+        return {"request_id": session.submit(f"{model_id}:create", created), "model_id": model_id}
 
     def _save(self, request: Json, method: Callable) -> Json:
         async def save(client: TrainingClient) -> Json:
@@ -312,15 +316,14 @@ class Service:
             logger.info("Saved %s", saved.path)
             return {"path": self.store.path_of(request["model_id"], saved.path)}
 
-        return self._in_turn(request, save)
+        return self._enqueue(request, save)
 
-    def _in_turn(self, request: Json, call: Call) -> Json:
+    def _enqueue(self, request: Json, call: Call) -> Json:
+        """Queue `call` on the request's training client, in `seq_id` order."""
         model_id, seq_id = request["model_id"], _seq_id(request)
         start = partial(self.sessions.training(model_id).calls.add, seq_id, call)
-        return {
-            "request_id": self.sessions.of(model_id).promise(_request_id(model_id, seq_id), start),
-            "model_id": model_id,
-        }
+        request_id = self.sessions.of(model_id).submit(_request_id(model_id, seq_id), start)
+        return {"request_id": request_id, "model_id": model_id}
 
     # Sampling
 
@@ -329,9 +332,8 @@ class Service:
         model = self.store.base_of(path) if path else self.store.model(request.get("base_model"))
         if request.get("base_model") and self.store.model(request["base_model"]) != model:
             raise RequestError(f"{path} was trained on {model.name}, not on {request['base_model']}")
-        load = partial(
-            self.store.service().create_sampling_client, str(self.store.folder_of(path)) if path else model.location
-        )
+        source = str(self.store.folder_of(path)) if path else model.location
+        load = partial(self.store.service().create_sampling_client, source)
         sampler_id = f"{session.id}:sample:{int(request['sampling_session_seq_id'])}"
         session.samplers.setdefault(sampler_id, Sampler(model, path, load))
         return {"type": "create_sampling_session", "sampling_session_id": sampler_id}
@@ -343,11 +345,8 @@ class Service:
     def asample(self, request: Json) -> Json:
         if not (sampler_id := request.get("sampling_session_id")):
             raise RequestError("a sample needs a sampling_session_id")
-        session, sampler, count = (
-            self.sessions.of(sampler_id),
-            self.sessions.sampler(sampler_id),
-            request.get("num_samples", 1),
-        )
+        session, sampler = self.sessions.of(sampler_id), self.sessions.sampler(sampler_id)
+        count = request.get("num_samples", 1)
         require_within(count, MAX_SAMPLES, "samples")
         options = {name: request[name] for name in _SAMPLE_OPTIONS if request.get(name)}
 
@@ -361,12 +360,12 @@ class Service:
                             "one from save_weights_for_sampler lasts"
                         )
                     sampler.client = await asyncio.to_thread(sampler.load)
-                session.hold(sampler_id, sampler)
+                session.use_sampler(sampler_id, sampler)
                 return await sampler.client.sample(
                     prompt, count, params, bool(request.get("prompt_logprobs")), **options
                 )
 
-        request_id = session.promise(_request_id(sampler_id, _seq_id(request)), sample)
+        request_id = session.submit(_request_id(sampler_id, _seq_id(request)), sample)
         return {"request_id": request_id, "sample_sequence_ids": [f"{request_id}:{index}" for index in range(count)]}
 
 

@@ -1,4 +1,4 @@
-"""What the server holds for a session: its clients, samplers, checkpoints and results, each within limits."""
+"""The server's state and its limits: models and checkpoints, and each session's clients, samplers and results."""
 
 import asyncio
 import hashlib
@@ -34,19 +34,17 @@ MAX_SESSIONS = 256
 MAX_TRAINING_CLIENTS = 16  # at once, over all sessions
 MAX_SAMPLERS = 8  # in memory, for each session
 MAX_PENDING = 4096  # results of a session that have not been fetched
+PATIENCE = 30.0  # seconds that later calls wait for a missing one
+_KEPT_RESULTS = 256  # fetched results that are kept, in case the response was lost and the SDK retries
 
-_KINDS = {"weights": "training", "sampler_weights": "sampler"}
+_KINDS = {"weights": "training", "sampler_weights": "sampler"}  # a checkpoint's folder, and its type in Tinker's API
 _RUN_ID = re.compile(r"[0-9a-f]{32}:train:\d{1,9}")
 
 Call = Callable[[TrainingClient], Awaitable[object]]
 
-PATIENCE = 30.0  # seconds that later calls wait for one that is missing
-
-_KEPT_RESULTS = 256  # after they were fetched, for a retry whose answer was lost
-
 
 class RequestError(SproutError):
-    """The SDK sends a request again after 408, 409, 429 and any 5xx, and raises at once after the others."""
+    """An error with an HTTP status. The SDK retries after 408, 409, 429 and any 5xx, and raises after the others."""
 
     def __init__(self, cause: str, status: int = 400) -> None:
         super().__init__(cause)
@@ -62,19 +60,23 @@ def require_within(count: int, limit: int, what: str) -> None:
 class ServedModel:
     name: str
     location: str
-    tokenizer_id: str  # what the SDK's `AutoTokenizer` opens, with no code of ours
+    tokenizer_id: str  # a tokenizer that the SDK's `AutoTokenizer` can open without this package
     arch: str
     context: int
 
 
-class _InFolder(ServiceClient):
+class _FixedFolderClient(ServiceClient):
+    """A service client whose training client saves directly in `root`, not in a new subfolder."""
+
     def _new_folder(self) -> Path:
         return self._root
 
 
 class Store:
+    """The served models, and the checkpoints under `root`, which are addressed as `tinker://RUN_ID/KIND/NAME`."""
+
     def __init__(self, root: Path, names: Sequence[str], device_options: DeviceOptions) -> None:
-        self.root, self._placement = root.resolve(), device_options
+        self.root, self._device_options = root.resolve(), device_options
         self.models = [self._serve(name) for name in dict.fromkeys(names)]
 
     def _serve(self, name: str) -> ServedModel:
@@ -93,16 +95,18 @@ class Store:
         for model in self.models:
             if name in (model.name, model.location, model.tokenizer_id):
                 return model
-        raise RequestError(f"this server does not serve {name!r}, only: {', '.join(own.name for own in self.models)}")
+        served = ", ".join(model.name for model in self.models)
+        raise RequestError(f"this server does not serve {name!r}, only: {served}")
 
     def service(self, run_id: str | None = None) -> ServiceClient:
-        """One whose training client saves under `run_id`."""
-        return _InFolder(root=self._run_folder(run_id) if run_id else self.root, **vars(self._placement))
+        """Return a service client whose training client saves in the folder of `run_id`."""
+        return _FixedFolderClient(root=self._run_folder(run_id) if run_id else self.root, **vars(self._device_options))
 
     def path_of(self, run_id: str, saved: str | Path) -> str:
         return f"tinker://{run_id}/{'/'.join(Path(saved).parts[-2:])}"
 
     def folder_of(self, path: str) -> Path:
+        """Return the folder of a `tinker://` path, which must exist and lie under `root`."""
         run_id, _, rest = path.removeprefix("tinker://").partition("/")
         kind, _, name = rest.partition("/")
         if not path.startswith("tinker://") or kind not in _KINDS:
@@ -118,13 +122,14 @@ class Store:
     def weights_info(self, path: str) -> Json:
         config = self._config(path)
         targets = set(config["target_modules"])
-        parts = {"train_mlp": "down_proj", "train_attn": "o_proj", "train_unembed": "lm_head"}
-        trained = {part: module in targets for part, module in parts.items()}
+        modules = {"train_mlp": "down_proj", "train_attn": "o_proj", "train_unembed": "lm_head"}
+        trained = {flag: module in targets for flag, module in modules.items()}
         return {"base_model": self.base_of(path).name, "is_lora": True, "lora_rank": config["r"], **trained}
 
     def checkpoints(self, run_id: str) -> list[Json]:
-        """Oldest first."""
-        folders = (own for kind in _KINDS for own in (self._run_folder(run_id) / kind).glob("*") if not is_staging(own))
+        """List a run's checkpoints, oldest first."""
+        run_folder = self._run_folder(run_id)
+        folders = (path for kind in _KINDS for path in (run_folder / kind).glob("*") if not is_staging(path))
         return [
             {
                 "checkpoint_id": f"{folder.parent.name}/{folder.name}",
@@ -134,13 +139,14 @@ class Store:
                 "size_bytes": sum(file.stat().st_size for file in folder.iterdir()),
                 "user_metadata": _metadata(folder).get("checkpoint"),
             }
-            for folder in sorted(folders, key=lambda own: own.stat().st_mtime)
+            for folder in sorted(folders, key=lambda path: path.stat().st_mtime)
         ]
 
     def training_run(self, run_id: str) -> Json:
         if not (saved := self.checkpoints(run_id)):
             raise RequestError(f"{run_id} has saved nothing", 404)
-        last, path = {own["checkpoint_type"]: own for own in saved}, saved[-1]["tinker_path"]
+        last = {checkpoint["checkpoint_type"]: checkpoint for checkpoint in saved}
+        path = saved[-1]["tinker_path"]
         return self.weights_info(path) | {
             "training_run_id": run_id,
             "model_owner": "local",
@@ -152,7 +158,7 @@ class Store:
 
     def delete(self, path: str) -> None:
         folder = self.folder_of(path)
-        shutil.rmtree(folder.rename(staging_path(folder)))  # renamed first, so that half of it is never seen
+        shutil.rmtree(folder.rename(staging_path(folder)))  # the rename hides it while it is half deleted
 
     def _config(self, path: str) -> Json:
         return read_json(self.folder_of(path) / "adapter_config.json")
@@ -168,13 +174,15 @@ def _metadata(folder: Path) -> Json:
 
 
 class OrderedCalls:
+    """Runs a training client's calls in `seq_id` order, whatever the order in which they arrive."""
+
     def __init__(self, client: Awaitable[TrainingClient]) -> None:
         self._next, self._waiting = 1, dict[int, tuple[Call, asyncio.Future]]()
         self._arrived, self._closing = asyncio.Event(), False
         self.worker = asyncio.create_task(self._work(client))
 
     def add(self, seq_id: int | None, call: Call) -> asyncio.Future:
-        """Without a `seq_id`, a call comes after all that have arrived."""
+        """Queue `call` and return its future. Without a `seq_id`, it runs after all calls that have arrived."""
         if seq_id == 0 and self._next == 1:  # an SDK that counts from 0
             self._next = 0
         seq_id = max([self._next - 1, *self._waiting]) + 1 if seq_id is None else seq_id
@@ -187,7 +195,7 @@ class OrderedCalls:
         return outcome
 
     def close(self) -> None:
-        """Calls that can run still do, since one of them may be a last save."""
+        """End the worker once it has run the calls that are ready, since one of them may be a final save."""
         self._closing = True
         self._arrived.set()
 
@@ -207,7 +215,7 @@ class OrderedCalls:
         self._arrived.clear()
         try:
             await asyncio.wait_for(self._arrived.wait(), PATIENCE if self._waiting else None)
-        except TimeoutError:  # running them could take a step without its gradient
+        except TimeoutError:  # running the later calls could take a step without its gradient
             for _, outcome in self._waiting.values():
                 outcome.set_exception(SproutError(f"request {self._next} never arrived, so this later one was not run"))
             self._next = max(self._waiting) + 1
@@ -216,10 +224,12 @@ class OrderedCalls:
 
 @dataclass
 class Training:
+    """A session's training client, which may still be loading, and its queue of calls."""
+
     model: ServedModel
     client: asyncio.Future[TrainingClient]
     calls: OrderedCalls
-    failure: str | None = None  # of a backward pass since the last step
+    failure: str | None = None  # the error of a backward pass that failed since the last step
 
     @property
     def failed(self) -> bool:
@@ -228,14 +238,18 @@ class Training:
 
 @dataclass
 class Sampler:
+    """A session's sampling client, which `load` opens on first use and again after an eviction."""
+
     model: ServedModel
     path: str | None = None
-    load: Callable[[], SamplingClient] | None = None  # a snapshot that was never saved has none
+    load: Callable[[], SamplingClient] | None = None  # None for a snapshot that exists only in memory
     client: SamplingClient | None = None
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Session:
+    """The training clients, samplers and results of one SDK session."""
+
     def __init__(self) -> None:
         self.id, self.last_heard = uuid.uuid4().hex, time.monotonic()
         self.trainings: dict[str, Training] = {}
@@ -243,13 +257,13 @@ class Session:
         self._pending: dict[str, asyncio.Future] = {}
         self._fetched: OrderedDict[str, asyncio.Future] = OrderedDict()
 
-    def promise(self, request_id: str, start: Callable[[], Awaitable[object]]) -> str:
-        """A request that comes again gets the first one's result."""
+    def submit(self, request_id: str, start: Callable[[], Awaitable[object]]) -> str:
+        """Start a request and keep its future under `request_id`. A retry gets the first attempt's result."""
         if self.outcome(request_id) is None:
             if len(self._pending) >= MAX_PENDING:
                 raise RequestError(f"{MAX_PENDING:,} results of this session have not been fetched", 429)
             self._pending[request_id] = outcome = asyncio.ensure_future(start())
-            outcome.add_done_callback(partial(_report, request_id))
+            outcome.add_done_callback(partial(_log_failure, request_id))
         return request_id
 
     def outcome(self, request_id: str) -> asyncio.Future | None:
@@ -261,13 +275,17 @@ class Session:
         if len(self._fetched) > _KEPT_RESULTS:
             self._fetched.popitem(last=False)
 
-    def hold(self, sampler_id: str, sampler: Sampler) -> None:
-        """No SDK says when it is done with a sampler, and a loop makes one at each step."""
+    def use_sampler(self, sampler_id: str, sampler: Sampler) -> None:
+        """Mark a sampler as just used, and evict the idle ones that exceed `MAX_SAMPLERS`, least recently used first.
+
+        No SDK says when it is done with a sampler, and a training loop makes a new one at each step.
+        """
         self.samplers[sampler_id] = sampler
         self.samplers.move_to_end(sampler_id)
-        loaded = [own for own in self.samplers.values() if own.client]
-        for own in loaded[:-MAX_SAMPLERS]:
-            own.client = own.client if own.lock.locked() else None
+        loaded = [other for other in self.samplers.values() if other.client]
+        for stale in loaded[:-MAX_SAMPLERS]:
+            if not stale.lock.locked():
+                stale.client = None
 
     async def close(self) -> None:
         for training in self.trainings.values():
@@ -281,6 +299,8 @@ class Session:
 
 
 class Sessions:
+    """The open sessions. One that sends nothing for `timeout` seconds is ended."""
+
     def __init__(self, timeout: float, give_memory_back: Callable[[], None]) -> None:
         self._timeout, self._give_memory_back = timeout, give_memory_back
         self._open: dict[str, Session] = {}
@@ -292,7 +312,7 @@ class Sessions:
         return session
 
     def of(self, name: str, status: int = 404) -> Session:
-        """The name of a training client, a sampler or a request starts with its session's."""
+        """Return the session whose id starts `name`, as in a client's or a request's id, and mark it as active."""
         if (session := self._open.get(name.partition(":")[0])) is None:
             raise RequestError(
                 "the session has ended, fell silent, or began before a restart; saved states remain", status
@@ -311,10 +331,11 @@ class Sessions:
         return sampler
 
     def count_trainings(self) -> int:
-        return sum(not own.failed for session in self._open.values() for own in session.trainings.values())
+        return sum(not training.failed for session in self._open.values() for training in session.trainings.values())
 
     async def unload(self, model_id: str) -> None:
-        (calls := self.training(model_id).calls).close()
+        calls = self.training(model_id).calls
+        calls.close()
         del self.of(model_id).trainings[model_id]
         await calls.worker
         self._give_memory_back()
@@ -322,19 +343,20 @@ class Sessions:
     async def end(self, session_id: str, why: str) -> None:
         if session := self._open.pop(session_id, None):
             await session.close()
-            await asyncio.sleep(0)  # for the tasks that were cancelled to let go
+            await asyncio.sleep(0)  # lets the cancelled tasks release what they hold
             self._give_memory_back()
             logger.info("Session %s %s.", session_id[:8], why)
 
-    async def end_the_silent(self) -> None:
+    async def end_idle_sessions(self) -> None:
         while True:
             await asyncio.sleep(min(self._timeout / 2, 10))
-            for own in list(self._open):
-                if own in self._open and time.monotonic() - self._open[own].last_heard > self._timeout:
-                    await self.end(own, "fell silent, and was ended")
+            for session_id in list(self._open):
+                session = self._open.get(session_id)  # it may have ended during an earlier await
+                if session and time.monotonic() - session.last_heard > self._timeout:
+                    await self.end(session_id, "fell silent, and was ended")
 
 
-def _report(request_id: str, outcome: asyncio.Future) -> None:
-    """A loop seldom looks at every result."""
+def _log_failure(request_id: str, outcome: asyncio.Future) -> None:
+    """Log a failed request, since a training loop seldom reads every result."""
     if not outcome.cancelled() and (error := outcome.exception()):
         logger.warning("Session %s: %s", request_id[:8], first_line(error))
