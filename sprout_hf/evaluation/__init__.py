@@ -1,8 +1,8 @@
-"""Measuring any model: losses, sampled answers, intervals and preference pairs."""
+"""Evaluate any model: losses, scores of sampled answers, predictions and preference pairs."""
 
 from importlib import import_module
 
-__all__ = ["InstructionFollowing", "StoryQuality"]  # released under this path
+__all__ = ["InstructionFollowing", "StoryQuality"]  # public, and imported on first use
 
 
 def __getattr__(name: str) -> object:

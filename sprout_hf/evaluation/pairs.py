@@ -1,4 +1,4 @@
-"""Preference pairs from a model's own answers, the best against the worst, and rounds of such pairs and DPO."""
+"""Make preference pairs from a model's best and worst answers, and run rounds that alternate such pairs with DPO."""
 
 import copy
 import json
@@ -37,24 +37,26 @@ from sprout_hf.trainers.configs import RecipeConfig
 
 logger = logging.getLogger(__name__)
 
-_PROMPT_POOL = 50_000  # the prompts of a round are drawn from a sample of this many
-
 ROUNDS_FILE = "rounds.json"
-_HASHED_TEXTS = 50_000
+_PROMPT_POOL = 50_000  # the prompts of a round are drawn from a sample of this many
+_HASHED_TEXTS = 50_000  # this many replay texts are hashed, so that a resume notices changed data
 
 
 def best_against_worst(prompt: Prompt, scored: list[tuple[float, Answer]], row_tokenizer: RowTokenizer) -> Row | None:
+    """Return a preference row of the best and the worst usable answer, or None if they tie or are the same text."""
     usable = [(value, answer) for value, answer in scored if _trainable(prompt, answer, row_tokenizer)]
     # Training closes every answer with a stop token, so a chosen answer must have had one.
-    best = max((item for item in usable if item[1].ended), key=lambda item: item[0], default=None)
-    # Rejecting one that stopped at another token would count against the right stop token, just where it belongs.
-    worst = min(
-        (item for item in usable if item[1].ended or not item[1].stopped), key=lambda item: item[0], default=None
-    )
-    if best is None or worst is None or best[0] <= worst[0] or best[1].text.strip() == worst[1].text.strip():
+    choosable = [(value, answer) for value, answer in usable if answer.ended]
+    # Rejecting an answer that stopped at another token would penalise the right stop token, just where it belongs.
+    rejectable = [(value, answer) for value, answer in usable if answer.ended or not answer.stopped]
+    if not choosable:
         return None
-    sides = {"chosen": [message("assistant", best[1].text)], "rejected": [message("assistant", worst[1].text)]}
-    return prompt.row(**sides) | {"score_chosen": best[0], "score_rejected": worst[0]}
+    high, best = max(choosable, key=lambda item: item[0])
+    low, worst = min(rejectable, key=lambda item: item[0])
+    if high <= low or best.text.strip() == worst.text.strip():
+        return None
+    row = prompt.row(chosen=[message("assistant", best.text)], rejected=[message("assistant", worst.text)])
+    return row | {"score_chosen": high, "score_rejected": low}
 
 
 def _trainable(prompt: Prompt, answer: Answer, row_tokenizer: RowTokenizer) -> bool:
@@ -74,7 +76,7 @@ class PairOptions(RewardOptions):
     columns: str | None = option(None, "Which columns to read, as in prompt=question,completion=answer.")
     guide: bool = option(False, GUIDE_HELP)
     derive_instructions: bool | None = option(None, DERIVE_HELP)
-    reader_version: int = field(default=READER_VERSION, init=False)  # resumed `rounds` keep theirs
+    reader_version: int = field(default=READER_VERSION, init=False)  # resumed rounds keep the recorded version
 
     def __post_init__(self) -> None:
         if self.num_prompts < 1 or self.num_samples < 2:
@@ -93,8 +95,8 @@ def make_pairs(
 ) -> dict[str, float]:
     """Write a TRL preference dataset with the scores to `out`, and return its counts."""
     with replaceable_folder(out, overwrite, inputs=[prompts, name]) as staging:
-        pool = prompt_pool(prompts, options, seed)
-        reward = rewards_for(pool, options)
+        pool = _prompt_pool(prompts, options, seed)
+        reward_fn = _rewards_for(pool, options)
         drawn = random.Random(seed).sample(pool, min(options.num_prompts, len(pool)))
         drawn = mix_words(drawn, seed) if options.mix_words else drawn
         drawn = guided(drawn) if options.guide else drawn
@@ -105,7 +107,7 @@ def make_pairs(
         pairs, rewards = [], []
         written = write_answers(model, tokenizer, drawn, sampling, seed, options.num_samples)
         for prompt, answers in zip(drawn, written, strict=True):
-            values, _ = reward([as_attempt(prompt, answer, tokenizer) for answer in answers])
+            values, _ = reward_fn([as_attempt(prompt, answer, tokenizer) for answer in answers])
             scored = [(value, answer) for value, answer in zip(values, answers, strict=True) if value is not None]
             rewards += [value for value, _ in scored]
             if pair := best_against_worst(prompt, scored, row_tokenizer):
@@ -117,9 +119,8 @@ def make_pairs(
         counts["mean_reward"] = round(fmean(rewards), 4)
         files = write_splits(staging, {"train": StagedRows(("train", "", 0, pair) for pair in pairs).typed("train")})
         settings = {"model": public_name(name), "source": public_name(prompts), "seed": seed}
-        settings |= (
-            asdict(options) | asdict(sampling) | {"reward": [own.name for own in reward.rewards], "reward_funcs": None}
-        )
+        settings |= asdict(options) | asdict(sampling)
+        settings |= {"reward": [reward.name for reward in reward_fn.rewards], "reward_funcs": None}
         write_json(staging / STATS_FILE, {"train": counts, "settings": settings})
         facts = [[key, code(value)] for key, value in (counts | settings).items() if value is not None]
         body = (
@@ -130,7 +131,7 @@ def make_pairs(
     return counts
 
 
-def prompt_pool(prompts: str, options: PairOptions, seed: int) -> list[Prompt]:
+def _prompt_pool(prompts: str, options: PairOptions, seed: int) -> list[Prompt]:
     reading = DataOptions(validation_fraction=0, columns=options.columns, keep_duplicates=False)
     reading.derive_instructions, reading.reader_version = options.derive_instructions, options.reader_version
     corpus = Corpus([prompts], "prompts", reading, seed=seed, splits=["train"], for_reward=bool(options.named_rewards))
@@ -139,7 +140,7 @@ def prompt_pool(prompts: str, options: PairOptions, seed: int) -> list[Prompt]:
     return list(map(as_prompt, drawn))
 
 
-def rewards_for(pool: list[Prompt], options: PairOptions) -> Rewards:
+def _rewards_for(pool: list[Prompt], options: PairOptions) -> Rewards:
     return Rewards(options, [prompt.instruction for prompt in pool], pool[0].example)
 
 
@@ -149,13 +150,13 @@ class RoundOptions(PairOptions):
     eval_prompts: str | None = option(None, "Held-out prompts. By default the validation split of --prompts.")
     num_eval_prompts: int = option(200, "How many of them to evaluate on, between rounds.")
     rounds: int = option(3, "How many rounds. A resume may raise it.")
-    replay_dataset: str | None = option(None, "Plain text to mix into every step, which holds the base loss.")
+    replay_dataset: str | None = option(None, "Plain text to mix into every step, so that the base loss stays low.")
 
 
 def run_rounds(
     model_args: ModelArguments, options: RoundOptions, sampling: Sampling, data_args: DataArguments, args: RecipeConfig
 ) -> list[list[str]] | None:
-    """The table of every round's scores, or None if one paused."""
+    """Run or resume the rounds, and return the table of their scores, or None if training paused."""
     if options.prompts is None or options.rounds < 1:
         raise SproutError("rounds need --prompts, and --rounds of at least 1")
     if args.world_size > 1 or args.push_to_hub:
@@ -167,11 +168,11 @@ def run_rounds(
         raise SproutError(f"{folder} holds rounds; pass --resume to continue them, or choose another folder")
     else:
         recorded = read_json(folder / ROUNDS_FILE)["settings"]
-        model_args = _as_it_began(model_args, recorded["model_name_or_path"])
+        model_args = _with_recorded_nano(model_args, recorded["model_name_or_path"])
         options.reader_version = recorded["reader_version"]
     device_options = DeviceOptions(args.device_name or ("cpu" if args.use_cpu else None), model_args.dtype)  # type: ignore[arg-type]
-    pool = prompt_pool(options.prompts, options, args.seed)
-    rewards_for(pool, options)  # refused now, if at all
+    pool = _prompt_pool(options.prompts, options, args.seed)
+    _rewards_for(pool, options)  # fail early if the rewards cannot be used
     shared = {field.name: getattr(options, field.name) for field in fields(RewardOptions)}
     evaluation = EvaluationOptions(
         options.eval_prompts or options.prompts,
@@ -195,25 +196,27 @@ def _hash_of(model: str) -> str:
     return weights_hash(load_model(model, device="cpu")[0])
 
 
-def _as_it_began(model_args: ModelArguments, saved_hash: str) -> ModelArguments:
-    """`sprout-nano` may have meant an earlier version then."""
+def _with_recorded_nano(model_args: ModelArguments, saved_hash: str) -> ModelArguments:
+    """Resolve `sprout-nano` to the version that the rounds began with, which may not be the newest."""
     versions = NANO_FOLDERS if nano_version(model_args.model_name_or_path) == NEWEST_NANO else ()
-    same = (name for name in map(nano_path, versions) if _hash_of(name) == saved_hash)
-    (model_args := copy.copy(model_args)).model_name_or_path = next(same, model_args.model_name_or_path)
+    matches = (name for name in map(nano_path, versions) if _hash_of(name) == saved_hash)
+    model_args = copy.copy(model_args)
+    model_args.model_name_or_path = next(matches, model_args.model_name_or_path)
     return model_args
 
 
 def _record_settings(
     path: Path, model_args: ModelArguments, options: RoundOptions, args: RecipeConfig, suite: Suite, pool: list[Prompt]
 ) -> None:
+    """Write the settings that decide the results to `path`, or on a resume check that none has changed."""
     settings = args.result_settings() | asdict(model_args) | asdict(options) | asdict(suite.sampling)
     settings |= suite.report([])["data_sha256"]
     settings["model_name_or_path"] = _hash_of(model_args.model_name_or_path)
     settings |= {key: public_name(settings[key]) for key in ("eval_prompts", "replay_dataset") if settings[key]}
-    settings["training prompts"] = content_hash([own.messages for own in pool])
+    settings["training prompts"] = content_hash([prompt.messages for prompt in pool])
     settings["reward"] = " ".join(options.reward or ()) or None
     if options.named_rewards:
-        settings["their columns"] = content_hash([own.example.as_columns()[EXAMPLE] for own in pool])
+        settings["their columns"] = content_hash([prompt.example.as_columns()[EXAMPLE] for prompt in pool])
     if options.replay_dataset:
         reading = DataOptions(validation_fraction=0, keep_duplicates=False)
         reading.reader_version = options.reader_version
@@ -237,28 +240,30 @@ def _run(
     args: RecipeConfig,
     suite: Suite,
 ) -> list[list[str]] | None:
+    """Make pairs, train and evaluate in each round, skipping what is on disk. Round 0 only evaluates."""
     model, results = model_args.model_name_or_path, []
     for number in range(options.rounds + 1):
-        home = folder / f"round-{number}"
-        trained = home / "model"
+        round_dir = folder / f"round-{number}"
+        trained, pairs, scores_file = round_dir / "model", round_dir / "pairs", round_dir / "scores.json"
         if number and not ((trained / RUN_FILE).exists() and read_json(trained / RUN_FILE)["results"]):
             logger.info("\nRound %d of %d", number, options.rounds)
-            if not (home / "pairs").exists():
+            seed = args.seed + number  # each round draws other prompts and replay windows
+            if not pairs.exists():
                 given = {field.name: getattr(options, field.name) for field in fields(PairOptions) if field.init}
-                (own_options := PairOptions(**given)).reader_version = options.reader_version
-                inputs = (model, str(options.prompts), home / "pairs", own_options, suite.sampling, args.seed + number)
+                pair_options = PairOptions(**given)
+                pair_options.reader_version = options.reader_version
+                inputs = (model, str(options.prompts), pairs, pair_options, suite.sampling, seed)
                 make_pairs(*inputs, device_options=suite.device_options)
-            own = copy.copy(args)
-            own.output_dir, own.resume = str(trained), True
-            pairs = replace(data_args, dataset_name=str(home / "pairs"), replay_dataset=options.replay_dataset)
-            own.seed = args.seed + number  # other replay windows in each round
-            (start := copy.copy(model_args)).model_name_or_path = model
-            if run_recipe(start, pairs, own) is None:
+            round_model, round_args = copy.copy(model_args), copy.copy(args)
+            round_model.model_name_or_path = model
+            round_args.output_dir, round_args.resume, round_args.seed = str(trained), True, seed
+            round_data = replace(data_args, dataset_name=str(pairs), replay_dataset=options.replay_dataset)
+            if run_recipe(round_model, round_data, round_args) is None:
                 return None
         model = str(trained) if number else model
-        if not (home / "scores.json").exists():
-            write_json(home / "scores.json", suite.evaluate(model, f"round {number}" if number else "start"))
-        results.append(read_json(home / "scores.json"))
+        if not scores_file.exists():
+            write_json(scores_file, suite.evaluate(model, f"round {number}" if number else "start"))
+        results.append(read_json(scores_file))
         if reward := results[-1]["scores"]["reward"]:
             logger.info("%s: reward %.2f", results[-1]["name"], reward["value"])
         report = suite.report(results)

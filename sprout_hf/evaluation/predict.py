@@ -1,4 +1,4 @@
-"""Answer every row of a file, and write the rows out again with their predictions. A stopped job goes on."""
+"""Answer every row of a file, and write the rows out again with their predictions. A stopped job can be resumed."""
 
 import json
 import logging
@@ -44,12 +44,10 @@ from sprout_hf.storage import (
 
 logger = logging.getLogger(__name__)
 
-_SHOWN_CELLS = 200  # of each column, to suggest one as the prompt
+_SAMPLED_CELLS = 200  # this many cells of each column are kept, to suggest a column as the prompt
 _INPUTS = (*PROMPTS, *CONVERSATIONS, *CONTEXTS, *SYSTEMS, *TEMPLATE_COLUMNS, "history")
-
-_LONGEST_HEADER = 1 << 20
-
-_CHUNK_ROWS = 128  # answered between two saves
+_LONGEST_HEADER = 1 << 20  # bytes in the first line of a journal
+_CHUNK_ROWS = 128  # the journal is saved after this many rows
 _CUT = "the answer did not end, and is cut off"
 
 
@@ -58,25 +56,27 @@ class _RequestOptions(DataOptions):
 
 
 class Requests:
+    """The rows of a file to answer. Iterating yields each with its line number."""
+
     def __init__(self, path: Path, columns: str | None, options: FileOptions, trained: Mapping[str, str]) -> None:
-        """Without `columns`, those that the model was `trained` on are read, if the file has them."""
+        """Check the file. Without `columns`, read those that the model was `trained` on, if the file has them."""
         if not path.is_file():
             raise SproutError(f"{path} is a folder; name one file in it" if path.is_dir() else f"{path}: no such file")
         self.path, self.notes, self.options = path, Notes(), options
-        inputs = ",".join(f"{ours}={theirs}" for ours, theirs in trained.items() if ours in _INPUTS)
+        inputs = ",".join(f"{role}={column}" for role, column in trained.items() if role in _INPUTS)
         if not columns and inputs and set(Columns(inputs).mapping.values()) <= self._open(inputs).keys():
             columns = inputs
             self.notes.general.append(f"read with --columns {inputs}, as in training")
         self.notes = Notes(self.notes.general)
-        found = self._open(columns)
+        cells = self._open(columns)
         options.require_use(self._source.settings)
-        if not found:
+        if not cells:
             raise SproutError(f"{path} has no rows")
-        keys = ", ".join(islice(found, 20))
-        if absent := [column for column in self.columns.mapping.values() if column not in found]:
+        keys = ", ".join(islice(cells, 20))
+        if absent := [column for column in self.columns.mapping.values() if column not in cells]:
             raise SproutError(f"{path} has no column {absent[0]!r}; its keys are: {keys}")
-        if not self.columns.rename(found)[0].keys() & REQUEST_KEYS:
-            raise SproutError(f"{path} has no prompt among {keys}; name it with --columns {guess_prompt_column(found)}")
+        if not self.columns.rename(cells)[0].keys() & REQUEST_KEYS:
+            raise SproutError(f"{path} has no prompt among {keys}; name it with --columns {guess_prompt_column(cells)}")
 
     def __iter__(self) -> Iterator[tuple[int, Row | Unusable]]:
         for record in self._source.read(self.columns.known):
@@ -86,28 +86,31 @@ class Requests:
                 yield record.line, record.value
 
     def written(self) -> Iterator[Row]:
+        """Yield every row as the file has it, including the unusable ones."""
         return (as_written(record) for _, record in self)
 
     def request(self, record: Row | Unusable) -> Row:
-        """Its `prompt`, with any tools and the like."""
+        """Return the record's `prompt`, with any tools and other inputs of the chat template."""
         if isinstance(record, Unusable):
             raise record
         return read_request(Fields(self.columns.rename(record)[0], set()))
 
     def _open(self, columns: str | None) -> dict[str, list[object]]:
-        """Every column of the file, each with a few of its cells."""
-        self.columns, found = Columns(columns), dict[str, list[object]]()
-        self.blank_rows = 0
+        """Open the file, count its blank rows, and return every column with its first cells."""
+        self.columns, self.blank_rows = Columns(columns), 0
         self._source = file_source(self.path, _RequestOptions(columns=columns, **vars(self.options)))
+        by_column: dict[str, list[object]] = {}
         for _, record in self:
             self.blank_rows += not any(as_text(cell).strip() for cell in as_written(record).values())
             for key, value in record.items() if isinstance(record, dict) else ():
-                if len(cells := found.setdefault(key, [])) < _SHOWN_CELLS:
+                if len(cells := by_column.setdefault(key, [])) < _SAMPLED_CELLS:
                     cells.append(value)
-        return found
+        return by_column
 
 
 class Journal:
+    """The results so far, from which a job resumes: a line of settings, then a JSON list for each chunk of rows."""
+
     def __init__(self, path: Path, settings: Json) -> None:
         self.path, self.rows = path, 0
         self._header = json.dumps({"format_version": FORMAT_VERSION, "predicting": settings}) + "\n"
@@ -118,7 +121,7 @@ class Journal:
             end = file.tell()
             while (line := file.readline()).endswith(b"]\n") and b"\0" not in line:
                 self.rows, end = self.rows + len(json.loads(line)), file.tell()
-            file.truncate(end)  # a kill may have torn the last line
+            file.truncate(end)  # a killed process may have left the last line incomplete
 
     def add(self, results: list[Json]) -> None:
         if not self.path.exists():
@@ -140,14 +143,15 @@ class Journal:
             saved = dict(json.loads(line)["predicting"])
         except (ValueError, KeyError, TypeError) as error:
             raise SproutError(f"{self.path} is in the way, and sprout-hf did not write it") from error
-        if changed := [
-            name for name, value in json.loads(self._header)["predicting"].items() if saved.get(name) != value
-        ]:
+        settings = json.loads(self._header)["predicting"]
+        if changed := [name for name, value in settings.items() if saved.get(name) != value]:
             raise SproutError(f"cannot resume {self.path}: {', '.join(changed)} changed; delete it to start again")
 
 
 @dataclass(frozen=True)
 class Predicting:
+    """The settings of a job. With `choices`, the likeliest of them is picked and nothing is sampled."""
+
     sampling: Sampling
     seed: int = 0
     choices: Sequence[str] = ()
@@ -160,7 +164,7 @@ class Predicting:
 
 
 def predict(name: str, requests: Requests, out: Path, job: Predicting, device_options: DeviceOptions) -> int:
-    """Write `out`, and return its number of rows. The same call goes on after a stop."""
+    """Write `out`, and return its number of rows. After an interruption, the same call resumes."""
     if out.suffix.lower() not in SUFFIXES:
         raise SproutError(f"--out must end in {', '.join(SUFFIXES)}")
     require_replaceable_file(out, is_ours=lambda path: False, inputs=[requests.path])
@@ -169,13 +173,13 @@ def predict(name: str, requests: Requests, out: Path, job: Predicting, device_op
     predictor = _Predictor(name, requests, job, device_options)
     out.parent.mkdir(parents=True, exist_ok=True)
     with one_writer(out.with_name(f".{out.name}.lock"), out):
-        journal = Journal(out.with_name(f"{out.name}.partial"), settings := predictor.settings())
+        settings = predictor.settings()
+        journal = Journal(out.with_name(f"{out.name}.partial"), settings)
         if journal.rows:
             logger.info("Resuming after row %s.", f"{journal.rows:,}")
+        chunk_rows = max(_CHUNK_ROWS, job.sampling.batch_size or 0)
         with progress_bar("Predicting", total, "row", initial=journal.rows) as bar:
-            for chunk in in_chunks(
-                islice(requests, journal.rows, None), max(_CHUNK_ROWS, job.sampling.batch_size or 0)
-            ):
+            for chunk in in_chunks(islice(requests, journal.rows, None), chunk_rows):
                 journal.add(predictor.answer(chunk, journal.rows, bar))
                 bar.update(journal.rows - bar.n)
         if sha256_of(requests.path) != settings["the file"]:
@@ -190,6 +194,7 @@ def predict(name: str, requests: Requests, out: Path, job: Predicting, device_op
 
 
 def _survey(requests: Requests, writer: TableWriter, job: Predicting) -> int:
+    """Show every row to `writer`, so that it knows the column types, and return the number of rows."""
     total = 0
     with progress_bar("Reading", None, "row") as bar:
         for rows in in_chunks(requests.written(), _CHUNK_ROWS):
@@ -204,9 +209,11 @@ def _survey(requests: Requests, writer: TableWriter, job: Predicting) -> int:
 
 
 def _write(out: Path, requests: Requests, journal: Journal, writer: TableWriter, job: Predicting) -> None:
+    """Write each row with its result to `out`, and warn of the rows that have a remark."""
     from_csv = set(writer.types) if suffix_of(requests.path) == ".csv" else set()
-    # Only a file with an answer that was cut off gets the column that marks those.
-    added = job.added_columns[: 1 + (bool(job.choices) or any(result.get("remark") == _CUT for result in journal))]
+    added = job.added_columns
+    if not job.choices and not any(result.get("remark") == _CUT for result in journal):
+        added = added[:1]  # no answer was cut off, so no column has to mark those
     writer.survey([dict(zip(added, ("", 0.0 if job.choices else False), strict=False))])
     counts, firsts = Counter[str](), dict[str, str]()
 
@@ -229,14 +236,16 @@ def _write(out: Path, requests: Requests, journal: Journal, writer: TableWriter,
 
 
 class _Predictor:
+    """A loaded model that answers the requests a chunk at a time."""
+
     def __init__(self, name: str, requests: Requests, job: Predicting, device_options: DeviceOptions) -> None:
         self.requests, self.job = requests, job
         self.model, self.tokenizer = load_on_device(name, device_options)
         self.row_tokenizer = row_tokenizer_of(self.model, self.tokenizer)
-        self.row_tokenizer.prompt([message("user", " ".join(job.choices) or "Hello")])  # refused now, if at all
+        self.row_tokenizer.prompt([message("user", " ".join(job.choices) or "Hello")])  # fail early if unusable
 
     def settings(self) -> Json:
-        """All that decides the predictions."""
+        """Return everything that decides the predictions, which a resume must not change."""
         flags = asdict(self.job.sampling) | {"seed": self.job.seed, "choices": self.job.choices}
         flags |= {"columns": self.requests.columns.mapping, **vars(self.requests.options)}
         del flags["batch_size"]
@@ -244,31 +253,34 @@ class _Predictor:
         return {
             "the file": sha256_of(self.requests.path),
             "the model": model,
-            "the number of blank rows": self.requests.blank_rows or None,  # they shift the places of all that follow
+            "the number of blank rows": self.requests.blank_rows or None,  # they shift the numbers of later rows
             **{f"--{k}": v for k, v in flags.items()},
         }
 
     def answer(self, records: list[tuple[int, Row | Unusable]], first: int, bar: tqdm) -> list[Json]:
+        """Return a result for each record. Seeds come from row numbers, which start at `first`."""
         results: list[Json] = [{} for _ in records]
-        job, prompts, sides = self.job, {}, []
-        for place, (line, record) in enumerate(records):
+        job, prompts, choice_tokens = self.job, {}, []
+        for index, (line, record) in enumerate(records):
             try:
-                sides += self._sides(prompt := self._prompt(record))
-                prompts[place] = prompt
+                prompt = self._prompt(record)
+                choice_tokens += self._tokenize_choices(prompt)
+                prompts[index] = prompt
             except Unusable as problem:
-                results[place] = {"remark": "no prediction", "where": f"line {line}: {problem.cause}"}
+                results[index] = {"remark": "no prediction", "where": f"line {line}: {problem.cause}"}
         if job.choices:
-            found = self._choose(sides)
+            predictions = self._choose(choice_tokens)
         else:
-            asked = (list(prompts.values()), job.sampling, job.seed)
-            written = write_answers(
-                self.model, self.tokenizer, *asked, numbers=[first + place for place in prompts], bar=bar
+            numbers = [first + index for index in prompts]
+            answers = write_answers(
+                self.model, self.tokenizer, list(prompts.values()), job.sampling, job.seed, numbers=numbers, bar=bar
             )
-            found = [
-                {"text": without_thought(own.text)} | ({} if own.ended else {"remark": _CUT}) for (own,) in written
+            predictions = [
+                {"text": without_thought(answer.text)} | ({} if answer.ended else {"remark": _CUT})
+                for (answer,) in answers
             ]
-        for place, result in zip(prompts, found, strict=True):
-            results[place] = result | ({"where": f"line {records[place][0]}"} if "remark" in result else {})
+        for index, result in zip(prompts, predictions, strict=True):
+            results[index] = result | ({"where": f"line {records[index][0]}"} if "remark" in result else {})
         return results
 
     def _prompt(self, record: Row | Unusable) -> Prompt:
@@ -279,21 +291,23 @@ class _Predictor:
             raise Unusable(f"its {length:,} tokens fill the context")
         return as_prompt(row)
 
-    def _sides(self, prompt: Prompt) -> list[tuple[list[int], list[int]]]:
-        """The prompt's tokens and each choice's, with its stop token, just as they would be trained."""
-        rows = (
-            self.row_tokenizer.row(prompt.row(completion=[message("assistant", own)]))[-1] for own in self.job.choices
-        )
-        starts = ((own.ids.tolist(), len(own.ids) - int(own.weights[::-1].argmin())) for own in rows)
-        return [(ids[:start], ids[start:]) for ids, start in starts]
+    def _tokenize_choices(self, prompt: Prompt) -> list[tuple[list[int], list[int]]]:
+        """Return the prompt's tokens and each choice's, with its stop token, exactly as training would have them."""
+        pairs = []
+        for choice in self.job.choices:
+            tokens = self.row_tokenizer.row(prompt.row(completion=[message("assistant", choice)]))[-1]
+            ids = tokens.ids.tolist()
+            start = len(ids) - int(tokens.weights[::-1].argmin())  # after the last token that is not trained on
+            pairs.append((ids[:start], ids[start:]))
+        return pairs
 
-    def _choose(self, sides: list[tuple[list[int], list[int]]]) -> list[Json]:
+    def _choose(self, pairs: list[tuple[list[int], list[int]]]) -> list[Json]:
+        """Return the likeliest choice for each prompt, with its probability among the choices."""
         choices = self.job.choices
-        logprobs = continuation_logprobs(
-            self.model, [own[0] for own in sides], [own[1] for own in sides], self.job.sampling.batch_size
-        )
-        shares, best = torch.tensor(logprobs).view(-1, len(choices)).softmax(1).max(1)
+        prompts, continuations = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        logprobs = continuation_logprobs(self.model, prompts, continuations, self.job.sampling.batch_size)
+        probabilities, best = torch.tensor(logprobs).view(-1, len(choices)).softmax(1).max(1)
         return [
-            {"text": choices[index], "probability": round(share, 6)}
-            for index, share in zip(best.tolist(), shares.tolist(), strict=True)
+            {"text": choices[index], "probability": round(probability, 6)}
+            for index, probability in zip(best.tolist(), probabilities.tolist(), strict=True)
         ]

@@ -1,4 +1,4 @@
-"""Prompts from any file that the reader takes, and a model's answers to them, whole or streamed."""
+"""Read prompts from a dataset, and sample a model's answers to them, in batches or as a stream."""
 
 import logging
 import random
@@ -26,12 +26,14 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Prompt:
+    """The messages to answer, with whatever else their row of the dataset holds."""
+
     messages: list[Message]
-    answer: list[Message] | None = None  # the data's own, if it has one
+    answer: list[Message] | None = None  # the reference answer, if the data has one
     for_template: Row = field(default_factory=dict)  # its tools, documents and `chat_template_kwargs`
     rejected: list[Message] | None = None
     example: Example = field(default_factory=Example)
-    required: Required | None = None  # of a guided answer
+    required: Required | None = None  # what guided decoding must put in the answer
 
     def row(self, **answers: list[Message]) -> Row:
         return {"prompt": self.messages, **answers, **self.for_template}
@@ -43,15 +45,17 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Answer:
+    """A sampled completion."""
+
     text: str
-    ended: bool
+    ended: bool  # it stopped at a token that ends an answer
     seed: list[int]
     ids: list[int] = field(default_factory=list)
-    stopped: bool = False  # at any stop token, also one that ends a document and no answer
+    stopped: bool = False  # it stopped at any stop token, such as a base model's <|endoftext|>
 
 
 def read_rows(corpus: Corpus, split: str) -> Iterator[Row]:
-    """The rows of `split` where the data has it, and otherwise all of them."""
+    """Yield the rows of `split`, or of the first split that the data has, and then warn of those that were dropped."""
     split = split if corpus.sources[split] else next(other for other in SPLITS if corpus.sources[other])
     try:
         yield from corpus.rows(split)
@@ -71,14 +75,14 @@ def as_prompt(row: Row) -> Prompt:
 
 
 def as_attempt(prompt: Prompt, answer: Answer, tokenizer: PreTrainedTokenizerBase) -> Attempt:
-    """As in TRL, a reward sees no special tokens."""
+    """Return the answer as the rewards take it. As in TRL, its text has no special tokens."""
     text = str(tokenizer.decode(answer.ids, skip_special_tokens=True))
     whole = partial(ChatFormat(tokenizer).with_reasoning, prompt.messages, prompt.for_template, answer.ids)
     return Attempt(prompt.messages, [message("assistant", text)], answer.ids, answer.ended, prompt.example, whole)
 
 
 def fitting(prompts: Sequence[Prompt], model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> list[Prompt]:
-    """The prompts that leave this model room to answer."""
+    """Return the prompts that are shorter than the model's context, and warn of the others."""
     row_tokenizer = row_tokenizer_of(model, tokenizer)
     kept = [
         prompt
@@ -104,28 +108,25 @@ def write_answers(
     numbers: Sequence[int] | None = None,
     bar: tqdm | None = None,
 ) -> list[list[Answer]]:
-    """`each` answers for every prompt. Answer j of prompt i has the seed `[seed, numbers[i], j]`."""
+    """Sample `each` answers for every prompt. Answer j of prompt i has the seed `[seed, numbers[i], j]`."""
     row_tokenizer, stops = row_tokenizer_of(model, tokenizer), stop_tokens(model, tokenizer)
-    ids = [
-        tokens for prompt in prompts for tokens in [row_tokenizer.prompt(prompt.messages, prompt.for_template)] * each
-    ]
+    prompt_ids = [row_tokenizer.prompt(prompt.messages, prompt.for_template) for prompt in prompts]
+    ids, guides = [], []
+    for prompt, tokens in zip(prompts, prompt_ids, strict=True):
+        ids += [tokens] * each
+        guides += [Guide.of(tokenizer, prompt.required, stops, tokens_left(model, tokens, sampling))] * each
     seeds = [[seed, number, draw] for number in numbers or range(len(prompts)) for draw in range(each)]
-    rooms = (tokens_left(model, tokens, sampling) for tokens in ids[::each])
-    guides = [Guide.of(tokenizer, own.required, stops, room) for own, room in zip(prompts, rooms, strict=True)]
-    completions = sample(
-        model, ids, seeds, sampling, stops, bar=bar, guides=[own for own in guides for _ in range(each)]
-    )
+    completions = sample(model, ids, seeds, sampling, stops, bar=bar, guides=guides)
     answers, ends = [], answer_ends(model, tokenizer)
-    for completion, own_seed in zip(completions, seeds, strict=True):
-        text = tokenizer.decode(completion.tokens[:-1] if completion.stopped else completion.tokens)
-        answers.append(
-            Answer(str(text), completion.tokens[-1] in ends, own_seed, completion.tokens, completion.stopped)
-        )
+    for completion, answer_seed in zip(completions, seeds, strict=True):
+        tokens = completion.tokens
+        text = str(tokenizer.decode(tokens[:-1] if completion.stopped else tokens))
+        answers.append(Answer(text, tokens[-1] in ends, answer_seed, tokens, completion.stopped))
     return [answers[start : start + each] for start in range(0, len(answers), each)]
 
 
 class Stream:
-    """Iterate over it for the pieces. Without a `seed`, each answer is a new one."""
+    """One answer, whose text is yielded piece by piece as it is sampled. Without a `seed`, a random one is drawn."""
 
     def __init__(
         self,

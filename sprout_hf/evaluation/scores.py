@@ -1,4 +1,4 @@
-"""Scores with 95% intervals: a model's answers against the data's own, its loss, and metrics of `evaluate`."""
+"""Score a model: its answers against the reference, with 95% intervals, its losses, and metrics of `evaluate`."""
 
 import json
 import logging
@@ -32,13 +32,15 @@ logger = logging.getLogger(__name__)
 _RESAMPLES = 1000
 _Z = NormalDist().inv_cdf(0.975)
 
-NO_LABEL = "(other)"
-_TOKEN = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")  # these scripts have no spaces
-
-_LONGEST_WINDOW = 2048  # a longer context would only cost memory
+_NO_LABEL = "(other)"
+# A token is a word, or a single character of Japanese or Chinese, which are written without spaces.
+_TOKEN = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
+_LONGEST_WINDOW = 2048  # for the base loss, a longer context would only cost memory
 
 
 class Estimate(TypedDict):
+    """A score over `n` rows, with its 95% interval."""
+
     value: float
     low: float
     high: float
@@ -46,7 +48,7 @@ class Estimate(TypedDict):
 
 
 def proportion(outcomes: Iterable[bool | None]) -> Estimate | None:
-    """Wilson's interval, which stays sound at 0 and 1. Outcomes that are None do not count."""
+    """Return the share of true outcomes with Wilson's interval, which stays sound at 0 and 1. None is skipped."""
     known = [outcome for outcome in outcomes if outcome is not None]
     return _wilson(sum(known) / len(known), len(known)) if known else None
 
@@ -61,7 +63,7 @@ def _wilson(share: float, n: int) -> Estimate:
 
 
 def mean(values: Iterable[float | None], low: float = -math.inf, high: float = math.inf) -> Estimate | None:
-    """The normal interval of a mean, kept between `low` and `high`."""
+    """Return the mean with its normal interval, clipped to `low` and `high`. None is skipped."""
     known = [float(value) for value in values if value is not None]
     if not (n := len(known)):
         return None
@@ -70,27 +72,22 @@ def mean(values: Iterable[float | None], low: float = -math.inf, high: float = m
     return Estimate(value=value, low=max(low, value - margin), high=min(high, value + margin), n=n)
 
 
-def bounded_mean(values: Sequence[float]) -> Estimate:
-    """Of values from 0 to 1. As in Agresti and Coull's interval, two of each end are added."""
-    return _padded(values, [0, 0, 1, 1])
-
-
 def difference(pairs: Iterable[tuple[float | None, float | None]]) -> Estimate | None:
-    """The mean of the second less the first, over the same rows. For shares, Bonett and Price's interval."""
+    """Return the mean of each pair's second minus its first. For proportions, the interval is Bonett and Price's."""
     known = [float(second) - float(first) for first, second in pairs if first is not None and second is not None]
     return _padded(known, [1, -1]) if known else None
 
 
 def _padded(values: Sequence[float], padding: Sequence[float]) -> Estimate:
-    """The padding keeps a few rows that all agree from proving anything."""
+    """Return the mean, with an interval that also counts `padding`, so that a few equal values give a wide one."""
     value, padded = fmean(values), [*values, *padding]
     centre, margin = fmean(padded), _Z * pstdev(padded) / math.sqrt(len(padded))
     low, high = max(centre - margin, min(padded)), min(centre + margin, max(padded))
     return Estimate(value=value, low=min(low, value), high=max(high, value), n=len(values))
 
 
-def bootstrap(statistic: Callable[[np.ndarray], float], n: int) -> Estimate:
-    """Of a score from 0 to 1. `statistic` takes the indices of rows."""
+def _bootstrap(statistic: Callable[[np.ndarray], float], n: int) -> Estimate:
+    """Return a score from 0 to 1 with its bootstrap interval. `statistic` takes the indices of rows."""
     value, rng = statistic(np.arange(n)), np.random.default_rng(0)
     low, high = np.percentile([statistic(rng.integers(n, size=n)) for _ in range(_RESAMPLES)], [2.5, 97.5]).tolist()
     return Estimate(value=value, low=min(low, value), high=max(high, value), n=n) if low < high else _wilson(value, n)
@@ -108,59 +105,64 @@ def score_answer(prediction: str, answer: str, kind: AnswerKind) -> dict[str, bo
     if kind.name == "labels":
         scores["accuracy"] = kind.label_of(prediction) == answer
     if kind.name == "json" and (expected := as_json(answer)) is not None:
-        found = as_json(prediction)
-        scores |= {"json_parses": found is not None, "json_equal": _same(found, expected)}
-        wanted = {key: own for key, own in expected.items() if key in kind.keys} if isinstance(expected, dict) else {}
-        for key, value in wanted.items():
-            scores[f"key_accuracy/{key}"] = isinstance(found, dict) and key in found and _same(found[key], value)
+        parsed = as_json(prediction)
+        scores |= {"json_parses": parsed is not None, "json_equal": _same_json(parsed, expected)}
+        for key, value in expected.items() if isinstance(expected, dict) else ():
+            if key in kind.keys:
+                is_right = isinstance(parsed, dict) and key in parsed and _same_json(parsed[key], value)
+                scores[f"key_accuracy/{key}"] = is_right
     return scores
 
 
 def summarise(rows: Sequence[Json]) -> dict[str, Estimate | None]:
-    """Of scores from 0 to 1. A row may lack some."""
-    columns = {name: [row[name] for row in rows if name in row] for name in dict.fromkeys(k for r in rows for k in r)}
-    return {name: proportion(own) if isinstance(own[0], bool) else bounded_mean(own) for name, own in columns.items()}
+    """Return the mean of each score, over the rows that have it. Scores are booleans or lie between 0 and 1."""
+    estimates = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = [row[name] for row in rows if name in row]
+        # As in Agresti and Coull's interval, two values are added at each end.
+        estimates[name] = proportion(values) if isinstance(values[0], bool) else _padded(values, [0, 0, 1, 1])
+    return estimates
 
 
 def score_labels(predictions: Sequence[str], answers: Sequence[str], labels: Sequence[str]) -> tuple[Json, Json]:
-    """The scores that no single row has, and how often each label got each prediction."""
+    """Return the scores that need all rows at once (macro F1 and the majority baseline), and the confusion matrix."""
     kind, size = AnswerKind("labels", list(labels)), len(labels) + 1
-    places: dict[str | None, int] = {label: place for place, label in enumerate(labels)}
-    true, found = (
-        np.array([places.get(kind.label_of(text), size - 1) for text in own]) for own in (answers, predictions)
+    indices: dict[str | None, int] = {label: index for index, label in enumerate(labels)}
+    true, predicted = (
+        np.array([indices.get(kind.label_of(text), size - 1) for text in texts]) for texts in (answers, predictions)
     )
 
     def macro_f1(rows: np.ndarray) -> float:
-        hits = np.bincount(true[rows], true[rows] == found[rows], size)[:-1]
-        mentions = np.bincount(np.r_[true[rows], found[rows]], minlength=size)[:-1]
+        hits = np.bincount(true[rows], true[rows] == predicted[rows], size)[:-1]
+        mentions = np.bincount(np.r_[true[rows], predicted[rows]], minlength=size)[:-1]
         return float((2 * hits[mentions > 0] / mentions[mentions > 0]).mean())
 
-    commonest = np.bincount(true).argmax()
-    scores = {"macro_f1": bootstrap(macro_f1, len(true)), "majority_baseline": proportion((true == commonest).tolist())}
-    confusion = np.bincount(true * size + found, minlength=size**2).reshape(size, size)
-    counts = zip(labels, confusion.tolist(), strict=False)
-    return scores, {label: dict(zip([*labels, NO_LABEL], own, strict=True)) for label, own in counts}
+    is_majority = (true == np.bincount(true).argmax()).tolist()
+    scores = {"macro_f1": _bootstrap(macro_f1, len(true)), "majority_baseline": proportion(is_majority)}
+    confusion = np.bincount(true * size + predicted, minlength=size**2).reshape(size, size)
+    by_label = zip(labels, confusion.tolist(), strict=False)
+    return scores, {label: dict(zip([*labels, _NO_LABEL], counts, strict=True)) for label, counts in by_label}
 
 
-def _same(one: object, other: object) -> bool:
-    """As JSON has it: 1 is 1.0, and neither is true."""
+def _same_json(one: object, other: object) -> bool:
+    """Return whether two values are equal as JSON, where 1 equals 1.0 but neither equals true."""
 
-    def plain(value: object) -> str:
-        return json.dumps(json.loads(json.dumps(value), parse_float=_whole), sort_keys=True)
+    def number(text: str) -> float:
+        return int(value) if (value := float(text)).is_integer() else value
 
-    return plain(one) == plain(other)
+    def canonical(value: object) -> str:
+        return json.dumps(json.loads(json.dumps(value), parse_float=number), sort_keys=True)
 
-
-def _whole(text: str) -> float:
-    return int(value) if (value := float(text)).is_integer() else value
+    return canonical(one) == canonical(other)
 
 
 class NamedMetric:
+    """A metric of the `evaluate` library, by name or path. One that takes classes gets indices into `labels`."""
+
     def __init__(self, name: str, labels: Sequence[str]) -> None:
-        """A metric that takes classes gets each label's place in `labels`."""
         self.name = Path(name).stem
         self._kind = AnswerKind("labels", list(labels))
-        self._places: dict[str | None, int] = {label: place for place, label in enumerate(labels)}
+        self._indices: dict[str | None, int] = {label: index for index, label in enumerate(labels)}
         with as_sprout_error(f"cannot load the metric {name}"):
             self._metric = evaluate.load(name, keep_in_memory=True)
 
@@ -169,17 +171,17 @@ class NamedMetric:
             features = self._metric.features
             features = features[0] if isinstance(features, list) else features
             inputs = {"predictions": predictions, "references": answers}
-            given = {key: [self._as(features[key], text) for text in texts] for key, texts in inputs.items()}
+            given = {key: [self._as_feature(features[key], text) for text in texts] for key, texts in inputs.items()}
             results = self._metric.compute(**given)
         results = results if isinstance(results, dict) else {self.name: results}
         return {f"{self.name}/{key}": float(value) for key, value in results.items() if isinstance(value, Real)}
 
-    def _as(self, feature: object, text: str) -> object:
+    def _as_feature(self, feature: object, text: str) -> object:
         if not isinstance(feature, datasets.Value):
-            return [text]  # it allows several references
+            return [text]  # the metric allows several references
         if "string" in feature.dtype:
             return text
-        return self._places.get(self._kind.label_of(text), len(self._places)) if self._places else float(text)
+        return self._indices.get(self._kind.label_of(text), len(self._indices)) if self._indices else float(text)
 
 
 def _row_tokenizer(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> RowTokenizer:
@@ -187,20 +189,20 @@ def _row_tokenizer(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> RowTo
 
 
 def _total(model: CausalLM, sequences: Sequence[Tokens], description: str) -> tuple[float, int]:
+    """Return the summed loss in nats, and the number of target tokens."""
     logprobs = torch.cat(score(model, [sequence.sequence() for sequence in sequences], description)).cpu()
     return -logprobs.double().sum().item(), len(logprobs)
 
 
 def base_loss(model: CausalLM, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> dict[str, float]:
-    """The original's measure: texts, each followed by the separator, in consecutive context-sized windows."""
+    """Return the loss on plain text as the original Sprout measures it: joined by separators, and cut into windows."""
     row_tokenizer = _row_tokenizer(model, tokenizer)
-    windows = list(
-        row_tokenizer.windows(map(row_tokenizer.text, texts), min(row_tokenizer.max_length, _LONGEST_WINDOW + 1))
-    )
+    length = min(row_tokenizer.max_length, _LONGEST_WINDOW + 1)
+    windows = list(row_tokenizer.windows(map(row_tokenizer.text, texts), length))
     nats, targets = _total(model, windows, "Base loss")
     # Separators count no bytes, and nor does the first token, which is no target.
     first = str(tokenizer.convert_ids_to_tokens(int(windows[0].ids[0])))
-    byte_level = "ByteLevel" in str(tokenizer.backend_tokenizer.decoder)  # there, a token has a character a byte
+    byte_level = "ByteLevel" in str(tokenizer.backend_tokenizer.decoder)  # then each character is one byte
     first_bytes = len(first) if byte_level else len(tokenizer.convert_tokens_to_string([first]).encode())
     size = sum(len(text.encode()) for text in texts) - first_bytes * (row_tokenizer.bos is None)
     return {"base_loss": nats / targets, "bits_per_byte": nats / math.log(2) / max(size, 1)}
@@ -209,7 +211,7 @@ def base_loss(model: CausalLM, tokenizer: PreTrainedTokenizerBase, texts: Sequen
 def instruction_loss(
     model: CausalLM, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Prompt]
 ) -> dict[str, float]:
-    """The loss on the data's own answers and their stop tokens, for the rows that fit the context."""
+    """Return the loss on the reference answers and their stop tokens, for the rows that fit the context."""
     row_tokenizer = _row_tokenizer(model, tokenizer)
     rows: list[Tokens] = []
     causes = []
@@ -227,7 +229,7 @@ def instruction_loss(
 
 
 def chosen_wins(model: CausalLM, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Prompt]) -> list[Json]:
-    """For each pair, whether its chosen answer is the likelier one: in all, and for each token."""
+    """Return for each prompt whether its chosen answer is likelier than its rejected one, in total and per token."""
     row_tokenizer, sides = _row_tokenizer(model, tokenizer), {}
     for index, prompt in enumerate(prompts):
         if prompt.answer and prompt.rejected:
@@ -244,7 +246,7 @@ def chosen_wins(model: CausalLM, tokenizer: PreTrainedTokenizerBase, prompts: Se
 
 
 def judge_loss(judge: CausalLM, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> Estimate | None:
-    """The mean over texts of another model's loss on each, read as a new document."""
+    """Return the mean over texts of the judge's loss on each, scored as a sequence of its own."""
     row_tokenizer = _row_tokenizer(judge, tokenizer)
     rows = [np.array(row_tokenizer.sequence(text))[: row_tokenizer.max_length] for text in texts if text]
     sequences = [Tokens(ids, np.ones(len(ids))).sequence() for ids in rows]

@@ -4,7 +4,7 @@ import random
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Literal
 
 import datasets
@@ -35,8 +35,11 @@ from sprout_hf.storage import Json
 GUIDE_HELP = "Steer the decoding to use the words and the sentence that are asked for."
 DERIVE_HELP = "Take plain texts for stories, and make prompts from them. By default only if they look like stories."
 
-_TEXT = datasets.Value("string")
+STORY_FLAGS = ("protocol", "mix_words", "sentence_rate", "extra_fields_rate", "guide")
 
+_ORIGINAL_PROMPTS = 20
+_SAMPLED_RECORDS = 200  # this many rows decide whether a dataset asks for stories
+_TEXT = datasets.Value("string")
 _ROWS = {
     "all_words": ("all words", "{:.0%}"),
     "share_of_words": ("share of words", "{:.0%}"),
@@ -48,10 +51,6 @@ _ROWS = {
     "overuse": ("overuse", "{:.1f}"),
     "variety": ("variety", "{:.0%}"),
 }
-
-STORY_FLAGS = ("protocol", "mix_words", "sentence_rate", "extra_fields_rate", "guide")
-_ORIGINAL_PROMPTS = 20
-_SAMPLED_RECORDS = 200
 
 
 def words_of(prompt: Prompt) -> list[str]:
@@ -69,6 +68,7 @@ def required_by(instruction: str) -> Required | None:
 
 
 def guided(prompts: Sequence[Prompt]) -> list[Prompt]:
+    """Return the prompts with the words and the sentence that guided decoding must use."""
     prompts = [replace(prompt, required=required_by(prompt.instruction)) for prompt in prompts]
     if not any(prompt.required for prompt in prompts):
         raise SproutError("--guide needs prompts with a line `Words: ...` or `Random sentence: ...`")
@@ -76,7 +76,7 @@ def guided(prompts: Sequence[Prompt]) -> list[Prompt]:
 
 
 def mix_words(prompts: Sequence[Prompt], seed: int) -> list[Prompt]:
-    """Give each prompt its words from different stories, as unrelated as real requests are."""
+    """Give each prompt words from different stories, so that they are as unrelated as those of real requests."""
     rng, pool = random.Random(seed), [words_of(prompt) for prompt in prompts if words_of(prompt)]
     mixed = []
     for prompt in prompts:
@@ -84,12 +84,11 @@ def mix_words(prompts: Sequence[Prompt], seed: int) -> list[Prompt]:
         for donor in rng.sample(pool, min(len(pool), 2 * len(words_of(prompt)))):
             if len(words) < len(words_of(prompt)) and (fresh := [word for word in donor if word not in words]):
                 words.append(rng.choice(fresh))
-        line = re.search(r"(?m)^Words: (.*)$", prompt.instruction)
         text = prompt.instruction
-        text = text[: line.start(1)] + ", ".join(words) + text[line.end(1) :] if line and words else text
-        mixed.append(
-            Prompt([*prompt.messages[:-1], message("user", text)], None, prompt.for_template, example=prompt.example)
-        )
+        if words and (line := re.search(r"(?m)^Words: (.*)$", text)):
+            text = text[: line.start(1)] + ", ".join(words) + text[line.end(1) :]
+        messages = [*prompt.messages[:-1], message("user", text)]
+        mixed.append(Prompt(messages, None, prompt.for_template, example=prompt.example))
     return mixed
 
 
@@ -104,7 +103,17 @@ class _StoryMetric(evaluate.Metric):
 
 
 class InstructionFollowing(_StoryMetric):
-    """Whether stories have their requested `words` and `sentence` (empty if none), and `ended` by themselves."""
+    """An `evaluate` metric of whether stories use the requested words and sentence, and end by themselves.
+
+    Args:
+        predictions: The stories. This and the other arguments go to `compute`, with one item for each story.
+        words: The requested words.
+        sentence: The requested sentence, or "" for none.
+        ended: Whether the model ended the story itself.
+
+    Example:
+        >>> InstructionFollowing().compute(predictions=["A cat."], words=[["cat"]], sentence=[""], ended=[True])
+    """
 
     inputs = {"predictions": _TEXT, "words": datasets.List(_TEXT), "sentence": _TEXT, "ended": datasets.Value("bool")}
 
@@ -122,7 +131,15 @@ class InstructionFollowing(_StoryMetric):
 
 
 class StoryQuality(_StoryMetric):
-    """Signs of cheating: length, repetition, overuse of the requested `words`, and variety across the stories."""
+    """An `evaluate` metric of the signs of cheating: length, repetition, overuse of words, and variety across stories.
+
+    Args:
+        predictions: The stories. Both arguments go to `compute`, with one item for each story.
+        words: The requested words.
+
+    Example:
+        >>> StoryQuality().compute(predictions=["A cat met a cat."], words=[["cat"]])
+    """
 
     inputs = {"predictions": _TEXT, "words": datasets.List(_TEXT)}
 
@@ -138,12 +155,13 @@ class StoryQuality(_StoryMetric):
 
 
 def highlight(story: str, words: Sequence[str], sentence: str) -> list[tuple[str, str]]:
-    """The story in pieces, each with its class: a requested word, the requested sentence, or none."""
+    """Split the story into (kind, text) pieces. The kind is "word" or "sentence" where that was requested, or ""."""
     kinds = [""] * len(story)
     if sentence and (start := story.find(sentence)) >= 0:
         kinds[start : start + len(sentence)] = ["sentence"] * len(sentence)
-    for found in (found for word in words for found in word_pattern(word).finditer(story)):
-        kinds[found.start() : found.end()] = ["word"] * len(found[0])
+    for word in words:
+        for match in word_pattern(word).finditer(story):
+            kinds[match.start() : match.end()] = ["word"] * len(match[0])
     runs = groupby(zip(kinds, story, strict=True), key=lambda pair: pair[0])
     return [(kind, "".join(char for _, char in run)) for kind, run in runs]
 
@@ -159,6 +177,8 @@ LAYOUT = _StoryLayout(_ROWS, "stories.html.jinja", {"highlight": highlight})
 
 @dataclass
 class EvaluationOptions(SuiteOptions):
+    """The options of any evaluation, and those that only apply to stories."""
+
     protocol: Literal["default", "original"] = option(
         "default", "original: the first 20 story prompts that have both words and a sentence."
     )
@@ -169,10 +189,11 @@ class EvaluationOptions(SuiteOptions):
     derive_instructions: bool | None = option(None, DERIVE_HELP)
 
     def reading(self) -> DataOptions:
-        rates = (self.sentence_rate, self.extra_fields_rate)
-        derives = True if self.stories and not self.prompts else self.derive_instructions
         return DataOptions(
-            validation_fraction=0, sentence_rate=rates[0], extra_fields_rate=rates[1], derive_instructions=derives
+            validation_fraction=0,
+            sentence_rate=self.sentence_rate,
+            extra_fields_rate=self.extra_fields_rate,
+            derive_instructions=True if self.stories and not self.prompts else self.derive_instructions,
         )
 
     @property
@@ -186,6 +207,8 @@ class EvaluationOptions(SuiteOptions):
 
 
 class StorySuite(Suite):
+    """A suite that scores stories by their instructions, and not against reference answers."""
+
     layout = LAYOUT
     main_score = "reward"
     options: EvaluationOptions
@@ -206,7 +229,7 @@ class StorySuite(Suite):
 
     def choose(self, prompts: list[Prompt]) -> list[Prompt]:
         if self.options.protocol == "original":
-            return list(islice((own for own in prompts if words_of(own) and sentence_of(own)), _ORIGINAL_PROMPTS))
+            return [prompt for prompt in prompts if words_of(prompt) and sentence_of(prompt)][:_ORIGINAL_PROMPTS]
         return super().choose(prompts)
 
     def judge_answers(self, prompts: Sequence[Prompt], written: Sequence[Answer]) -> Json:
@@ -214,7 +237,8 @@ class StorySuite(Suite):
         asked = {"sentence": [sentence_of(prompt) for prompt in prompts], "ended": [story.ended for story in written]}
         samples = []
         for prompt, story in zip(prompts, written, strict=True):
-            score = score_story(story.text, words := words_of(prompt), sentence := sentence_of(prompt), story.ended)
+            words, sentence = words_of(prompt), sentence_of(prompt)
+            score = score_story(story.text, words, sentence, story.ended)
             fields = {"words": words, "sentence": sentence, "story": story.text}
             samples.append(fields | {"score": asdict(score) | {"reward": score.reward}})
         scores = InstructionFollowing().compute(**inputs, **asked) | StoryQuality().compute(**inputs)

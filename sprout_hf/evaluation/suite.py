@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -41,7 +42,8 @@ from sprout_hf.storage import Inputs, Json, public_name, read_json, require_repl
 
 logger = logging.getLogger(__name__)
 
-Rows = Mapping[str, tuple[str, str]]  # by a score's name: its label and its format
+Item = TypeVar("Item")
+Rows = Mapping[str, tuple[str, str]]  # a score's name -> its label and format; a name that ends in / is a prefix
 
 _SHARE = "{:.0%}"
 _ANSWERS: Rows = {
@@ -67,24 +69,23 @@ _LOSSES: Rows = {
     "base_loss_change": ("change in base loss", "{:+.1%}"),
 }
 _CURVE_POINTS = 200
-_WIDTH, _HEIGHT = 300, 130
-Item = TypeVar("Item")
+_WIDTH, _HEIGHT = 300, 130  # of a loss chart
 
 _SHORT_ANSWER, _LONG_ANSWER = 5, 100  # words
-_SAMPLED_PROMPTS = 200  # of long answers, which are too slow to write for every row
-_MOST_PROMPTS = 100_000  # more would hardly narrow an interval
+_SAMPLED_PROMPTS = 200  # long answers are too slow to sample for every row
+_MOST_PROMPTS = 100_000  # more would hardly tighten an interval
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A task may have its own rows, and a template that extends this one."""
+    """How a report is shown. A task may add table rows, and a template that extends the default one."""
 
     rows: Rows = field(default_factory=dict)
     template: str = "report.html.jinja"
     helpers: Mapping[str, Callable] = field(default_factory=dict)
 
     def comparison(self, report: Json) -> list[list[str]]:
-        """A row for each score that was measured and a column for each model, with 95% intervals in brackets."""
+        """Return a row for each measured score and a column for each model, with 95% intervals in brackets."""
         table = [["", *(model["name"] for model in report["models"])]]
         for key, (label, form) in self._rows(report).items():
             cells = [_cell(model["scores"].get(key), form) for model in report["models"]]
@@ -93,16 +94,17 @@ class Layout:
         return table
 
     def verdicts(self, report: Json) -> list[str]:
-        """A sentence for each model after the first."""
-        (first, *others), key, sentences = report["models"], report.get("main_score", ""), []
+        """Return a sentence for each model after the first, on whether its main score differs by more than noise."""
+        first, *others = report["models"]
+        key, sentences = report.get("main_score", ""), []
         for model in others:
-            if found := model.get("differences", {}).get(key):
+            if change := model.get("differences", {}).get(key):
                 label, form = self._rows(report)[key]
                 scale, digits, unit = (100, 0, " points") if "%" in form else (1, 2, "")
-                size = f"{abs(found['value']) * scale:.{digits}f}{unit}"
-                side = f"{size} {'above' if found['value'] > 0 else 'below'}" if found["value"] else "level with"
-                interval = " to ".join(f"{found[end] * scale:+.{digits}f}" for end in ("low", "high"))
-                verdict = "is more than noise" if found["low"] > 0 or found["high"] < 0 else "could be noise"
+                size = f"{abs(change['value']) * scale:.{digits}f}{unit}"
+                side = f"{size} {'above' if change['value'] > 0 else 'below'}" if change["value"] else "level with"
+                interval = " to ".join(f"{change[end] * scale:+.{digits}f}" for end in ("low", "high"))
+                verdict = "is more than noise" if change["low"] > 0 or change["high"] < 0 else "could be noise"
                 sentences.append(f"On {label}, {model['name']} is {side} {first['name']} ({interval}): that {verdict}.")
         return sentences
 
@@ -110,14 +112,13 @@ class Layout:
         """Write the JSON to `path` and the page beside it, and return the page's path."""
         require_report_place(path, inputs=())
         write_json(path, report)
-        # Autoescaping is what keeps prompts and answers text.
         loader = FileSystemLoader(Path(__file__).parent)
-        template = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True).get_template(
-            self.template
-        )
-        parts = {"table": self.comparison(report), "verdicts": self.verdicts(report), "rows": _by_row(report)}
+        # Autoescaping keeps prompts and answers from being read as HTML.
+        environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+        content = {"table": self.comparison(report), "verdicts": self.verdicts(report), "rows": _by_row(report)}
         helpers = {"chart": _chart, "confusion_table": confusion_table, "wrong_first": _wrong_first, **self.helpers}
-        write_text(page := path.with_suffix(".html"), template.render(report, **parts, **helpers))
+        page = path.with_suffix(".html")
+        write_text(page, environment.get_template(self.template).render(report, **content, **helpers))
         return page
 
     def _rows(self, report: Json) -> Rows:
@@ -126,23 +127,23 @@ class Layout:
         for key, (label, form) in _ANSWERS.items():
             family = [name for name in names if name.startswith(key)] if key.endswith("/") else [key]
             rows |= {name: (label + name.removeprefix(key), form) for name in family}
-        rows = {key: own for key, own in rows.items() if key not in self.rows} | dict(self.rows)
+        rows = {key: row for key, row in rows.items() if key not in self.rows} | dict(self.rows)
         return rows | {name: (name, "{:.4g}") for name in names if "/" in name and name not in rows} | dict(_LOSSES)
 
 
 def confusion_table(confusion: Json) -> list[list[str]]:
-    """A row for each true label, and a column for each that was predicted."""
+    """Return a row for each true label, and a column for each label that was predicted."""
     used = [name for name in next(iter(confusion.values())) if any(row[name] for row in confusion.values())]
     rows = ([label, *(str(row[name] or ".") for name in used)] for label, row in confusion.items())
     return [["true \\ predicted", *used], *rows]
 
 
 def require_report_place(path: Path, inputs: Inputs) -> None:
-    """An earlier report may be replaced."""
+    """Raise unless the report and its page can be written. They may replace only those of an earlier report."""
     inputs = list(inputs)
-    require_replaceable_file(path, lambda own: {"format_version", "data_sha256"} <= read_json(own).keys(), inputs)
+    require_replaceable_file(path, lambda file: {"format_version", "data_sha256"} <= read_json(file).keys(), inputs)
     require_replaceable_file(
-        path.with_suffix(".html"), lambda own: b"<title>Sprout evaluation</title>" in own.read_bytes()[:1000], inputs
+        path.with_suffix(".html"), lambda file: b"<title>Sprout evaluation</title>" in file.read_bytes()[:1000], inputs
     )
 
 
@@ -154,7 +155,7 @@ def _cell(score: Json | float | None, form: str) -> str:
 
 
 def _by_row(report: Json) -> list[dict[int, Json]]:
-    """For each prompt, the sample of each model's column."""
+    """Return the samples for each prompt, keyed by the column of their model."""
     rows: dict[int, dict[int, Json]] = {}
     for column, model in enumerate(report["models"]):
         for place, sample in enumerate(model["samples"]):
@@ -163,11 +164,12 @@ def _by_row(report: Json) -> list[dict[int, Json]]:
 
 
 def _wrong_first(rows: list[dict[int, Json]], main_score: str) -> list[dict[int, Json]]:
-    """By the last model, which is usually the new one, and then by the others."""
-    return sorted(rows, key=lambda row: [own["score"].get(main_score, 1) for own in reversed(row.values())])
+    """Sort the rows by the score of the last model, which is usually the new one, and then by the others'."""
+    return sorted(rows, key=lambda row: [sample["score"].get(main_score, 1) for sample in reversed(row.values())])
 
 
 def _chart(curves: dict[str, list[list[float]]]) -> Json:
+    """Return the SVG points of each loss curve, and the ranges of the axes."""
     thinned = {name: _averaged(points) for name, points in curves.items() if points}
     steps, losses = zip(*(point for points in thinned.values() for point in points), strict=True)
     last, low, high = max(*steps, 1), min(losses), max(losses)
@@ -179,7 +181,7 @@ def _chart(curves: dict[str, list[list[float]]]) -> Json:
 
 
 def _averaged(points: Sequence[Sequence[float]]) -> list[tuple[float, float]]:
-    size = -(-len(points) // _CURVE_POINTS)
+    size = math.ceil(len(points) / _CURVE_POINTS)
     groups = [points[start : start + size] for start in range(0, len(points), size)]
     return [(group[-1][0], fmean(y for _, y in group)) for group in groups]
 
@@ -201,14 +203,15 @@ class SuiteOptions(FileOptions, RewardOptions):
         default=None,
         metadata={"help": "Metrics of the `evaluate` library, by name or path. Their code is run.", "action": "extend"},
     )
-    reader_version: int = field(default=READER_VERSION, init=False)  # resumed `rounds` keep theirs
+    reader_version: int = field(default=READER_VERSION, init=False)  # resumed rounds keep the recorded version
 
     def reading(self) -> DataOptions:
         return DataOptions(validation_fraction=0)
 
     def open_prompts(self, name: str, keep_duplicates: bool) -> Corpus:
         names = ("columns", "dataset_config", "dataset_test_split", "sheet", "encoding", "quoting")
-        options = replace(self.reading(), keep_duplicates=keep_duplicates, **{own: getattr(self, own) for own in names})
+        shared = {key: getattr(self, key) for key in names}
+        options = replace(self.reading(), keep_duplicates=keep_duplicates, **shared)
         options.reader_version = self.reader_version
         return Corpus(
             [name], "prompts", options, seed=self.seed, splits=["validation"], for_reward=bool(self.named_rewards)
@@ -216,7 +219,7 @@ class SuiteOptions(FileOptions, RewardOptions):
 
 
 class Suite:
-    """It picks its scores from the data. A task's subclass has its own."""
+    """The prompts and scores that models are compared on. The data decides the scores, unless a subclass does."""
 
     layout = Layout()
 
@@ -227,13 +230,13 @@ class Suite:
         device_options: DeviceOptions | None = None,
         labels: Sequence[str] = (),
     ) -> None:
-        """`labels` are those that the models were trained on. A few rows may show each too seldom to tell."""
+        """Read the data. `labels` are those of training, since a few rows may be too few to be recognised as labels."""
         if options.num_prompts is not None and options.num_prompts < 1:
             raise SproutError("--num_prompts must be at least 1")
         self.options, self.sampling, self.device_options = options, sampling, device_options or DeviceOptions()
         self.source, corpus = self.open()
         self.held_out = bool(corpus.sources["validation"])
-        asked = self._part(map(as_prompt, read_rows(corpus, "validation")))
+        asked = self._half(map(as_prompt, read_rows(corpus, "validation")))
         prompts = seeded_sample(asked, max(_MOST_PROMPTS, options.num_prompts or 0))
         self.kind = _kind_of([answer for answer in map(_answer, prompts) if answer], labels)
         self.answered = self.choose(prompts)
@@ -243,19 +246,16 @@ class Suite:
         self.answers = [answer for answer in map(_answer, self.answered) if answer]
         self.texts: list[str] = []
         if options.stories:
-            rows = read_rows(
-                Corpus([options.stories], "text", options.reading().for_other_data(), splits=["validation"]),
-                "validation",
-            )
-            self.texts = list(self._part(row["text"] for row in rows))
+            stories = Corpus([options.stories], "text", options.reading().for_other_data(), splits=["validation"])
+            self.texts = list(self._half(row["text"] for row in read_rows(stories, "validation")))
         if options.metric and not self.answers:
             raise SproutError(f"--metric needs answers, and {self.source} has only prompts")
         self.metrics = [NamedMetric(name, self.kind.labels) for name in options.metric or ()]
         for metric in self.metrics:
-            metric(self.answers, self.answers)  # one that cannot be used should not wait for the models
+            metric(self.answers, self.answers)  # fail before any model is loaded if the metric cannot be used
         self.rewards = None
         if options.named_rewards:
-            self.rewards = Rewards(options, [own.instruction for own in self.answered], self.answered[0].example)
+            self.rewards = Rewards(options, [prompt.instruction for prompt in self.answered], self.answered[0].example)
         elif options.reward_weights:
             raise SproutError("--reward_weights needs --reward")
         self.judge = load_on_device(options.judge, self.device_options) if options.judge else None
@@ -264,66 +264,71 @@ class Suite:
         return str(self.options.prompts), self.options.open_prompts(str(self.options.prompts), keep_duplicates=True)
 
     def choose(self, prompts: list[Prompt]) -> list[Prompt]:
+        """Return the prompts to evaluate on."""
         count = self.options.num_prompts or (_SAMPLED_PROMPTS if self.has_long_answers(prompts) else len(prompts))
         if self.options.reader_version == 1 or count >= len(prompts):
             return prompts[:count]
         logger.info("Drawing %s of the rows at random.", f"{count:,}")
-        return seeded_sample(prompts, count)  # not by --seed, so that other seeds sample on the same rows
+        return seeded_sample(prompts, count)  # this ignores --seed, so that every seed gets the same rows
 
     def has_long_answers(self, prompts: list[Prompt]) -> bool:
         return fmean([len((_answer(prompt) or "").split()) for prompt in prompts] or [0]) > _LONG_ANSWER
 
     @property
     def main_score(self) -> str:
-        """The one that models are told apart by."""
+        """The name of the score that models are compared by."""
         if self.rewards:
             return "reward"
         if any(prompt.rejected for prompt in self.prompts):
             return "chosen_wins_per_token"  # a sum over tokens would favour the shorter answer
+        if self.kind.name == "json":
+            return "json_equal"
         short = all(len(answer.split()) <= _SHORT_ANSWER for answer in self.answers)
-        return "json_equal" if self.kind.name == "json" else "exact_match" if short or self.kind.labels else "token_f1"
+        return "exact_match" if short or self.kind.labels else "token_f1"
 
     def judge_answers(self, prompts: Sequence[Prompt], written: Sequence[Answer]) -> Json:
-        """`scores`, and `samples` that each have a `score`."""
+        """Return the overall `scores`, and `samples` that each have a `score`."""
         samples: list[Json] = []
-        for prompt, own in zip(prompts, written, strict=True):
-            prediction, answer = without_thought(own.text), _answer(prompt)
-            score = (score_answer(prediction, answer, self.kind) if answer else {}) | {"ended": own.ended}
+        for prompt, completion in zip(prompts, written, strict=True):
+            prediction, answer = without_thought(completion.text), _answer(prompt)
+            score = (score_answer(prediction, answer, self.kind) if answer else {}) | {"ended": completion.ended}
             samples.append({"answer": answer, "prediction": prediction, "score": score})
         result: Json = {"scores": summarise([sample["score"] for sample in samples]), "samples": samples}
-        if self.kind.labels and (both := [(own["prediction"], own["answer"]) for own in samples if own["answer"]]):
-            predictions, answers = zip(*both, strict=True)
+        labelled = [(sample["prediction"], sample["answer"]) for sample in samples if sample["answer"]]
+        if self.kind.labels and labelled:
+            predictions, answers = zip(*labelled, strict=True)
             scores, result["confusion"] = score_labels(predictions, answers, self.kind.labels)
             result["scores"] |= scores
         return result
 
     def evaluate(self, name: str, label: str | None = None) -> Json:
+        """Load the model `name`, and return its entry of the report: its scores, samples and loss curves."""
         logger.info("Evaluating %s on %d prompts.", label or name, len(self.prompts))
         trained_on = self._count_trained(name)
         model, tokenizer = load_on_device(name, self.device_options)
         prompts = fitting(self.prompts, model, tokenizer)
         numbers = {id(prompt): number for number, prompt in enumerate(self.prompts)}
         rows = [numbers[id(prompt)] for prompt in prompts]  # each keeps its seed, whichever others fit this model
-        written = [
-            own[0] for own in write_answers(model, tokenizer, prompts, self.sampling, self.options.seed, 1, rows)
-        ]
+        sampled = write_answers(model, tokenizer, prompts, self.sampling, self.options.seed, numbers=rows)
+        written = [answer for (answer,) in sampled]
         result, wins = self.judge_answers(prompts, written), chosen_wins(model, tokenizer, prompts)
-        for sample, prompt, own, won in zip(result["samples"], prompts, written, wins, strict=True):
-            sample |= {"row": numbers[id(prompt)], "prompt": prompt.messages, "seed": own.seed}
+        for sample, row, prompt, answer, won in zip(result["samples"], rows, prompts, written, wins, strict=True):
+            sample |= {"row": row, "prompt": prompt.messages, "seed": answer.seed}
             sample["score"] |= won
         scores = result["scores"] = summarise(wins) | result["scores"]
-        both = [(without_thought(own.text), _answer(prompt)) for prompt, own in zip(prompts, written, strict=True)]
+        pairs = list(zip(prompts, written, strict=True))
         if self.rewards:
-            totals, each = self.rewards([as_attempt(*own, tokenizer) for own in zip(prompts, written, strict=True)])
-            columns = {"reward": totals} | {f"rewards/{name}": own for name, own in each.items() if len(each) > 1}
-            scores |= {name: _mean_reward(values) for name, values in columns.items()}
+            totals, each = self.rewards([as_attempt(prompt, answer, tokenizer) for prompt, answer in pairs])
+            columns = {"reward": totals} | {f"rewards/{key}": values for key, values in each.items() if len(each) > 1}
+            scores |= {key: _mean_reward(values) for key, values in columns.items()}
             for index, sample in enumerate(result["samples"]):
                 sample["score"].pop("reward", None)
-                sample["score"] |= {name: own[index] for name, own in columns.items() if own[index] is not None}
+                sample["score"] |= {key: values[index] for key, values in columns.items() if values[index] is not None}
         for metric in self.metrics:
-            scores |= metric([text for text, answer in both if answer], [answer for _, answer in both if answer])
+            predictions = [without_thought(answer.text) for prompt, answer in pairs if _answer(prompt)]
+            scores |= metric(predictions, [text for text in map(_answer, prompts) if text])
         if self.judge:
-            scores["judge_loss"] = judge_loss(*self.judge, [own.text for own in written])
+            scores["judge_loss"] = judge_loss(*self.judge, [answer.text for answer in written])
         scores |= base_loss(model, tokenizer, self.texts) if self.texts else {}
         scores |= instruction_loss(model, tokenizer, self.answered)
         return {
@@ -335,7 +340,7 @@ class Suite:
         }
 
     def report(self, results: Sequence[Json]) -> Json:
-        """The results with what they were measured on, and each one against the first."""
+        """Return the results with their settings and data hashes, and compare each model with the first."""
         for result in results[1:]:
             if first := results[0]["scores"].get("bits_per_byte"):  # by bytes, so that tokenizers may differ
                 result["scores"]["base_loss_change"] = result["scores"]["bits_per_byte"] / first - 1
@@ -344,25 +349,24 @@ class Suite:
         settings |= {key: public_name(settings[key]) for key in ("prompts", "stories", "judge") if settings[key]}
         settings |= {"reward": self.options.reward_settings(), "reward_funcs": None}
         settings["metric"] = [metric.name for metric in self.metrics]
-        hashes = {"prompts": content_hash([own.messages for own in self.prompts]), "stories": content_hash(self.texts)}
+        messages = [prompt.messages for prompt in self.prompts]
+        hashes = {"prompts": content_hash(messages), "stories": content_hash(self.texts)}
         return {"settings": settings, "data_sha256": hashes, "main_score": self.main_score, "models": list(results)}
 
-    def _part(self, items: Iterable[Item]) -> Iterable[Item]:
+    def _half(self, items: Iterable[Item]) -> Iterable[Item]:
         if self.options.half is None:
             return items
         items = list(items)
         return items[: len(items) // 2] if self.options.half == "first" else items[len(items) // 2 :]
 
     def _count_trained(self, name: str) -> int:
-        if count := count_trained(name, (own.row(completion=own.answer or []) for own in self.answered)):
-            held_out = Path(name, VALIDATION_FILE)
-            logger.warning(
-                "Warning: %s was trained on %d of these %d rows, so its scores are too good%s.",
-                *(name, count, len(self.answered)),
-                f"; the rows that it held out are in {held_out}"
-                if held_out.exists() and held_out.resolve() != Path(self.source).resolve()
-                else "",
-            )
+        """Return how many of the rows the model was trained on, and warn if there are any."""
+        if count := count_trained(name, (prompt.row(completion=prompt.answer or []) for prompt in self.answered)):
+            held_out, hint = Path(name, VALIDATION_FILE), ""
+            if held_out.exists() and held_out.resolve() != Path(self.source).resolve():
+                hint = f"; the rows that it held out are in {held_out}"
+            warning = "Warning: %s was trained on %d of these %d rows, so its scores are too good%s."
+            logger.warning(warning, name, count, len(self.answered), hint)
         return count
 
 
@@ -371,6 +375,7 @@ def content_hash(content: object) -> str:
 
 
 def _kind_of(answers: list[str], trained_labels: Sequence[str]) -> AnswerKind:
+    """Return the kind of the answers, which is labels if most of them are among `trained_labels`."""
     known = set(trained_labels)
     if 2 * sum(answer in known for answer in answers) > len(answers):
         return AnswerKind("labels", sorted(known.union(answers)))
@@ -378,7 +383,7 @@ def _kind_of(answers: list[str], trained_labels: Sequence[str]) -> AnswerKind:
 
 
 def _mean_reward(values: Sequence[float | None]) -> Estimate | None:
-    """One that is only ever 0 or 1 is a share, whose interval holds at the ends too."""
+    """Return the mean reward. One that is only ever 0 or 1 is a proportion, whose interval also holds at 0 and 1."""
     given = [value for value in values if value is not None]
     return proportion(map(bool, given)) if set(given) <= {0, 1} else mean(given)
 
@@ -390,9 +395,9 @@ def _answer(prompt: Prompt) -> str | None:
 def _differences(first: Json, second: Json) -> Json:
     """Compare two models row by row, in each score that single rows have."""
     before = {sample["row"]: sample["score"] for sample in first["samples"] if "row" in sample}
-    pairs = [(before[own["row"]], own["score"]) for own in second["samples"] if own.get("row") in before]
-    found = {name: difference((a.get(name), b.get(name)) for a, b in pairs) for name in second["scores"]}
-    return {name: estimate for name, estimate in found.items() if estimate}
+    pairs = [(before[sample["row"]], sample["score"]) for sample in second["samples"] if sample.get("row") in before]
+    estimates = {name: difference((a.get(name), b.get(name)) for a, b in pairs) for name in second["scores"]}
+    return {name: estimate for name, estimate in estimates.items() if estimate}
 
 
 def _loss_curves(folder: Path) -> dict[str, list[list[float]]]:

@@ -1,1 +1,1 @@
-"""To and from other formats: the original's files, Llama, GGUF and the Hub."""
+"""Exchange models with other tools: the original Sprout's files, Llama, GGUF and the Hub."""

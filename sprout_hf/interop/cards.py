@@ -1,4 +1,4 @@
-"""The model card of a run, from its record."""
+"""Write the model card of a run from its record, and read from that record what task the run was trained for."""
 
 import re
 from pathlib import Path
@@ -23,18 +23,18 @@ _METHODS = {
 
 
 def task_of(model: str | Path) -> Json:
-    """What the run in this folder was trained to do, if it is a run and says so."""
+    """Return the task that the run in this folder recorded, or {} if it is no run or recorded none."""
     path = Path(model, RUN_FILE).expanduser()
     return (read_json(path).get("task") or {}) if path.is_file() else {}
 
 
 def has_one_answer(task: Json) -> bool:
-    """Whether sampling could only do harm."""
+    """Return whether each prompt has one right answer, a label or JSON, so that sampling could only do harm."""
     return task.get("answers", {}).get("name") in ("labels", "json")
 
 
 def model_card(record: Json, repo: str | None = None, base: str | None = None) -> str:
-    """`repo` is where the model is loaded from. Without it, the snippet runs inside the model's folder."""
+    """Return the card. Its snippet loads the model from `repo`, or else runs inside the model's folder."""
     base = base or record["base_model"]
     results, data = record["results"], record["data"]
     metadata = ModelCardData(
@@ -50,12 +50,9 @@ def model_card(record: Json, repo: str | None = None, base: str | None = None) -
         measured.append(["training reward, last epoch", f"{results['reward']:.4f}"])
     for key, last in results.get("last_validation", {}).items():
         if key.startswith("eval_") and isinstance(last, float | int) and key in results["first_validation"]:
-            measured.append(
-                [
-                    f"validation {key[5:] if re.fullmatch(r'[a-z_/]+', key) else code(key[5:])}",
-                    f"{results['first_validation'][key]:.4f} → {last:.4f}",
-                ]
-            )
+            name = key.removeprefix("eval_")
+            label = name if re.fullmatch(r"[a-z_/]+", key) else code(name)
+            measured.append([f"validation {label}", f"{results['first_validation'][key]:.4f} → {last:.4f}"])
     measured.append(["time", f"{results['seconds']:,.0f} s on {record['device']}"])
     measured.append(["speed", f"{results['tokens_per_second']:,.0f} tokens/s"])
     counts = [
@@ -93,16 +90,16 @@ def model_card(record: Json, repo: str | None = None, base: str | None = None) -
 
 
 def is_unedited(card: str, record: Json) -> bool:
-    """Whether `card` is the one that this run wrote. Its settings are left aside, since an upgrade may add some."""
-    found, written = (re.sub(r"## Settings\n\n(\|.*\n)+", "", text) for text in (card, model_card(record)))
-    return found == written
+    """Return whether `card` is the one that this run wrote. Settings are ignored, since an upgrade may add some."""
+    actual, expected = (re.sub(r"## Settings\n\n(\|.*\n)+", "", text) for text in (card, model_card(record)))
+    return actual == expected
 
 
 def quoted_text(record: Json) -> str:
-    """Name the user's own text that a run's card and record hold, for a user who is about to publish them."""
-    task, found = record.get("task") or {}, ["its weights, which can repeat what they were trained on"]
+    """Describe what a run's files reveal of the user's data, for a user who is about to publish them."""
+    task, revealed = record.get("task") or {}, ["its weights, which can repeat what they were trained on"]
     if record.get("method") == "pretrain":
-        found.append("a vocabulary of your data's words")
+        revealed.append("a vocabulary of your data's words")
     answers = task.get("answers", {})
     quoted = {
         "the name of your data": [record["data"]["name"]] if record else [],
@@ -114,12 +111,12 @@ def quoted_text(record: Json) -> str:
     for what, texts in quoted.items():
         if texts:
             more = f" and {len(texts) - _SHOWN_LABELS:,} more" if len(texts) > _SHOWN_LABELS else ""
-            found.append(f"{what} ({', '.join(map(repr, texts[:_SHOWN_LABELS]))}{more})")
-    return "; ".join(found)
+            revealed.append(f"{what} ({', '.join(map(repr, texts[:_SHOWN_LABELS]))}{more})")
+    return "; ".join(revealed)
 
 
 def _describe_task(task: Json) -> str:
-    """It quotes no prompt, and of the answers only their labels or keys. `quoted_text` must list all that it quotes."""
+    """Describe the task, quoting no row but only labels, keys and column names. `quoted_text` must list all these."""
     answers, columns = task["answers"], task["columns"]
     if task["request"]:
         return f"It writes stories to order, for a request such as {code(task['request'])}."

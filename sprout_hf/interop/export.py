@@ -1,4 +1,7 @@
-"""Merge any adapter into its full-precision base, and write a Transformers folder, or a GGUF with its Modelfile."""
+"""Export a model as a Transformers folder, or as a GGUF file with a Modelfile for Ollama.
+
+An adapter is first merged into its full-precision base.
+"""
 
 import hashlib
 import json
@@ -43,12 +46,20 @@ from sprout_hf.storage import (
 if TYPE_CHECKING:
     from gguf import GGUFWriter
 
-if TYPE_CHECKING:
-    from gguf import GGUFWriter
-
 logger = logging.getLogger(__name__)
 
-# The names are told apart by how a tokenizer cuts this text.
+FORMATS = ("sprout", "llama", "gguf")
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+OUTTYPES = ("f32", "f16", "q8_0")
+SOURCE_FILE = "exported_from.json"  # it lets a push tell another format of the same model from another model
+WEIGHT_FILES = ["*model*.safetensors", "model.gguf"]
+
+_SHARED_FIELDS = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads
+    max_position_embeddings rope_parameters rms_norm_eps tie_word_embeddings bos_token_id eos_token_id pad_token_id"""
+_ARCHITECTURES = {"sprout": "llama", "llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+_Q8_BLOCK = 32
+
+# llama.cpp knows pre-tokenizers by name. The name is found from how a tokenizer splits this text.
 _PROBE = "I'LL pay\t12345 (Now).\n\n  x 7"
 _GPT_4 = ("I", "'LL", " pay", "\t", "123", "45", " (", "Now", ").\n\n", " ", " x", " ", "7")
 _SPLITS = {
@@ -58,20 +69,9 @@ _SPLITS = {
     ("I", "'", "LL", " pay", "\t", *"12345", " (", "Now", ").", "\n\n ", " x", " ", "7"): "smollm",
 }
 
-OUTTYPES = ("f32", "f16", "q8_0")
-_ARCHITECTURES = {"sprout": "llama", "llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-_Q8_BLOCK = 32
-
-_MARK = "Zq7{}7qZ"
-_DEFAULT_CONTEXT = 4096  # Ollama's
+_MARK = "Zq7{}7qZ"  # it stands in for a message, to find what a chat template writes around it
+_OLLAMA_CONTEXT = 4096  # Ollama's default
 _MODELFILE_HEADER = "# Written by sprout-hf; {}\n"
-
-SOURCE_FILE = "exported_from.json"  # by which a push knows two forms of one model from two models
-WEIGHT_FILES = ["*model*.safetensors", "model.gguf"]
-FORMATS = ("sprout", "llama", "gguf")
-DTYPES = ("auto", "float32", "bfloat16", "float16")
-_SHARED_FIELDS = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads
-    max_position_embeddings rope_parameters rms_norm_eps tie_word_embeddings bos_token_id eos_token_id pad_token_id"""
 
 
 def add_vocabulary(writer: "GGUFWriter", model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -90,7 +90,7 @@ def add_vocabulary(writer: "GGUFWriter", model: PreTrainedModel, tokenizer: PreT
         ]
     else:
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_splitting(tokenizer, rules))
+        writer.add_tokenizer_pre(_pre_tokenizer_name(tokenizer, rules))
         writer.add_token_merges([" ".join(pair) for pair in rules["model"]["merges"]])
     stops = stop_tokens(model, tokenizer)
     for number, token in tokenizer.added_tokens_decoder.items():
@@ -101,7 +101,7 @@ def add_vocabulary(writer: "GGUFWriter", model: PreTrainedModel, tokenizer: PreT
 
     row_tokenizer = row_tokenizer_of(model, tokenizer)
     spare = stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    # Even if it is never added, since llama.cpp would otherwise take token 11 for it.
+    # A BOS token is named even if it is never added, since llama.cpp would otherwise use token 11.
     writer.add_bos_token_id(spare if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
     writer.add_add_bos_token(row_tokenizer.bos is not None)
     writer.add_pad_token_id(spare)
@@ -110,23 +110,24 @@ def add_vocabulary(writer: "GGUFWriter", model: PreTrainedModel, tokenizer: PreT
     ):
         add(stop)
     if tokenizer.chat_template:
-        writer.add_chat_template(_without_marks(tokenizer.get_chat_template()))
+        writer.add_chat_template(_without_generation_tags(tokenizer.get_chat_template()))
 
 
-def _splitting(tokenizer: PreTrainedTokenizerBase, rules: Json) -> str:
+def _pre_tokenizer_name(tokenizer: PreTrainedTokenizerBase, rules: Json) -> str:
     splitter = tokenizer.backend_tokenizer.pre_tokenizer
     pieces = tuple(_PROBE[start:end] for _, (start, end) in splitter.pre_tokenize_str(_PROBE)) if splitter else ()
     if (name := _SPLITS.get(pieces)) is None or "ByteLevel" not in json.dumps(rules["pre_tokenizer"]):
         raise SproutError(
             "this tokenizer splits text in a way that GGUF export does not cover; use llama.cpp's converter"
         )
-    return "llama-bpe" if name == "dbrx" and rules["model"].get("ignore_merges") else name  # it takes whole words first
+    # llama-bpe splits as dbrx does, but looks a whole word up before it tries merges.
+    return "llama-bpe" if name == "dbrx" and rules["model"].get("ignore_merges") else name
 
 
 def _add_sentencepiece(
     writer: "GGUFWriter", tokens: list[str], rules: Json, tokenizer: PreTrainedTokenizerBase
 ) -> None:
-    """It merges by the score of the result, where Transformers goes by the rank of the merge."""
+    """Add token scores that follow the merge ranks, since llama.cpp merges by score and Transformers by rank."""
     merges = rules["model"]["merges"]
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
     writer.add_tokenizer_model("llama")
@@ -137,8 +138,8 @@ def _add_sentencepiece(
         writer.add_unk_token_id(tokenizer.unk_token_id)
 
 
-def _without_marks(template: str) -> str:
-    """Only Transformers knows the tag that marks an answer."""
+def _without_generation_tags(template: str) -> str:
+    """Turn the `{% generation %}` tags into comments, since only Transformers knows them."""
     return re.sub(r"{%([-+]?)\s*(?:end)?generation\s*([-+]?)%}", r"{#\1 \2#}", template)
 
 
@@ -160,7 +161,7 @@ def require_gguf_form(config: PreTrainedConfig) -> None:
 
 
 def require_finite(name: str, stored: torch.Tensor, dtype: str) -> None:
-    """A weight beyond the range of a narrow type would be stored as infinity."""
+    """Raise if a weight is not finite, as happens when it is downcast to a dtype whose range it exceeds."""
     if not stored.isfinite().all():
         cure = "the model is damaged" if dtype in ("f32", "float32", "bfloat16") else "export it in float32"
         raise SproutError(f"{name} has a weight that is not finite in {dtype}; {cure}")
@@ -186,12 +187,14 @@ def write_gguf(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path:
         for name, parameter in parameters.items():
             weight = parameter.detach()
             if architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
-                # There llama.cpp rotates neighbouring channels, where Transformers pairs i with i + head_dim / 2.
+                # llama.cpp's RoPE pairs neighbouring channels, where Transformers pairs i with i + head_dim / 2.
                 weight = weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
-            own = "f32" if weight.ndim == 1 else "f16" if outtype == "q8_0" and weight.shape[1] % _Q8_BLOCK else outtype
-            kind = gguf.GGMLQuantizationType[own.upper()]
+            dtype = "f32" if weight.ndim == 1 else outtype
+            if dtype == "q8_0" and weight.shape[1] % _Q8_BLOCK:
+                dtype = "f16"
+            kind = gguf.GGMLQuantizationType[dtype.upper()]
             stored = gguf.quants.quantize(weight.contiguous().numpy(), kind)
-            require_finite(name, torch.from_numpy(gguf.quants.dequantize(stored, kind)), own)
+            require_finite(name, torch.from_numpy(gguf.quants.dequantize(stored, kind)), dtype)
             writer.add_tensor(str(names.get_name(name, try_suffixes=[".weight", ".bias"])), stored, raw_dtype=kind)
             bar.update()
     writer.write_header_to_file()
@@ -202,7 +205,7 @@ def write_gguf(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path:
 
 def _add_sizes(writer: "GGUFWriter", config: PreTrainedConfig) -> None:
     layers, key_heads, head_dim = cache_shape(config)
-    # llama.cpp has no sliding window for these, and within one window there is no difference.
+    # llama.cpp has no sliding window for these architectures, so the context is limited to one window.
     window = getattr(config, "sliding_window", None) or config.max_position_embeddings
     writer.add_context_length(min(config.max_position_embeddings, window))
     writer.add_embedding_length(config.hidden_size)
@@ -219,43 +222,47 @@ def _add_sizes(writer: "GGUFWriter", config: PreTrainedConfig) -> None:
 
 
 def modelfile(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, weights: str, greedy: bool) -> str:
+    """Return the text of Ollama's Modelfile for the GGUF file named `weights`."""
     template = "{{ .Prompt }}"
     if tokenizer.chat_template:
         added = tokenizer.bos_token if row_tokenizer_of(model, tokenizer).bos is not None else ""  # Ollama adds it too
         template = _go_template(ChatFormat(tokenizer), str(added))
     stops = tokenizer.convert_ids_to_tokens(stop_tokens(model, tokenizer))
     parameters = [*(("stop", f'"{stop}"') for stop in stops), ("repeat_penalty", 1), *[("temperature", 0)] * greedy]
-    if (context := context_of(model.config)) < _DEFAULT_CONTEXT:
+    if (context := context_of(model.config)) < _OLLAMA_CONTEXT:
         parameters.append(("num_ctx", context))
     lines = [f"FROM ./{weights}", f'TEMPLATE """{template}"""', *(f"PARAMETER {k} {v}" for k, v in parameters)]
-    return _with_manifest("\n".join(lines) + "\n")
+    return _with_checksum("\n".join(lines) + "\n")
 
 
 def write_modelfile(path: Path, text: str) -> bool:
-    """Unless the user has one of their own there."""
-    if path.exists() and (old := path.read_text("utf-8", "replace")) != _with_manifest(old.partition("\n")[2]):
+    """Write the Modelfile, unless the user wrote or edited the one at `path`. Return whether it was written."""
+    if path.exists() and (old := path.read_text("utf-8", "replace")) != _with_checksum(old.partition("\n")[2]):
         logger.warning("Note: %s is left as it is, since it is not the one that was exported.", path)
         return False
     write_text(path, text)
     return True
 
 
-def _with_manifest(text: str) -> str:
+def _with_checksum(text: str) -> str:
     return _MODELFILE_HEADER.format(hashlib.sha256(text.encode()).hexdigest()[:12]) + text
 
 
 def _go_template(chat: ChatFormat, added: str) -> str:
+    """Translate the chat template to Ollama's Go syntax, without the prefix `added` that Ollama adds itself."""
+
     def between(*roles: str) -> list[str]:
-        """What the template writes around these turns of a prompt. Nothing, if it does not keep their order."""
+        """Return the text that the template writes around these messages, or [] if it refuses or reorders them."""
         marks = [_MARK.format(number) for number in range(len(roles))]
         try:
             text = chat.prompt(list(map(message, roles, marks)), {}).removeprefix(added)
         except Unusable:
             return []
-        found = re.fullmatch("(.*)".join(["", *marks, ""]), text, re.S)
-        return list(found.groups()) if found else []
+        match = re.fullmatch("(.*)".join(["", *marks, ""]), text, re.S)
+        return list(match.groups()) if match else []
 
-    (start, to_answer), turns = between("user") or ("", ""), between("user", "assistant", "user")
+    start, to_answer = between("user") or ("", "")
+    turns = between("user", "assistant", "user")
     with_system = between("system", "user")
     opening, after_user, after_answer = _literal(start), *map(_literal, turns[1:3] or (to_answer, ""))
     if with_system:
@@ -274,18 +281,19 @@ def _go_template(chat: ChatFormat, added: str) -> str:
 
 
 def _literal(text: str) -> str:
-    """Braces would open an action, and quotes could end the Modelfile's value."""
+    """Escape `text` if its braces would open a Go template action, or its quotes could end the Modelfile's value."""
     if not re.search(r'\{\{|\{$|""|^"|\r', text):
         return text
     return "{{ " + '"' + "".join(f"\\x{ord(c):02x}" if c in '"\\' or c < " " else c for c in text) + '" }}'
 
 
 def export(name: str, out: Path, format: str = "sprout", half: bool = False, dtype: str | None = None) -> Path:
+    """Write the model to the Transformers folder `out`, with any adapter merged."""
     if dtype and half:
         raise SproutError("--dtype cannot be used with --half")
     with staged_folder(out) as staging:
         model, tokenizer = _load(name, as_llama=format == "llama")
-        if dtype:  # only now, so that an adapter was merged in float32
+        if dtype:  # cast after loading, so that an adapter is merged in float32
             model.to((load_config(name).dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype))
         for tensor, weight in (model.half() if half else model).named_parameters():
             require_finite(tensor, weight, str(weight.dtype).removeprefix("torch."))
@@ -299,7 +307,7 @@ def export(name: str, out: Path, format: str = "sprout", half: bool = False, dty
 
 
 def export_gguf(name: str, out: Path, outtype: str) -> tuple[Path, Path | None]:
-    """`out` is a .gguf file or a folder for `model.gguf`. The result is that file, and its Modelfile."""
+    """Write `out`, a .gguf file or a folder for `model.gguf`. Return that file, and its Modelfile if one is written."""
 
     def write(path: Path, final_name: str) -> str:
         require_gguf_form(config := load_config(name))
@@ -320,7 +328,7 @@ def export_gguf(name: str, out: Path, outtype: str) -> tuple[Path, Path | None]:
 
 
 def source_weights(folder: Path) -> list[str]:
-    """The hashes of the weight files that `folder` was exported from, or else of its own."""
+    """Return the hashes of the weight files that `folder` was exported from, or else of its own."""
     if (folder / SOURCE_FILE).is_file():
         return read_json(folder / SOURCE_FILE)["weights_sha256"]
     return [sha256_of(path) for path in sorted(path for pattern in WEIGHT_FILES for path in folder.glob(pattern))]
@@ -353,6 +361,7 @@ def _as_llama(name: str, model: PreTrainedModel) -> LlamaForCausalLM:
 
 
 def stock_tokenizer(tokenizer: PreTrainedTokenizerBase) -> TokenizersBackend:
+    """Return the tokenizer as a class of Transformers, which loads without this package."""
     settings = ("eos_token", "pad_token", "chat_template", "model_max_length", "padding_side", "model_input_names")
     return TokenizersBackend(
         tokenizer_object=tokenizer.backend_tokenizer, **{name: getattr(tokenizer, name) for name in settings}

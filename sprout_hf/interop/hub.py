@@ -1,4 +1,7 @@
-"""Upload a model, adapter or dataset. An upload replaces or deletes only what an earlier one put there."""
+"""Upload a model, adapter or dataset to the Hub.
+
+Each upload lists its files with their hashes, so that a later one replaces or deletes only what this package put there.
+"""
 
 import json
 import logging
@@ -31,12 +34,14 @@ _MODEL_FILES = f"""README.md config.json generation_config.json model.safetensor
     tokenizer.model tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json merges.txt
     chat_template.jinja configuration_sprout.py modeling_sprout.py tokenization_sprout.py model.gguf Modelfile
     {RUN_FILE} metrics.jsonl {SOURCE_FILE}""".split()
-# What belongs to one set of Transformers weights, and goes when another is uploaded.
+# These belong to one set of Transformers weights, and are removed when another is uploaded.
 REPLACED_FILES = [name for name in _MODEL_FILES if name not in (CARD, "model.gguf", "Modelfile")]
 _DATA_FILES = ["README.md", STATS_FILE, "data/*.parquet"]  # not the dropped rows, which name local files
 
 
 class Remote:
+    """A repository on the Hub. Only with `overwrite` does an upload replace files that others wrote."""
+
     def __init__(
         self,
         repo: str,
@@ -46,7 +51,6 @@ class Remote:
         revision: str | None = None,
         overwrite: bool = False,
     ) -> None:
-        """With `overwrite`, it also replaces files that others wrote."""
         if not (token := token or get_token()):
             raise SproutError("no Hub token: run `hf auth login`, or set HF_TOKEN")
         self.api, self.private, self.overwrite = HfApi(token=token), private, overwrite
@@ -58,7 +62,7 @@ class Remote:
         return f"the {'private' if self.private else 'public'} repository {self.repo}"
 
     def files(self) -> dict[str, RepoFile]:
-        """Those that it has now. It refuses a repository that is more or less private than was asked for."""
+        """Return the repository's files. Raise if it is public where private was asked for, or the reverse."""
         try:
             is_private = self.api.repo_info(self.repo, repo_type=self.repo_type).private
             if self.private and not is_private:
@@ -72,28 +76,28 @@ class Remote:
                     "choose another name, or make it public on the Hub first"
                 )
             tree = self.api.list_repo_tree(self.repo, recursive=True, repo_type=self.repo_type, revision=self.revision)
-            return {own.path: own for own in tree if isinstance(own, RepoFile)}
+            return {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
         except (RepositoryNotFoundError, RevisionNotFoundError, EntryNotFoundError):
             return {}
 
     def require_write_access(self) -> None:
-        """Create the repository if need be, and ask the Hub how it would take a file, as each commit first does."""
+        """Create the repository if need be, and test write access with the request that starts every commit."""
         self._create()
         probe = CommitOperationAdd(WRITTEN_FILE, b"{}")
         self.api.preupload_lfs_files(self.repo, [probe], repo_type=self.repo_type, revision=self.revision)
 
     def hashes(self) -> dict[str, str | None]:
-        """Those of the files that the package uploaded, and that are still there."""
+        """Return the hashes of the files that the package uploaded and that are still there."""
         files = self.files()
         return {name: digest for name, digest in self._written(files, WRITTEN_FILE).items() if name in files}
 
     def checkpoints(self) -> dict[str, str | None]:
-        """The folder of each checkpoint that the package uploaded, with the id of its run."""
+        """Return the folder of each checkpoint that the package uploaded, with the id of its run."""
         manifests = _matching(self.files(), [f"*/{MANIFEST}"])
         return {name.rpartition("/")[0]: self.read_json(name).get("run", {}).get("id") for name in manifests}
 
     def edited_card(self) -> str:
-        """The text of its card, unless that is the very one that the package uploaded."""
+        """Return the text of the card, or "" if there is none or it is the one that the package uploaded."""
         files = self.files()
         if CARD not in files or self._is_ours(files[CARD], self._written(files, WRITTEN_FILE)):
             return ""
@@ -107,10 +111,10 @@ class Remote:
     def upload(
         self, folder: Path, outdated: Collection[str], hiding: Collection[str] = (), checkpoints: Collection[str] = ()
     ) -> str:
-        """One commit, whose address it returns.
+        """Upload `folder` in one commit, and return the commit's URL.
 
-        It deletes our files that match `outdated`, and those of `checkpoints`. Any files that match `hiding` would be
-        loaded in place of the new ones, so they go too.
+        The commit deletes the package's files that match `outdated` or belong to `checkpoints`. It also deletes any
+        files that match `hiding`, since they would be loaded in place of the new ones.
         """
         new, files = hashes_of(folder), self.files()
         written = self._written(files, WRITTEN_FILE)
@@ -118,10 +122,10 @@ class Remote:
             logger.warning("Note: %s keeps its card, which is not the one that was uploaded.", self.repo)
             del new[CARD]
         self._require_ours([name for name in files if name in new or _matching([name], hiding)], files, written, new)
-        stale = [name for name in _matching(files, [*outdated, *hiding]) if name not in new]
+        candidates = [name for name in _matching(files, [*outdated, *hiding]) if name not in new]
         stale = [
             name
-            for name in stale
+            for name in candidates
             if _matching([name], hiding) or self._is_ours(files[name], written) or (name == CARD and self.overwrite)
         ]
         for place in checkpoints:
@@ -132,10 +136,10 @@ class Remote:
         listing = json.dumps({"format_version": FORMAT_VERSION, "files": kept | new}, indent=2).encode()
         return self._commit({name: folder / name for name in new} | {WRITTEN_FILE: listing}, stale)
 
-    def upload_with_manifest(self, folder: Path, place: str, write_manifest: str) -> str:
-        """For a folder that lists its own files in `write_manifest`. It takes the place of an earlier one."""
+    def upload_with_manifest(self, folder: Path, place: str, manifest: str) -> str:
+        """Upload a folder that lists its own files in `manifest` to `place`, replacing an earlier one there."""
         new, files = {f"{place}/{name}": folder / name for name in hashes_of(folder)}, self.files()
-        written = self._written(files, f"{place}/{write_manifest}")
+        written = self._written(files, f"{place}/{manifest}")
         self._require_ours([name for name in new if name in files], files, written)
         stale = [name for name in files if name not in new and self._is_ours(files[name], written)]
         return self._commit(new, stale)
@@ -147,18 +151,18 @@ class Remote:
 
     def _commit(self, new: Mapping[str, Path | bytes], stale: list[str]) -> str:
         self._create()
-        operations: list = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*own) for own in new.items())]
+        operations: list = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*item) for item in new.items())]
         where: dict = {"repo_type": self.repo_type, "revision": self.revision}
         return self.api.create_commit(self.repo, operations, commit_message="Upload with sprout-hf", **where).commit_url
 
     def _written(self, files: Mapping[str, RepoFile], listing: str) -> dict[str, str | None]:
-        """The hash of each file that `listing` says the package uploaded. The listing itself has None."""
+        """Return the hash of each file that `listing` says the package uploaded. The listing itself maps to None."""
         listed = self.read_json(listing).get("files", {}) if listing in files else {}
         place = listing.removesuffix(Path(listing).name)
         return {place + name: digest for name, digest in listed.items()} | {listing: None} if listed else {}
 
     def _is_ours(self, file: RepoFile, written: Mapping[str, str | None], new: Mapping[str, str] | None = None) -> bool:
-        """Or the same as the `new` one, so that nothing is lost."""
+        """Return whether `file` is as the package uploaded it, or equals the `new` one, so that nothing is lost."""
         if file.path in written and written[file.path] is None:
             return True
         if not (known := {written.get(file.path), (new or {}).get(file.path)} - {None}):
@@ -208,9 +212,9 @@ def push(
     overwrite: bool = False,
     announces: bool = True,
 ) -> str:
-    """Upload in one commit, and return a line that says where to.
+    """Upload a folder in one commit, and return a message that says where it went.
 
-    An adapter with a local base needs `base_model` or `merge`. With `announces`, it first lists what becomes public.
+    An adapter with a local base needs `base_model` or `merge`. With `announces`, first warn of what becomes public.
     """
     path = Path(locate(path)) if str(path) in NANO_NAMES else path
     if not path.is_dir():
@@ -220,7 +224,7 @@ def push(
         raise SproutError(f"{path} holds no finished model, adapter or prepared dataset")
     remote = Remote(repo, "dataset" if is_data else "model", private, token, revision, overwrite)
     with as_sprout_error(f"cannot upload to {repo}"):
-        remote.files()  # so that a refusal comes before the work
+        remote.files()  # fail early if the repository cannot be used
     with tempfile.TemporaryDirectory(prefix="sprout-") as scratch:
         staging = Path(scratch, "upload")
         if merge:
@@ -233,14 +237,14 @@ def push(
         make_portable(staging, base_model)
         record = read_json(path / RUN_FILE) if (path / RUN_FILE).is_file() else {}
         if record.get("results"):
-            card = staging / "README.md"
-            # A card that the user has edited is theirs.
+            card = staging / CARD
+            # A card that the user has edited is kept.
             if merge or not card.exists() or is_unedited(card.read_text("utf-8"), record):
                 record["adapter"] &= not merge
                 write_text(card, model_card(record, remote.repo, base_model))
         if not private and announces:
-            own_card = (path / CARD).exists() and not record
-            text = "every row of the dataset" if is_data else quoted_text(record) + ", and its README.md" * own_card
+            user_card = (path / CARD).exists() and not record
+            text = "every row of the dataset" if is_data else quoted_text(record) + ", and its README.md" * user_card
             logger.warning("Anyone will be able to read %s, with %s.", remote.repo, text)
         with as_sprout_error(f"cannot upload to {repo}"):
             address = remote.upload(staging, _DATA_FILES[1:]) if is_data else _upload(staging, remote, record.get("id"))
@@ -248,6 +252,7 @@ def push(
 
 
 def require_public_base(base: str, choice: str) -> None:
+    """Raise if others could not load the adapter's `base`. `choice` ends the error's advice."""
     if not stored_nano_version(base) and (Path(base).exists() or not looks_like_hub_id(base)):
         raise SproutError(f"the adapter's base exists only here ({base}); push the base and {choice}")
 
@@ -265,7 +270,7 @@ def make_portable(folder: Path, base_model: str | None) -> None:
 
 
 def _upload(folder: Path, remote: Remote, run_id: str | None) -> str:
-    """Leave the repository with one model: another form of the same one stays, and all of any other goes."""
+    """Upload a model. Other formats of the same model stay, and the package's files of any other model are removed."""
     hashes = remote.hashes()
     held = [hashes[name] for name in sorted(filter_repo_objects(hashes, allow_patterns=WEIGHT_FILES))]
     held = remote.read_json(SOURCE_FILE)["weights_sha256"] if SOURCE_FILE in hashes else held
@@ -282,11 +287,11 @@ def _upload(folder: Path, remote: Remote, run_id: str | None) -> str:
             raise SproutError(
                 f"{remote.repo} has an edited card with another model's results; push elsewhere, or pass --overwrite"
             )
-    hiding = ["config.json"] * is_adapter + [
-        ADAPTER_CONFIG,
-        "model.safetensors",
-        "model.safetensors.index.json",
-    ] * is_whole
-    outdated = _MODEL_FILES if not is_same else [*REPLACED_FILES, CARD] if hiding else []
+    hiding = ["config.json"] if is_adapter else []
+    if is_whole:
+        hiding += [ADAPTER_CONFIG, "model.safetensors", "model.safetensors.index.json"]
+    outdated = _MODEL_FILES
+    if is_same:
+        outdated = [*REPLACED_FILES, CARD] if hiding else []
     others = [place for place, owner in remote.checkpoints().items() if not is_same and owner != run_id]
     return remote.upload(folder, outdated, hiding, others)

@@ -17,6 +17,7 @@ from sprout_hf.storage import Json, read_json, sha256_of, staged_folder
 TOKENIZER_FILE = "tokenizer.model"
 WEIGHTS_FILE = "model.safetensors"
 
+# The components of the original's tensor names, and their names here.
 _NAMES = {
     "tok_emb": "model.embed_tokens",
     "pos_emb": "model.embed_positions",
@@ -60,6 +61,7 @@ def convert(source: str, out: Path, tokenizer_file: Path | None = None) -> Sprou
 
 
 def read_tokenizer(path: Path, context: int = 512) -> SproutTokenizer:
+    """Read the original's tokenizer file, in which each line is a merge of two token ids."""
     with as_sprout_error(f"{path} is not a Sprout tokenizer"):
         merges = []
         for number, line in enumerate(path.read_text(encoding="utf-8-sig").rstrip().splitlines(), 1):
