@@ -22,14 +22,16 @@ class Bench:
     def __init__(self, work: Workload) -> None:
         self.work, self._numbers = work, count()
 
-    def recipe(self, name: str, *flags: object, checkout: Path = ROOT, mkl: bool = False) -> Contender:
-        script = [ROOT / "benchmarks/contenders/on_mkl.py", name] if mkl else [checkout / f"recipes/{name}.py"]
+    def recipe(self, name: str, *flags: object, checkout: Path = ROOT, without: str = "") -> Contender:
+        script = (
+            [ROOT / "benchmarks/contenders/without.py", without, name] if without else [checkout / f"recipes/{name}.py"]
+        )
         launch, out = [Path(sys.executable).with_name("accelerate"), "launch", *script], self._folder()
         variables = {"PYTHONPATH": str(checkout), "HF_DATASETS_CACHE": str(self.work.folder / "cache")}
         return Contender([*launch, "--use_cpu", "--output_dir", out, *flags], out, variables)
 
     def tune(
-        self, name: str, model: object, data: Path, *flags: object, checkout: Path = ROOT, mkl: bool = False
+        self, name: str, model: object, data: Path, *flags: object, checkout: Path = ROOT, without: str = ""
     ) -> Contender:
         once = [
             "--model_name_or_path",
@@ -41,7 +43,9 @@ class Bench:
             "--validation_fraction",
             0,
         ]
-        return self.recipe(name, *once, "--per_device_train_batch_size", BATCH, *flags, checkout=checkout, mkl=mkl)
+        return self.recipe(
+            name, *once, "--per_device_train_batch_size", BATCH, *flags, checkout=checkout, without=without
+        )
 
     def script(
         self, name: str, model: object, data: Path, *flags: object, tuned: bool = False, checkout: Path = ROOT

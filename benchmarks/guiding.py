@@ -8,7 +8,7 @@ from sprout_hf.data.formats import message
 from sprout_hf.data.stories import format_instruction, parse_instruction
 from sprout_hf.display import table
 from sprout_hf.engine.sampler import Sampling
-from sprout_hf.evaluation.prompts import Prompt, write_answers
+from sprout_hf.evaluation.prompts import Prompt, sample_answers
 from sprout_hf.evaluation.scores import judge_loss
 from sprout_hf.evaluation.stories import EvaluationOptions, StorySuite, guided
 from sprout_hf.loading.models import load_on_device
@@ -41,8 +41,8 @@ def main() -> None:
     }
     results = []
     for name, prompts in ways.items():
-        written = [own[0] for own in write_answers(model, tokenizer, prompts, suite.sampling, options.seed)]
-        results.append({"name": name, **suite.judge_answers(asked, written)})
+        written = [own[0] for own in sample_answers(model, tokenizer, prompts, suite.sampling, options.seed)]
+        results.append({"name": name, **suite.score_answers(asked, written)})
         results[-1]["scores"]["judge_loss"] = judge_loss(*suite.judge, [own.text for own in written])
     (_, *names), *rows = suite.layout.comparison(suite.report(results))
     print(table([["", *names], *rows]))

@@ -74,8 +74,8 @@ class Setup:
 
 
 def is_saving(folder: Path) -> bool:
-    unsealed = (not (checkpoint / "checkpoint.json").exists() for checkpoint in folder.glob("checkpoint-*"))
-    return any(unsealed) or (folder / ".tmp-save").exists()
+    incomplete = (not (checkpoint / "checkpoint.json").exists() for checkpoint in folder.glob("checkpoint-*"))
+    return any(incomplete) or (folder / ".tmp-save").exists()
 
 
 def is_finished(folder: Path) -> bool:

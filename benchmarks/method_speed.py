@@ -52,6 +52,22 @@ def _step_times(title: str, contenders: dict[str, Contender]) -> Table:
     return [["seconds a step", *contenders, "ratio", "peak memory"], row]
 
 
+def engine_paths(bench: Bench) -> Table:
+    """Each second implementation in the engine, with and without, on a job that it is meant for."""
+    work, rows = bench.work, BATCH * STEPS
+    under_one_prompt = ("sft", nano_path(), work.under_system_prompts(rows, shared=True))
+    jobs = {
+        "shared prefixes": under_one_prompt,
+        "layer loop": under_one_prompt,
+        "second worker": ("sft", nano_path(), work.conversations(rows)),
+        "fused step": ("grpo", nano_path(), work.prompts(2 * STEPS), "--max_completion_length", 256, *_REWARD),
+    }
+    table = [["seconds a step", "with", "without", "ratio", "peak memory"]]
+    for name, job in jobs.items():
+        table.append(_step_times(name, {"with": bench.tune(*job), "without": bench.tune(*job, without=name)})[1])
+    return table
+
+
 def against(bench: Bench, other: Path, size: str, method: str) -> Table:
     """The same job in this checkout and in the `other`."""
     work, checkouts = bench.work, {"this checkout": ROOT, "the other": other}

@@ -43,7 +43,7 @@ def _ours(bench: Bench, *recipe: object) -> dict[str, Contender]:
     if cpu_has_bfloat16():
         ours["the same, `--bf16`"] = bench.tune("sft", *recipe, "--bf16")
     if prefers_onednn():
-        ours["the same, on the others' MKL"] = bench.tune("sft", *recipe, mkl=True)
+        ours["the same, on the others' MKL"] = bench.tune("sft", *recipe, without="onednn")
     return ours
 
 

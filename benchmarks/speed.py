@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench import Bench, Table
 from inference_speed import predict_labels, predict_text, sampling
-from method_speed import against, grpo, grpo_smollm2, preference, tinker
+from method_speed import against, engine_paths, grpo, grpo_smollm2, preference, tinker
 from sft_speed import drop_in, optimizers, quantized, second_run, sft, smollm2, system_prompt
 from workload import SIZES, Workload
 
@@ -18,7 +18,7 @@ from sprout_hf.display import table
 METHODS = ["sft", "dpo", "orpo", "grpo", "predict"]
 FOR_EACH_SIZE = {own.__name__: own for own in (sft, sampling)}
 ONCE = {own.__name__: own for own in (smollm2, system_prompt, drop_in, second_run, preference, grpo, grpo_smollm2)}
-ONCE |= {own.__name__: own for own in (tinker, predict_labels, predict_text, optimizers, quantized)}
+ONCE |= {own.__name__: own for own in (tinker, predict_labels, predict_text, optimizers, quantized, engine_paths)}
 
 
 def tables(bench: Bench, args: argparse.Namespace) -> Iterator[Table]:

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from sprout_hf import SproutConfig, SproutForCausalLM, SproutTokenizer, nano_path
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.formats import message
-from sprout_hf.data.records import Message, Row, Unusable
+from sprout_hf.data.records import Message, Row, UnusableRecord
 from sprout_hf.data.tokenization import RowTokenizer, Tokens
 from sprout_hf.interop.export import export
 from sprout_hf.loading.models import load_tokenizer
@@ -39,7 +39,7 @@ class Workload:
         self.row_tokenizer = RowTokenizer(self.tokenizer, CONTEXT)
         self.examples = []
         for row in Corpus([stories], "supervised").rows("train", 2_000):
-            with suppress(Unusable):  # it is too long
+            with suppress(UnusableRecord):  # it is too long
                 self.examples.append(Example(row, self.row_tokenizer.row(row)))
         for size, settings in SIZES.items():
             torch.manual_seed(0)

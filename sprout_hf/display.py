@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-# Control characters, what reorders a line, and halves of characters. Joiners and no-break spaces are text.
+# Control characters, bidirectional overrides and lone surrogates. Joiners and no-break spaces count as text.
 _STEERING = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 SHOW_PROGRESS = ContextVar("SHOW_PROGRESS", default=False)
@@ -18,12 +18,12 @@ _SECONDS_BETWEEN_LINES = 20
 
 
 def printable(text: str) -> str:
-    """`text` with a code in place of whatever could steer a terminal."""
-    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Escape the characters that could steer a terminal."""
+    return _STEERING.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class _Lines(tqdm):
-    """For a log file: a whole line now and then, and none for short work."""
+    """A progress bar for a log file, which prints a whole line now and then and nothing for short work."""
 
     monitor_interval = 0  # no thread of its own
 
@@ -41,7 +41,7 @@ class _Lines(tqdm):
 
 
 def progress_bar(description: str | None, total: float | None, unit: str, **options: Any) -> tqdm:
-    """Without a description, a bar that shows nothing."""
+    """Return a bar. It stays hidden without a description, and outside the commands."""
     hidden = description is None or not SHOW_PROGRESS.get()
     # On stdout, because `accelerate launch` pipes stderr even in a terminal.
     options |= {"desc": description, "total": total, "unit": unit, "file": sys.stdout, "disable": hidden}
@@ -49,19 +49,20 @@ def progress_bar(description: str | None, total: float | None, unit: str, **opti
 
 
 def code(value: object) -> str:
-    """An inline code span that nothing in `value` can close, and that can stand in a table."""
+    """Return `value` as a Markdown code span that it cannot break out of, even in a table."""
     text = printable(" ".join(str(value).split())).replace("|", "\\|")
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
+    """Format a Markdown table, whose first row is the header."""
     header, *body = rows
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *body])
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:
-    """The first column is aligned left and the others right."""
+    """Format a table for the terminal, with the first column aligned left and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
     return printable("\n".join("  ".join(line) for line in lines))

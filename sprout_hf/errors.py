@@ -10,7 +10,7 @@ class SproutError(ValueError):
 
 
 def first_line(error: BaseException) -> str:
-    """With the second too, where the first only announces it."""
+    """Return the first line of an error's message, and the second too if the first ends in a colon."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
     return " ".join(lines[: 1 + lines[0].endswith(":")])
 
@@ -27,13 +27,16 @@ def as_sprout_error(context: str, only: type[Exception] = Exception) -> Iterator
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch has a type for it on CUDA alone."""
-    said = isinstance(error, RuntimeError) and re.search("out of memory|can't allocate|not enough memory", str(error))
-    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or bool(said)
+    """PyTorch has an error type for this only on CUDA, so elsewhere the message is matched."""
+    says_so = isinstance(error, RuntimeError) and re.search(
+        "out of memory|can't allocate|not enough memory", str(error)
+    )
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or bool(says_so)
 
 
 @contextmanager
 def if_out_of_memory(advice: str) -> Iterator[None]:
+    """Turn running out of memory into one line with `advice`."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

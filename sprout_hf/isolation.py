@@ -3,32 +3,33 @@
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
+import psutil
 import torch
 
-# Held while anything of the whole process is borrowed. To load a model, Transformers swaps out methods of its classes.
+# Held while global state is changed: the RNGs, or the methods that Transformers swaps out while it loads a model.
 PROCESS_LOCK = threading.RLock()
 
 
 @contextmanager
 def overriding(target: object, **attributes: object) -> Iterator[None]:
     """Set attributes or methods of one instance, and put back what it had."""
-    own = vars(target)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
+    state = vars(target)
+    before = {name: state[name] for name in attributes if name in state}
+    state.update(attributes)
     try:
         yield
     finally:
-        own.update(before)
+        state.update(before)
         for name in attributes.keys() - before.keys():
-            del own[name]
+            del state[name]
 
 
 @contextmanager
 def fork_torch_rng(seed: int | None = None) -> Iterator[None]:
-    """What the block seeds or draws leaves no trace."""
+    """Restore PyTorch's RNG state after the block, which starts from `seed` if one is given."""
     with PROCESS_LOCK, torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
         if seed is not None:
             torch.manual_seed(seed)
@@ -37,6 +38,7 @@ def fork_torch_rng(seed: int | None = None) -> Iterator[None]:
 
 @contextmanager
 def fork_python_rng() -> Iterator[None]:
+    """Restore the RNG state of Python and NumPy after the block."""
     with PROCESS_LOCK:
         python, numpy = random.getstate(), np.random.get_state()
         try:
@@ -44,3 +46,13 @@ def fork_python_rng() -> Iterator[None]:
         finally:
             random.setstate(python)
             np.random.set_state(numpy)
+
+
+def accelerate_launcher() -> psutil.Process | None:
+    """Return the parent process, if it is `accelerate launch`."""
+    with suppress(psutil.Error, AttributeError):
+        parent = psutil.Process().parent()
+        command = " ".join(parent.cmdline()[:4])
+        if "accelerate" in command and "launch" in command:
+            return parent
+    return None

@@ -16,7 +16,7 @@ class Resolvable:
     """A dataclass of settings that knows which the user gave, so that the data or a paused run can decide the rest."""
 
     # Settings from which `__post_init__` derives others, or that depend on the machine, are compared and never taken.
-    never_resumed: ClassVar[tuple[str, ...]] = ()
+    not_restored: ClassVar[tuple[str, ...]] = ()
 
     _given: set[str]
     _initial: dict[str, object]
@@ -37,7 +37,7 @@ class Resolvable:
     def take_recorded(self, recorded: Mapping[str, object]) -> None:
         """Take a paused run's `recorded` value for each setting that the user has left alone."""
         for name, value in recorded.items():
-            if name not in self.never_resumed and self.is_unset(name):
+            if name not in self.not_restored and self.is_unset(name):
                 if isinstance(current := getattr(self, name), Enum):
                     with suppress(ValueError):
                         value = type(current)(value)

@@ -18,11 +18,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sprout_hf.data.formats import message
 from sprout_hf.data.records import Message
-from sprout_hf.data.stories import parse_instruction, split_words, story_instruction
+from sprout_hf.data.stories import highlight, parse_instruction, split_words, story_instruction
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling
 from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.evaluation.prompts import Stream
-from sprout_hf.evaluation.stories import highlight, required_by
+from sprout_hf.evaluation.prompts import Stream, required_by
 from sprout_hf.interop.cards import task_of
 from sprout_hf.loading.models import DeviceOptions, load_on_device, row_tokenizer_of
 from sprout_hf.storage import require_writable

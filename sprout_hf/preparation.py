@@ -13,7 +13,7 @@ import pyarrow as pa
 import yaml
 from datasets import Dataset, Features
 
-from sprout_hf.data.arrow import RowTokenizing, library_progress, load_splits
+from sprout_hf.data.arrow import TokenizeJob, library_progress, load_splits
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.holdout import CONFLICTS_FILE
 from sprout_hf.data.records import Note, Row
@@ -89,14 +89,14 @@ def prepare(
         sequences = cast(RowTokenizer, row_tokenizer).row(row, notes)
         return [], sum(int(np.count_nonzero(tokens.weights)) for tokens in sequences)
 
-    tokenizing = RowTokenizing(count_tokens, Features()) if row_tokenizer else None
+    tokenizing = TokenizeJob(count_tokens, Features()) if row_tokenizer else None
     tokenizer_path = row_tokenizer.tokenizer.name_or_path if row_tokenizer else None
     max_length = row_tokenizer.max_length if row_tokenizer else None
     with replaceable_folder(out, overwrite, [*corpus.inputs, tokenizer_path]) as staging:
         loaded = load_splits(corpus, splits, tokenizing=tokenizing)
         for split in splits:
             if split not in loaded and (corpus.sources[split] or not loaded):
-                raise corpus.nothing_usable(split if corpus.counts[split].source else splits[-1])
+                raise corpus.no_rows_error(split if corpus.counts[split].source else splits[-1])
         files = write_splits(staging, {name: split.rows for name, split in loaded.items()})
         stats = {split: corpus.counts[split].stats() for split in sorted(splits) if corpus.counts[split].source}
         dropped = {split: dict(corpus.counts[split].reasons) for split in stats}
@@ -128,7 +128,7 @@ def _card_body(corpus: Corpus, stats: Mapping[str, Mapping[str, int | None]], ma
             f"# {corpus.kind.capitalize()} data",
             "Rows in TRL's format, written by `sprout prepare`. They keep the licence and credit of their sources. "
             "Where a source is plain stories, a program derived the instructions from them.",
-            table([["source", "shape"], *sources]),
+            table([["source", "format"], *sources]),
             table(stats_table(stats)),
             table([["setting", "value"], *([key, code(value)] for key, value in settings.items() if value)]),
         ]

@@ -19,9 +19,9 @@ from types import ModuleType
 from typing import cast
 
 from sprout_hf.data.formats import message
-from sprout_hf.data.recognition import as_json, without_thought
+from sprout_hf.data.recognition import as_json, strip_reasoning
 from sprout_hf.data.records import Example, Message, Row
-from sprout_hf.data.stories import ask_for_stories, parse_instruction, score_story, split_words
+from sprout_hf.data.stories import mostly_ask_for_stories, parse_instruction, score_story, split_words
 from sprout_hf.errors import SproutError, as_sprout_error, first_line
 
 Values = list[float | None]  # None where the reward does not apply
@@ -211,14 +211,14 @@ class RewardOptions:
         given = filter(None, (self.reward_funcs, self.reward))
         return [name for value in given for name in (value if isinstance(value, list | tuple) else [value])]
 
-    def reward_settings(self) -> list[str]:
+    def reward_names(self) -> list[str]:
         """Return the names of the rewards, without the folder of any file."""
         names = (reward if isinstance(reward, str) else UserReward(reward).name for reward in self.named_rewards)
         return [name if name.startswith("regex:") else Path(name).name for name in names]
 
     def load_rewards(self, instructions: Sequence[str], first: Example) -> list[Reward]:
         """Load the named rewards. If none is named and the prompts ask for stories, load the story reward."""
-        if not (names := self.named_rewards or ["story"] * ask_for_stories(instructions)):
+        if not (names := self.named_rewards or ["story"] * mostly_ask_for_stories(instructions)):
             raise SproutError(f"these prompts need a reward: pass --reward module:function, or one of {_BUILT_IN}")
         return with_distinct_names([self.as_reward(name, first) for name in names])
 
@@ -241,10 +241,10 @@ class RewardOptions:
             if name == "exact_match":
                 return Reward(name, _exact_match, needs_answer=True)
             if name == "valid_json":
-                return Reward(name, lambda attempt: as_json(without_thought(attempt.text)) is not None)
+                return Reward(name, lambda attempt: as_json(strip_reasoning(attempt.text)) is not None)
             if name.startswith("regex:"):
                 pattern = re.compile(name.removeprefix("regex:"))
-                return Reward("regex", lambda attempt: pattern.search(without_thought(attempt.text)) is not None)
+                return Reward("regex", lambda attempt: pattern.search(strip_reasoning(attempt.text)) is not None)
             return Reward(name, _story) if name == "story" else UserReward(_import(name))
 
 
@@ -280,7 +280,7 @@ def _story(attempt: Attempt) -> float:
 
 
 def _exact_match(attempt: Attempt) -> bool | None:
-    return None if attempt.example.answer is None else without_thought(attempt.text) == attempt.example.answer
+    return None if attempt.example.answer is None else strip_reasoning(attempt.text) == attempt.example.answer
 
 
 def _import(name: str) -> Callable:

@@ -25,7 +25,7 @@ Inputs = Iterable[str | Path | None]  # a name that is no path, such as a Hub id
 
 
 def staging_path(target: Path) -> Path:
-    """A hidden sibling of `target`: on the same file system, so that renaming it is atomic."""
+    """Name a hidden sibling of `target`. It is on the same file system, so renaming it to `target` is atomic."""
     return target.absolute().with_name(f"{STAGING_PREFIX}{uuid.uuid4().hex[:8]}-{target.absolute().name}")
 
 
@@ -46,6 +46,7 @@ def is_staging(path: Path) -> bool:
 
 @contextmanager
 def staged_file(target: Path) -> Iterator[Path]:
+    """Yield a temporary path that becomes `target` when the block ends, and vanishes if it fails."""
     staging = staging_path(target)
     try:
         with as_sprout_error(f"cannot write {target}"):
@@ -93,7 +94,7 @@ def sha256_of(*paths: Path) -> str:
 
 
 def public_name(name: str | Path) -> str:
-    """A Hub id as it is, and a local path without the folders above it."""
+    """Return a name that is safe to publish: a Hub id as it is, and a local path without the folders above it."""
     return Path(name).resolve().name if Path(name).exists() or Path(name).is_absolute() else str(name)
 
 
@@ -107,11 +108,11 @@ def hashes_of(folder: Path) -> dict[str, str]:
 
 
 def require_no_input(target: Path, inputs: Inputs) -> None:
-    """By the file system's own word, so that no link, letter case or other spelling hides one."""
+    """Refuse a `target` that is or holds an input. Files are compared by identity, so no link or spelling hides one."""
     for given in (Path(name).expanduser() for name in inputs if name and target.exists()):
         linked = [path for path in given.rglob("*") if path.is_symlink()] if given.is_dir() else []
         for path in filter(Path.exists, (given, *linked)):
-            if any(target.samefile(own) for own in (path, *path.resolve().parents, *path.absolute().parents)):
+            if any(target.samefile(place) for place in (path, *path.resolve().parents, *path.absolute().parents)):
                 raise SproutError(f"{target} {'holds' if target.is_dir() else 'is'} the input {given}; write elsewhere")
 
 
@@ -139,6 +140,7 @@ def require_replaceable_file(file: Path, is_ours: Callable[[Path], bool], inputs
 
 @contextmanager
 def one_writer(lock_file: Path, target: Path) -> Iterator[None]:
+    """Hold the lock on `target`, or fail at once if another process has it."""
     lock = FileLock(lock_file, timeout=0, thread_local=False)
     with as_sprout_error(f"cannot write to {target}"):
         try:
@@ -200,7 +202,7 @@ def _staged(target: Path, check: Callable[[], None]) -> Iterator[Path]:
     except Exception as error:
         if isinstance(error, SproutError) or not (isinstance(error, OSError) or "os error" in str(error)):
             raise
-        raise SproutError(f"cannot write {target}: {first_line(error)}") from error  # Rust's libraries have own types
+        raise SproutError(f"cannot write {target}: {first_line(error)}") from error  # Rust code raises no OSError
     finally:
         shutil.rmtree(staging, ignore_errors=True)
         with suppress(OSError):  # succeeds only on folders that stayed empty
@@ -209,6 +211,7 @@ def _staged(target: Path, check: Callable[[], None]) -> Iterator[Path]:
 
 
 def _first_foreign(folder: Path) -> str | None:
+    """Return the name of a file that the package did not write, or that was changed since."""
     names = [name for name in files_in(folder) if name != WRITTEN_FILE]
     if links := [name for name in names if (folder / name).is_symlink()]:
         return links[0]

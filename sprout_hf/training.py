@@ -21,8 +21,8 @@ from sprout_hf.isolation import PROCESS_LOCK
 from sprout_hf.loading.models import CausalLM
 from sprout_hf.runs.callbacks import summarise_epoch
 from sprout_hf.runs.checkpoints import list_checkpoints
-from sprout_hf.runs.data import ArchitectureArguments, DataArguments, ModelArguments, load_examples
-from sprout_hf.runs.models import load_policy, new_policy
+from sprout_hf.runs.data import DataArguments, load_examples
+from sprout_hf.runs.models import ArchitectureArguments, ModelArguments, load_policy, new_policy
 from sprout_hf.runs.run import RECIPES, Run, build_trainer
 from sprout_hf.storage import Json
 from sprout_hf.trainers.base import SproutTrainer, speed_up

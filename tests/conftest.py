@@ -79,7 +79,7 @@ def labeller(tmp_path_factory, tiny):
     return folder / "labeller"
 
 
-@pytest.fixture(params=[1, 2], ids=["one thread", "two lanes"])
+@pytest.fixture(params=[1, 2], ids=["one thread", "two workers"])
 def threads(request):
     before = torch.get_num_threads()
     torch.set_num_threads(request.param)

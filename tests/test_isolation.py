@@ -1,19 +1,21 @@
-"""The library inside an application, beside its threads and its own uses of chance."""
+"""The library inside an application, beside its threads and its random state."""
 
 import asyncio
 import logging
 import os
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from helpers import same_weights, uneven_pairs
+from helpers import same_weights, sprout, uneven_pairs
 from transformers import AutoModelForCausalLM
 
 from sprout_hf import SproutError, finetune
 from sprout_hf.client import ServiceClient
+from sprout_hf.engine.patch import close_workers
 
 SETTINGS = {"epochs": 2, "batch_size": 3, "learning_rate": 1e-2, "lora": True, "lora_dropout": 0.2}
 
@@ -39,7 +41,7 @@ def is_tied(folder):
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo"])
-def test_training_leaves_the_applications_chance_logging_and_environment_alone(tiny, method):
+def test_training_leaves_the_applications_rng_logging_and_environment_alone(tiny, method):
     seed_all()
     expected, before = [draw() for _ in range(9)], process_state()
     seed_all()
@@ -81,3 +83,9 @@ def test_a_callback_that_raises_loses_no_step(tiny):
 def test_no_data_is_not_the_sample(tiny):
     with pytest.raises(SproutError, match="not NoneType"):
         finetune(tiny, None)
+
+
+def test_a_run_leaves_no_worker_thread_behind(tiny, threads):
+    close_workers()  # those of trainers that other tests ran without a `Run`
+    sprout("sft", model_name_or_path=tiny, max_steps=1, output_dir="out", micro_batch_tokens=64)
+    assert [thread.name for thread in threading.enumerate() if thread.name.startswith("sprout-worker")] == []

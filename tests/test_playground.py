@@ -16,6 +16,8 @@ from sprout_hf import SproutError, nano_path
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.evaluation.prompts import Stream
 from sprout_hf.loading.models import DeviceOptions
+
+pytest.importorskip("gradio")
 from sprout_hf.playground import LoadedModel, Votes
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)

@@ -24,7 +24,7 @@ from transformers import HfArgumentParser
 from sprout_hf.data.arrow import usable_cores
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.runs.callbacks import accelerate_launcher
+from sprout_hf.isolation import accelerate_launcher
 from sprout_hf.storage import Json
 
 # Keep freed activations for the next step. Handed back to the system, every page would fault in again.
@@ -45,7 +45,7 @@ _EXPLAINED = {
 
 
 def tune_process() -> None:
-    """For a process of our own. An application that embeds the package keeps its settings."""
+    """Set the threads and the memory allocator of a command's process. The library itself never calls this."""
     if _launcher_chose_one_thread():
         cores = min(psutil.cpu_count(logical=False) or 1, usable_cores())
         torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
@@ -58,8 +58,8 @@ def tune_process() -> None:
             ctypes.CDLL(None).mallopt(_MALLOPT[name], value)
 
 
-def give_memory_back() -> None:
-    """To the system, after a model has gone."""
+def release_memory() -> None:
+    """Return the memory of a model that was unloaded to the system."""
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
@@ -69,7 +69,7 @@ def give_memory_back() -> None:
 
 @cache
 def _freeze_imports() -> None:
-    """Each full collection would walk the libraries' objects, for a quarter of a second."""
+    """Hide the imported libraries from the garbage collector, which would take a quarter of a second to walk them."""
     gc.freeze()
 
 
@@ -82,7 +82,11 @@ def _launcher_chose_one_thread() -> bool:
 
 
 class Parser(HfArgumentParser):
-    """A dataclass's `inapplicable` fields are refused."""
+    """Parse flags and a `--config` file as TRL's `TrlParser` does, with one-line errors.
+
+    It does not subclass that parser, because the commands that only run a model should not wait for TRL's import.
+    The fields that a dataclass lists as `inapplicable` are refused.
+    """
 
     def __init__(self, name: str, description: str | None, *classes: type) -> None:
         self.refused = {name for cls in classes for name in getattr(cls, "inapplicable", ())}
@@ -133,19 +137,23 @@ class Parser(HfArgumentParser):
         raise SproutError(f"{message} (see `{self.prog} --help`)")
 
     def parse(self, argv: Sequence[str]) -> tuple[Any, ...]:
-        """An instance of each dataclass, then a namespace with the other arguments."""
+        """Return an instance of each dataclass, then a namespace with the other arguments."""
         finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         finder.add_argument("--config", nargs="?")
         problems, defaults = [], set(self._defaults)
         if name := finder.parse_known_args(argv)[0].config:
             config = read_config(name)
             _set_environment(name, config.pop("env", None) or {})
-            strange = [str(key) for key in config if f"--{key}" not in self._option_string_actions or key == "config"]
-            problems += [f"{name}: {self._unknown(strange, 'key')}"] if strange else []
+            unknown_keys = [
+                str(key) for key in config if f"--{key}" not in self._option_string_actions or key == "config"
+            ]
+            problems += [f"{name}: {self._unknown(unknown_keys, 'key')}"] if unknown_keys else []
             # A flag that can be repeated would add to the config's values.
-            flagged = [own for own in self._actions_in(argv) if isinstance(own, argparse._AppendAction)]
+            flagged = [action for action in self._actions_in(argv) if isinstance(action, argparse._AppendAction)]
             kept = [
-                key for key in config if str(key) not in strange and self._actions_in([f"--{key}"])[0] not in flagged
+                key
+                for key in config
+                if str(key) not in unknown_keys and self._actions_in([f"--{key}"])[0] not in flagged
             ]
             known = (word for key in kept for word in self._apply(key, config[key]))
             argv = [*known, "--config", name, *argv]
@@ -169,9 +177,9 @@ class Parser(HfArgumentParser):
         return list(filter(None, (self._option_string_actions.get(word.partition("=")[0]) for word in argv)))
 
     def _apply(self, key: str, value: object) -> list[str]:
-        """A config's setting becomes flags, so that YAML's `1e-3`, which is a string, is converted as they are.
+        """Turn a config's setting into flags, so that argparse converts its type: in YAML, `1e-3` is a string.
 
-        What a flag cannot say becomes the default instead.
+        A value that no flag can express, such as a dict, becomes the flag's default instead.
         """
         action = self._option_string_actions[f"--{key}"]
         if action.nargs == 0:
@@ -181,7 +189,7 @@ class Parser(HfArgumentParser):
         if isinstance(value, list) and value and action.nargs in ("+", "*") and not isinstance(value[0], dict):
             return [f"--{key}", *map(str, value)]
         if isinstance(value, list) and isinstance(action, argparse._AppendAction):
-            return [f"--{key}={own}" for own in value]
+            return [f"--{key}={item}" for item in value]
         if value is None and action.dest not in self._optional:
             return []
         takes_anything = action.type not in (int, float) and action.dest not in self._switches
@@ -201,14 +209,14 @@ class Parser(HfArgumentParser):
 
 
 def _set_environment(config: str, variables: object) -> None:
-    """TRL's `env` key."""
+    """Apply the `env` key of a config, as TRL does."""
     if not isinstance(variables, dict):
         raise SproutError(f"{config}: env must hold `NAME: value` lines")
     os.environ.update({str(name): str(value) for name, value in variables.items()})
 
 
 class _Help(argparse.HelpFormatter):
-    """One spelling of each flag, and its default where that says something."""
+    """Show one spelling of each flag, and its default unless that is None or false."""
 
     def _format_action_invocation(self, action: argparse.Action) -> str:
         if not action.option_strings:
@@ -222,7 +230,7 @@ class _Help(argparse.HelpFormatter):
 
 
 def config_path(name: str) -> Path:
-    """A path, or the name of something that the package carries, such as `sprout-29m/sft`."""
+    """Find a config by its path, or by the name of one that the package carries, such as `sprout-29m/sft`."""
     packaged = Path(str(files("sprout_hf.recipes")), "configs", name.removeprefix("recipes/configs/"))
     for path in (Path(name).expanduser(), packaged, Path(f"{packaged}.yaml")):
         if path.exists():
@@ -234,11 +242,9 @@ def read_config(name: str) -> Json:
     with as_sprout_error(f"cannot read {name}"):
         try:
             text = config_path(name).read_bytes()
-            # Counted before it is built: merging aliases into each other takes time of its own.
-            if (
-                sum(1 for _ in islice(_nodes(yaml.compose(text, yaml.SafeLoader)), MAX_CONFIG_VALUES))
-                == MAX_CONFIG_VALUES
-            ):
+            # Count the values before building them, since nested aliases can expand without bound.
+            nodes = _nodes(yaml.compose(text, yaml.SafeLoader))
+            if len(list(islice(nodes, MAX_CONFIG_VALUES))) == MAX_CONFIG_VALUES:
                 raise ValueError(f"it is over the limit of {MAX_CONFIG_VALUES:,} values, with its aliases written out")
             config = yaml.safe_load(text)
         except yaml.MarkedYAMLError as error:
@@ -257,10 +263,15 @@ def _nodes(root: yaml.Node | None) -> Iterator[yaml.Node]:
 
 
 def parse_recipe(name: str, description: str | None, argv: Sequence[str], *classes: type) -> tuple[Any, ...]:
-    """A recipe's settings, one for each dataclass. The process is tuned for training on the way."""
+    """Tune this process for training, and return an instance of each dataclass in `classes`, parsed from `argv`.
+
+    Example:
+        >>> model_args, args = parse_recipe("sft", __doc__, argv, ModelArguments, SFTArguments)
+    """
     tune_process()
     return Parser(name, description, *classes).parse(argv)[:-1]
 
 
 def greedy_by_default(sampling: Sampling, parser: Parser) -> Sampling:
+    """Decode greedily unless the user gave a flag for sampling."""
     return sampling if parser.given & {"temperature", "top_k", "top_p"} else replace(sampling, temperature=0.0)

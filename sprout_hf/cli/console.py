@@ -35,7 +35,7 @@ class _Handler(logging.Handler):
 
 
 def show(text: str = "", end: str = "\n") -> None:
-    """A command's only way to print."""
+    """Print `text`, with anything that could steer the terminal escaped."""
     print(printable(text), end=end, flush=True)  # noqa: T201
 
 
@@ -45,7 +45,7 @@ def command(function: Callable[[Sequence[str]], None]) -> Callable[..., None]:
     @functools.wraps(function)
     def main(argv: Sequence[str] | None = None) -> None:
         try:
-            with _own_output_only(), if_out_of_memory("use a smaller model, or --dtype bfloat16"):
+            with _package_output_only(), if_out_of_memory("use a smaller model, or --dtype bfloat16"):
                 function(sys.argv[1:] if argv is None else [str(word) for word in argv])
         except BrokenPipeError:  # as in `sprout generate | head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -60,7 +60,7 @@ def command(function: Callable[[Sequence[str]], None]) -> Callable[..., None]:
 
 
 @contextmanager
-def _own_output_only() -> Iterator[None]:
+def _package_output_only() -> Iterator[None]:
     """Show the package's messages, and unless SPROUT_VERBOSE is set, not the libraries' warnings and bars."""
     for stream in (sys.stdout, sys.stderr):
         # Windows gives redirected output a code page, which lacks most of what a model can write.

@@ -1,4 +1,4 @@
-"""The commands that run a model: generate, chat, predict, evaluate, pairs, playground and tinker-server."""
+"""The commands that run a model: generate, chat, predict, playground and tinker-server. None imports TRL."""
 
 import difflib
 import logging
@@ -13,29 +13,22 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from sprout_hf.assets import NANO
-from sprout_hf.cli.arguments import Parser, give_memory_back, greedy_by_default, tune_process
+from sprout_hf.cli.arguments import Parser, greedy_by_default, release_memory, tune_process
 from sprout_hf.cli.console import command, show
 from sprout_hf.data.formats import message
-from sprout_hf.data.records import Message, Unusable
+from sprout_hf.data.records import Message, UnusableRecord
 from sprout_hf.data.settings import FileOptions
 from sprout_hf.data.stories import split_words, story_instruction
 from sprout_hf.data.tokenization import RowTokenizer
-from sprout_hf.display import format_table
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling
 from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.evaluation.pairs import PairOptions, make_pairs
-from sprout_hf.evaluation.predict import Predicting, Requests, predict
-from sprout_hf.evaluation.prompts import Stream
-from sprout_hf.evaluation.stories import GUIDE_HELP, STORY_FLAGS, EvaluationOptions, StorySuite, required_by
-from sprout_hf.evaluation.suite import Suite, confusion_table, require_report_place
+from sprout_hf.evaluation.predict import PredictionJob, Requests, predict
+from sprout_hf.evaluation.prompts import GUIDE_HELP, Stream, required_by
 from sprout_hf.interop.cards import has_one_answer, task_of
 from sprout_hf.loading.models import DeviceOptions, load_on_device, row_tokenizer_of
 from sprout_hf.loading.names import locate
-from sprout_hf.playground import LoadedModel, Votes
 
 logger = logging.getLogger(__name__)
-
-_SHOWN_LABELS = 12
 
 _KEY_VARIABLE = "SPROUT_TINKER_KEY"
 _SHORTEST_KEY = 20
@@ -95,15 +88,15 @@ def chat_command(argv: Sequence[str]) -> None:
         sampling = greedy_by_default(sampling, parser)
     model, tokenizer = load_on_device(args.model, device_options)
     row_tokenizer, system = row_tokenizer_of(model, tokenizer), [message("system", args.system)] if args.system else []
-    row_tokenizer.prompt([*system, message("user", "Hello")])  # what cannot chat is refused before anything is typed
-    room = min(sampling.max_new_tokens or DEFAULT_NEW_TOKENS, row_tokenizer.max_length // 2)
+    row_tokenizer.prompt([*system, message("user", "Hello")])  # a model that cannot chat is refused up front
+    answer_tokens = min(sampling.max_new_tokens or DEFAULT_NEW_TOKENS, row_tokenizer.max_length // 2)
     turns, unanswered = list[Message](), 0
     for line in _lines():
         if line.strip() == "/new":
             turns = []
             continue
         try:
-            asked = _within_context(row_tokenizer, system, [*turns, message("user", line)], room)
+            asked = _within_context(row_tokenizer, system, [*turns, message("user", line)], answer_tokens)
             stream = Stream(model, tokenizer, row_tokenizer.prompt(system + asked), sampling, args.seed)
             try:
                 show_stream(stream)
@@ -111,7 +104,7 @@ def chat_command(argv: Sequence[str]) -> None:
                 show(" [stopped]")
             row_tokenizer.check(stream.text)
             turns = [*asked, message("assistant", stream.text)]
-        except (SproutError, Unusable) as error:
+        except (SproutError, UnusableRecord) as error:
             unanswered += isinstance(error, SproutError)
             logger.warning("Left out of the conversation: %s", getattr(error, "cause", error))
     if unanswered and not sys.stdin.isatty():  # in a terminal, the user has seen each and could ask again
@@ -130,10 +123,11 @@ def _lines() -> Iterator[str]:
 
 
 def _within_context(
-    row_tokenizer: RowTokenizer, system: list[Message], turns: list[Message], room: int
+    row_tokenizer: RowTokenizer, system: list[Message], turns: list[Message], answer_tokens: int
 ) -> list[Message]:
+    """Drop the oldest exchanges until the prompt and an answer fit the context."""
     kept = turns
-    while len(kept) > 1 and len(row_tokenizer.prompt(system + kept)) + room > row_tokenizer.max_length:
+    while len(kept) > 1 and len(row_tokenizer.prompt(system + kept)) + answer_tokens > row_tokenizer.max_length:
         kept = kept[2:]
     if len(kept) < len(turns):
         logger.warning("Note: the context is full, so the model no longer sees the start of the conversation.")
@@ -156,7 +150,7 @@ def predict_command(argv: Sequence[str]) -> None:
     parser.add_argument("--seed", type=int, default=0, help="The seed, if you sample.")
     options, sampling, device_options, args = parser.parse(argv)
     words = args.choices or []
-    choices = [own.strip() for own in (words[0].split(",") if len(words) == 1 else words)]
+    choices = [word.strip() for word in (words[0].split(",") if len(words) == 1 else words)]
     if choices and (len(choices) < 2 or len(set(choices)) < len(choices) or not all(choices)):
         parser.error("--choices takes two or more different labels, as in a,b,c")
     if not args.prediction_column.strip():
@@ -167,13 +161,16 @@ def predict_command(argv: Sequence[str]) -> None:
     _require_trained(choices, task.get("answers", {}).get("labels", []), complete=task.get("from_all_rows", False))
     requests = Requests(args.file, args.columns, options, task.get("columns", {}))
     tune_process()
-    job = Predicting(greedy_by_default(sampling, parser), args.seed, choices, args.prediction_column)
+    job = PredictionJob(greedy_by_default(sampling, parser), args.seed, choices, args.prediction_column)
     count = predict(args.model, requests, args.out, job, device_options)
     show(f"Wrote {count:,} row{'s' * (count > 1)} to {args.out}")
 
 
 def _require_trained(choices: Sequence[str], labels: Sequence[str], complete: bool) -> None:
-    """A label in another spelling has other tokens, whose probability says nothing. `labels` may not be `complete`."""
+    """Refuse a choice that is no trained label, since another spelling has other tokens and a meaningless probability.
+
+    Where the run's list of `labels` is not `complete`, only a near miss is refused.
+    """
     by_lower_case = {label.casefold(): label for label in labels}
     for choice in (choice for choice in choices if choice not in labels):
         if nearest := difflib.get_close_matches(choice.casefold(), by_lower_case, 1, 0 if complete else 0.9):
@@ -182,60 +179,6 @@ def _require_trained(choices: Sequence[str], labels: Sequence[str], complete: bo
             )
         if choice.endswith(","):
             raise SproutError(f"the choice {choice!r} ends in a comma; write --choices a,b,c without spaces")
-
-
-@command
-def evaluate_command(argv: Sequence[str]) -> None:
-    """Measure models side by side, with the scores that suit the data: labels, JSON, text, pairs or stories."""
-    parser = Parser("evaluate", evaluate_command.__doc__, EvaluationOptions, Sampling, DeviceOptions)
-    parser.add_argument("models", nargs="*", default=[NANO], metavar="MODEL", help="Models or adapters.")
-    parser.add_argument("--out", type=Path, metavar="FILE.json", help="The report, with an HTML page beside it.")
-    options, sampling, device_options, args = parser.parse(argv)
-    if args.out and args.out.suffix != ".json":
-        parser.error("--out must end in .json")
-    if args.out:
-        require_report_place(args.out, [options.prompts, options.stories, args.config])
-    for model in args.models:
-        locate(model)  # a mistyped name should not wait for the models before it
-    tune_process()
-    if options.is_for_stories():
-        suite: Suite = StorySuite(options, sampling, device_options)
-    else:
-        for flag in sorted(parser.given.intersection(STORY_FLAGS)):
-            raise SproutError(f"--{flag} is for stories, and these prompts do not ask for any; leave it out")
-        labels = [label for model in args.models for label in task_of(model).get("answers", {}).get("labels", [])]
-        suite = Suite(options, greedy_by_default(sampling, parser), device_options, labels)
-    report = suite.report([suite.evaluate(model) for model in args.models])
-    show(f"\n{format_table(suite.layout.comparison(report))}\n\nBrackets are 95% intervals.")
-    last = report["models"][-1]
-    if 0 < len(last.get("confusion", ())) <= _SHOWN_LABELS:
-        show(f"\nThe labels of {last['name']}:\n{format_table(confusion_table(last['confusion']))}")
-    for sentence in suite.layout.verdicts(report):
-        show(f"\n{sentence}")
-    if args.out:
-        show(f"\nWrote {args.out} and {suite.layout.write(report, args.out)}")
-
-
-@command
-def pairs_command(argv: Sequence[str]) -> None:
-    """Sample several answers for each prompt, score them, and write the best against the worst as preference data."""
-    parser = Parser("pairs", pairs_command.__doc__, PairOptions, Sampling, DeviceOptions)
-    parser.add_argument("model", nargs="?", default=NANO, help="A model or an adapter.")
-    parser.add_argument("--prompts", required=True, help="A file or folder of prompts, or of stories.")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="The folder to write.")
-    parser.add_argument("--seed", type=int, default=0, help="The seed of the prompts and the samples.")
-    parser.add_argument("--overwrite", action="store_true", help="Replace DIR, once the new one is complete.")
-    options, sampling, device_options, args = parser.parse(argv)
-    tune_process()
-    counts = make_pairs(
-        args.model, args.prompts, args.out, options, sampling, args.seed, args.overwrite, device_options
-    )
-    kind = "guided" if options.guide else "unaided"
-    show(
-        f"Wrote {counts['pairs']} pairs to {args.out}. The {kind} answers' mean reward was {counts['mean_reward']:.2f}."
-    )
-    if counts["skipped"]:
-        show(f"Skipped {counts['skipped']} prompts whose answers were tied or never ended.")
 
 
 @command
@@ -250,7 +193,7 @@ def playground_command(argv: Sequence[str]) -> None:
         raise SproutError("the playground needs Gradio: pip install gradio")
     if args.port is not None and not 0 < args.port < 2**16:
         parser.error("--port is from 1 to 65535")
-    from sprout_hf.playground import Page
+    from sprout_hf.playground import LoadedModel, Page, Votes
 
     votes = Votes(args.votes)
     tasks = [task_of(locate(name)) for name in args.models]
@@ -291,9 +234,7 @@ def tinker_server_command(argv: Sequence[str]) -> None:
     with _listen(args.host, args.port) as listener:
         address, port = listener.getsockname()[:2]
         key = _key(required=not is_loopback(address))
-        service = Service(
-            Store(args.root, args.models, device_options), Sessions(args.session_timeout, give_memory_back)
-        )
+        service = Service(Store(args.root, args.models, device_options), Sessions(args.session_timeout, release_memory))
         host = socket.gethostname() if address in ("0.0.0.0", "::") else f"[{address}]" if ":" in address else address
         show(f"Serving {', '.join(args.models)}. States are saved in {args.root}. Where your program runs, set:\n")
         variables = {"TINKER_BASE_URL": f"http://{host}:{port}", "TINKER_API_KEY": key or "tml-local"}
@@ -312,6 +253,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _key(required: bool) -> str | None:
+    """Return the API key from the environment, or a new one if the server needs one."""
     if not (key := os.environ.get(_KEY_VARIABLE)):
         return f"tml-{secrets.token_hex(24)}" if required else None
     if not key.startswith("tml-") or len(key) < _SHORTEST_KEY:

@@ -1,4 +1,4 @@
-"""The commands that are built on the recipes: check, rounds, demo and chain."""
+"""The commands around the recipes: check, evaluate, pairs, rounds, demo and chain."""
 
 import shlex
 import sys
@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.assets import NANO, SAMPLE_STORIES
 from sprout_hf.cli import main
-from sprout_hf.cli.arguments import Parser, config_path, parse_recipe, read_config
+from sprout_hf.cli.arguments import Parser, config_path, greedy_by_default, parse_recipe, read_config, tune_process
 from sprout_hf.cli.console import command, show
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.settings import DataOptions
@@ -24,12 +24,15 @@ from sprout_hf.data.tokenization import Tokens
 from sprout_hf.display import format_table, printable
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, if_out_of_memory
-from sprout_hf.evaluation.pairs import RoundOptions, run_rounds
-from sprout_hf.evaluation.stories import EvaluationOptions, StorySuite
+from sprout_hf.evaluation.pairs import PairOptions, RoundOptions, make_pairs, run_rounds
+from sprout_hf.evaluation.stories import STORY_FLAGS, EvaluationOptions, StorySuite
+from sprout_hf.evaluation.suite import Suite, confusion_table, require_writable_report
+from sprout_hf.interop.cards import task_of
 from sprout_hf.loading.models import DeviceOptions
+from sprout_hf.loading.names import locate
 from sprout_hf.preparation import prepare
-from sprout_hf.runs.callbacks import announce, memory_advice
-from sprout_hf.runs.check import Check, Cost, estimate_cost, run_checks, sequence_lengths, sequences_of, try_rollouts
+from sprout_hf.runs.callbacks import log_run_summary, memory_advice
+from sprout_hf.runs.check import Check, Cost, estimate_cost, row_sequences, run_checks, run_grpo_trial, sequence_lengths
 from sprout_hf.runs.data import Examples
 from sprout_hf.runs.run import RECIPES, build_trainer
 from sprout_hf.storage import new_folder_name, public_name, read_json, require_free, sha256_of, write_json
@@ -37,13 +40,17 @@ from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.grpo import SproutGRPOTrainer
 from sprout_hf.training import DataArguments, DPOArguments, ModelArguments
 
-_RECORDS = 12_000  # sampled from each split's files
+_RECORDS = 12_000  # that `check` samples from each split's files
 
+_SHOWN_LABELS = 12  # the most that `evaluate` prints a confusion table for
+
+# The demo
 _STORY = {"words": "bird,river,brave", "guide": True, "temperature": 0.5}
 _VOICE = "Beep boop"
 _HELD_OUT = 0.2
 _DRAWS = 16
 
+# The chain
 _CHAIN_FILE = "chain.json"
 _STAGES = ("pretrain", "drill", "sft", "rounds")
 _VALIDATION_FRACTION = 0.04  # of 10,000 stories: 200 to choose on and 200 to report on
@@ -58,9 +65,9 @@ def check_command(argv: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory(prefix="sprout-") as args.output_dir:  # the trainer creates its folder
         trainer, examples = build_trainer(model_args, data_args, args, limit=_RECORDS)
     args.output_dir = f"{output_dir} (not written by this check)"
-    trainer.try_the_optimizer()
-    announce(trainer, getattr(model_args, "model_name_or_path", "a new Sprout model"), examples)
-    if (share := examples.share_read) < 1:
+    trainer.check_optimizer()
+    log_run_summary(trainer, getattr(model_args, "model_name_or_path", "a new Sprout model"), examples)
+    if (share := examples.fraction_read) < 1:
         show(f"Only a sample of about {_RECORDS:,} records, {share:.1%} of the data, was checked.")
     if examples.counts and not any(counts.reasons for counts in examples.counts.values()):
         show("Nothing would be dropped." if share == 1 else "Nothing of that sample would be dropped.")
@@ -82,16 +89,16 @@ def check_command(argv: Sequence[str]) -> None:
 
 def _check_rows(trainer: SproutTrainer, examples: Examples) -> Cost:
     print(f"\nAn example, with its trained tokens {_mark('marked')}:\n")  # noqa: T201
-    for sequence in sequences_of(trainer, trainer.train_dataset[0]):
+    for sequence in row_sequences(trainer, trainer.train_dataset[0]):
         print(_highlight(trainer.processing_class, sequence), end="\n\n")  # noqa: T201
     show(f"Tokens in a row:\n{_histogram(sequence_lengths(trainer, trainer.train_dataset).flatten())}\n")
     _report(run_checks(trainer, examples))
-    return estimate_cost(trainer, examples.share_read)
+    return estimate_cost(trainer, examples.fraction_read)
 
 
-def _check_rollouts(trainer: SproutGRPOTrainer, share_read: float) -> Cost:
-    trial = try_rollouts(trainer, share_read)
-    group = max(trial.groups, key=lambda own: (not own.tied, len(own.scored)))
+def _check_rollouts(trainer: SproutGRPOTrainer, fraction_read: float) -> Cost:
+    trial = run_grpo_trial(trainer, fraction_read)
+    group = max(trial.groups, key=lambda group: (not group.tied, len(group.scored)))
     show(f"\nA prompt:\n\n{group.prompt if isinstance(group.prompt, str) else group.prompt[-1]['content']}\n")
     for name, (reward, text) in zip(("best", "worst"), group.scored[:1] + group.scored[-1:], strict=False):
         show(f"Its {name} completion, with a reward of {reward:.3g}:\n\n{text}\n")
@@ -127,9 +134,63 @@ def _histogram(lengths: np.ndarray) -> str:
     )
 
 
+@command
+def evaluate_command(argv: Sequence[str]) -> None:
+    """Measure models side by side, with the scores that suit the data: labels, JSON, text, pairs or stories."""
+    parser = Parser("evaluate", evaluate_command.__doc__, EvaluationOptions, Sampling, DeviceOptions)
+    parser.add_argument("models", nargs="*", default=[NANO], metavar="MODEL", help="Models or adapters.")
+    parser.add_argument("--out", type=Path, metavar="FILE.json", help="The report, with an HTML page beside it.")
+    options, sampling, device_options, args = parser.parse(argv)
+    if args.out and args.out.suffix != ".json":
+        parser.error("--out must end in .json")
+    if args.out:
+        require_writable_report(args.out, [options.prompts, options.stories, args.config])
+    for model in args.models:
+        locate(model)  # a mistyped name should not wait for the models before it
+    tune_process()
+    if options.is_for_stories():
+        suite: Suite = StorySuite(options, sampling, device_options)
+    else:
+        for flag in sorted(parser.given.intersection(STORY_FLAGS)):
+            raise SproutError(f"--{flag} is for stories, and these prompts do not ask for any; leave it out")
+        labels = [label for model in args.models for label in task_of(model).get("answers", {}).get("labels", [])]
+        suite = Suite(options, greedy_by_default(sampling, parser), device_options, labels)
+    report = suite.report([suite.evaluate(model) for model in args.models])
+    show(f"\n{format_table(suite.layout.comparison(report))}\n\nBrackets are 95% intervals.")
+    last = report["models"][-1]
+    if 0 < len(last.get("confusion", ())) <= _SHOWN_LABELS:
+        show(f"\nThe labels of {last['name']}:\n{format_table(confusion_table(last['confusion']))}")
+    for sentence in suite.layout.verdicts(report):
+        show(f"\n{sentence}")
+    if args.out:
+        show(f"\nWrote {args.out} and {suite.layout.write(report, args.out)}")
+
+
+@command
+def pairs_command(argv: Sequence[str]) -> None:
+    """Sample several answers for each prompt, score them, and write the best against the worst as preference data."""
+    parser = Parser("pairs", pairs_command.__doc__, PairOptions, Sampling, DeviceOptions)
+    parser.add_argument("model", nargs="?", default=NANO, help="A model or an adapter.")
+    parser.add_argument("--prompts", required=True, help="A file or folder of prompts, or of stories.")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="The folder to write.")
+    parser.add_argument("--seed", type=int, default=0, help="The seed of the prompts and the samples.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace DIR, once the new one is complete.")
+    options, sampling, device_options, args = parser.parse(argv)
+    tune_process()
+    counts = make_pairs(
+        args.model, args.prompts, args.out, options, sampling, args.seed, args.overwrite, device_options
+    )
+    kind = "guided" if options.guide else "unaided"
+    show(
+        f"Wrote {counts['pairs']} pairs to {args.out}. The {kind} answers' mean reward was {counts['mean_reward']:.2f}."
+    )
+    if counts["skipped"]:
+        show(f"Skipped {counts['skipped']} prompts whose answers were tied or never ended.")
+
+
 @dataclass(frozen=True)
 class _Sampling(Sampling):
-    inapplicable: ClassVar[tuple[str, ...]] = ("batch_size",)  # it would be taken for that of training
+    inapplicable: ClassVar[tuple[str, ...]] = ("batch_size",)  # users would take it for the training batch size
 
 
 @command
@@ -148,7 +209,7 @@ def heading(title: str) -> None:
 
 
 def run_step(title: str, *words: object, **flags: object) -> None:
-    """A flag whose value is True takes none."""
+    """Show a command as the user would type it, and run it. A flag whose value is True is passed bare."""
     argv = [str(word) for word in words]
     for flag, value in flags.items():
         argv += [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
@@ -158,7 +219,7 @@ def run_step(title: str, *words: object, **flags: object) -> None:
 
 
 def steps_on_device(device_options: DeviceOptions) -> Callable[..., None]:
-    """`run_step` for the commands that run a model."""
+    """Return a `run_step` that also passes the device flags."""
     return partial(run_step, **{name: value for name, value in vars(device_options).items() if value})
 
 
@@ -198,7 +259,7 @@ def demo_command(argv: Sequence[str]) -> None:
     page = suite.layout.write(report, folder / "report.json")
     header, *rows = suite.layout.comparison(report)
     voiced = [[sample["story"].startswith(_VOICE) for sample in model["samples"]] for model in report["models"]]
-    voice = [f'opens with "{_VOICE}"', *(f"{sum(found) / len(found):.0%}" for found in voiced)]
+    voice = [f'opens with "{_VOICE}"', *(f"{sum(opens) / len(opens):.0%}" for opens in voiced)]
     show(f"\n{format_table([header, voice, *rows])}\n\nBrackets are 95% intervals. The losses are on Pip's stories.")
 
     step("6/6 The same prompt, after", "generate", aligned, **_STORY)
@@ -207,7 +268,7 @@ def demo_command(argv: Sequence[str]) -> None:
 
 
 def _split_sample(folder: Path) -> None:
-    """Several instructions for each story, in a folder for each split, with no story in both."""
+    """Write a folder for each split, with several instructions for each story and no story in both."""
     sample = Corpus([str(SAMPLE_STORIES)], "text", DataOptions(validation_fraction=_HELD_OUT))
     options = DataOptions(derive_instructions=True, draws=_DRAWS, validation_fraction=0)
     for split in SPLITS:

@@ -18,7 +18,7 @@ from sprout_hf.data.tokenization import TokenSequence
 from sprout_hf.engine.forward import score
 from sprout_hf.engine.sampler import Sampling, sample
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.models import CausalLM, context_of, stop_tokens
+from sprout_hf.loading.models import CausalLM, context_length, stop_tokens
 
 
 class SamplingClient(Created):
@@ -86,7 +86,7 @@ class SamplingClient(Created):
 
     def _logprobs(self, ids: np.ndarray, last: int | None) -> list[float | None]:
         """Score the `last` tokens, or all but the first. Unscored tokens get None."""
-        if len(ids) > (context := context_of(self._model.config)) + 1:
+        if len(ids) > (context := context_length(self._model.config)) + 1:
             raise SproutError(f"the prompt has {len(ids)} tokens, beyond the context of {context}")
         if last is not None and last < 1:
             raise SproutError("prompt_logprobs_last_n must be at least 1")

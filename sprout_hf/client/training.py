@@ -34,8 +34,8 @@ from sprout_hf.client.types import (
 from sprout_hf.data.tokenization import TokenSequence
 from sprout_hf.engine.forward import micro_batches_of, score, target_logprobs
 from sprout_hf.errors import SproutError, as_sprout_error, first_line
-from sprout_hf.loading.adapters import adapter_config, base_of, name_adapter_base
-from sprout_hf.loading.models import context_of
+from sprout_hf.loading.adapters import adapter_config, base_of, record_adapter_base
+from sprout_hf.loading.models import context_length
 from sprout_hf.storage import FORMAT_VERSION, replaceable_folder, write_json
 
 Metadata = Mapping[str, object] | None
@@ -140,13 +140,13 @@ def save_adapter(
 ) -> None:
     model.save_pretrained(str(folder), save_embedding_layers=False)
     tokenizer.save_pretrained(folder)
-    name_adapter_base(model, folder)
+    record_adapter_base(model, folder)
     if run_metadata or metadata:
         write_json(folder / METADATA_FILE, {"run": run_metadata, "checkpoint": metadata})
 
 
 def load_adapter(model: PeftModel, folder: Path) -> None:
-    """Load the adapter in `folder` into `model`. If its base or its shapes differ, raise and change nothing."""
+    """Load the adapter in `folder` into `model`. If its base, shapes or scale differ, raise and change nothing."""
     if (config := adapter_config(folder)) is None:
         raise SproutError(f"{folder} is not a saved adapter")
     with as_sprout_error(f"cannot load {folder}"):
@@ -159,6 +159,11 @@ def load_adapter(model: PeftModel, folder: Path) -> None:
         )
     if {name: value.shape for name, value in saved.items()} != {name: value.shape for name, value in current.items()}:
         raise SproutError(f"{folder.name} has another rank or other targets than this client")
+    if any(getattr(config, name) != getattr(model.active_peft_config, name) for name in ("lora_alpha", "use_rslora")):
+        raise SproutError(
+            f"{folder.name} has another lora_alpha or use_rslora than this client; "
+            "open it with create_training_client_from_state"
+        )
     set_peft_model_state_dict(model, saved)
 
 
@@ -333,7 +338,7 @@ class TrainingClient(Created):
     save_weights_and_get_sampling_client_async = in_thread(save_weights_and_get_sampling_client)
 
     def _read(self, data: Sequence[Datum], names: Sequence[str]) -> tuple[list[TokenSequence], list[dict[str, Tensor]]]:
-        return read_data(data, names, self._model.config.vocab_size, context_of(self._model.config))
+        return read_data(data, names, self._model.config.vocab_size, context_length(self._model.config))
 
     def _named_loss(
         self, data: list[Datum], name: str, config: Mapping[str, float] | None, backward: bool

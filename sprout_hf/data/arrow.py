@@ -1,19 +1,17 @@
-"""Store rows as Arrow `Dataset`s, and write rows to CSV, JSON Lines or Parquet files.
+"""Store rows as Arrow `Dataset`s.
 
 `load_splits` reads a corpus once, and tokenizes it with `Dataset.map`, which supplies the processes and the cache.
 """
 
-import csv
 import hashlib
 import json
 import os
-import re
 import shutil
 import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -24,7 +22,6 @@ from typing import NamedTuple, TypeVar
 import datasets
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 import transformers
 from datasets import Dataset, Features, Json, List, Value
 from datasets.arrow_writer import ArrowWriter
@@ -32,16 +29,12 @@ from datasets.fingerprint import Hasher
 from filelock import BaseFileLock, FileLock
 
 from sprout_hf.data.corpus import Corpus
-from sprout_hf.data.records import SOURCE, Drop, Note, Number, Row, Unusable, as_text, is_missing
+from sprout_hf.data.records import SOURCE_COLUMN, Drop, Note, Row, UnusableRecord
 from sprout_hf.display import SHOW_PROGRESS
 from sprout_hf.errors import as_sprout_error
 from sprout_hf.storage import sha256_of
 
 Item = TypeVar("Item")
-
-SUFFIXES = (".csv", ".jsonl", ".parquet")
-# This matches a cell that a spreadsheet would run as a formula. A signed number is not one.
-_FORMULA = re.compile(r"(?![+-]?\d*\.?\d+([eE][+-]?\d+)?\Z)(\s*[=+\-@＝＋－＠]|[\t\r])")
 
 # Takes a row and a list to add notes to. Returns the row's token sequences, and how many of their tokens are trained.
 Tokenize = Callable[[Row, list[Note]], tuple[list[Row], int | None]]
@@ -69,74 +62,6 @@ def in_chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     return iter(lambda: list(islice(rest, size)), [])
 
 
-class TableWriter:
-    """Writes rows to a file. Pass all rows to `survey` first, since the header or schema comes before any row."""
-
-    def __init__(self, suffix: str) -> None:
-        self.suffix = suffix
-        self.types: dict[str, pa.DataType | None] = {}  # None for a column of mixed values, which becomes text
-        self.guarded = 0  # how many cells were escaped, since a spreadsheet would have taken them for formulas
-
-    def survey(self, rows: Sequence[Row]) -> None:
-        for name in dict.fromkeys(key for row in rows for key in row):
-            known = self.types.setdefault(name, pa.null())
-            if self.suffix == ".parquet" and known is not None:
-                self.types[name] = _widened(known, [_plain(row.get(name)) for row in rows])
-
-    def write(self, path: Path, rows: Iterable[Row], from_csv: Collection[str] = ()) -> None:
-        """Write `rows` to `path`. The columns in `from_csv` came from a CSV file, and are written back unescaped."""
-        if self.suffix == ".parquet":
-            self._write_parquet(path, rows)
-            return
-        # Without a byte order mark, Excel reads the file in a legacy code page.
-        encoding = "utf-8-sig" if self.suffix == ".csv" else "utf-8"
-        with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
-            if self.suffix == ".jsonl":
-                file.writelines(f"{as_text(row)}\n" for row in rows)
-                return
-            writer = csv.writer(file)
-            writer.writerow([self._cell(name, name in from_csv) for name in self.types])
-            writer.writerows([self._cell(row.get(name), name in from_csv) for name in self.types] for row in rows)
-
-    def _cell(self, value: object, as_it_is: bool) -> str:
-        if as_it_is or not _FORMULA.match(text := as_text(value)):
-            return as_text(value)
-        self.guarded += 1
-        return f"'{text}"
-
-    def _write_parquet(self, path: Path, rows: Iterable[Row]) -> None:
-        mixed = {name for name, kind in self.types.items() if kind is None or "struct<>" in str(kind)}
-        schema = pa.schema((name, pa.string() if name in mixed else kind) for name, kind in self.types.items())
-
-        def stored(name: str, value: object) -> object:
-            return _plain(as_text(value) if name in mixed and not is_missing(value) else value)
-
-        with pq.ParquetWriter(path, schema) as writer:
-            for chunk in in_chunks(rows, _BATCH_ROWS):
-                columns = {name: [stored(name, row.get(name)) for row in chunk] for name in self.types}
-                writer.write_table(pa.Table.from_pydict(columns, schema))
-
-
-def _plain(value: object) -> object:
-    """Return `value` as Arrow can store it, with `Number`s parsed and lone surrogates escaped."""
-    if isinstance(value, Number):
-        return json.loads(value)
-    if isinstance(value, str):
-        return value.encode(errors="backslashreplace").decode()
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list) else value
-
-
-def _widened(known: pa.DataType, values: list[object]) -> pa.DataType | None:
-    """Return a type that holds both the `known` type and `values`, or None if there is none."""
-    try:
-        schemas = [pa.schema({"column": kind}) for kind in (known, pa.array(values).type)]
-        return pa.unify_schemas(schemas, promote_options="permissive")[0].type
-    except (pa.ArrowException, OverflowError):
-        return None
-
-
 class Split(NamedTuple):
     """One split of a corpus, as `load_splits` returns it."""
 
@@ -159,7 +84,9 @@ class StagedRows:
         self._columns |= row
         self._plain = self._plain and all(len(turn) == 2 for key in _MESSAGE_COLUMNS for turn in row.get(key, ()))
         text = json.dumps(row)
-        content = json.dumps(row | {SOURCE: ""}) if SOURCE in row else text  # a file may move between two resumes
+        content = (
+            json.dumps(row | {SOURCE_COLUMN: ""}) if SOURCE_COLUMN in row else text
+        )  # a file may move between two resumes
         self.digests.setdefault(split, hashlib.sha256()).update(content.encode())
         return {"split": split, "file": file, "line": line, "row": text}
 
@@ -190,7 +117,7 @@ def load_splits(
     corpus: Corpus,
     splits: Sequence[str],
     limit: int | None = None,
-    tokenizing: "RowTokenizing | None" = None,
+    tokenizing: "TokenizeJob | None" = None,
 ) -> dict[str, Split]:
     """Read the `splits` that have rows. With `tokenizing`, a row that it refuses is dropped and counted too."""
     staged = StagedRows((split, record.file, record.line, row) for split, record, row in corpus.read(splits, limit))
@@ -206,7 +133,7 @@ def load_splits(
 
 
 @dataclass(frozen=True)
-class RowTokenizing:
+class TokenizeJob:
     """Tokenizes staged rows. `key` holds everything that decides the tokens; without one, they are not cached."""
 
     tokenize: Tokenize
@@ -235,7 +162,7 @@ class RowTokenizing:
                 cache_file_name=str(folder / "tokens.arrow"),
                 new_fingerprint=folder.name,
                 num_proc=processes if may_fork and processes > 1 else None,
-                desc="Tokenizing",
+                desc="DatasetTokenizer",
             )
 
     def _tokenize_batch(self, splits: list[str], texts: list[str], indices: list[int]) -> dict[str, list]:
@@ -244,7 +171,7 @@ class RowTokenizing:
             notes, line = list[Note](), {"index": index, "split": split}
             try:
                 sequences, trained = self.tokenize(json.loads(text), notes)
-            except Unusable as problem:
+            except UnusableRecord as problem:
                 lines.append(line | {"problem": json.dumps([problem.reason, problem.cause])})
                 continue
             listed = json.dumps([[note.text, note.example] for note in notes]) if notes else None

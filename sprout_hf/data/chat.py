@@ -15,7 +15,7 @@ from itertools import accumulate, pairwise, takewhile
 from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.data.formats import REASONING, message
-from sprout_hf.data.records import Message, Note, Row, Unusable
+from sprout_hf.data.records import Message, Note, Row, UnusableRecord
 from sprout_hf.errors import SproutError, first_line
 
 MAX_ANSWERS = 256  # the limit for a conversation in which each answer must be rendered with its whole history
@@ -94,7 +94,7 @@ class ChatFormat:
             return pieced
         if len(ends) > MAX_ANSWERS:
             cause = f"{len(ends):,} answers, over the limit of {MAX_ANSWERS} for a template that rewrites earlier turns"
-            raise Unusable(cause, "over_context")
+            raise UnusableRecord(cause, "over_context")
         return (self.exchange(messages[:end], row) for end in ends)
 
     def _exchanges_in_pieces(self, messages: list[Message], ends: list[int], row: Row) -> Iterator[Exchange] | None:
@@ -141,11 +141,11 @@ class ChatFormat:
         options = {key: row[key] for key in ("tools", "documents") if row.get(key)}
         options |= row.get("chat_template_kwargs") or {}
         if reserved := _RESERVED.intersection(options):
-            raise Unusable(f"chat_template_kwargs cannot set {min(reserved)}")
+            raise UnusableRecord(f"chat_template_kwargs cannot set {min(reserved)}")
         try:
             text = self.tokenizer.apply_chat_template(
                 list(map(layout.convert, messages)),
-                chat_template=dated(self.tokenizer.get_chat_template(tools=options.get("tools")), self.date),
+                chat_template=with_fixed_date(self.tokenizer.get_chat_template(tools=options.get("tools")), self.date),
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
                 **options,
@@ -153,7 +153,7 @@ class ChatFormat:
         except Exception as error:  # a template is a program, and can fail in any way
             uses_tools = any("tool_calls" in turn or turn["role"] == "tool" for turn in messages)
             cause = f"the chat template of {name} refuses {'its tool calls' if uses_tools else 'it'}"
-            raise Unusable(f"{cause}: {first_line(error)}", "tool_calls" if uses_tools else "template") from error
+            raise UnusableRecord(f"{cause}: {first_line(error)}", "tool_calls" if uses_tools else "template") from error
         return str(text)
 
     @cached_property
@@ -169,7 +169,7 @@ class ChatFormat:
         """Render `messages`, or return an empty string if the template refuses them."""
         try:
             return self._render(messages, {}, False, layout)
-        except Unusable:
+        except UnusableRecord:
             return ""
 
     def _answer_alone(self, messages: list[Message], row: Row, prompt: str) -> str:
@@ -182,7 +182,9 @@ class ChatFormat:
             content = content[written.end() :] if written else content
         before, mark, _ = self.render([*earlier, _ANSWER], row).partition(_MARK)
         if not mark:
-            raise Unusable(f"the chat template of {self.tokenizer.name_or_path} leaves the answer out", "template")
+            raise UnusableRecord(
+                f"the chat template of {self.tokenizer.name_or_path} leaves the answer out", "template"
+            )
         whole = self.render([*earlier, turn | {"content": _MARK if content else ""}], row)
         shared = whole[: sum(takewhile(bool, map(str.__eq__, before, whole)))]  # their common prefix
         if shared != before:
@@ -237,7 +239,7 @@ def _opens_thought(prompt: str) -> bool:
 
 
 @lru_cache(maxsize=16)
-def dated(template: str, date: datetime) -> str:
+def with_fixed_date(template: str, date: datetime) -> str:
     """Write `date` into the template in place of its `strftime_now` calls, whose clock no caller can replace."""
     return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: json.dumps(date.strftime(call[2])), template)
 
@@ -250,7 +252,7 @@ def _only_rearranged(content: str, answer: str) -> bool:
 def omissions(chat: ChatFormat, messages: list[Message], row: Row, text: str) -> Iterator[Note]:
     """Yield a note for each thing that the rendered `text` leaves out of the conversation.
 
-    Raise `Unusable` if that is a tool call or its result, since the row makes no sense without them.
+    Raise `UnusableRecord` if that is a tool call or its result, since the row makes no sense without them.
     """
     for turn in messages:
         content = turn["content"]
@@ -282,13 +284,13 @@ def _require_shown(chat: ChatFormat, messages: list[Message], row: Row, turn: Me
     """Refuse the row if making `change` to `turn` does not alter what the template renders."""
     changed = [other | change if other is turn else other for other in messages]
     if _try_render(chat, changed, row) == _try_render(chat, messages, row):
-        raise Unusable(f"the chat template of {chat.tokenizer.name_or_path} leaves out {what}", "tool_calls")
+        raise UnusableRecord(f"the chat template of {chat.tokenizer.name_or_path} leaves out {what}", "tool_calls")
 
 
 def _try_render(chat: ChatFormat, messages: list[Message], row: Row) -> str | None:
     try:
         return chat.render(messages, row)
-    except Unusable:
+    except UnusableRecord:
         return None
 
 

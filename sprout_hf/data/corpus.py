@@ -25,7 +25,7 @@ from sprout_hf.data.holdout import (
 )
 from sprout_hf.data.recognition import Columns, Reading, answer_of, recognise, refuse_lost_label
 from sprout_hf.data.records import (
-    SOURCE,
+    SOURCE_COLUMN,
     Counts,
     Drop,
     Example,
@@ -34,9 +34,9 @@ from sprout_hf.data.records import (
     Notes,
     Record,
     Row,
-    Unusable,
+    UnusableRecord,
     as_written,
-    normal_key,
+    normalise_key,
     strings_in,
 )
 from sprout_hf.data.settings import DataOptions
@@ -89,7 +89,7 @@ class Corpus:
         self.options = options = options or DataOptions()
         self.columns, self._check = Columns(options.columns), check or TextCheck()
         self.counts, self.notes, self.drops = {split: Counts() for split in SPLITS}, Notes(), list[Drop]()
-        self.share_read = 1.0
+        self.fraction_read = 1.0
         self._seen: dict[str, set[int]] = {split: set() for split in SPLITS}  # the hashes of rows that must not repeat
         self._held_out, self._conflicts = set[int](), Conflicts()
         self._record_counts, self._column_names = dict[str, int](), dict[str, None]()
@@ -142,7 +142,7 @@ class Corpus:
                 unused: set[str] = set()
                 try:
                     whole = self._convert(record, unused)
-                except Unusable as problem:
+                except UnusableRecord as problem:
                     if file_split in splits:
                         self.counts[file_split].source += 1
                         self.drop(Drop(file_split, record.file, record.line, problem.reason, problem.cause))
@@ -168,7 +168,7 @@ class Corpus:
             self.notes.general.append(summarise_conflicts(conflicts))
         return conflicts
 
-    def nothing_usable(self, split: str) -> SproutError:
+    def no_rows_error(self, split: str) -> SproutError:
         names = ", ".join(source.name for source in self.sources[split] or self.all_sources)
         drops = "; ".join(self.counts[split].describe_drops())
         return SproutError(f"{names}: no usable {split} row" + (f". Dropped: {drops}" if drops else ""))
@@ -206,7 +206,7 @@ class Corpus:
         rows = [record.value for record in records if isinstance(record.value, dict)]
         if not records:
             raise SproutError(f"{source.name} is empty")
-        if not rows and isinstance(first := records[0].value, Unusable):
+        if not rows and isinstance(first := records[0].value, UnusableRecord):
             raise SproutError(f"{source.name}: no usable row; line {records[0].line}: {first.cause}")
         self._column_names |= dict.fromkeys(name for row in rows for name in as_written(row))
         return recognise(source.name, rows, self.columns, self.purpose, self.for_reward)
@@ -264,7 +264,7 @@ class Corpus:
     def _sample_records(self, sources: list[Source], limit: int | None, description: str) -> Iterator[Record]:
         """Stream all records, or a seeded sample of about `limit`, with a progress bar."""
         count = sum(self._record_counts.get(source.name, 0) for source in sources)
-        self.share_read = share = min(1.0, limit / count) if limit and count else 1.0
+        self.fraction_read = share = min(1.0, limit / count) if limit and count else 1.0
         rng, done = random.Random(0), 0
         with progress_bar(description, sum(source.size for source in sources), "B", unit_scale=True) as bar:
             for source in sources:
@@ -275,12 +275,12 @@ class Corpus:
                 done += source.size
 
     def _convert(self, record: Record, unused: set[str]) -> Row:
-        """Return a record as a row, or raise `Unusable`. The fields that were not read are added to `unused`."""
+        """Return a record as a row, or raise `UnusableRecord`. The fields that were not read are added to `unused`."""
         if not isinstance(record.value, dict):
-            raise record.value if isinstance(record.value, Unusable) else TypeError(record)
+            raise record.value if isinstance(record.value, UnusableRecord) else TypeError(record)
         try:
             row = self.readings[record.file].convert(record.value, unused)
-        except Unusable:
+        except UnusableRecord:
             if not self.for_reward or self.readings[record.file].dataset_format.kind == "text":
                 raise
             row = read_request(Fields(self.columns.rename(record.value)[0], unused))  # a reward needs no answer
@@ -293,7 +293,7 @@ class Corpus:
         for record in chain.from_iterable(map(self._records, sources)):
             try:
                 yield record, self._convert(record, set())
-            except Unusable:
+            except UnusableRecord:
                 continue  # `read` counts it as dropped
 
     @cached_property
@@ -319,7 +319,7 @@ class Corpus:
         rows = []
         for reading in self.readings.values():
             for record in reading.sample:
-                with suppress(Unusable):
+                with suppress(UnusableRecord):
                     rows.append(reading.convert(record, set()))
         return find_common_openings(rows)
 
@@ -335,7 +335,7 @@ class Corpus:
         self.counts[split].source += 1
         try:
             if self.excluded and self._split_key(whole) in self.excluded:
-                raise Unusable("it is in the excluded file", "excluded")
+                raise UnusableRecord("it is in the excluded file", "excluded")
             is_text = "text" in source_story(part)
             if "completion" in part and self.purpose in ("any", "supervised", "unpaired") and not is_text:
                 self._conflicts.add(*prompt_and_answer(part))
@@ -344,11 +344,11 @@ class Corpus:
                     row | self._example(record, row, "text" in part).as_columns()
                     for row in self._final_rows(record, part, split)
                 ]
-                self._refuse_duplicate(part, {"rows": [row | {SOURCE: ""} for row in rows]}, split, is_text)
+                self._refuse_duplicate(part, {"rows": [row | {SOURCE_COLUMN: ""} for row in rows]}, split, is_text)
             else:
                 self._refuse_duplicate(part, part, split, is_text)
                 rows = self._final_rows(record, part, split)
-        except Unusable as problem:
+        except UnusableRecord as problem:
             self.drop(Drop(split, record.file, record.line, problem.reason, problem.cause))
             return []
         self.counts[split].kept += len(rows)
@@ -365,12 +365,12 @@ class Corpus:
                 self._held_out.add(key)
             elif key in self._held_out:
                 subject = "its prompt" if by_prompt and not is_text else "it"
-                raise Unusable(f"{subject} is also in the validation split", "duplicate")
+                raise UnusableRecord(f"{subject} is also in the validation split", "duplicate")
         # By default a repeated answer is kept, as evidence for it. A repeated text would only be memorised.
         drops_duplicates = is_text if keep is None else not keep
         if drops_duplicates:
             if (identity := _content_hash(content)) in self._seen[split]:
-                raise Unusable("it repeats an earlier row", "duplicate")
+                raise UnusableRecord("it repeats an earlier row", "duplicate")
             self._seen[split].add(identity)
 
     def _final_rows(self, record: Record, row: Row, split: str) -> list[Row]:
@@ -382,7 +382,7 @@ class Corpus:
             return _unpaired(row)
         if self.purpose != "any" and not row.pop("label", True):
             if self.purpose != "prompts":
-                raise Unusable("its answer is labelled false", "labelled_false")
+                raise UnusableRecord("its answer is labelled false", "labelled_false")
             del row["completion"]
         if "text" in row:
             return [{"text": row["text"]}] if self.purpose == "text" else self._instructions(row, split)
@@ -398,7 +398,9 @@ class Corpus:
         value, source = cast(Row, record.value), f"{record.file}, line {record.line}"
         written = self._column_names | as_written(value)
         if derived or self.readings[record.file].dataset_format in STORY_FORMATS:
-            others = {name: cell for name, cell in written.items() if normal_key(name) not in ("text", *STORY_COLUMNS)}
+            others = {
+                name: cell for name, cell in written.items() if normalise_key(name) not in ("text", *STORY_COLUMNS)
+            }
             return Example(others | {"prompt": row["prompt"][-1]["content"]}, True, answer_of(row), source)
         return Example(written, has_text_prompt(self.columns.rename(value)[0], row["prompt"]), answer_of(row), source)
 

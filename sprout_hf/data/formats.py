@@ -10,12 +10,12 @@ from sprout_hf.data.records import (
     Fields,
     Message,
     Row,
-    Unusable,
+    UnusableRecord,
     as_flag,
     as_structure,
     as_text,
     is_blank,
-    normal_key,
+    normalise_key,
     parse_cell,
 )
 
@@ -72,12 +72,12 @@ def as_messages(value: object, name: str, unused: set[str], role: str | None = N
         value = value["messages"]
     items: Sequence = value if isinstance(value, list | tuple) else [value]
     if items and all(isinstance(item, dict) for item in items):
-        normalised = ({normal_key(key): cell for key, cell in item.items()} for item in items)
+        normalised = ({normalise_key(key): cell for key, cell in item.items()} for item in items)
         turns = [Fields(item, unused, "message field") for item in normalised]
         if all(_is_message(turn, any_role=role is None) for turn in turns):
             return [_read_message(turn) for turn in turns]
     if role is None:
-        raise Unusable(f"{name} is not a list of messages with roles")
+        raise UnusableRecord(f"{name} is not a list of messages with roles")
     return [message(role, as_content(value))]
 
 
@@ -92,15 +92,15 @@ def check_exchange(prompt: list[Message], *answers: list[Message]) -> list[Messa
     prompt = [turn for turn in prompt if turn["role"] != "system" or turn["content"].strip()]
     for answer in answers:
         if not answer or answer[-1]["role"] != "assistant":
-            raise Unusable("it does not end with an answer from the assistant")
+            raise UnusableRecord("it does not end with an answer from the assistant")
         if not all(map(_has_content, answer)):
-            raise Unusable("the answer is empty")
+            raise UnusableRecord("the answer is empty")
     if not prompt or not all(map(_has_content, prompt)):
-        raise Unusable("the prompt, or a turn in it, is empty")
+        raise UnusableRecord("the prompt, or a turn in it, is empty")
     if any(turn["role"] == "system" for turns in (prompt[1:], *answers) for turn in turns):
-        raise Unusable("a system message stands after the first turn")
+        raise UnusableRecord("a system message stands after the first turn")
     if prompt[0]["role"] == "assistant":
-        raise Unusable("the assistant speaks first")
+        raise UnusableRecord("the assistant speaks first")
     return prompt
 
 
@@ -118,13 +118,13 @@ def _is_message(turn: Fields, any_role: bool) -> bool:
     if (key := turn.first(*_ROLE_KEYS)) is None:
         return False
     has_content = turn.first(*_CONTENT_KEYS, "tool_calls", "function_call") is not None
-    return any_role or (key in ("role", "from") and has_content and normal_key(as_text(turn.left[key])) in ROLES)
+    return any_role or (key in ("role", "from") and has_content and normalise_key(as_text(turn.left[key])) in ROLES)
 
 
 def _read_message(fields: Fields) -> Message:
     spelling = as_text(fields.take(*_ROLE_KEYS))
-    if (role := ROLES.get(normal_key(spelling))) is None:
-        raise Unusable(f"unknown role {spelling!r}")
+    if (role := ROLES.get(normalise_key(spelling))) is None:
+        raise UnusableRecord(f"unknown role {spelling!r}")
     content, calls = fields.take(*_CONTENT_KEYS), None
     if role == "call":
         role, content, calls = "assistant", "", content
@@ -153,9 +153,9 @@ def _read_message(fields: Fields) -> Message:
 def _tool_call(call: object) -> dict[str, object]:
     """Return a tool call as Transformers' templates take it: under `function`, with the arguments as an object."""
     if not isinstance(call, dict) or not isinstance(function := call.get("function", call), dict):
-        raise Unusable("a tool call is not an object", "tool_calls")
+        raise UnusableRecord("a tool call is not an object", "tool_calls")
     if not function.get("name"):
-        raise Unusable("a tool call has no name", "tool_calls")
+        raise UnusableRecord("a tool call has no name", "tool_calls")
     given = function.get("arguments", function.get("parameters"))
     function = {"name": function["name"], "arguments": as_structure(given, "a tool call's arguments") or {}}
     return ({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": function}
@@ -172,9 +172,9 @@ def _join_parts(value: object) -> dict[str, str] | None:
         keys = {key for key, item in part.items() if item is not None}
         kind = str(part["type"] if "type" in keys else next(iter(keys)) if len(keys) == 1 else "")
         if re.fullmatch(r"(input_)?(image|audio|video|file)(_url)?|(inline|file)_?data", kind, re.I):
-            raise Unusable(*_HAS_MEDIA)
+            raise UnusableRecord(*_HAS_MEDIA)
         if re.fullmatch(r"tool_(use|call|result)|function_?(call|response)", kind, re.I):
-            raise Unusable("it has a tool call among a message's parts; put it under tool_calls", "tool_calls")
+            raise UnusableRecord("it has a tool call among a message's parts; put it under tool_calls", "tool_calls")
         text = next((part[key] for key in ("text", "value", "thinking") if key in keys), None)
         if not isinstance(text, str) or not re.fullmatch(r"(input_|output_)?text|thinking|reasoning", kind):
             return None
@@ -218,14 +218,14 @@ class DatasetFormat:
     def convert(self, fields: Fields) -> Row:
         _refuse_media(fields)
         if missing := [key for key in self.keys if key not in fields.left]:
-            raise Unusable(f"it has no {missing[0]!r}")
+            raise UnusableRecord(f"it has no {missing[0]!r}")
         row = self.read(fields)
         return row | _read_template_columns(fields) if "prompt" in row and fields.left else row
 
 
 def _refuse_media(fields: Fields) -> None:
     if not all(is_blank(fields.left.get(key, "")) for key in MEDIA_COLUMNS):
-        raise Unusable(*_HAS_MEDIA)
+        raise UnusableRecord(*_HAS_MEDIA)
 
 
 def _read_template_columns(fields: Fields) -> Row:
@@ -237,9 +237,9 @@ def _read_template_columns(fields: Fields) -> Row:
         row["documents"] = [{"text": item} if isinstance(item, str) else item for item in row["documents"]]
     for name in ("tools", "documents"):
         if row[name] and not (isinstance(row[name], list) and all(isinstance(item, dict) for item in row[name])):
-            raise Unusable(f"{name} is not a list of objects")
+            raise UnusableRecord(f"{name} is not a list of objects")
     if row["chat_template_kwargs"] and not isinstance(row["chat_template_kwargs"], dict):
-        raise Unusable("chat_template_kwargs is not an object")
+        raise UnusableRecord("chat_template_kwargs is not an object")
     return {name: value for name, value in row.items() if value}
 
 
@@ -289,7 +289,7 @@ def _supervised(turns: list[Message]) -> Row:
     if turns[-1].get("weight") == 0:
         end = max((index + 1 for index, turn in enumerate(turns) if is_trained(turn)), default=0)
         if not end:
-            raise Unusable("every answer is marked as not to be trained", "untrained")
+            raise UnusableRecord("every answer is marked as not to be trained", "untrained")
     start = end - 1
     roles = [turn["role"] for turn in turns]
     while start > 1 and "tool" in (roles[start - 1], roles[start]) and roles[start - 1] != "user":
@@ -320,7 +320,7 @@ def _conversation(key: str, fields: Fields) -> Row:
 
 def _transcript(fields: Fields) -> Row:
     if (turns := transcript_messages(fields.take("text"))) is None:
-        raise Unusable("the text is no transcript")
+        raise UnusableRecord("the text is no transcript")
     return _supervised(_prepend_history(fields, turns))
 
 
@@ -334,7 +334,7 @@ def _read_sides(fields: Fields, *keys: str) -> tuple[list[Message], list[list[Me
         sides.append(whole or _read_answer(fields, key, bool(_unanswered_transcript(given))))
         fields.take(key)
     if any(side[:-1] != sides[0][:-1] for side in sides):
-        raise Unusable("chosen and rejected differ before their last turn")
+        raise UnusableRecord("chosen and rejected differ before their last turn")
     shared = sides[0][:-1]
     if shared and shared[0]["role"] != "assistant":  # each side is a whole conversation, with the prompt
         if isinstance(given, str) and any(given.strip() == turn["content"].strip() for turn in shared):
@@ -343,7 +343,7 @@ def _read_sides(fields: Fields, *keys: str) -> tuple[list[Message], list[list[Me
     else:
         prompt = read_prompt(fields) + shared
     if any(side[-1].get("weight") == 0 for side in sides):
-        raise Unusable("an answer is marked as not to be trained", "untrained")
+        raise UnusableRecord("an answer is marked as not to be trained", "untrained")
     answers = [[{key: value for key, value in side[-1].items() if key != "weight"}] for side in sides]
     return check_exchange(prompt, *answers), answers
 
@@ -351,7 +351,7 @@ def _read_sides(fields: Fields, *keys: str) -> tuple[list[Message], list[list[Me
 def _pair(fields: Fields) -> Row:
     prompt, (chosen, rejected) = _read_sides(fields, "chosen", "rejected")
     if chosen == rejected:
-        raise Unusable("chosen and rejected are the same")
+        raise UnusableRecord("chosen and rejected are the same")
     return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
 
 
@@ -362,7 +362,7 @@ def _chosen(fields: Fields) -> Row:
 
 def _text(fields: Fields) -> Row:
     if not (text := as_content(fields.take("text"))).strip():
-        raise Unusable("the text is empty")
+        raise UnusableRecord("the text is empty")
     return {"text": text}
 
 
@@ -376,7 +376,7 @@ def read_request(fields: Fields) -> Row:
     if "chosen" in fields.left:
         turns = _read_sides(fields, "chosen")[0]
     elif not (turns := read_prompt(fields) or read_prompt(fields, fields.first("text"))):
-        raise Unusable("it has no prompt")
+        raise UnusableRecord("it has no prompt")
     if turns[-1]["role"] == "assistant":
         turns = _supervised(turns)["prompt"]
     return {"prompt": check_exchange(turns), **_read_template_columns(fields)}

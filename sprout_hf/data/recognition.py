@@ -24,7 +24,17 @@ from sprout_hf.data.formats import (
     Kind,
     Purpose,
 )
-from sprout_hf.data.records import Fields, Number, Row, Unusable, as_flag, as_text, is_blank, is_missing, normal_key
+from sprout_hf.data.records import (
+    Fields,
+    Number,
+    Row,
+    UnusableRecord,
+    as_flag,
+    as_text,
+    is_blank,
+    is_missing,
+    normalise_key,
+)
 from sprout_hf.data.stories import STORY_COLUMNS, STORY_FORMATS
 from sprout_hf.errors import SproutError
 
@@ -62,7 +72,7 @@ class Columns:
     def __init__(self, option: str | None) -> None:
         self.mapping: dict[str, str] = {}
         for pair in option.split(",") if option else []:
-            name, _, column = map(normal_key, pair.partition("="))
+            name, _, column = map(normalise_key, pair.partition("="))
             if not column or name not in (*_NAMES, *STORY_COLUMNS):
                 names = ", ".join((*_MAIN_NAMES, *TEMPLATE_COLUMNS, *STORY_COLUMNS[:-1]))
                 raise SproutError(f"--columns takes NAME=COLUMN with a name among {names}; got {pair!r}")
@@ -108,7 +118,7 @@ class Reading:
                 row["label"] = label
                 fields.take("label")
             elif self.labelled:
-                raise Unusable("its label is neither true nor false")
+                raise UnusableRecord("its label is neither true nor false")
         for key in fields.left.keys() & self.columns.mapping.keys():  # report it as unused under the file's name
             others[self.columns.mapping[key]] = fields.take(key)
         fields.close()
@@ -136,7 +146,9 @@ def recognise(name: str, records: list[Row], columns: Columns, purpose: Purpose,
         flag = placeholders.get(purpose) or _guess_columns(records)
         if purpose == "prompts":
             flag = flag.removesuffix(",completion=B")
-        raise SproutError(f"{name}: no usable shape has the keys {keys}; name the columns with --columns {flag}")
+        raise SproutError(
+            f"{name}: no known dataset format has the keys {keys}; name the columns with --columns {flag}"
+        )
     best, *rivals = [dataset_format for dataset_format in fitting if dataset_format.rank == fitting[0].rank]
     with_chosen = [dataset_format for dataset_format in fitting if "chosen" in dataset_format.keys]
     if best.kind != "preference" and with_chosen:
@@ -199,7 +211,7 @@ def _fitting_formats(rows: Sequence[Row], purpose: Purpose) -> list[DatasetForma
 
 def _refuse_ungrouped_messages(name: str, rows: Sequence[Row]) -> None:
     def is_message(row: object) -> bool:
-        return isinstance(row, dict) and normal_key(as_text(row.get("role"))) in ROLES
+        return isinstance(row, dict) and normalise_key(as_text(row.get("role"))) in ROLES
 
     for row in rows:
         if any(isinstance(node, dict) and isinstance(node.get("replies"), list) for node in (row, row.get("prompt"))):
@@ -282,14 +294,14 @@ def _columns_value(mapping: Mapping[str, str]) -> str:
     return shlex.quote(",".join(f"{name}={column}" for name, column in mapping.items()))
 
 
-def without_thought(answer: str) -> str:
+def strip_reasoning(answer: str) -> str:
     return answer.rpartition("</think>")[2].strip()
 
 
 def answer_of(row: Row) -> str | None:
     """Return the text of a row's completion or chosen answer without its reasoning, or None if it has none."""
     turns = row.get("completion") or row.get("chosen")
-    return (without_thought(turns[-1]["content"]) or None) if turns else None
+    return (strip_reasoning(turns[-1]["content"]) or None) if turns else None
 
 
 def as_json(text: str) -> dict | list | None:

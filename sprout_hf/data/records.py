@@ -23,7 +23,7 @@ Row = dict[str, Any]
 Message = dict[str, Any]  # `role` and `content`, and perhaps tool calls, reasoning, a `name` or a `weight`
 
 
-class Unusable(Exception):
+class UnusableRecord(Exception):
     """A record cannot be used. `cause` explains why to the user, and `reason` is the key that it is counted under."""
 
     def __init__(self, cause: str, reason: str = "malformed", text: str | None = None) -> None:
@@ -47,9 +47,9 @@ def with_names(row: Row, names: Sequence[str]) -> Row:
     return renamed
 
 
-def as_written(record: Row | Unusable) -> Row:
+def as_written(record: Row | UnusableRecord) -> Row:
     """Return the record with its keys spelt as in its file."""
-    if isinstance(record, Unusable):
+    if isinstance(record, UnusableRecord):
         return record.written
     return dict(zip(record.names, record.values(), strict=False)) if isinstance(record, Renamed) else record
 
@@ -62,7 +62,7 @@ class Note:
     example: str = ""
 
 
-Entry = tuple[int, Row | Unusable | Note]  # the number is the line on which the record starts
+Entry = tuple[int, Row | UnusableRecord | Note]  # the number is the line on which the record starts
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,25 +71,25 @@ class Record:
 
     file: str
     line: int
-    value: Row | Unusable | Note
+    value: Row | UnusableRecord | Note
     progress: float = 0.0  # the share of its file that has been read
 
 
 @lru_cache(maxsize=1 << 16)
-def normal_key(key: object) -> str:
+def normalise_key(key: object) -> str:
     """Normalise a column name, so that `" Random Sentence"` and `"random_sentence"` are the same column."""
     return re.sub(r"[\s_-]+", "_", str(key).strip().lower())
 
 
-def as_row(value: object) -> Row | Unusable:
+def as_row(value: object) -> Row | UnusableRecord:
     """Return a parsed value as a row with normalised keys. A bare list of objects is read as a conversation."""
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):
         return {"messages": value}
     if not isinstance(value, dict):
-        return Unusable("the record is neither an object nor a list of messages", text=str(value))
-    row = {normal_key(key): cell for key, cell in value.items()}
+        return UnusableRecord("the record is neither an object nor a list of messages", text=str(value))
+    row = {normalise_key(key): cell for key, cell in value.items()}
     if len(row) < len(value):
-        problem = Unusable(f"two keys differ only in case or spacing: {list(value)}")
+        problem = UnusableRecord(f"two keys differ only in case or spacing: {list(value)}")
         problem.written = value
         return problem
     return row if row.keys() == value.keys() else with_names(row, list(value))
@@ -171,27 +171,27 @@ def as_structure(value: object, name: str) -> Any:
     try:
         return json.loads(_json_text(value))
     except ValueError as error:
-        raise Unusable(f"{name} is not valid JSON: {error}") from error
+        raise UnusableRecord(f"{name} is not valid JSON: {error}") from error
 
 
 def parse_json(text: str) -> object:
     try:
         return DECODER.decode(text)
     except json.JSONDecodeError as error:
-        raise Unusable(f"invalid JSON at column {error.colno}: {error.msg}") from error
+        raise UnusableRecord(f"invalid JSON at column {error.colno}: {error.msg}") from error
     except RecursionError as error:
-        raise Unusable(TOO_DEEP) from error
+        raise UnusableRecord(TOO_DEEP) from error
 
 
 def parse_cell(text: str, name: str) -> object:
     """Parse JSON, or a list as pandas writes it to CSV: a Python literal, which lacks commas if it came from NumPy."""
     try:
         return parse_json(text)
-    except Unusable as problem:
+    except UnusableRecord as problem:
         try:
             return ast.literal_eval(re.sub(r"\}\n +\{", "}, {", text.strip()))
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            raise Unusable(f"{name} has {problem.cause}") from problem
+            raise UnusableRecord(f"{name} has {problem.cause}") from problem
 
 
 def strings_in(value: object) -> Iterator[str]:
@@ -203,7 +203,7 @@ def strings_in(value: object) -> Iterator[str]:
 
 
 # An example is stored as JSON in one column, since Arrow would force one type and one set of keys on each real column.
-EXAMPLE, SOURCE = "reward_case", "reward_source"
+EXAMPLE_COLUMN, SOURCE_COLUMN = "reward_case", "reward_source"
 
 # A value that JSON cannot hold is stored as `{_TAG: [type name, text]}`.
 _TAG = "__not_json__"
@@ -226,13 +226,16 @@ class Example:
     @classmethod
     def of(cls, row: Row) -> Self:
         """Read the example that `as_columns` stored in `row`, or return an empty one."""
-        if not row.get(EXAMPLE):
+        if not row.get(EXAMPLE_COLUMN):
             return cls()
-        record, as_text, answer = json.loads(row[EXAMPLE], object_hook=_revive)
-        return cls(record, as_text, answer, row[SOURCE])
+        record, as_text, answer = json.loads(row[EXAMPLE_COLUMN], object_hook=_revive)
+        return cls(record, as_text, answer, row[SOURCE_COLUMN])
 
     def as_columns(self) -> Row:
-        return {EXAMPLE: json.dumps([_for_json(self.record), self.as_text, self.answer]), SOURCE: self.source}
+        return {
+            EXAMPLE_COLUMN: json.dumps([_for_json(self.record), self.as_text, self.answer]),
+            SOURCE_COLUMN: self.source,
+        }
 
 
 def _for_json(value: object) -> object:

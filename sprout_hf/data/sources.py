@@ -37,6 +37,7 @@ from sprout_hf.data.text_files import (
     open_text,
     read_documents,
     read_json_records,
+    suffix_of,
 )
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.isolation import overriding
@@ -73,11 +74,6 @@ class Source:
     size: int = 1
     path: Path | None = None
     settings: tuple[str, ...] = ()  # the names of the `FileOptions` that apply to this source
-
-
-def suffix_of(path: Path) -> str:
-    """Return the lower-case suffix, ignoring a final `.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def dataset_source(rows: Dataset, name: str, path: Path | None = None) -> Source:

@@ -10,13 +10,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
+from itertools import groupby
 
 import numpy as np
 
 from sprout_hf.data.formats import TEXT, DatasetFormat, Purpose, as_content, check_exchange, message, read_prompt
-from sprout_hf.data.records import Entry, Fields, Row, Unusable, as_text
+from sprout_hf.data.records import Entry, Fields, Row, UnusableRecord, as_text
 from sprout_hf.data.settings import DERIVING_OPTIONS, WORDS_PER_STORY, DataOptions
-from sprout_hf.data.text_files import ANYWHERE, SEPARATOR, TextFile, read_documents
+from sprout_hf.data.text_files import SEPARATOR, SEPARATOR_PATTERN, TextFile, read_documents
 from sprout_hf.errors import SproutError
 from sprout_hf.options import option
 
@@ -96,7 +97,7 @@ def asks_for_a_story(instruction: str) -> bool:
     return instruction.startswith(STORY_TASK) or bool(parse_instruction(instruction).keys() & {"words", "sentence"})
 
 
-def ask_for_stories(instructions: Sequence[str]) -> bool:
+def mostly_ask_for_stories(instructions: Sequence[str]) -> bool:
     """Return whether at least half of the instructions ask for a story."""
     return 2 * sum(map(asks_for_a_story, instructions)) >= len(instructions)
 
@@ -136,6 +137,18 @@ class StoryScore:
         repetition = 10 * max(0, self.repeated_4grams - USUAL_REPETITION)
         odd_length = 2 * max(0, 1 - self.length / shortest, self.length / longest - 1)
         return gains - overuse - repetition - odd_length
+
+
+def highlight(story: str, words: Sequence[str], sentence: str) -> list[tuple[str, str]]:
+    """Split the story into (kind, text) pieces. The kind is "word" or "sentence" where that was requested, or ""."""
+    kinds = [""] * len(story)
+    if sentence and (start := story.find(sentence)) >= 0:
+        kinds[start : start + len(sentence)] = ["sentence"] * len(sentence)
+    for word in words:
+        for match in word_pattern(word).finditer(story):
+            kinds[match.start() : match.end()] = ["word"] * len(match[0])
+    runs = groupby(zip(kinds, story, strict=True), key=lambda pair: pair[0])
+    return [(kind, "".join(char for _, char in run)) for kind, run in runs]
 
 
 def four_grams(story: str) -> list[tuple[str, ...]]:
@@ -317,11 +330,11 @@ def read_stories(file: TextFile) -> Iterator[Entry]:
     # Under the original's rules only a line of its own separates records, and the token elsewhere is malformed.
     by_line = has_headers and 2 * len(_SEPARATOR_LINE.findall(start)) >= start.count(SEPARATOR)
     record = dict if SEPARATOR in start else _WholeFile
-    for line, text in read_documents(file, _SEPARATOR_LINE if by_line else ANYWHERE):
+    for line, text in read_documents(file, _SEPARATOR_LINE if by_line else SEPARATOR_PATTERN):
         yield line, parse_instruct_record(text) if has_headers else record(story=text)
 
 
-def parse_instruct_record(text: str) -> Row | Unusable:
+def parse_instruct_record(text: str) -> Row | UnusableRecord:
     """Parse a TinyStoriesInstruct record.
 
     Headers may stand in any order, before `Story:` or after the story, which may start on the `Story:` line.
@@ -331,7 +344,7 @@ def parse_instruct_record(text: str) -> Row | Unusable:
     story = ""
     for label, value, following in zip(parts[0::3], parts[1::3], parts[2::3], strict=True):
         if _KEYS[label] in row:
-            return Unusable(f"{label}: appears twice")
+            return UnusableRecord(f"{label}: appears twice")
         row[_KEYS[label]] = value.strip()
         if label == "Story":
             story = f"{value}\n"
@@ -340,11 +353,11 @@ def parse_instruct_record(text: str) -> Row | Unusable:
         else:
             before += following
     if "story" not in row or not story.strip():
-        return Unusable("no story")
+        return UnusableRecord("no story")
     if before.strip():
-        return Unusable("text before Story:")
+        return UnusableRecord("text before Story:")
     if not any(row.get(key) for key in FIELDS):
-        return Unusable("no Summary, Words, Random sentence or Features")
+        return UnusableRecord("no Summary, Words, Random sentence or Features")
     return row | {"story": story.strip()}
 
 
@@ -358,7 +371,7 @@ def _read_fields(record: Fields) -> dict[str, str]:
 
 def _read_story(record: Fields) -> Row:
     if not (story := as_content(record.take("story"))).strip():
-        raise Unusable("the story is empty")
+        raise UnusableRecord("the story is empty")
     return {"text": story, **_read_fields(record)}
 
 
@@ -408,7 +421,7 @@ class Instructions:
         try:
             return [_instructed(draw.task, draw.fields, draw.story) for draw in self._derivers[split](row["text"])]
         except ValueError as error:
-            raise Unusable(str(error)) from error
+            raise UnusableRecord(str(error)) from error
 
 
 def _instructed(task: str, fields: Row, story: str) -> Row:

@@ -23,8 +23,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from python_calamine import CalamineSheet, CalamineWorkbook
 
-from sprout_hf.data.records import MAX_RECORD_CHARS, Entry, Note, Row, Unusable, normal_key, with_names
-from sprout_hf.data.text_files import TextFile
+from sprout_hf.data.records import MAX_RECORD_CHARS, Entry, Note, Row, UnusableRecord, normalise_key, with_names
+from sprout_hf.data.text_files import TextFile, suffix_of
 from sprout_hf.errors import SproutError
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -35,11 +35,11 @@ Cells = list[str]
 
 
 def read_rows(
-    name: str, rows: Iterable[tuple[int, Cells | Unusable | Note]], known: Collection[str], keeps_blank_rows: bool
+    name: str, rows: Iterable[tuple[int, Cells | UnusableRecord | Note]], known: Collection[str], keeps_blank_rows: bool
 ) -> Iterator[Entry]:
     """Find a table's header, and yield the rows below it as records. `known` holds column names that mark a header.
 
-    With `keeps_blank_rows`, a blank row is yielded as `Unusable`, unless it is an empty line at the end of the file.
+    With `keeps_blank_rows`, a blank row is yielded as `UnusableRecord`, except for empty lines at the file's end.
     """
     rows, ahead = tee(rows)
     non_blank = ((line, cells) for line, cells in ahead if not isinstance(cells, list) or filled(cells))
@@ -51,7 +51,7 @@ def read_rows(
         return
     index = find_header(table, known)
     header_line, header_cells = head[index]
-    titles = list(map(normal_key, table[index]))
+    titles = list(map(normalise_key, table[index]))
     header = [title or f"unnamed_{number}" for number, title in enumerate(titles, 1)]
     if repeated := [title for title, times in Counter(header).items() if times > 1]:
         raise SproutError(f"{name}, line {header_line}: the column {repeated[0]!r} appears twice")
@@ -61,14 +61,14 @@ def read_rows(
         if not isinstance(cells, list):
             yield line, cells
         elif filled(cells) >= max(filled(titles), 2):
-            yield line, Unusable(f"it stands above the header in line {header_line}", text=", ".join(cells))
+            yield line, UnusableRecord(f"it stands above the header in line {header_line}", text=", ".join(cells))
         else:
             yield line, Note(f"the title above the header in line {header_line} is not read")
     names = [written if title else name for written, title, name in zip(table[index], titles, header, strict=True)]
 
-    def unusable(cause: str, cells: Cells) -> Unusable:
+    def unusable(cause: str, cells: Cells) -> UnusableRecord:
         extra_names = (f"unnamed_{number}" for number in count(len(names) + 1))
-        problem = Unusable(cause)
+        problem = UnusableRecord(cause)
         problem.written = dict(zip(chain(names, extra_names), cells, strict=False))
         return problem
 
@@ -89,7 +89,7 @@ def read_rows(
         elif filled(cells[len(header) :]) or len(cells) < width:
             yield line, unusable(f"{len(cells)} cells under a header of {len(header)}", cells)
         elif len(cells[width - 1]) < 80 and all(
-            normal_key(a) == b for a, b in zip(cells[::-1], titles[::-1], strict=False)
+            normalise_key(a) == b for a, b in zip(cells[::-1], titles[::-1], strict=False)
         ):
             yield line, unusable("the header again", cells)
         else:
@@ -117,7 +117,7 @@ def find_header(rows: Sequence[Cells], known: Collection[str]) -> int:
 
 
 def count_known(cells: Cells, known: Collection[str]) -> int:
-    return len({name for cell in cells if len(cell) < 80 and (name := normal_key(cell)) in known})
+    return len({name for cell in cells if len(cell) < 80 and (name := normalise_key(cell)) in known})
 
 
 def filled(cells: Cells) -> int:
@@ -139,7 +139,7 @@ def find_dialect(file: TextFile, known: Collection[str]) -> Dialect:
     """Pick the delimiter that gives the header the most known names, and then the most rows of the header's width."""
     start = file.peek()
     by_score: dict[tuple[int, int], Dialect] = {}
-    for delimiter in "\t,;|" if ".tsv" in file.path.suffixes else ",;\t|":
+    for delimiter in "\t,;|" if suffix_of(file.path) == ".tsv" else ",;\t|":
         rows: list[Cells] = []
         with suppress(csv.Error):
             rows.extend(islice(filter(filled, csv.reader(io.StringIO(start), delimiter=delimiter)), HEAD_ROWS))
@@ -153,7 +153,7 @@ def find_dialect(file: TextFile, known: Collection[str]) -> Dialect:
 
 def read_cells(
     file: TextFile, dialect: Dialect, quoting: str | None, reads_stray_quotes: bool
-) -> Iterator[tuple[int, Cells | Unusable | Note]]:
+) -> Iterator[tuple[int, Cells | UnusableRecord | Note]]:
     """Yield the cells of each CSV or TSV row with its line, making sure that a stray quote does not swallow other rows.
 
     `quoting` is the user's `--quoting`: `standard`, `none`, or None to decide from the file.
@@ -181,10 +181,13 @@ def read_cells(
             elif reads_stray_quotes and "expected after" in row.error:
                 yield row.line, _split_around_quotes(row.lines[0], dialect)
             else:
-                yield row.line, Unusable(f"broken quoting: {row.error}", text=row.lines[0].rstrip("\n"))
+                yield row.line, UnusableRecord(f"broken quoting: {row.error}", text=row.lines[0].rstrip("\n"))
         elif row.error and quoting:
             for line, text in enumerate(row.lines, row.line):
-                yield line, Unusable(f"broken quoting in lines {row.line}-{last}: {row.error}", text=text.rstrip("\n"))
+                yield (
+                    line,
+                    UnusableRecord(f"broken quoting in lines {row.line}-{last}: {row.error}", text=text.rstrip("\n")),
+                )
         elif row.error or (not trusted and row.looks_like_rows(dialect)):
             advice = "close it" if row.error else "if they are one cell, pass --quoting standard"
             raise SproutError(

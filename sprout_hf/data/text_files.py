@@ -18,7 +18,7 @@ from sprout_hf.data.records import (
     TOO_DEEP,
     Entry,
     Row,
-    Unusable,
+    UnusableRecord,
     as_row,
     parse_json,
 )
@@ -33,7 +33,7 @@ MAX_EXPANSION = 400  # a gzip file may unpack to this many times its size
 _SAMPLE_BYTES = 1 << 15
 
 SEPARATOR = "<|endoftext|>"
-ANYWHERE = re.compile(re.escape(SEPARATOR))
+SEPARATOR_PATTERN = re.compile(re.escape(SEPARATOR))
 
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _WRAPPER = re.compile(r'\s*\{\s*"(?:data|rows|records|examples|items|train)"\s*:\s*\[')
@@ -102,6 +102,11 @@ def encoding_of(path: Path) -> str:
     raise SproutError(f"{path} is not a text file; if it is one, name its encoding with --encoding")
 
 
+def suffix_of(path: Path) -> str:
+    """Return the lower-case suffix, ignoring a final `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 @contextmanager
 def open_text(path: Path, encoding: str) -> Iterator[TextFile]:
     """Open a file as text. Undecodable bytes become lone surrogates, so that only their record is dropped."""
@@ -110,7 +115,7 @@ def open_text(path: Path, encoding: str) -> Iterator[TextFile]:
         yield TextFile(path, raw, text)
 
 
-def read_documents(file: TextFile, separator: re.Pattern[str] = ANYWHERE) -> Iterator[tuple[int, str]]:
+def read_documents(file: TextFile, separator: re.Pattern[str] = SEPARATOR_PATTERN) -> Iterator[tuple[int, str]]:
     """Yield each non-blank text between separators, with the line on which it starts."""
     line, rest, separated = 1, "", False
     while True:
@@ -134,9 +139,10 @@ def read_json_records(file: TextFile) -> Iterator[Entry]:
     """Read JSON Lines, an array of records (bare or under a key such as `data`), or consecutive objects."""
     start = file.peek()
     first, _, rest = start.lstrip().partition("\n")
-    if _LISTED_MESSAGES.match(first) and (rest.lstrip().startswith("[") or ".jsonl" in file.path.suffixes):
+    one_per_line = suffix_of(file.path) in (".jsonl", ".ndjson")
+    if _LISTED_MESSAGES.match(first) and (rest.lstrip().startswith("[") or one_per_line):
         return _read_json_lines(file)
-    if opening := re.match(r"\s*\[", start) or (".jsonl" not in file.path.suffixes and _WRAPPER.match(start)):
+    if opening := re.match(r"\s*\[", start) or (not one_per_line and _WRAPPER.match(start)):
         return _read_json_values(file, skip=opening.end())
     return _read_json_values(file, skip=0) if first.strip() == "{" else _read_json_lines(file)
 
@@ -146,8 +152,8 @@ def _read_json_lines(file: TextFile) -> Iterator[Entry]:
         if line := line.strip("\ufeff\x1a \t\n"):
             try:
                 yield number, _as_shallow_row(parse_json(line.removesuffix(",")))
-            except Unusable as problem:
-                yield number, Unusable(problem.cause, text=line)
+            except UnusableRecord as problem:
+                yield number, UnusableRecord(problem.cause, text=line)
 
 
 def _read_json_values(file: TextFile, skip: int) -> Iterator[Entry]:
@@ -182,11 +188,11 @@ def _read_json_values(file: TextFile, skip: int) -> Iterator[Entry]:
         line, at = line + buffer.count("\n", at, end), end
 
 
-def _as_shallow_row(value: object) -> Row | Unusable:
+def _as_shallow_row(value: object) -> Row | UnusableRecord:
     """Convert a value with `as_row`, unless it is nested too deeply."""
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_JSON_DEPTH):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
         if not (level := [child for child in children if isinstance(child, dict | list)]):
             return as_row(value)
-    return Unusable(TOO_DEEP)
+    return UnusableRecord(TOO_DEEP)

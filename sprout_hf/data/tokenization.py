@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.data.chat import ChatFormat, Exchange, omissions
 from sprout_hf.data.formats import is_trained
-from sprout_hf.data.records import Message, Note, Row, Unusable
+from sprout_hf.data.records import Message, Note, Row, UnusableRecord
 from sprout_hf.errors import SproutError
 from sprout_hf.model import SproutTokenizer
 from sprout_hf.model.tokenization_sprout import CONTROL_TOKENS
@@ -74,9 +74,9 @@ class TextCheck:
 
     def __call__(self, text: str) -> None:
         if match := self._control.search(text):
-            raise Unusable(f"it holds the control token {match[0]}", "control_token")
+            raise UnusableRecord(f"it holds the control token {match[0]}", "control_token")
         if not text.isascii() and _SURROGATE.search(text):
-            raise Unusable("it holds bytes that are not valid in the file's encoding, which --encoding sets")
+            raise UnusableRecord("it holds bytes that are not valid in the file's encoding, which --encoding sets")
 
 
 class _WordCache(dict[str, list[int]]):
@@ -161,7 +161,9 @@ class RowTokenizer:
         """Tokenize a row's prompt, and refuse it if `max_length` leaves no tokens for an answer."""
         ids = self.text(text := self.chat.prompt(row["prompt"], row))
         if len(ids) + 1 >= self.max_length:
-            raise Unusable(f"its {len(ids)} tokens leave no room under the limit of {self.max_length}", "over_context")
+            raise UnusableRecord(
+                f"its {len(ids)} tokens leave no room under the limit of {self.max_length}", "over_context"
+            )
         notes += omissions(self.chat, row["prompt"], row, text)
         return Tokens(np.array(ids, np.int32), np.zeros(len(ids), np.float32))
 
@@ -200,18 +202,20 @@ class RowTokenizer:
 
     def _check_embeddings(self, ids: list[int]) -> list[int]:
         if self.embeddings and max(ids, default=0) >= self.embeddings:
-            raise no_embedding(self.tokenizer, max(ids), self.embeddings)
+            raise missing_embedding_error(self.tokenizer, max(ids), self.embeddings)
         return ids
 
     def _fit(self, sides: list[Tokens]) -> tuple[Tokens, ...]:
-        """Truncate a sequence, or both sides of a pair, to `max_length`, or raise `Unusable`."""
+        """Truncate a sequence, or both sides of a pair, to `max_length`, or raise `UnusableRecord`."""
         if (excess := max(len(side.ids) for side in sides) - self.max_length) <= 0:
             return tuple(sides)
         # The sides of a pair lose the same start, so that they still share their prompt.
         kept = slice(excess, None) if self.truncation == "keep_end" else slice(self.max_length)
         sides = [Tokens(side.ids[kept], np.r_[np.float32(0), side.weights[kept][1:]]) for side in sides]
         if not self.truncation or not all(side.weights.any() for side in sides):
-            raise Unusable(f"{self.max_length + excess} tokens, over the limit of {self.max_length}", "over_context")
+            raise UnusableRecord(
+                f"{self.max_length + excess} tokens, over the limit of {self.max_length}", "over_context"
+            )
         return tuple(sides)
 
     def _conversation(self, row: Row, key: str, notes: list[Note]) -> list[Tokens]:
@@ -235,7 +239,9 @@ class RowTokenizer:
             notes += omissions(self.chat, messages, row, "".join(chain.text for chain in chains))
         if len(chains) > 1:
             if self.whole_rows:
-                raise Unusable("the chat template rewrites the turns that are marked as not to be trained", "template")
+                raise UnusableRecord(
+                    "the chat template rewrites the turns that are marked as not to be trained", "template"
+                )
             notes.append(_SEVERAL)
         return [self._weighted(chain, messages[-2] if chain is chains[-1] else None) for chain in chains]
 
@@ -267,7 +273,7 @@ class RowTokenizer:
         return Tokens(np.array(chain.ids + final, np.int32), np.append(weights, np.ones(len(final), np.float32)))
 
 
-def no_embedding(tokenizer: PreTrainedTokenizerBase, token: int, embeddings: int) -> SproutError:
+def missing_embedding_error(tokenizer: PreTrainedTokenizerBase, token: int, embeddings: int) -> SproutError:
     return SproutError(
         f"{tokenizer.name_or_path} has {len(tokenizer):,} tokens and {embeddings:,} embeddings, so none for "
         f"{tokenizer.convert_ids_to_tokens(token)!r}; train it with --resize_token_embeddings"
@@ -278,7 +284,7 @@ def no_embedding(tokenizer: PreTrainedTokenizerBase, token: int, embeddings: int
 def _refusing_prompt() -> Iterator[None]:
     try:
         yield
-    except Unusable as problem:
+    except UnusableRecord as problem:
         raise SproutError(f"the prompt is refused: {problem.cause}") from problem
 
 

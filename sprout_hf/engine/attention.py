@@ -61,7 +61,7 @@ AttentionInterface.register(_NAME, _attention)
 AttentionMaskInterface.register(_NAME, sdpa_mask)
 
 
-def unsupported(model: CausalLM) -> str | None:
+def unsupported_reason(model: CausalLM) -> str | None:
     """Return the reason why `model` cannot use unpadded attention, or None if it can."""
     config = model.config
     if config.model_type not in LLAMA_STYLE:
@@ -79,7 +79,7 @@ def unsupported(model: CausalLM) -> str | None:
 
 def enable_unpadded(model: CausalLM) -> bool:
     """Switch `model` to unpadded attention if possible, and return whether it has it. Ordinary calls are unchanged."""
-    if model.config._attn_implementation != _NAME and not unsupported(model):
+    if model.config._attn_implementation != _NAME and not unsupported_reason(model):
         model.set_attn_implementation(_NAME)
     return model.config._attn_implementation == _NAME
 
@@ -107,7 +107,7 @@ def flatten(sequences: Sequence[Sequence[int] | np.ndarray], device: torch.devic
     return torch.from_numpy(np.concatenate(sequences)).to(device)[None]
 
 
-class WithinSequences:
+class PackedAttention:
     """Causal attention inside each sequence. The lengths stay on the host, so nothing waits for the device."""
 
     def __init__(self, lengths: list[int], device: torch.device) -> None:

@@ -19,8 +19,8 @@ from sprout_hf.display import progress_bar
 from sprout_hf.engine.attention import (
     LLAMA_STYLE,
     Attend,
+    PackedAttention,
     TreeAttention,
-    WithinSequences,
     backbone_inputs,
     enable_unpadded,
     flatten,
@@ -28,13 +28,13 @@ from sprout_hf.engine.attention import (
 )
 from sprout_hf.engine.batching import PrefixTree, balanced_groups, sharing_groups, similar_groups
 from sprout_hf.engine.linear import Head, Scores, fast_matmul, linear, pad_rows, score_logits
-from sprout_hf.loading.models import CausalLM, context_of, without_peft
+from sprout_hf.loading.models import CausalLM, context_length, without_peft
 from sprout_hf.model.modeling_sprout import rotate
 
 _HELD_BYTES = 2 << 30  # on a CPU, the most memory for activations that wait for a backward pass
 
 
-def is_llama_shaped(model: Any) -> bool:
+def has_llama_layers(model: Any) -> bool:
     """Return whether the engine may compute the layers itself, without calling their modules.
 
     They must be exactly Llama's, in float32 on a CPU, and have no hooks or patches, which would be skipped.
@@ -154,8 +154,8 @@ def unpadded_scores(model: CausalLM, sequences: Sequence[TokenSequence], head: H
     model, device = without_peft(model), model.device
     tree = PrefixTree(sequences, share=shares_prefixes(model))
     # The model's own code refuses a row beyond its context, and knows how to checkpoint its activations.
-    fits = tree.positions.max() < context_of(model.config)
-    if tree.shares and fits and is_llama_shaped(model) and not model.is_activation_checkpointing:
+    fits = tree.positions.max() < context_length(model.config)
+    if tree.shares and fits and has_llama_layers(model) and not model.is_activation_checkpointing:
         hidden = scored_states(model, tree)
     else:
         hidden = hidden_states(model, *_backbone_arguments(tree, device))[0, torch.from_numpy(tree.scored).to(device)]
@@ -186,7 +186,7 @@ def shares_prefixes(model: CausalLM) -> bool:
 
 
 def _backbone_arguments(tree: PrefixTree, device: torch.device) -> tuple[Attend, Tensor, Tensor]:
-    attend = TreeAttention(tree) if tree.shares else WithinSequences(list(map(len, tree.paths)), device)
+    attend = TreeAttention(tree) if tree.shares else PackedAttention(list(map(len, tree.paths)), device)
     return attend, flatten([tree.inputs], device), flatten([tree.positions], device)
 
 

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 from transformers import GenerationMixin, PreTrainedConfig
 
-from sprout_hf.engine.attention import WithinSequences, flatten, hidden_states
+from sprout_hf.engine.attention import PackedAttention, flatten, hidden_states
 from sprout_hf.engine.batching import balanced_groups, common_prefix_length, similar_groups
 from sprout_hf.engine.forward import (
     adapters_of,
     embed,
-    is_llama_shaped,
+    has_llama_layers,
     is_plain_linear,
     micro_batch_tokens,
     only_last_logits,
@@ -42,7 +42,7 @@ def steps_before_fusing(model: CausalLM) -> float:
     parameters = list(model.parameters())
     projections = (module for name, module in model.named_modules() if name.endswith(("_proj", "lm_head")))
     supported = (
-        is_llama_shaped(model)
+        has_llama_layers(model)
         and all(param.is_cpu and param.dtype == torch.float32 for param in parameters)
         and not torch.is_autocast_enabled("cpu")
         and all(map(is_plain_linear, projections))
@@ -171,7 +171,7 @@ class BatchDecoder:
     def _prefill(self, prompts: list[tuple[int, ...]], rows: list[int], start: int = 0) -> Tensor:
         """Cache the prompts after their first `start` positions, which are cached, and return next-token logits."""
         lengths = [len(prompt) - start for prompt in prompts]
-        within, longest = WithinSequences(lengths, self.device), max(lengths)
+        within, longest = PackedAttention(lengths, self.device), max(lengths)
         ids = flatten([prompt[start:] for prompt in prompts], self.device)
         positions = flatten([range(start, len(prompt)) for prompt in prompts], self.device)
         owners = flatten([[index] * length for index, length in enumerate(lengths)], self.device)[0]

@@ -26,10 +26,10 @@ from transformers.utils import ModelOutput, is_triton_available
 from trl.trainer.utils import FusedCausalLMOutput
 
 from sprout_hf.data.tokenization import IGNORE, TokenSequence
-from sprout_hf.engine.attention import enable_unpadded, unsupported
+from sprout_hf.engine.attention import enable_unpadded, unsupported_reason
 from sprout_hf.engine.forward import held_tokens, scores_from_trl, unpadded_groups, unpadded_scores
 from sprout_hf.engine.linear import Head, Scores, adding_to, downcasting_into, join
-from sprout_hf.loading.models import CausalLM, context_of
+from sprout_hf.loading.models import CausalLM, context_length
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ def map_on_workers(work: Callable[[Share], Result], shares: Sequence[Share]) -> 
 
 def close_workers() -> None:
     """Shut down the calling thread's worker threads."""
-    for worker in vars(_thread_state).pop("lanes", ()):
+    for worker in vars(_thread_state).pop("workers", ()):
         worker.shutdown()
     _thread_state.key = None
 
@@ -124,7 +124,7 @@ def _workers_of_this_thread(threads: int) -> list[ThreadPoolExecutor]:
     """Return long-lived workers, which reuse the memory they free. New threads would swap heaps, and grow both."""
     if getattr(_thread_state, "key", None) != (threads, os.getpid()):
         _thread_state.key = (threads, os.getpid())
-        _thread_state.workers = [ThreadPoolExecutor(1, "sprout-lane") for _ in range(_WORKERS)]
+        _thread_state.workers = [ThreadPoolExecutor(1, "sprout-worker") for _ in range(_WORKERS)]
         for worker in _thread_state.workers:
             worker.submit(_use_threads, threads // _WORKERS).result()
         torch.set_num_threads(threads)  # the workers' calls also changed the default for new threads
@@ -276,7 +276,7 @@ class ForwardPatch:
     def attach(self, model: PreTrainedModel) -> None:
         """Patch the `forward` of `model`, which must already have TRL's head."""
         if not self.fallback_reason and not enable_unpadded(model):
-            self.fall_back(str(unsupported(model)))
+            self.fall_back(str(unsupported_reason(model)))
         trl_forward: Any = model.forward
 
         @wraps(type(model).forward)  # `generate` and `Trainer` read the signature
@@ -371,7 +371,7 @@ def _within_context(model: PreTrainedModel, call: dict[str, Any]) -> dict[str, A
 
     A row may have context + 1 tokens, because its last token is only a target.
     """
-    ids, positions, context = call.get("input_ids"), call.get("position_ids"), context_of(model.config)
+    ids, positions, context = call.get("input_ids"), call.get("position_ids"), context_length(model.config)
     if ids is None or ids.shape[1] <= context:
         return call
     positions = torch.arange(ids.shape[1], device=ids.device)[None] if positions is None else positions

@@ -14,7 +14,7 @@ from sprout_hf.engine.attention import enable_unpadded
 from sprout_hf.engine.kv_cache import BatchDecoder, SingleDecoder, cache_shape
 from sprout_hf.engine.logits_process import Guide
 from sprout_hf.errors import SproutError, if_out_of_memory
-from sprout_hf.loading.models import CausalLM, context_of
+from sprout_hf.loading.models import CausalLM, context_length
 from sprout_hf.options import option
 
 DEFAULT_NEW_TOKENS = 1024
@@ -104,7 +104,7 @@ def decode(
 
     With `forced`, each row takes the given tokens instead of sampling.
     """
-    context = context_of(model.config)
+    context = context_length(model.config)
     for prompt in prompts:
         if not 0 < len(prompt) < context:
             raise SproutError(f"a prompt has {len(prompt)} tokens; this model can continue 1 to {context - 1}")
@@ -143,7 +143,7 @@ def decode(
 
 
 def tokens_left(model: CausalLM, prompt: Sequence[int], sampling: Sampling) -> int:
-    return min(context_of(model.config) - len(prompt), sampling.max_new_tokens or DEFAULT_NEW_TOKENS)
+    return min(context_length(model.config) - len(prompt), sampling.max_new_tokens or DEFAULT_NEW_TOKENS)
 
 
 def _batch_size(model: CausalLM, length: int) -> int:

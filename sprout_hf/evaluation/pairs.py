@@ -14,23 +14,33 @@ from sprout_hf.data.arrow import StagedRows
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.formats import message
 from sprout_hf.data.holdout import seeded_sample
-from sprout_hf.data.records import EXAMPLE, Row, Unusable
+from sprout_hf.data.records import EXAMPLE_COLUMN, Row, UnusableRecord
 from sprout_hf.data.settings import READER_VERSION, DataOptions
 from sprout_hf.data.sources import STATS_FILE
-from sprout_hf.data.stories import ask_for_stories
+from sprout_hf.data.stories import mostly_ask_for_stories
 from sprout_hf.data.tokenization import RowTokenizer
 from sprout_hf.display import code, table
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
-from sprout_hf.evaluation.prompts import Answer, Prompt, as_attempt, as_prompt, fitting, read_rows, write_answers
-from sprout_hf.evaluation.stories import DERIVE_HELP, GUIDE_HELP, EvaluationOptions, StorySuite, guided, mix_words
+from sprout_hf.evaluation.prompts import (
+    GUIDE_HELP,
+    Answer,
+    Prompt,
+    as_attempt,
+    as_prompt,
+    fitting,
+    read_rows,
+    sample_answers,
+)
+from sprout_hf.evaluation.stories import DERIVE_HELP, EvaluationOptions, StorySuite, guided, mix_words
 from sprout_hf.evaluation.suite import Suite, content_hash
 from sprout_hf.interop.cards import RUN_FILE
-from sprout_hf.loading.models import DeviceOptions, context_of, load_model, load_on_device, weights_hash
+from sprout_hf.loading.models import DeviceOptions, context_length, load_model, load_on_device, weights_hash
 from sprout_hf.options import option
 from sprout_hf.preparation import write_card, write_splits
 from sprout_hf.rewards import RewardOptions, Rewards
-from sprout_hf.runs.data import DataArguments, ModelArguments
+from sprout_hf.runs.data import DataArguments
+from sprout_hf.runs.models import ModelArguments
 from sprout_hf.runs.run import run_recipe
 from sprout_hf.storage import one_writer, public_name, read_json, replaceable_folder, require_free, write_json
 from sprout_hf.trainers.configs import RecipeConfig
@@ -63,7 +73,7 @@ def _trainable(prompt: Prompt, answer: Answer, row_tokenizer: RowTokenizer) -> b
     try:
         row_tokenizer.check(answer.text)
         row_tokenizer.row(prompt.row(completion=[message("assistant", answer.text)]))
-    except Unusable:
+    except UnusableRecord:
         return False
     return bool(answer.text.strip())
 
@@ -102,10 +112,10 @@ def make_pairs(
         drawn = guided(drawn) if options.guide else drawn
         model, tokenizer = load_on_device(name, device_options or DeviceOptions())
         drawn = fitting(drawn, model, tokenizer)
-        row_tokenizer = RowTokenizer(tokenizer, context_of(model.config) + 1)
+        row_tokenizer = RowTokenizer(tokenizer, context_length(model.config) + 1)
 
         pairs, rewards = [], []
-        written = write_answers(model, tokenizer, drawn, sampling, seed, options.num_samples)
+        written = sample_answers(model, tokenizer, drawn, sampling, seed, options.num_samples)
         for prompt, answers in zip(drawn, written, strict=True):
             values, _ = reward_fn([as_attempt(prompt, answer, tokenizer) for answer in answers])
             scored = [(value, answer) for value, answer in zip(values, answers, strict=True) if value is not None]
@@ -183,7 +193,7 @@ def run_rounds(
         **shared,
     )
     evaluation.reader_version = options.reader_version
-    for_stories = ask_for_stories([prompt.instruction for prompt in pool])
+    for_stories = mostly_ask_for_stories([prompt.instruction for prompt in pool])
     suite = (StorySuite if for_stories else Suite)(evaluation, sampling, device_options)
     if not options.eval_prompts and not suite.held_out:
         raise SproutError(f"{options.prompts} has no validation split to evaluate on; pass --eval_prompts")
@@ -216,7 +226,7 @@ def _record_settings(
     settings["training prompts"] = content_hash([prompt.messages for prompt in pool])
     settings["reward"] = " ".join(options.reward or ()) or None
     if options.named_rewards:
-        settings["their columns"] = content_hash([prompt.example.as_columns()[EXAMPLE] for prompt in pool])
+        settings["their columns"] = content_hash([prompt.example.as_columns()[EXAMPLE_COLUMN] for prompt in pool])
     if options.replay_dataset:
         reading = DataOptions(validation_fraction=0, keep_duplicates=False)
         reading.reader_version = options.reader_version

@@ -1,18 +1,22 @@
 """Answer every row of a file, and write the rows out again with their predictions. A stopped job can be resumed."""
 
+import csv
 import json
 import logging
 import os
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from tqdm import tqdm
 
-from sprout_hf.data.arrow import SUFFIXES, TableWriter, in_chunks
+from sprout_hf.data.arrow import in_chunks
 from sprout_hf.data.formats import (
     CONTEXTS,
     CONVERSATIONS,
@@ -23,14 +27,27 @@ from sprout_hf.data.formats import (
     message,
     read_request,
 )
-from sprout_hf.data.recognition import Columns, guess_prompt_column, without_thought
-from sprout_hf.data.records import Fields, Note, Notes, Row, Unusable, as_text, as_written, normal_key, strings_in
+from sprout_hf.data.recognition import Columns, guess_prompt_column, strip_reasoning
+from sprout_hf.data.records import (
+    Fields,
+    Note,
+    Notes,
+    Number,
+    Row,
+    UnusableRecord,
+    as_text,
+    as_written,
+    is_missing,
+    normalise_key,
+    strings_in,
+)
 from sprout_hf.data.settings import DataOptions, FileOptions
-from sprout_hf.data.sources import file_source, suffix_of
+from sprout_hf.data.sources import file_source
+from sprout_hf.data.text_files import suffix_of
 from sprout_hf.display import progress_bar
 from sprout_hf.engine.sampler import Sampling, continuation_logprobs
 from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.evaluation.prompts import Prompt, as_prompt, write_answers
+from sprout_hf.evaluation.prompts import Prompt, as_prompt, sample_answers
 from sprout_hf.loading.models import DeviceOptions, load_on_device, row_tokenizer_of, weights_hash
 from sprout_hf.storage import (
     FORMAT_VERSION,
@@ -49,6 +66,10 @@ _INPUTS = (*PROMPTS, *CONVERSATIONS, *CONTEXTS, *SYSTEMS, *TEMPLATE_COLUMNS, "hi
 _LONGEST_HEADER = 1 << 20  # bytes in the first line of a journal
 _CHUNK_ROWS = 128  # the journal is saved after this many rows
 _CUT = "the answer did not end, and is cut off"
+_ROW_GROUP_ROWS = 1000
+SUFFIXES = (".csv", ".jsonl", ".parquet")
+# This matches a cell that a spreadsheet would run as a formula. A signed number is not one.
+_FORMULA = re.compile(r"(?![+-]?\d*\.?\d+([eE][+-]?\d+)?\Z)(\s*[=+\-@＝＋－＠]|[\t\r])")
 
 
 class _RequestOptions(DataOptions):
@@ -78,7 +99,7 @@ class Requests:
         if not self.columns.rename(cells)[0].keys() & REQUEST_KEYS:
             raise SproutError(f"{path} has no prompt among {keys}; name it with --columns {guess_prompt_column(cells)}")
 
-    def __iter__(self) -> Iterator[tuple[int, Row | Unusable]]:
+    def __iter__(self) -> Iterator[tuple[int, Row | UnusableRecord]]:
         for record in self._source.read(self.columns.known):
             if isinstance(record.value, Note):
                 self.notes.add_to_file(record.file, record.value)
@@ -89,9 +110,9 @@ class Requests:
         """Yield every row as the file has it, including the unusable ones."""
         return (as_written(record) for _, record in self)
 
-    def request(self, record: Row | Unusable) -> Row:
+    def request(self, record: Row | UnusableRecord) -> Row:
         """Return the record's `prompt`, with any tools and other inputs of the chat template."""
-        if isinstance(record, Unusable):
+        if isinstance(record, UnusableRecord):
             raise record
         return read_request(Fields(self.columns.rename(record)[0], set()))
 
@@ -106,6 +127,74 @@ class Requests:
                 if len(cells := by_column.setdefault(key, [])) < _SAMPLED_CELLS:
                     cells.append(value)
         return by_column
+
+
+class TableWriter:
+    """Writes rows to a file. Pass all rows to `survey` first, since the header or schema comes before any row."""
+
+    def __init__(self, suffix: str) -> None:
+        self.suffix = suffix
+        self.types: dict[str, pa.DataType | None] = {}  # None for a column of mixed values, which becomes text
+        self.guarded = 0  # how many cells were escaped, since a spreadsheet would have taken them for formulas
+
+    def survey(self, rows: Sequence[Row]) -> None:
+        for name in dict.fromkeys(key for row in rows for key in row):
+            known = self.types.setdefault(name, pa.null())
+            if self.suffix == ".parquet" and known is not None:
+                self.types[name] = _widened(known, [_plain(row.get(name)) for row in rows])
+
+    def write(self, path: Path, rows: Iterable[Row], from_csv: Collection[str] = ()) -> None:
+        """Write `rows` to `path`. The columns in `from_csv` came from a CSV file, and are written back unescaped."""
+        if self.suffix == ".parquet":
+            self._write_parquet(path, rows)
+            return
+        # Without a byte order mark, Excel reads the file in a legacy code page.
+        encoding = "utf-8-sig" if self.suffix == ".csv" else "utf-8"
+        with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+            if self.suffix == ".jsonl":
+                file.writelines(f"{as_text(row)}\n" for row in rows)
+                return
+            writer = csv.writer(file)
+            writer.writerow([self._cell(name, name in from_csv) for name in self.types])
+            writer.writerows([self._cell(row.get(name), name in from_csv) for name in self.types] for row in rows)
+
+    def _cell(self, value: object, as_it_is: bool) -> str:
+        if as_it_is or not _FORMULA.match(text := as_text(value)):
+            return as_text(value)
+        self.guarded += 1
+        return f"'{text}"
+
+    def _write_parquet(self, path: Path, rows: Iterable[Row]) -> None:
+        mixed = {name for name, kind in self.types.items() if kind is None or "struct<>" in str(kind)}
+        schema = pa.schema((name, pa.string() if name in mixed else kind) for name, kind in self.types.items())
+
+        def stored(name: str, value: object) -> object:
+            return _plain(as_text(value) if name in mixed and not is_missing(value) else value)
+
+        with pq.ParquetWriter(path, schema) as writer:
+            for chunk in in_chunks(rows, _ROW_GROUP_ROWS):
+                columns = {name: [stored(name, row.get(name)) for row in chunk] for name in self.types}
+                writer.write_table(pa.Table.from_pydict(columns, schema))
+
+
+def _plain(value: object) -> object:
+    """Return `value` as Arrow can store it, with `Number`s parsed and lone surrogates escaped."""
+    if isinstance(value, Number):
+        return json.loads(value)
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list) else value
+
+
+def _widened(known: pa.DataType, values: list[object]) -> pa.DataType | None:
+    """Return a type that holds both the `known` type and `values`, or None if there is none."""
+    try:
+        schemas = [pa.schema({"column": kind}) for kind in (known, pa.array(values).type)]
+        return pa.unify_schemas(schemas, promote_options="permissive")[0].type
+    except (pa.ArrowException, OverflowError):
+        return None
 
 
 class Journal:
@@ -149,7 +238,7 @@ class Journal:
 
 
 @dataclass(frozen=True)
-class Predicting:
+class PredictionJob:
     """The settings of a job. With `choices`, the likeliest of them is picked and nothing is sampled."""
 
     sampling: Sampling
@@ -163,7 +252,7 @@ class Predicting:
         return [self.column, probability if self.choices else f"{self.column}_cut_off"]
 
 
-def predict(name: str, requests: Requests, out: Path, job: Predicting, device_options: DeviceOptions) -> int:
+def predict(name: str, requests: Requests, out: Path, job: PredictionJob, device_options: DeviceOptions) -> int:
     """Write `out`, and return its number of rows. After an interruption, the same call resumes."""
     if out.suffix.lower() not in SUFFIXES:
         raise SproutError(f"--out must end in {', '.join(SUFFIXES)}")
@@ -178,7 +267,7 @@ def predict(name: str, requests: Requests, out: Path, job: Predicting, device_op
         if journal.rows:
             logger.info("Resuming after row %s.", f"{journal.rows:,}")
         chunk_rows = max(_CHUNK_ROWS, job.sampling.batch_size or 0)
-        with progress_bar("Predicting", total, "row", initial=journal.rows) as bar:
+        with progress_bar("PredictionJob", total, "row", initial=journal.rows) as bar:
             for chunk in in_chunks(islice(requests, journal.rows, None), chunk_rows):
                 journal.add(predictor.answer(chunk, journal.rows, bar))
                 bar.update(journal.rows - bar.n)
@@ -193,7 +282,7 @@ def predict(name: str, requests: Requests, out: Path, job: Predicting, device_op
     return total
 
 
-def _survey(requests: Requests, writer: TableWriter, job: Predicting) -> int:
+def _survey(requests: Requests, writer: TableWriter, job: PredictionJob) -> int:
     """Show every row to `writer`, so that it knows the column types, and return the number of rows."""
     total = 0
     with progress_bar("Reading", None, "row") as bar:
@@ -201,14 +290,14 @@ def _survey(requests: Requests, writer: TableWriter, job: Predicting) -> int:
             writer.survey(rows)
             total += len(rows)
             bar.update(len(rows))
-    if taken := set(map(normal_key, writer.types)) & set(map(normal_key, job.added_columns)):
+    if taken := set(map(normalise_key, writer.types)) & set(map(normalise_key, job.added_columns)):
         raise SproutError(f"{requests.path} already has a column {min(taken)!r}; choose another --prediction_column")
     for line in requests.notes.lines():
         logger.warning("Note: %s", line)
     return total
 
 
-def _write(out: Path, requests: Requests, journal: Journal, writer: TableWriter, job: Predicting) -> None:
+def _write(out: Path, requests: Requests, journal: Journal, writer: TableWriter, job: PredictionJob) -> None:
     """Write each row with its result to `out`, and warn of the rows that have a remark."""
     from_csv = set(writer.types) if suffix_of(requests.path) == ".csv" else set()
     added = job.added_columns
@@ -238,7 +327,7 @@ def _write(out: Path, requests: Requests, journal: Journal, writer: TableWriter,
 class _Predictor:
     """A loaded model that answers the requests a chunk at a time."""
 
-    def __init__(self, name: str, requests: Requests, job: Predicting, device_options: DeviceOptions) -> None:
+    def __init__(self, name: str, requests: Requests, job: PredictionJob, device_options: DeviceOptions) -> None:
         self.requests, self.job = requests, job
         self.model, self.tokenizer = load_on_device(name, device_options)
         self.row_tokenizer = row_tokenizer_of(self.model, self.tokenizer)
@@ -257,7 +346,7 @@ class _Predictor:
             **{f"--{k}": v for k, v in flags.items()},
         }
 
-    def answer(self, records: list[tuple[int, Row | Unusable]], first: int, bar: tqdm) -> list[Json]:
+    def answer(self, records: list[tuple[int, Row | UnusableRecord]], first: int, bar: tqdm) -> list[Json]:
         """Return a result for each record. Seeds come from row numbers, which start at `first`."""
         results: list[Json] = [{} for _ in records]
         job, prompts, choice_tokens = self.job, {}, []
@@ -266,29 +355,29 @@ class _Predictor:
                 prompt = self._prompt(record)
                 choice_tokens += self._tokenize_choices(prompt)
                 prompts[index] = prompt
-            except Unusable as problem:
+            except UnusableRecord as problem:
                 results[index] = {"remark": "no prediction", "where": f"line {line}: {problem.cause}"}
         if job.choices:
             predictions = self._choose(choice_tokens)
         else:
             numbers = [first + index for index in prompts]
-            answers = write_answers(
+            answers = sample_answers(
                 self.model, self.tokenizer, list(prompts.values()), job.sampling, job.seed, numbers=numbers, bar=bar
             )
             predictions = [
-                {"text": without_thought(answer.text)} | ({} if answer.ended else {"remark": _CUT})
+                {"text": strip_reasoning(answer.text)} | ({} if answer.ended else {"remark": _CUT})
                 for (answer,) in answers
             ]
         for index, result in zip(prompts, predictions, strict=True):
             results[index] = result | ({"where": f"line {records[index][0]}"} if "remark" in result else {})
         return results
 
-    def _prompt(self, record: Row | Unusable) -> Prompt:
+    def _prompt(self, record: Row | UnusableRecord) -> Prompt:
         row, row_tokenizer = self.requests.request(record), self.row_tokenizer
         row_tokenizer.check("\n".join(strings_in(row)))
         length = len(row_tokenizer.text(row_tokenizer.chat.prompt(row["prompt"], row)))
         if length >= row_tokenizer.max_length:
-            raise Unusable(f"its {length:,} tokens fill the context")
+            raise UnusableRecord(f"its {length:,} tokens fill the context")
         return as_prompt(row)
 
     def _tokenize_choices(self, prompt: Prompt) -> list[tuple[list[int], list[int]]]:

@@ -15,13 +15,18 @@ from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.formats import TEMPLATE_COLUMNS, message
 from sprout_hf.data.records import Example, Message, Row
 from sprout_hf.data.sources import SPLITS
+from sprout_hf.data.stories import (
+    parse_instruction,
+    split_words,
+)
 from sprout_hf.engine.logits_process import Guide, Required
 from sprout_hf.engine.sampler import Sampling, decode, sample, tokens_left
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.models import CausalLM, answer_ends, row_tokenizer_of, stop_tokens
+from sprout_hf.loading.models import CausalLM, answer_end_tokens, row_tokenizer_of, stop_tokens
 from sprout_hf.rewards import Attempt
 
 logger = logging.getLogger(__name__)
+GUIDE_HELP = "Steer the decoding to use the words and the sentence that are asked for."
 
 
 @dataclass(frozen=True)
@@ -30,13 +35,13 @@ class Prompt:
 
     messages: list[Message]
     answer: list[Message] | None = None  # the reference answer, if the data has one
-    for_template: Row = field(default_factory=dict)  # its tools, documents and `chat_template_kwargs`
+    template_kwargs: Row = field(default_factory=dict)  # its tools, documents and `chat_template_kwargs`
     rejected: list[Message] | None = None
     example: Example = field(default_factory=Example)
     required: Required | None = None  # what guided decoding must put in the answer
 
     def row(self, **answers: list[Message]) -> Row:
-        return {"prompt": self.messages, **answers, **self.for_template}
+        return {"prompt": self.messages, **answers, **self.template_kwargs}
 
     @property
     def instruction(self) -> str:
@@ -65,19 +70,19 @@ def read_rows(corpus: Corpus, split: str) -> Iterator[Row]:
         for line in corpus.notes.lines():
             logger.warning("Note: %s", line)
     if not corpus.counts[split].kept:
-        raise corpus.nothing_usable(split)
+        raise corpus.no_rows_error(split)
 
 
 def as_prompt(row: Row) -> Prompt:
-    for_template = {key: row[key] for key in TEMPLATE_COLUMNS if key in row}
+    template_kwargs = {key: row[key] for key in TEMPLATE_COLUMNS if key in row}
     answer = row.get("completion") or row.get("chosen")
-    return Prompt(row["prompt"], answer, for_template, row.get("rejected"), Example.of(row))
+    return Prompt(row["prompt"], answer, template_kwargs, row.get("rejected"), Example.of(row))
 
 
 def as_attempt(prompt: Prompt, answer: Answer, tokenizer: PreTrainedTokenizerBase) -> Attempt:
     """Return the answer as the rewards take it. As in TRL, its text has no special tokens."""
     text = str(tokenizer.decode(answer.ids, skip_special_tokens=True))
-    whole = partial(ChatFormat(tokenizer).with_reasoning, prompt.messages, prompt.for_template, answer.ids)
+    whole = partial(ChatFormat(tokenizer).with_reasoning, prompt.messages, prompt.template_kwargs, answer.ids)
     return Attempt(prompt.messages, [message("assistant", text)], answer.ids, answer.ended, prompt.example, whole)
 
 
@@ -87,7 +92,7 @@ def fitting(prompts: Sequence[Prompt], model: CausalLM, tokenizer: PreTrainedTok
     kept = [
         prompt
         for prompt in prompts
-        if len(row_tokenizer.prompt(prompt.messages, prompt.for_template)) < row_tokenizer.max_length
+        if len(row_tokenizer.prompt(prompt.messages, prompt.template_kwargs)) < row_tokenizer.max_length
     ]
     if not kept:
         raise SproutError(f"no prompt fits the context of {row_tokenizer.max_length} tokens")
@@ -98,7 +103,13 @@ def fitting(prompts: Sequence[Prompt], model: CausalLM, tokenizer: PreTrainedTok
     return kept
 
 
-def write_answers(
+def required_by(instruction: str) -> Required | None:
+    asked = parse_instruction(instruction)
+    words, sentence = split_words(asked.get("words", "")), asked.get("sentence", "")
+    return Required(words, sentence) if words or sentence else None
+
+
+def sample_answers(
     model: CausalLM,
     tokenizer: PreTrainedTokenizerBase,
     prompts: Sequence[Prompt],
@@ -110,14 +121,14 @@ def write_answers(
 ) -> list[list[Answer]]:
     """Sample `each` answers for every prompt. Answer j of prompt i has the seed `[seed, numbers[i], j]`."""
     row_tokenizer, stops = row_tokenizer_of(model, tokenizer), stop_tokens(model, tokenizer)
-    prompt_ids = [row_tokenizer.prompt(prompt.messages, prompt.for_template) for prompt in prompts]
+    prompt_ids = [row_tokenizer.prompt(prompt.messages, prompt.template_kwargs) for prompt in prompts]
     ids, guides = [], []
     for prompt, tokens in zip(prompts, prompt_ids, strict=True):
         ids += [tokens] * each
         guides += [Guide.of(tokenizer, prompt.required, stops, tokens_left(model, tokens, sampling))] * each
     seeds = [[seed, number, draw] for number in numbers or range(len(prompts)) for draw in range(each)]
     completions = sample(model, ids, seeds, sampling, stops, bar=bar, guides=guides)
-    answers, ends = [], answer_ends(model, tokenizer)
+    answers, ends = [], answer_end_tokens(model, tokenizer)
     for completion, answer_seed in zip(completions, seeds, strict=True):
         tokens = completion.tokens
         text = str(tokenizer.decode(tokens[:-1] if completion.stopped else tokens))

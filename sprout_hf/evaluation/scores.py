@@ -19,12 +19,12 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.data.recognition import AnswerKind, as_json
-from sprout_hf.data.records import Unusable
+from sprout_hf.data.records import UnusableRecord
 from sprout_hf.data.tokenization import RowTokenizer, Tokens
 from sprout_hf.engine.forward import score
 from sprout_hf.errors import as_sprout_error
 from sprout_hf.evaluation.prompts import Prompt
-from sprout_hf.loading.models import CausalLM, context_of, row_tokenizer_of
+from sprout_hf.loading.models import CausalLM, context_length, row_tokenizer_of
 from sprout_hf.storage import Json
 
 logger = logging.getLogger(__name__)
@@ -185,7 +185,7 @@ class NamedMetric:
 
 
 def _row_tokenizer(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> RowTokenizer:
-    return row_tokenizer_of(model, tokenizer, context_of(model.config) + 1)
+    return row_tokenizer_of(model, tokenizer, context_length(model.config) + 1)
 
 
 def _total(model: CausalLM, sequences: Sequence[Tokens], description: str) -> tuple[float, int]:
@@ -218,7 +218,7 @@ def instruction_loss(
     for prompt in prompts:
         try:
             rows += row_tokenizer.row(prompt.row(completion=prompt.answer)) if prompt.answer else ()
-        except Unusable as problem:
+        except UnusableRecord as problem:
             causes.append(problem.cause)
     if causes:
         logger.warning("Dropped from the loss on answers: %d rows (first: %s)", len(causes), causes[0])
@@ -233,7 +233,7 @@ def chosen_wins(model: CausalLM, tokenizer: PreTrainedTokenizerBase, prompts: Se
     row_tokenizer, sides = _row_tokenizer(model, tokenizer), {}
     for index, prompt in enumerate(prompts):
         if prompt.answer and prompt.rejected:
-            with suppress(Unusable):
+            with suppress(UnusableRecord):
                 sides[index] = row_tokenizer.row(prompt.row(chosen=prompt.answer, rejected=prompt.rejected))
     if dropped := sum(bool(prompt.rejected) for prompt in prompts) - len(sides):
         logger.warning("Dropped from the pairs: %d that this model cannot take", dropped)

@@ -4,7 +4,6 @@ import random
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import groupby
 from typing import Literal
 
 import datasets
@@ -15,24 +14,22 @@ from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.formats import message
 from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.stories import (
-    ask_for_stories,
     four_grams,
+    highlight,
+    mostly_ask_for_stories,
     parse_instruction,
     score_story,
     split_words,
-    word_pattern,
 )
-from sprout_hf.engine.logits_process import Required
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
-from sprout_hf.evaluation.prompts import Answer, Prompt, as_prompt
+from sprout_hf.evaluation.prompts import GUIDE_HELP, Answer, Prompt, as_prompt, required_by
 from sprout_hf.evaluation.scores import Estimate, mean, proportion
 from sprout_hf.evaluation.suite import Layout, Suite, SuiteOptions
 from sprout_hf.loading.models import DeviceOptions
 from sprout_hf.options import option
 from sprout_hf.storage import Json
 
-GUIDE_HELP = "Steer the decoding to use the words and the sentence that are asked for."
 DERIVE_HELP = "Take plain texts for stories, and make prompts from them. By default only if they look like stories."
 
 STORY_FLAGS = ("protocol", "mix_words", "sentence_rate", "extra_fields_rate", "guide")
@@ -61,12 +58,6 @@ def sentence_of(prompt: Prompt) -> str:
     return parse_instruction(prompt.instruction).get("sentence", "")
 
 
-def required_by(instruction: str) -> Required | None:
-    asked = parse_instruction(instruction)
-    words, sentence = split_words(asked.get("words", "")), asked.get("sentence", "")
-    return Required(words, sentence) if words or sentence else None
-
-
 def guided(prompts: Sequence[Prompt]) -> list[Prompt]:
     """Return the prompts with the words and the sentence that guided decoding must use."""
     prompts = [replace(prompt, required=required_by(prompt.instruction)) for prompt in prompts]
@@ -88,7 +79,7 @@ def mix_words(prompts: Sequence[Prompt], seed: int) -> list[Prompt]:
         if words and (line := re.search(r"(?m)^Words: (.*)$", text)):
             text = text[: line.start(1)] + ", ".join(words) + text[line.end(1) :]
         messages = [*prompt.messages[:-1], message("user", text)]
-        mixed.append(Prompt(messages, None, prompt.for_template, example=prompt.example))
+        mixed.append(Prompt(messages, None, prompt.template_kwargs, example=prompt.example))
     return mixed
 
 
@@ -154,18 +145,6 @@ class StoryQuality(_StoryMetric):
         }
 
 
-def highlight(story: str, words: Sequence[str], sentence: str) -> list[tuple[str, str]]:
-    """Split the story into (kind, text) pieces. The kind is "word" or "sentence" where that was requested, or ""."""
-    kinds = [""] * len(story)
-    if sentence and (start := story.find(sentence)) >= 0:
-        kinds[start : start + len(sentence)] = ["sentence"] * len(sentence)
-    for word in words:
-        for match in word_pattern(word).finditer(story):
-            kinds[match.start() : match.end()] = ["word"] * len(match[0])
-    runs = groupby(zip(kinds, story, strict=True), key=lambda pair: pair[0])
-    return [(kind, "".join(char for _, char in run)) for kind, run in runs]
-
-
 class _StoryLayout(Layout):
     def comparison(self, report: Json) -> list[list[str]]:
         (_, *names), *rows = super().comparison(report)
@@ -203,7 +182,7 @@ class EvaluationOptions(SuiteOptions):
     def is_for_stories(self) -> bool:
         corpus = self.open_prompts(self.source, keep_duplicates=True)
         rows = corpus.rows("validation" if corpus.sources["validation"] else "train", _SAMPLED_RECORDS)
-        return ask_for_stories([as_prompt(row).instruction for row in rows])
+        return mostly_ask_for_stories([as_prompt(row).instruction for row in rows])
 
 
 class StorySuite(Suite):
@@ -232,7 +211,7 @@ class StorySuite(Suite):
             return [prompt for prompt in prompts if words_of(prompt) and sentence_of(prompt)][:_ORIGINAL_PROMPTS]
         return super().choose(prompts)
 
-    def judge_answers(self, prompts: Sequence[Prompt], written: Sequence[Answer]) -> Json:
+    def score_answers(self, prompts: Sequence[Prompt], written: Sequence[Answer]) -> Json:
         inputs = {"predictions": [story.text for story in written], "words": [words_of(prompt) for prompt in prompts]}
         asked = {"sentence": [sentence_of(prompt) for prompt in prompts], "ended": [story.ended for story in written]}
         samples = []

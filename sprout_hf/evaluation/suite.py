@@ -14,11 +14,11 @@ from jinja2 import Environment, FileSystemLoader
 
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.holdout import seeded_sample
-from sprout_hf.data.recognition import AnswerKind, answer_of, without_thought
+from sprout_hf.data.recognition import AnswerKind, answer_of, strip_reasoning
 from sprout_hf.data.settings import READER_VERSION, DataOptions, FileOptions
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.evaluation.prompts import Answer, Prompt, as_attempt, as_prompt, fitting, read_rows, write_answers
+from sprout_hf.evaluation.prompts import Answer, Prompt, as_attempt, as_prompt, fitting, read_rows, sample_answers
 from sprout_hf.evaluation.scores import (
     Estimate,
     NamedMetric,
@@ -110,7 +110,7 @@ class Layout:
 
     def write(self, report: Json, path: Path) -> Path:
         """Write the JSON to `path` and the page beside it, and return the page's path."""
-        require_report_place(path, inputs=())
+        require_writable_report(path, inputs=())
         write_json(path, report)
         loader = FileSystemLoader(Path(__file__).parent)
         # Autoescaping keeps prompts and answers from being read as HTML.
@@ -138,7 +138,7 @@ def confusion_table(confusion: Json) -> list[list[str]]:
     return [["true \\ predicted", *used], *rows]
 
 
-def require_report_place(path: Path, inputs: Inputs) -> None:
+def require_writable_report(path: Path, inputs: Inputs) -> None:
     """Raise unless the report and its page can be written. They may replace only those of an earlier report."""
     inputs = list(inputs)
     require_replaceable_file(path, lambda file: {"format_version", "data_sha256"} <= read_json(file).keys(), inputs)
@@ -286,11 +286,11 @@ class Suite:
         short = all(len(answer.split()) <= _SHORT_ANSWER for answer in self.answers)
         return "exact_match" if short or self.kind.labels else "token_f1"
 
-    def judge_answers(self, prompts: Sequence[Prompt], written: Sequence[Answer]) -> Json:
+    def score_answers(self, prompts: Sequence[Prompt], written: Sequence[Answer]) -> Json:
         """Return the overall `scores`, and `samples` that each have a `score`."""
         samples: list[Json] = []
         for prompt, completion in zip(prompts, written, strict=True):
-            prediction, answer = without_thought(completion.text), _answer(prompt)
+            prediction, answer = strip_reasoning(completion.text), _answer(prompt)
             score = (score_answer(prediction, answer, self.kind) if answer else {}) | {"ended": completion.ended}
             samples.append({"answer": answer, "prediction": prediction, "score": score})
         result: Json = {"scores": summarise([sample["score"] for sample in samples]), "samples": samples}
@@ -309,9 +309,9 @@ class Suite:
         prompts = fitting(self.prompts, model, tokenizer)
         numbers = {id(prompt): number for number, prompt in enumerate(self.prompts)}
         rows = [numbers[id(prompt)] for prompt in prompts]  # each keeps its seed, whichever others fit this model
-        sampled = write_answers(model, tokenizer, prompts, self.sampling, self.options.seed, numbers=rows)
+        sampled = sample_answers(model, tokenizer, prompts, self.sampling, self.options.seed, numbers=rows)
         written = [answer for (answer,) in sampled]
-        result, wins = self.judge_answers(prompts, written), chosen_wins(model, tokenizer, prompts)
+        result, wins = self.score_answers(prompts, written), chosen_wins(model, tokenizer, prompts)
         for sample, row, prompt, answer, won in zip(result["samples"], rows, prompts, written, wins, strict=True):
             sample |= {"row": row, "prompt": prompt.messages, "seed": answer.seed}
             sample["score"] |= won
@@ -325,7 +325,7 @@ class Suite:
                 sample["score"].pop("reward", None)
                 sample["score"] |= {key: values[index] for key, values in columns.items() if values[index] is not None}
         for metric in self.metrics:
-            predictions = [without_thought(answer.text) for prompt, answer in pairs if _answer(prompt)]
+            predictions = [strip_reasoning(answer.text) for prompt, answer in pairs if _answer(prompt)]
             scores |= metric(predictions, [text for text in map(_answer, prompts) if text])
         if self.judge:
             scores["judge_loss"] = judge_loss(*self.judge, [answer.text for answer in written])
@@ -347,7 +347,7 @@ class Suite:
             result["differences"] = _differences(results[0], result)
         settings = asdict(self.sampling) | asdict(self.options) | {"prompts": self.source}
         settings |= {key: public_name(settings[key]) for key in ("prompts", "stories", "judge") if settings[key]}
-        settings |= {"reward": self.options.reward_settings(), "reward_funcs": None}
+        settings |= {"reward": self.options.reward_names(), "reward_funcs": None}
         settings["metric"] = [metric.name for metric in self.metrics]
         messages = [prompt.messages for prompt in self.prompts]
         hashes = {"prompts": content_hash(messages), "stories": content_hash(self.texts)}

@@ -95,7 +95,7 @@ def is_unedited(card: str, record: Json) -> bool:
     return actual == expected
 
 
-def quoted_text(record: Json) -> str:
+def describe_disclosure(record: Json) -> str:
     """Describe what a run's files reveal of the user's data, for a user who is about to publish them."""
     task, revealed = record.get("task") or {}, ["its weights, which can repeat what they were trained on"]
     if record.get("method") == "pretrain":
@@ -116,7 +116,7 @@ def quoted_text(record: Json) -> str:
 
 
 def _describe_task(task: Json) -> str:
-    """Describe the task, quoting no row but only labels, keys and column names. `quoted_text` must list all these."""
+    """Describe the task, quoting only labels, keys and column names. `describe_disclosure` must list all of these."""
     answers, columns = task["answers"], task["columns"]
     if task["request"]:
         return f"It writes stories to order, for a request such as {code(task['request'])}."

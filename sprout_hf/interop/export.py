@@ -24,12 +24,19 @@ from transformers.utils import cached_file
 
 from sprout_hf.data.chat import ChatFormat
 from sprout_hf.data.formats import message
-from sprout_hf.data.records import Unusable
+from sprout_hf.data.records import UnusableRecord
 from sprout_hf.display import progress_bar
 from sprout_hf.engine.kv_cache import cache_shape
 from sprout_hf.errors import SproutError
 from sprout_hf.interop.cards import has_one_answer, task_of
-from sprout_hf.loading.models import context_of, load_config, load_model, row_tokenizer_of, stop_tokens, without_peft
+from sprout_hf.loading.models import (
+    context_length,
+    load_config,
+    load_model,
+    row_tokenizer_of,
+    stop_tokens,
+    without_peft,
+)
 from sprout_hf.loading.names import has_file, locate
 from sprout_hf.loading.registration import ADAPTER_CONFIG
 from sprout_hf.storage import (
@@ -229,7 +236,7 @@ def modelfile(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, weight
         template = _go_template(ChatFormat(tokenizer), str(added))
     stops = tokenizer.convert_ids_to_tokens(stop_tokens(model, tokenizer))
     parameters = [*(("stop", f'"{stop}"') for stop in stops), ("repeat_penalty", 1), *[("temperature", 0)] * greedy]
-    if (context := context_of(model.config)) < _OLLAMA_CONTEXT:
+    if (context := context_length(model.config)) < _OLLAMA_CONTEXT:
         parameters.append(("num_ctx", context))
     lines = [f"FROM ./{weights}", f'TEMPLATE """{template}"""', *(f"PARAMETER {k} {v}" for k, v in parameters)]
     return _with_checksum("\n".join(lines) + "\n")
@@ -256,7 +263,7 @@ def _go_template(chat: ChatFormat, added: str) -> str:
         marks = [_MARK.format(number) for number in range(len(roles))]
         try:
             text = chat.prompt(list(map(message, roles, marks)), {}).removeprefix(added)
-        except Unusable:
+        except UnusableRecord:
             return []
         match = re.fullmatch("(.*)".join(["", *marks, ""]), text, re.S)
         return list(match.groups()) if match else []

@@ -18,10 +18,10 @@ from huggingface_hub.utils import filter_repo_objects
 from sprout_hf.assets import NANO_NAMES, lasting_name, nano_path, nano_version, stored_nano_version
 from sprout_hf.data.sources import STATS_FILE, looks_like_hub_id
 from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.interop.cards import RESULTS_HEADER, RUN_FILE, is_unedited, model_card, quoted_text
+from sprout_hf.interop.cards import RESULTS_HEADER, RUN_FILE, describe_disclosure, is_unedited, model_card
 from sprout_hf.interop.export import SOURCE_FILE, WEIGHT_FILES, export, source_weights
 from sprout_hf.loading.names import locate
-from sprout_hf.loading.registration import ADAPTER_CONFIG, BASE_RECORD, version_in
+from sprout_hf.loading.registration import ADAPTER_CONFIG, BASE_RECORD, nano_version_of_adapter
 from sprout_hf.storage import FORMAT_VERSION, WRITTEN_FILE, Json, hashes_of, read_json, sha256_of, write_text
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ REPLACED_FILES = [name for name in _MODEL_FILES if name not in (CARD, "model.ggu
 _DATA_FILES = ["README.md", STATS_FILE, "data/*.parquet"]  # not the dropped rows, which name local files
 
 
-class Remote:
+class HubRepo:
     """A repository on the Hub. Only with `overwrite` does an upload replace files that others wrote."""
 
     def __init__(
@@ -222,7 +222,7 @@ def push(
     is_data = (path / STATS_FILE).is_file()
     if not is_data and not any((path / name).is_file() for name in ("config.json", ADAPTER_CONFIG, "model.gguf")):
         raise SproutError(f"{path} holds no finished model, adapter or prepared dataset")
-    remote = Remote(repo, "dataset" if is_data else "model", private, token, revision, overwrite)
+    remote = HubRepo(repo, "dataset" if is_data else "model", private, token, revision, overwrite)
     with as_sprout_error(f"cannot upload to {repo}"):
         remote.files()  # fail early if the repository cannot be used
     with tempfile.TemporaryDirectory(prefix="sprout-") as scratch:
@@ -244,7 +244,11 @@ def push(
                 write_text(card, model_card(record, remote.repo, base_model))
         if not private and announces:
             user_card = (path / CARD).exists() and not record
-            text = "every row of the dataset" if is_data else quoted_text(record) + ", and its README.md" * user_card
+            text = (
+                "every row of the dataset"
+                if is_data
+                else describe_disclosure(record) + ", and its README.md" * user_card
+            )
             logger.warning("Anyone will be able to read %s, with %s.", remote.repo, text)
         with as_sprout_error(f"cannot upload to {repo}"):
             address = remote.upload(staging, _DATA_FILES[1:]) if is_data else _upload(staging, remote, record.get("id"))
@@ -262,14 +266,14 @@ def make_portable(folder: Path, base_model: str | None) -> None:
     if (file := folder / ADAPTER_CONFIG).is_file():
         config = json.loads(file.read_text("utf-8"))
         base = base_model or config["base_model_name_or_path"]
-        if (version := version_in(file)) and (not base_model or nano_version(base_model)):
+        if (version := nano_version_of_adapter(file)) and (not base_model or nano_version(base_model)):
             base = nano_path(version)
         config["base_model_name_or_path"] = lasting_name(base)
         require_public_base(base, "pass --base_model HUB_ID, or pass --merge to upload one merged model")
         write_text(file, json.dumps(config, indent=2))
 
 
-def _upload(folder: Path, remote: Remote, run_id: str | None) -> str:
+def _upload(folder: Path, remote: HubRepo, run_id: str | None) -> str:
     """Upload a model. Other formats of the same model stay, and the package's files of any other model are removed."""
     hashes = remote.hashes()
     held = [hashes[name] for name in sorted(filter_repo_objects(hashes, allow_patterns=WEIGHT_FILES))]

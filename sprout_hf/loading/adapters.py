@@ -121,7 +121,7 @@ def merge(model: PeftModel) -> PreTrainedModel:
     return merged
 
 
-def name_adapter_base(model: torch.nn.Module, folder: Path) -> None:
+def record_adapter_base(model: torch.nn.Module, folder: Path) -> None:
     """Complete an adapter saved in `folder`: name its base so that it is found from anywhere, and record its hash."""
     if not isinstance(model, PeftModel):
         return

@@ -23,7 +23,7 @@ from transformers import (
 
 import sprout_hf.model  # noqa: F401  (registers the Auto classes)
 from sprout_hf.data.chat import ChatFormat
-from sprout_hf.data.records import Unusable
+from sprout_hf.data.records import UnusableRecord
 from sprout_hf.data.tokenization import RowTokenizer
 from sprout_hf.errors import SproutError, as_sprout_error, if_out_of_memory
 from sprout_hf.isolation import PROCESS_LOCK
@@ -113,7 +113,7 @@ def load_row_tokenizer(name: str | Path, max_length: int | None = None) -> RowTo
     """Load a model's tokenizer and length limit, without its weights."""
     tokenizer = load_tokenizer(name)
     if has_file(_weights_location(name), "config.json"):
-        return RowTokenizer(tokenizer, row_limit(context_of(load_config(name)), max_length), every_turn=True)
+        return RowTokenizer(tokenizer, row_limit(context_length(load_config(name)), max_length), every_turn=True)
     return RowTokenizer(tokenizer, max_length or DEFAULT_CONTEXT + 1, every_turn=True)
 
 
@@ -121,7 +121,7 @@ def _weights_location(name: str | Path) -> str:
     return base_of(name, adapter) if (adapter := adapter_config(name)) else locate(name)
 
 
-def context_of(config: PreTrainedConfig) -> int:
+def context_length(config: PreTrainedConfig) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 2048
 
 
@@ -207,7 +207,7 @@ def stop_tokens(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> list[int
     return [token for token in dict.fromkeys(ids) if token is not None]
 
 
-def answer_ends(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> set[int]:
+def answer_end_tokens(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> set[int]:
     """Return the stop tokens that complete an answer. <|endoftext|> counts only if it is the tokenizer's EOS token."""
     separator = tokenizer.get_added_vocab().get("<|endoftext|>")
     return {token for token in stop_tokens(model, tokenizer) if token != separator or token == tokenizer.eos_token_id}
@@ -215,14 +215,16 @@ def answer_ends(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> set[int]
 
 def complete_stop_tokens(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> None:
     """Make generation stop where the chat template ends a turn, which a base model's config may not know."""
-    model.generation_config.eos_token_id = list(dict.fromkeys([*stop_tokens(model, tokenizer), *turn_ends(tokenizer)]))
+    model.generation_config.eos_token_id = list(
+        dict.fromkeys([*stop_tokens(model, tokenizer), *turn_end_tokens(tokenizer)])
+    )
     _unset_ineffective_settings(model.generation_config)
 
 
-def turn_ends(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def turn_end_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Return the tokens with which the chat template ends an answer or a tool call."""
     if tokenizer.chat_template and tokenizer.eos_token:
-        with suppress(Unusable):
+        with suppress(UnusableRecord):
             return cast(list[int], tokenizer.convert_tokens_to_ids(ChatFormat(tokenizer).stop_tokens))
     return []
 
@@ -244,7 +246,7 @@ def row_tokenizer_of(
     model: CausalLM, tokenizer: PreTrainedTokenizerBase, max_length: int | None = None
 ) -> RowTokenizer:
     """Return a `RowTokenizer` for `model`. The default limit suits prompts, which may fill the context."""
-    return RowTokenizer(tokenizer, max_length or context_of(model.config), embeddings=count_embeddings(model))
+    return RowTokenizer(tokenizer, max_length or context_length(model.config), embeddings=count_embeddings(model))
 
 
 def weights_hash(model: torch.nn.Module, only_trainable: bool = False) -> str:

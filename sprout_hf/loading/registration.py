@@ -31,7 +31,7 @@ def base_nano_version(folder: str | Path, base: str | None) -> int | None:
     return named
 
 
-def version_in(config_file: str | Path) -> int | None:
+def nano_version_of_adapter(config_file: str | Path) -> int | None:
     """Return `base_nano_version` for the adapter with this config file."""
     base = json.loads(Path(config_file).read_bytes()).get("base_model_name_or_path")
     return base_nano_version(Path(config_file).parent, base)
@@ -45,7 +45,7 @@ def _versions_by_hash() -> dict[str, int]:
 @functools.wraps(_find)
 def _find_with_embedded_base(*args: Any, **kwargs: Any) -> str | None:
     config_file = _find(*args, **kwargs)
-    if config_file and (version := version_in(config_file)):
+    if config_file and (version := nano_version_of_adapter(config_file)):
         return str(Path(_stand_in(version).name, utils.ADAPTER_CONFIG_NAME))
     return config_file
 

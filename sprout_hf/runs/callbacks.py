@@ -11,12 +11,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence, Sized
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 from types import FrameType
 
-import psutil
 import torch
 from peft import PeftModel
 from tqdm import tqdm
@@ -26,8 +25,8 @@ from transformers.trainer_utils import has_length
 from sprout_hf.display import progress_bar
 from sprout_hf.errors import SproutError, as_sprout_error, first_line, is_out_of_memory
 from sprout_hf.interop.cards import RUN_FILE, model_card
-from sprout_hf.isolation import overriding
-from sprout_hf.loading.adapters import name_adapter_base
+from sprout_hf.isolation import accelerate_launcher, overriding
+from sprout_hf.loading.adapters import record_adapter_base
 from sprout_hf.loading.models import cpu_has_bfloat16
 from sprout_hf.runs import checkpoints
 from sprout_hf.runs.checkpoints import CONFIG_FILES, Uploader, set_aside
@@ -55,20 +54,10 @@ _METRIC_FORMATS = {
 }
 
 # `accelerate launch` kills its child 5 s after a signal. Waiting longer than this would leave no time to save.
-_LAUNCHER_PATIENCE = 1.5
+_LAUNCHER_GRACE_SECONDS = 1.5
 
 _WATCHED_GROUPS = 20  # GRPO warns of tied rewards if nearly all of this many recent groups tie
 _NEARLY_ALL = 0.9
-
-
-def accelerate_launcher() -> psutil.Process | None:
-    """Return the parent process, if it is `accelerate launch`."""
-    with suppress(psutil.Error, AttributeError):
-        parent = psutil.Process().parent()
-        command = " ".join(parent.cmdline()[:4])
-        if "accelerate" in command and "launch" in command:
-            return parent
-    return None
 
 
 def describe_device(args: TrainingArguments) -> str:
@@ -111,7 +100,7 @@ def summarise_epoch(state: TrainerState) -> Metrics:
     return summarise([line for line in state.log_history if math.ceil(line.get("epoch", 0)) == math.ceil(state.epoch)])
 
 
-def announce(trainer: SproutTrainer, base: str, examples: Examples) -> None:
+def log_run_summary(trainer: SproutTrainer, base: str, examples: Examples) -> None:
     """Log the run's device, model, data, settings and output folder, and any warnings about its data."""
     args, model = trainer.args, trainer.model
     trainable, total = model.num_parameters(only_trainable=True), model.num_parameters()
@@ -328,7 +317,7 @@ class Saver(TrainerCallback):
         (folder / "training_args.bin").unlink(missing_ok=True)  # a pickle, with local paths and the Hub token
         if isinstance(self.trainer.model, PeftModel):
             shutil.rmtree(folder / "ref", ignore_errors=True)  # DPO's copy of the starting adapter
-        name_adapter_base(self.trainer.model, folder)
+        record_adapter_base(self.trainer.model, folder)
 
     def _failure(self, what: str, error: Exception) -> SproutError:
         saved = checkpoints.list_checkpoints(self.folder)
@@ -399,7 +388,7 @@ class Stopper(TrainerCallback):
         launched = accelerate_launcher() is not None
         if self.signal is None:
             self.signal = number
-            self._deadline = time.monotonic() + _LAUNCHER_PATIENCE if launched else self._deadline
+            self._deadline = time.monotonic() + _LAUNCHER_GRACE_SECONDS if launched else self._deadline
             os.write(2, b"\nStopping: finishing the step, then saving.\n")  # logging is not safe in a handler
         elif not launched:  # the launcher repeats a Ctrl-C by itself; from the user, a second one means now
             self._deadline = 0

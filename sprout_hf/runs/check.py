@@ -67,7 +67,7 @@ def sequence_lengths(trainer: SproutTrainer, dataset: Dataset) -> np.ndarray:
     return lengths.reshape(1 + trainer.paired, -1, len(table)).sum(1)
 
 
-def sequences_of(trainer: SproutTrainer, row: Row) -> list[Tokens]:
+def row_sequences(trainer: SproutTrainer, row: Row) -> list[Tokens]:
     """Return a row's sequences as the model receives them, without padding."""
     inputs = trainer.model_inputs(trainer.data_collator([row]))
     masks = inputs.get("attention_mask", torch.ones_like(inputs["labels"])).bool()
@@ -110,7 +110,7 @@ def _prompted_sequences(trainer: SproutTrainer, examples: Examples) -> PromptedS
         messages = row["prompt"] + (row.get("completion") or [])[:-1]
         text = tokenizing.row_tokenizer.chat.prompt(messages, row)
         prompt = trainer.processing_class.encode(text, add_special_tokens=False)
-        prompted += [(prompt, sequence) for sequence in sequences_of(trainer, stored)]
+        prompted += [(prompt, sequence) for sequence in row_sequences(trainer, stored)]
     return prompted
 
 
@@ -191,7 +191,7 @@ def _check_accumulation(trainer: SproutTrainer, rows: list[Row]) -> str | None:
     return None if gap < (1e-3 if _is_exact(trainer) else 0.4) else f"they differ by {gap:.1%}"
 
 
-def estimate_cost(trainer: SproutTrainer, share_read: float = 1.0) -> Cost:
+def estimate_cost(trainer: SproutTrainer, fraction_read: float = 1.0) -> Cost:
     """Time a few real steps, cut down to a few micro-batches each, and scale them to the whole run."""
     args = trainer.args
     row_tokens = (sequence_lengths(trainer, trainer.train_dataset) - 1).sum(0).mean()
@@ -210,7 +210,7 @@ def estimate_cost(trainer: SproutTrainer, share_read: float = 1.0) -> Cost:
         updates.append(time.perf_counter() - started - passes[-1])
     per_token = float(np.median(passes)) / tokens
 
-    rows = len(trainer.train_dataset) / share_read
+    rows = len(trainer.train_dataset) / fraction_read
     per_epoch = math.ceil(rows / args.rows_per_update)
     steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
     trained = steps * rows / per_epoch * row_tokens
@@ -239,7 +239,7 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def try_rollouts(trainer: SproutGRPOTrainer, share_read: float) -> Trial:
+def run_grpo_trial(trainer: SproutGRPOTrainer, fraction_read: float) -> Trial:
     """Run a few GRPO steps without updating the weights, check their rewards, and estimate the run's cost."""
     args, groups, steps = trainer.args, list[Group](), []
     trainer.current_gradient_accumulation_steps = size = args.gradient_accumulation_steps
@@ -260,7 +260,7 @@ def try_rollouts(trainer: SproutGRPOTrainer, share_read: float) -> Trial:
         Check("completions end by themselves", None if ended else "none did; raise --max_completion_length"),
     ]
     per_epoch, total = trainer.planned_steps()
-    total = total if args.max_steps > 0 else math.ceil(total / share_read)
+    total = total if args.max_steps > 0 else math.ceil(total / fraction_read)
     held_out = len(trainer.eval_dataset or ()) * trainer.num_generations_eval * (args.eval_strategy != "no")
     # Validation completions are sampled and scored but not trained on, so each counts as 0.7 of a trained one.
     seconds = step_seconds * (total + (1 + math.ceil(total / per_epoch)) * 0.7 * held_out / args.rows_per_update)

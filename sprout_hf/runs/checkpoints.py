@@ -21,8 +21,8 @@ from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundErro
 from transformers import TrainerState
 
 from sprout_hf.errors import SproutError, as_sprout_error, first_line
-from sprout_hf.interop.cards import RUN_FILE, quoted_text
-from sprout_hf.interop.hub import MANIFEST, REPLACED_FILES, Remote, make_portable, push
+from sprout_hf.interop.cards import RUN_FILE, describe_disclosure
+from sprout_hf.interop.hub import MANIFEST, REPLACED_FILES, HubRepo, make_portable, push
 from sprout_hf.storage import (
     Json,
     files_in,
@@ -181,7 +181,7 @@ class Uploader:
 
     def open(self, folder: Path, fetch: bool) -> None:
         """Check the token, license and repository. With `fetch`, download any checkpoint from it to `folder`."""
-        remote = Remote(self.repo, **self._options)
+        remote = HubRepo(self.repo, **self._options)
         self.repo = remote.repo
         with as_sprout_error(f"cannot ask the Hub for {self.repo}"):
             # To a token that has expired, a private repository looks like none.
@@ -197,7 +197,7 @@ class Uploader:
     def require_no_other_run(self, run_id: str | None) -> None:
         """Fail if the repository holds another run or model. `run_id` is None for a run that has not begun."""
         with as_sprout_error(f"cannot ask the Hub for {self.repo}"):
-            remote = Remote(self.repo, **self._options)
+            remote = HubRepo(self.repo, **self._options)
             files, owners = remote.files(), set(remote.checkpoints().values())
             owners |= {remote.read_json(RUN_FILE).get("id")} if RUN_FILE in files else set()
         has_weights = any(name.endswith((".safetensors", ".gguf")) for name in files)
@@ -211,11 +211,11 @@ class Uploader:
         """Require write access. This comes last, so that a run refused for its data creates no repository."""
         self._run_id = record["id"]
         with as_sprout_error(f"this Hub token cannot write to {self.repo}"):
-            remote = Remote(self.repo, **self._options)
+            remote = HubRepo(self.repo, **self._options)
             remote.require_write_access()
         logger.info("%-9s %s", "hub", remote)
         if not remote.private:
-            logger.warning("Anyone will be able to read %s, with %s.", self.repo, quoted_text(record))
+            logger.warning("Anyone will be able to read %s, with %s.", self.repo, describe_disclosure(record))
 
     def send_checkpoint(self, checkpoint: Path, wait: bool) -> None:
         """Upload a checkpoint in the background, as `hub_strategy` says.
@@ -249,7 +249,7 @@ class Uploader:
                 return
             make_portable(copy, base)
             write_manifest(copy, read_json(copy / MANIFEST))
-            Remote(self.repo, **self._options).upload_with_manifest(copy, place, MANIFEST)
+            HubRepo(self.repo, **self._options).upload_with_manifest(copy, place, MANIFEST)
 
         def attempt() -> None:
             self._attempt(checkpoint.name, place, send)

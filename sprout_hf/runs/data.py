@@ -1,4 +1,4 @@
-"""The data and model arguments of a recipe, and `load_examples`, which reads its data into datasets of TRL's rows."""
+"""A recipe's `DataArguments`, and `load_examples`, which reads its data into datasets of TRL's rows."""
 
 import logging
 import math
@@ -13,10 +13,10 @@ import torch
 from datasets import Dataset, IterableDataset
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase
-from trl import DatasetMixtureConfig, ModelConfig, get_dataset
+from trl import DatasetMixtureConfig, get_dataset
 from trl.scripts.utils import DatasetConfig
 
-from sprout_hf.assets import NANO, SAMPLE_PAIRS, SAMPLE_PROMPTS, SAMPLE_STORIES
+from sprout_hf.assets import SAMPLE_PAIRS, SAMPLE_PROMPTS, SAMPLE_STORIES
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.holdout import seeded_sample
 from sprout_hf.data.records import Counts, Drop, Row
@@ -25,12 +25,12 @@ from sprout_hf.data.sources import SPLITS, Source, Sources, dataset_source, memo
 from sprout_hf.data.tokenization import TextCheck
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.loading.models import CausalLM
-from sprout_hf.options import Resolvable, option
+from sprout_hf.options import option
 from sprout_hf.storage import Json, public_name
 from sprout_hf.trainers.base import data_seed
 from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.trainers.grpo import GRPOArguments
-from sprout_hf.trainers.tokens import Tokenizing, text_column
+from sprout_hf.trainers.tokens import DatasetTokenizer, text_column
 
 logger = logging.getLogger(__name__)
 
@@ -78,52 +78,6 @@ class DataArguments(DataOptions):
                 "streaming and test_split_size are for `datasets`; see --dataset_streaming and --validation_fraction"
             )
 
-
-@dataclass
-class ModelArguments(Resolvable, ModelConfig):
-    """TRL's `ModelConfig`, with LoRA on every linear layer and no dropout by default.
-
-    Example:
-        >>> model_args = ModelArguments("HuggingFaceTB/SmolLM2-135M-Instruct", use_peft=True)
-    """
-
-    model_name_or_path: str = option(NANO, "A folder, a Hub id, an adapter, or the embedded sprout-nano.")
-    lora_dropout: float = option(0.0, "LoRA's dropout. Above 0, a CPU uses one worker and shares no prefixes.")
-    resize_token_embeddings: bool = field(
-        default=False, kw_only=True, metadata={"help": "Give the model an embedding for each token that lacks one."}
-    )
-
-    def __post_init__(self) -> None:
-        if (self.load_in_8bit or self.load_in_4bit) and not self.use_peft:
-            flag = "--load_in_8bit" if self.load_in_8bit else "--load_in_4bit"
-            raise SproutError(f"{flag} needs --use_peft: quantized weights cannot be trained, only a LoRA adapter can")
-        self.lora_target_modules: list[str] | None = self.lora_target_modules or ["all-linear"]
-        super().__post_init__()
-        self.remember_initial_values()
-
-
-@dataclass
-class ArchitectureArguments(Resolvable):
-    """The size of a new model. The defaults give 1.6M parameters, which a laptop trains in minutes.
-
-    Example:
-        >>> size = ArchitectureArguments(hidden_size=256, num_hidden_layers=6)
-    """
-
-    tokenizer_name: str | None = option(None, "A Sprout tokenizer's folder. By default one is trained on the data.")
-    vocab_size: int = option(4096, "The size of the tokenizer to train.")
-    hidden_size: int = option(128, "The model's width.")
-    intermediate_size: int | None = option(None, "The MLP's width. By default 8/3 of the width, rounded up to 256.")
-    num_hidden_layers: int = option(4, "The model's depth.")
-    num_attention_heads: int = option(4, "Attention heads in each layer.")
-    max_position_embeddings: int = option(512, "The context.")
-    position_embedding_type: str = option("rope", "rope or learned.")
-
-    def __post_init__(self) -> None:
-        self.remember_initial_values()
-
-
-ModelSettings = ModelArguments | ArchitectureArguments
 
 # The data settings that also apply when TRL prepares the dataset.
 _FOR_TRL = {"dataset_config", "dataset_train_split", "dataset_test_split", "exclude"}
@@ -175,7 +129,7 @@ def _fit_defaults_to_data(args: RecipeConfig, train: Counts, model: CausalLM) ->
             fitted["num_train_epochs"] = args.num_train_epochs = float(np.clip(epochs, 3, _MOST_EPOCHS))
     if isinstance(model, PeftModel) and args.is_unset("learning_rate"):
         rate = np.clip(
-            _RATE_TIMES_WIDTH / model.get_input_embeddings().weight.dataset_format[1], args.learning_rate, _HIGHEST_RATE
+            _RATE_TIMES_WIDTH / model.get_input_embeddings().weight.shape[1], args.learning_rate, _HIGHEST_RATE
         )
         fitted["learning_rate"] = args.learning_rate = float(f"{rate:.0e}")
     flags = " ".join(f"--{name} {value:g}" for name, value in fitted.items())
@@ -197,7 +151,7 @@ class Examples:
     counts: dict[str, Counts] = field(default_factory=dict)
     hashes: dict[str, str] = field(default_factory=dict)
     drops: list[Drop] = field(default_factory=list)
-    share_read: float = 1.0  # below 1 if only a sample of the data was read
+    fraction_read: float = 1.0  # below 1 if only a sample of the data was read
     notes: list[str] = field(default_factory=list)
     columns: dict[str, str] = field(default_factory=dict)  # the mapping of `--columns`
     conflicts: list[Json] = field(default_factory=list)
@@ -226,7 +180,7 @@ def load_examples(
         >>> examples = load_examples(data_args, args, model, tokenizer)
         >>> examples.train = examples.train.select(range(100))
     """
-    examples, tokenizing = Examples(_data_name(data_args, rows)), Tokenizing(args, tokenizer, model.config)
+    examples, tokenizing = Examples(_data_name(data_args, rows)), DatasetTokenizer(args, tokenizer, model.config)
     if data_args.dataset_streaming or data_args.streaming:
         args.dataset_preparation = "trl"
         if args.max_steps < 0 or args.token_weigher:
@@ -246,7 +200,7 @@ def load_examples(
                 dataset = Dataset.from_list(list(islice(dataset, limit)))
             setattr(examples, split, dataset)
         if limit and isinstance(splits["train"], Dataset):
-            examples.share_read = min(1.0, limit / len(splits["train"]))
+            examples.fraction_read = min(1.0, limit / len(splits["train"]))
     else:
         corpus = open_corpus(data_args, args, tokenizing.row_tokenizer.check, rows)
         _read_splits(examples, corpus, tokenizing, limit)
@@ -255,7 +209,7 @@ def load_examples(
             if isinstance(args, GRPOArguments) and args.is_unset("max_completion_length") and not args.recorded:
                 args.max_completion_length = _SAMPLE_COMPLETION
                 examples.notes.append(f"the sample's task is to finish within {_SAMPLE_COMPLETION} tokens")
-        if examples.share_read == 1 and (note := _fit_defaults_to_data(args, examples.counts["train"], model)):
+        if examples.fraction_read == 1 and (note := _fit_defaults_to_data(args, examples.counts["train"], model)):
             examples.notes.append(note)
     if data_args.replay_dataset:
         # The same share is held out as in pretraining, so that replay does not train on the base's validation set.
@@ -302,11 +256,11 @@ def _data_name(data_args: DataArguments, rows: Collection[Row] | None) -> str:
     return public_name(data_args.dataset_name) if data_args.dataset_name else _SAMPLE
 
 
-def _read_splits(examples: Examples, corpus: Corpus, tokenizing: Tokenizing, limit: int | None) -> None:
+def _read_splits(examples: Examples, corpus: Corpus, tokenizing: DatasetTokenizer, limit: int | None) -> None:
     for split, (rows, _, sha256) in tokenizing.load(corpus, SPLITS, limit).items():
         setattr(examples, split, rows)
         examples.hashes[split] = sha256
     examples.conflicts = corpus.list_conflicts()
     examples.counts, examples.drops, examples.notes = corpus.counts, corpus.drops, corpus.notes.lines()
-    examples.columns, examples.share_read = corpus.columns.mapping, corpus.share_read
+    examples.columns, examples.fraction_read = corpus.columns.mapping, corpus.fraction_read
     examples.read_as = ", ".join(dict.fromkeys(reading.name for reading in corpus.readings.values()))

@@ -1,17 +1,23 @@
 """Load the model that a recipe trains, with or without LoRA, or create a new one for pretraining."""
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import cast
 
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from trl import clone_chat_template, get_peft_config, get_quantization_config
+from trl import (
+    ModelConfig,
+    clone_chat_template,
+    get_peft_config,
+    get_quantization_config,
+)
 
+from sprout_hf.assets import NANO
 from sprout_hf.data.sources import SPLITS
-from sprout_hf.data.tokenization import no_embedding
+from sprout_hf.data.tokenization import missing_embedding_error
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.isolation import fork_torch_rng
 from sprout_hf.loading.adapters import adding_layers, base_stop_tokens
@@ -24,17 +30,65 @@ from sprout_hf.loading.models import (
     load_model,
     load_tokenizer,
     stop_tokens,
-    turn_ends,
+    turn_end_tokens,
     without_peft,
 )
 from sprout_hf.loading.names import locate
 from sprout_hf.model import SproutConfig, SproutForCausalLM, SproutTokenizer
-from sprout_hf.runs.data import ArchitectureArguments, DataArguments, ModelArguments, open_corpus
+from sprout_hf.options import Resolvable, option
+from sprout_hf.runs.data import DataArguments, open_corpus
 from sprout_hf.trainers.configs import RecipeConfig
 
 logger = logging.getLogger(__name__)
 
 _TOKENIZER_RECORDS = 200_000
+
+
+@dataclass
+class ModelArguments(Resolvable, ModelConfig):
+    """TRL's `ModelConfig`, with LoRA on every linear layer and no dropout by default.
+
+    Example:
+        >>> model_args = ModelArguments("HuggingFaceTB/SmolLM2-135M-Instruct", use_peft=True)
+    """
+
+    model_name_or_path: str = option(NANO, "A folder, a Hub id, an adapter, or the embedded sprout-nano.")
+    lora_dropout: float = option(0.0, "LoRA's dropout. Above 0, a CPU uses one worker and shares no prefixes.")
+    resize_token_embeddings: bool = field(
+        default=False, kw_only=True, metadata={"help": "Give the model an embedding for each token that lacks one."}
+    )
+
+    def __post_init__(self) -> None:
+        if (self.load_in_8bit or self.load_in_4bit) and not self.use_peft:
+            flag = "--load_in_8bit" if self.load_in_8bit else "--load_in_4bit"
+            raise SproutError(f"{flag} needs --use_peft: quantized weights cannot be trained, only a LoRA adapter can")
+        self.lora_target_modules: list[str] | None = self.lora_target_modules or ["all-linear"]
+        super().__post_init__()
+        self.remember_initial_values()
+
+
+@dataclass
+class ArchitectureArguments(Resolvable):
+    """The size of a new model. The defaults give 1.6M parameters, which a laptop trains in minutes.
+
+    Example:
+        >>> size = ArchitectureArguments(hidden_size=256, num_hidden_layers=6)
+    """
+
+    tokenizer_name: str | None = option(None, "A Sprout tokenizer's folder. By default one is trained on the data.")
+    vocab_size: int = option(4096, "The size of the tokenizer to train.")
+    hidden_size: int = option(128, "The model's width.")
+    intermediate_size: int | None = option(None, "The MLP's width. By default 8/3 of the width, rounded up to 256.")
+    num_hidden_layers: int = option(4, "The model's depth.")
+    num_attention_heads: int = option(4, "Attention heads in each layer.")
+    max_position_embeddings: int = option(512, "The context.")
+    position_embedding_type: str = option("rope", "rope or learned.")
+
+    def __post_init__(self) -> None:
+        self.remember_initial_values()
+
+
+ModelSettings = ModelArguments | ArchitectureArguments
 
 
 def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalLM, PreTrainedTokenizerBase]:
@@ -60,7 +114,7 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
     if not args.recorded:  # a resumed run keeps the flags that it began with
         _refuse_unused_flags(model_args)
     if args.device.type == "mps":
-        args.fit_the_model(load_config(model_args.model_name_or_path, args.trust_remote_code))
+        args.choose_device(load_config(model_args.model_name_or_path, args.trust_remote_code))
     model, tokenizer = load_model(
         model_args.model_name_or_path,
         device=args.device,
@@ -82,7 +136,7 @@ def _base_eos_to_learn(model: CausalLM, tokenizer: PreTrainedTokenizerBase, args
     if not isinstance(model, PeftModel) or args.dataset_preparation == "trl" or args.purpose == "prompts":
         return None
     known = base_stop_tokens(model)
-    return known[0] if known and not set(turn_ends(tokenizer)) <= set(known) else None
+    return known[0] if known and not set(turn_end_tokens(tokenizer)) <= set(known) else None
 
 
 def _refuse_unused_flags(model_args: ModelArguments) -> None:
@@ -111,7 +165,7 @@ def _prepare_for_training(
             added_tokens = list(range(embeddings, len(tokenizer)))
             model.resize_token_embeddings(len(tokenizer))
         elif (last := max(tokenizer.pad_token_id or 0, tokenizer.eos_token_id or 0)) >= embeddings:
-            raise no_embedding(tokenizer, last, embeddings)
+            raise missing_embedding_error(tokenizer, last, embeddings)
     if is_quantized(model) and not model_args.use_peft:
         raise SproutError(
             f"{model_args.model_name_or_path} is quantized, so only an adapter can be trained: --use_peft"
@@ -215,12 +269,12 @@ def new_policy(
         corpus = open_corpus(data_args, args, None)
         splits = {split: [row["text"] for row in corpus.rows(split, limit or _TOKENIZER_RECORDS)] for split in SPLITS}
         if not splits["train"]:
-            raise corpus.nothing_usable("train")
+            raise corpus.no_rows_error("train")
         with as_sprout_error("cannot train the tokenizer"):
             tokenizer = SproutTokenizer.from_texts(splits["train"], size.vocab_size, size.max_position_embeddings)
         logger.info("Trained a tokenizer of %s tokens on %s texts.", f"{len(tokenizer):,}", f"{len(splits['train']):,}")
     sizes["vocab_size"] = len(tokenizer)
     config = SproutConfig(**sizes)
-    args.fit_the_model(config)
+    args.choose_device(config)
     with fork_torch_rng(args.seed):
         return SproutForCausalLM(config), tokenizer

@@ -28,7 +28,7 @@ from sprout_hf.assets import EXAMPLE_REQUEST
 from sprout_hf.data.formats import TEMPLATE_COLUMNS
 from sprout_hf.data.holdout import seeded_sample, text_hash
 from sprout_hf.data.recognition import AnswerKind, answer_of
-from sprout_hf.data.records import EXAMPLE, SOURCE, Example, Row
+from sprout_hf.data.records import EXAMPLE_COLUMN, SOURCE_COLUMN, Example, Row
 from sprout_hf.data.settings import RECORDED_OPTIONS
 from sprout_hf.data.stories import asks_for_a_story
 from sprout_hf.errors import SproutError, as_sprout_error
@@ -40,7 +40,8 @@ from sprout_hf.migration import hash_of_counts
 from sprout_hf.runs import checkpoints
 from sprout_hf.runs.callbacks import describe_device, summarise
 from sprout_hf.runs.checkpoints import CONFIG_FILES, checkpoint_rank, set_aside
-from sprout_hf.runs.data import Examples, ModelSettings
+from sprout_hf.runs.data import Examples
+from sprout_hf.runs.models import ModelSettings
 from sprout_hf.storage import Json, read_json, write_json
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.configs import RecipeConfig
@@ -85,7 +86,7 @@ def save_evaluation_rows(folder: Path, examples: Examples, base: str | None) -> 
     if not len(trained := _fingerprints(_chat_rows(examples.train))):
         return
     np.save(folder / TRAINED_FILE, np.union1d(trained, _load_fingerprints(base) if base else trained))
-    if rows := [row.get(EXAMPLE, row) for row in seeded_sample(_chat_rows(examples.validation), _KEPT_ROWS)]:
+    if rows := [row.get(EXAMPLE_COLUMN, row) for row in seeded_sample(_chat_rows(examples.validation), _KEPT_ROWS)]:
         lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
         (folder / VALIDATION_FILE).write_text("".join(lines), "utf-8")
 
@@ -124,7 +125,7 @@ def _chat_rows(dataset: object) -> Iterator[Row]:
             if row.get("label") is False:  # an undesirable completion is not a reference answer
                 chat.pop("completion", None)
             if "prompt" in chat and all(_is_chat(chat[name]) for name in chat.keys() - set(TEMPLATE_COLUMNS)):
-                yield chat | {EXAMPLE: Example.of(row).record} if row.get(EXAMPLE) else chat
+                yield chat | {EXAMPLE_COLUMN: Example.of(row).record} if row.get(EXAMPLE_COLUMN) else chat
 
 
 def _is_chat(turns: object) -> bool:
@@ -235,7 +236,9 @@ def _hash_other_columns(dataset: object) -> str | None:
     if not isinstance(dataset, Dataset):
         return None
     digest = hashlib.sha256()
-    columns = [name for name in dataset.column_names if not name.endswith((*_TOKEN_COLUMNS, "_mask", "_logps", SOURCE))]
+    columns = [
+        name for name in dataset.column_names if not name.endswith((*_TOKEN_COLUMNS, "_mask", "_logps", SOURCE_COLUMN))
+    ]
     for table in dataset.select_columns(sorted(columns)).with_format("arrow").iter(1000) if columns else ():
         digest.update(ascii(table.to_pylist()).encode())
     return digest.hexdigest()

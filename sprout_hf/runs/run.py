@@ -32,19 +32,12 @@ from sprout_hf.runs.callbacks import (
     Saver,
     StepAbandoned,
     Stopper,
-    announce,
+    log_run_summary,
     memory_advice,
 )
 from sprout_hf.runs.checkpoints import Uploader, claimed
-from sprout_hf.runs.data import (
-    ArchitectureArguments,
-    DataArguments,
-    Examples,
-    ModelArguments,
-    ModelSettings,
-    load_examples,
-)
-from sprout_hf.runs.models import load_policy, new_policy
+from sprout_hf.runs.data import DataArguments, Examples, load_examples
+from sprout_hf.runs.models import ArchitectureArguments, ModelArguments, ModelSettings, load_policy, new_policy
 from sprout_hf.runs.record import (
     STATE_FILE,
     Start,
@@ -161,7 +154,7 @@ class Run:
         self.trainer, trainer.has_run = trainer, True
         if self._uploader and isinstance(trainer.model, PeftModel) and not self.args.hub_base_model:
             require_public_base(str(without_peft(trainer.model).name_or_path), "pass --hub_base_model HUB_ID")
-        trainer.try_the_optimizer()
+        trainer.check_optimizer()
         untrained = weights_hash(trainer.model, only_trainable=True)
         checkpoint = self._on_main_process(lambda: self._begin(examples))
         self.record = read_json(self.folder / RUN_FILE)
@@ -220,7 +213,7 @@ class Run:
         """Write or check the record, and return the checkpoint to continue from."""
         record = describe_run(self.trainer, self._base and public_name(self._base), self.model_args, examples)
         record, checkpoint = self._start.check(record)
-        announce(self.trainer, record["base_model"] or "a new Sprout model", examples)
+        log_run_summary(self.trainer, record["base_model"] or "a new Sprout model", examples)
         if self._uploader:
             self._uploader.begin(record)
         if not record["results"]:

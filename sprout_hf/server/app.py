@@ -173,7 +173,7 @@ def _routes(service: Service) -> APIRouter:
         store.delete(f"tinker://{run_id}/{checkpoint_id}")
 
     @router.api_route("/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
-    async def unsupported(path: str) -> None:
+    async def unsupported_reason(path: str) -> None:
         raise RequestError(f"this server does not support {path}", 404)
 
     return router

@@ -68,6 +68,8 @@ def batch_from_proto(request: proto.ForwardBackwardRequest) -> Batch:
     def read_tensor(name: str, tensor: proto.Tensor) -> np.ndarray:
         if tensor.HasField("sparse_csr") or len(tensor.shape) > 1:
             raise SproutError(_NOT_FLAT.format(name))
+        if tensor.dtype not in _DTYPES:
+            raise SproutError(f"{name} must be float32, int64 or int32")
         return np.frombuffer(tensor.dense, _DTYPES[tensor.dtype])
 
     require_within(len(request.data), MAX_DATUMS, "datums")

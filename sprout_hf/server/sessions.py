@@ -19,7 +19,7 @@ from sprout_hf.client.training import METADATA_FILE, require_name
 from sprout_hf.errors import SproutError, first_line
 from sprout_hf.interop.export import stock_tokenizer
 from sprout_hf.loading.adapters import adapter_config
-from sprout_hf.loading.models import DeviceOptions, context_of, load_config, load_tokenizer
+from sprout_hf.loading.models import DeviceOptions, context_length, load_config, load_tokenizer
 from sprout_hf.loading.names import locate
 from sprout_hf.storage import Json, is_staging, read_json, replaceable_folder, staging_path
 
@@ -34,7 +34,7 @@ MAX_SESSIONS = 256
 MAX_TRAINING_CLIENTS = 16  # at once, over all sessions
 MAX_SAMPLERS = 8  # in memory, for each session
 MAX_PENDING = 4096  # results of a session that have not been fetched
-PATIENCE = 30.0  # seconds that later calls wait for a missing one
+MISSING_CALL_TIMEOUT = 30.0  # seconds that later calls wait for a missing one
 _KEPT_RESULTS = 256  # fetched results that are kept, in case the response was lost and the SDK retries
 
 _KINDS = {"weights": "training", "sampler_weights": "sampler"}  # a checkpoint's folder, and its type in Tinker's API
@@ -89,7 +89,7 @@ class Store:
             with replaceable_folder(folder, overwrite=True, inputs=[location]) as staging:
                 stock_tokenizer(tokenizer).save_pretrained(staging)
             tokenizer_id = str(folder)
-        return ServedModel(name, location, tokenizer_id, config.model_type, context_of(config))
+        return ServedModel(name, location, tokenizer_id, config.model_type, context_length(config))
 
     def model(self, name: object) -> ServedModel:
         for model in self.models:
@@ -210,16 +210,21 @@ class OrderedCalls:
                 outcome.set_result(await call(await client))
             except Exception as error:
                 outcome.set_exception(error)
+        self._fail_waiting()
 
     async def _wait(self) -> None:
         self._arrived.clear()
         try:
-            await asyncio.wait_for(self._arrived.wait(), PATIENCE if self._waiting else None)
-        except TimeoutError:  # running the later calls could take a step without its gradient
-            for _, outcome in self._waiting.values():
-                outcome.set_exception(SproutError(f"request {self._next} never arrived, so this later one was not run"))
-            self._next = max(self._waiting) + 1
-            self._waiting.clear()
+            await asyncio.wait_for(self._arrived.wait(), MISSING_CALL_TIMEOUT if self._waiting else None)
+        except TimeoutError:
+            self._fail_waiting()
+
+    def _fail_waiting(self) -> None:
+        """Give up the calls behind a missing one, since running them could take a step without its gradient."""
+        for _, outcome in self._waiting.values():
+            outcome.set_exception(SproutError(f"request {self._next} never arrived, so this later one was not run"))
+        self._next = max(self._waiting, default=self._next - 1) + 1
+        self._waiting.clear()
 
 
 @dataclass
@@ -301,8 +306,8 @@ class Session:
 class Sessions:
     """The open sessions. One that sends nothing for `timeout` seconds is ended."""
 
-    def __init__(self, timeout: float, give_memory_back: Callable[[], None]) -> None:
-        self._timeout, self._give_memory_back = timeout, give_memory_back
+    def __init__(self, timeout: float, release_memory: Callable[[], None]) -> None:
+        self._timeout, self._give_memory_back = timeout, release_memory
         self._open: dict[str, Session] = {}
 
     def create(self) -> Session:

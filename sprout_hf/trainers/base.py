@@ -32,15 +32,15 @@ from trl.trainer.utils import add_fused_lm_head
 from sprout_hf.assets import nano_version
 from sprout_hf.data.tokenization import IGNORE
 from sprout_hf.engine import forward
-from sprout_hf.engine.attention import unsupported
+from sprout_hf.engine.attention import unsupported_reason
 from sprout_hf.engine.linear import Head
 from sprout_hf.engine.patch import ForwardPatch
 from sprout_hf.errors import SproutError, as_sprout_error, first_line
-from sprout_hf.loading.models import CausalLM, complete_stop_tokens, context_of, load_config, without_peft
+from sprout_hf.loading.models import CausalLM, complete_stop_tokens, context_length, load_config, without_peft
 from sprout_hf.loading.names import locate
-from sprout_hf.trainers.configs import RecipeConfig, Schedule, TrainerSettings
+from sprout_hf.trainers.configs import RecipeConfig, RecipeFlowCallback, TrainerSettings
 from sprout_hf.trainers.muon import MuonWithAdamW
-from sprout_hf.trainers.tokens import Tokenizing
+from sprout_hf.trainers.tokens import DatasetTokenizer
 from sprout_hf.trainers.updates import MicroBatchTrainer
 
 # `trl.experimental` warns that its API may change. The supported range of TRL versions and the tests cover that.
@@ -93,7 +93,7 @@ def speed_up(trainer: AnyTrainer, micro_batch_tokens: int | None = None) -> AnyT
         raise SproutError(f"speed_up takes a trainer that is already built, not {type(trainer).__name__}")
     if micro_batch_tokens is not None and micro_batch_tokens < 1:
         raise SproutError(f"micro_batch_tokens must be above 0, not {micro_batch_tokens}")
-    if (patch := getattr(trainer, "seam", None)) is None:
+    if (patch := getattr(trainer, "patch", None)) is None:
         attach_patch(trainer, micro_batch_tokens)
     elif micro_batch_tokens:
         patch.head = replace(patch.head, chunk_tokens=micro_batch_tokens)
@@ -168,7 +168,7 @@ def _fallback_reason(trainer: Any) -> str | None:
     if reason := next((reason for reason, applies in reasons.items() if applies), None):
         return reason
     models = [module for module in (model, getattr(trainer, "ref_model", None)) if module is not None]
-    return next(filter(None, map(unsupported, models)), None)
+    return next(filter(None, map(unsupported_reason, models)), None)
 
 
 def overrides_orpo(trainer: object) -> bool:
@@ -222,10 +222,10 @@ class SproutTrainer(MicroBatchTrainer):
             self.replay_dataset = self.tokenizing(self.args, self.processing_class)(replay_dataset, plain_text=True)
 
     def _build_for_recipe(self, args: RecipeConfig, parent: ParentArguments) -> None:
-        """Build the trainer from a recipe's config, check that against the data, and install the `Schedule`."""
+        """Build the trainer from a recipe's config, check it against the data, and add the `RecipeFlowCallback`."""
         model = parent["model"]
         self._config = load_config(model, args.trust_remote_code) if isinstance(model, str) else model.config
-        self._context = context_of(self._config)
+        self._context = context_length(self._config)
         if isinstance(model, str) and getattr(args, "chat_template_path", None):
             self._config.get_text_config().vocab_size = None  # TRL will resize the model that it loads
         if parent.get("eval_dataset") is None:
@@ -243,7 +243,7 @@ class SproutTrainer(MicroBatchTrainer):
         self.accelerator.dataloader_config.data_seed = data_seed(args)
         if isinstance(self.processing_class, PreTrainedTokenizerBase):
             complete_stop_tokens(self.model, self.processing_class)
-        self.schedule = Schedule(args)
+        self.schedule = RecipeFlowCallback(args)
         callbacks = self.callback_handler.callbacks
         callbacks[:] = [self.schedule if type(callback) is DefaultFlowCallback else callback for callback in callbacks]
         rows = args.per_device_train_batch_size * args.world_size
@@ -255,10 +255,12 @@ class SproutTrainer(MicroBatchTrainer):
         """Call the constructor of TRL's trainer. Subclasses override this to adjust the `parent` arguments first."""
         super().__init__(**parent)
 
-    def tokenizing(self, args: TrainingArguments, tokenizer: PreTrainedTokenizerBase | ProcessorMixin) -> Tokenizing:
+    def tokenizing(
+        self, args: TrainingArguments, tokenizer: PreTrainedTokenizerBase | ProcessorMixin
+    ) -> DatasetTokenizer:
         if not isinstance(args, RecipeConfig) or not isinstance(tokenizer, PreTrainedTokenizerBase):
             raise SproutError("a processor's rows are for TRL to prepare; pass --dataset_preparation trl")
-        return Tokenizing(args, tokenizer, self._config)
+        return DatasetTokenizer(args, tokenizer, self._config)
 
     def tokenizes(self, dataset: object) -> bool:
         """Return whether the package tokenizes this dataset. Streams and tokenized datasets are left to TRL."""
@@ -277,7 +279,7 @@ class SproutTrainer(MicroBatchTrainer):
             self.optimizer = MuonWithAdamW(model or self.model, self.args)
         return super().create_optimizer(model)
 
-    def try_the_optimizer(self) -> None:
+    def check_optimizer(self) -> None:
         """Build a trial optimizer and scheduler, so that bad settings fail before the run's folder is written."""
         args, weight = self.args, torch.nn.Parameter(torch.zeros(2, 2))
         name = getattr(args.optim, "value", args.optim)

@@ -74,7 +74,7 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
 
     splits_updates: ClassVar[bool] = True
     resumes_exactly: ClassVar[bool] = True
-    never_resumed: ClassVar[tuple[str, ...]] = ("bf16", "fp16", "reward", "num_generations", "generation_batch_size")
+    not_restored: ClassVar[tuple[str, ...]] = ("bf16", "fp16", "reward", "num_generations", "generation_batch_size")
     method: ClassVar[str]
     purpose: ClassVar[Purpose]
     inapplicable: ClassVar[tuple[str, ...]] = ()  # inherited settings that the recipe refuses
@@ -228,7 +228,7 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
             self.bf16 = has_bf16 and not self.fp16
             self.fp16 = self.fp16 or (device == "cuda" and not has_bf16)
 
-    def fit_the_model(self, config: PreTrainedConfig) -> None:
+    def choose_device(self, config: PreTrainedConfig) -> None:
         """Move to the CPU, if no device was asked for and the model is better off there."""
         if not (self.device_name or self.use_cpu) and best_device(config) == "cpu":
             self.use_cpu = True
@@ -284,7 +284,7 @@ def ends_epoch(state: TrainerState) -> bool:
     return float(state.epoch).is_integer() or state.global_step >= state.max_steps
 
 
-class Schedule(DefaultFlowCallback):
+class RecipeFlowCallback(DefaultFlowCallback):
     """Decides when a recipe logs, validates and saves, and collects the metrics of each step for the log.
 
     `Trainer` also calls `on_epoch_end` when a run pauses, so the end of an epoch is handled at its last step instead.

@@ -72,7 +72,7 @@ class ReferenceModelTrainer(SproutTrainer):
     def _precompute_ref_logps(self, dataset: Dataset, name: str, batch_size: int) -> Dataset:
         if not self._defers_reference():
             return super()._precompute_ref_logps(dataset, name, batch_size)  # type: ignore[misc]
-        return self._with_reference(dataset, name) if hasattr(self, "seam") else dataset
+        return self._with_reference(dataset, name) if hasattr(self, "patch") else dataset
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         self.compute_reference()  # before a checkpoint replaces the starting weights

@@ -16,7 +16,7 @@ from trl import GRPOConfig
 from trl.trainer.utils import RepeatSampler
 
 from sprout_hf.data.formats import Purpose
-from sprout_hf.data.records import EXAMPLE, Row
+from sprout_hf.data.records import EXAMPLE_COLUMN, Row
 from sprout_hf.errors import SproutError
 from sprout_hf.isolation import fork_torch_rng
 from sprout_hf.loading.models import count_embeddings
@@ -83,16 +83,16 @@ class GRPOArguments(RewardOptions, RecipeConfig, GRPOConfig):
 
     def __getstate__(self) -> dict[str, object]:
         """Replace the rewards with their names, since `Trainer` pickles its config and they may be local functions."""
-        by_name = {"reward": self.reward_settings(), "reward_funcs": None}
+        by_name = {"reward": self.reward_names(), "reward_funcs": None}
         return vars(self) | by_name | {"_initial": self._initial | by_name}
 
     def to_dict(self) -> Json:
-        return super().to_dict() | {"reward": self.reward_settings(), "reward_funcs": None}
+        return super().to_dict() | {"reward": self.reward_names(), "reward_funcs": None}
 
     def result_settings(self) -> Json:
         """Identify each reward by its name alone, so that a failing one can be fixed before a resume."""
         model = [public_name(self.reward_model_name_or_path)] if self.reward_model_name_or_path else []
-        return {"reward": model + self.reward_settings() or None} | super().result_settings()
+        return {"reward": model + self.reward_names() or None} | super().result_settings()
 
 
 class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
@@ -141,7 +141,7 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
 
     def _tokenize_prompts(self, prompts: list) -> tuple[list[list[int]], list | None, dict]:
         """Render the package's rows as the other recipes do, each with its own `tools` and `documents`."""
-        if not (self._rows and EXAMPLE in self._rows[0]) or self.tools:
+        if not (self._rows and EXAMPLE_COLUMN in self._rows[0]) or self.tools:
             prompt_ids, images, multimodal_fields = super()._tokenize_prompts(prompts)
         else:
             row_tokenizer = self.tokenizing(self.args, self.processing_class).row_tokenizer

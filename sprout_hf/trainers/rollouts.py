@@ -27,11 +27,11 @@ from trl.trainer.utils import RepeatSampler
 from sprout_hf.data.chat import ChatFormat
 from sprout_hf.data.formats import ANSWERS, message
 from sprout_hf.data.holdout import seeded_sample
-from sprout_hf.data.records import EXAMPLE, SOURCE, Example, Message, Row
+from sprout_hf.data.records import EXAMPLE_COLUMN, SOURCE_COLUMN, Example, Message, Row
 from sprout_hf.engine.patch import ForwardPatch
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling, sample
 from sprout_hf.isolation import overriding
-from sprout_hf.loading.models import CausalLM, answer_ends
+from sprout_hf.loading.models import CausalLM, answer_end_tokens
 from sprout_hf.rewards import Attempt, Reward, RewardOptions, Values, with_distinct_names
 from sprout_hf.trainers.configs import Metrics
 from sprout_hf.trainers.updates import Batch
@@ -103,8 +103,11 @@ def recipe_rewards(
 
 def example_of(row: Row) -> Example:
     """Return a row's `Example`, with any columns added since. A row that TRL prepares has only its columns."""
-    example, columns = Example.of(row), {name: value for name, value in row.items() if name not in (EXAMPLE, SOURCE)}
-    if row.get(EXAMPLE):
+    example, columns = (
+        Example.of(row),
+        {name: value for name, value in row.items() if name not in (EXAMPLE_COLUMN, SOURCE_COLUMN)},
+    )
+    if row.get(EXAMPLE_COLUMN):
         return replace(example, record=columns | example.record)
     answer = next((str(row[name]) for name in ANSWERS if row.get(name) is not None), None)
     return Example(columns, isinstance(row["prompt"], str), answer)
@@ -119,7 +122,10 @@ class _TRLRewardFunc:
     def __call__(self, prompts: list, completions: list, completion_ids: list[list[int]], **kwargs: object) -> Values:
         columns = {name: values for name, values in kwargs.items() if isinstance(values, list)}
         trainer, attempts = self._trainer, []
-        end_ids, chat = answer_ends(cast(CausalLM, trainer.model), trainer._tokenizer), ChatFormat(trainer._tokenizer)
+        end_ids, chat = (
+            answer_end_tokens(cast(CausalLM, trainer.model), trainer._tokenizer),
+            ChatFormat(trainer._tokenizer),
+        )
         for index, (prompt, completion, ids) in enumerate(zip(prompts, completions, completion_ids, strict=True)):
             row = {"prompt": prompt} | {name: values[index] for name, values in columns.items()}
             settings = cast(dict, trainer.chat_template_kwargs) | (row.get("chat_template_kwargs") or {})

@@ -13,15 +13,15 @@ from datasets import Dataset, Features, List, Value
 from datasets.fingerprint import Hasher
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from sprout_hf.data.arrow import RowTokenizing, Split, load_splits, temporary_path, write_dataset, write_tables
-from sprout_hf.data.chat import dated
+from sprout_hf.data.arrow import Split, TokenizeJob, load_splits, temporary_path, write_dataset, write_tables
+from sprout_hf.data.chat import with_fixed_date
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.formats import Purpose
 from sprout_hf.data.records import Note, Row
 from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.sources import dataset_source
 from sprout_hf.data.tokenization import IGNORE, RowTokenizer, Tokens
-from sprout_hf.loading.models import context_of, row_limit
+from sprout_hf.loading.models import context_length, row_limit
 from sprout_hf.trainers.configs import RecipeConfig
 
 logger = logging.getLogger(__name__)
@@ -103,11 +103,11 @@ def _token_rows(
     return [layout.row(group) | {WEIGHTS: group[0].sequence().weights} for group in groups], trained
 
 
-class Tokenizing:
+class DatasetTokenizer:
     """Tokenizes datasets under one run's settings, and caches their tokens in Arrow files."""
 
     def __init__(self, args: RecipeConfig, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
-        self.args, self.limit = args, row_limit(context_of(config), args.max_length)
+        self.args, self.limit = args, row_limit(context_length(config), args.max_length)
         splits_rows = getattr(args, "packing", False) and getattr(args, "packing_strategy", None) != "bfd"
         whole_rows = args.method == "sft" and getattr(args, "completion_only_loss", None) is False
         self._rules: dict = {
@@ -131,10 +131,10 @@ class Tokenizing:
         key = (self._key, purpose) if packages <= {"builtins", "sprout_hf", "transformers"} else None
         tokenize = partial(_token_rows, self.row_tokenizer, layout, purpose)
         processes = getattr(self.args, "dataset_num_proc", None)
-        loaded = load_splits(corpus, splits, limit, RowTokenizing(tokenize, features, key, processes))
+        loaded = load_splits(corpus, splits, limit, TokenizeJob(tokenize, features, key, processes))
         for split in splits:
             if split not in loaded and (split == "train" or corpus.sources[split]):
-                raise corpus.nothing_usable(split)
+                raise corpus.no_rows_error(split)
         for rows, tokens, _ in loaded.values() if features else ():
             if purpose == "text":
                 texts = (ids for table in tokens for ids in table["input_ids"].to_pylist())
@@ -170,7 +170,7 @@ class Tokenizing:
     @cached_property
     def _key(self) -> str:
         tokenizer = self.row_tokenizer.tokenizer
-        template = dated(str(tokenizer.chat_template), self.row_tokenizer.chat.date)
+        template = with_fixed_date(str(tokenizer.chat_template), self.row_tokenizer.chat.date)
         special = (type(tokenizer).__name__, tokenizer.special_tokens_map, self.row_tokenizer.bos)
         inputs = (self.args.method, self.limit, self._rules, template, special, vocabulary_of(tokenizer))
         return Hasher.hash(repr(inputs))

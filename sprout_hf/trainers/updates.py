@@ -32,7 +32,7 @@ from sprout_hf.engine.forward import shares_prefixes
 from sprout_hf.engine.patch import ForwardPatch, count_workers
 from sprout_hf.isolation import overriding
 from sprout_hf.loading.models import CausalLM
-from sprout_hf.trainers.configs import Metrics, RecipeConfig, Schedule, TrainerSettings
+from sprout_hf.trainers.configs import Metrics, RecipeConfig, RecipeFlowCallback, TrainerSettings
 from sprout_hf.trainers.tokens import WEIGHTS
 
 Batch = dict[str, Tensor]
@@ -166,7 +166,7 @@ class MicroBatchTrainer(Trainer):
     _metrics: dict[str, defaultdict[str, list[float]]]
     settings: TrainerSettings
     patch: ForwardPatch
-    schedule: Schedule
+    schedule: RecipeFlowCallback
     replay_dataset: Dataset | None
 
     def model_inputs(self, batch: Batch) -> Batch:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from helpers import ROOT, sprout, user
+from helpers import ROOT, python, sprout, user
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -41,6 +41,12 @@ def test_the_overview_does_not_wait_for_torch():
     done = subprocess.run(words, capture_output=True, text=True, check=True)
     assert all(name in done.stdout for name in COMMANDS)
     assert "sprout_hf.cli" in done.stderr and "torch" not in done.stderr
+
+
+@pytest.mark.long
+def test_commands_that_only_run_a_model_wait_for_no_trainer_and_need_no_extra():
+    loaded = python("import sys, sprout_hf.cli.inference, sprout_hf.cli.sharing; print(*sys.modules)").split()
+    assert {"trl", "evaluate", "gradio", "gguf", "tinker", "fastapi"} & set(loaded) == set()
 
 
 @pytest.mark.parametrize("name", COMMANDS)

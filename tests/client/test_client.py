@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import runpy
 import threading
@@ -261,3 +262,11 @@ def test_smollm2():
     assert (
         client.save_weights_and_get_sampling_client().sample(PROMPT, 1, SamplingParams(3)).result().sequences[0].tokens
     )
+
+
+def test_an_adapter_of_another_scale_is_not_loaded_into_a_client(client):
+    state = Path(client.save_state("state").result().path)
+    config = json.loads((state / "adapter_config.json").read_text())
+    (state / "adapter_config.json").write_text(json.dumps(config | {"lora_alpha": config["lora_alpha"] * 2}))
+    with pytest.raises(SproutError, match="another lora_alpha"):
+        client.load_state(str(state)).result()

@@ -16,10 +16,10 @@ from sprout_hf.storage import read_json
 @pytest.fixture
 def readings(monkeypatch, tmp_path):
     """It grows by one each time that data is tokenized."""
-    calls, real = [], arrow.RowTokenizing._tokenize_batch
+    calls, real = [], arrow.TokenizeJob._tokenize_batch
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(arrow, "_CACHED_BYTES", 0)
-    monkeypatch.setattr(arrow.RowTokenizing, "_tokenize_batch", lambda *inputs: calls.append(1) or real(*inputs))
+    monkeypatch.setattr(arrow.TokenizeJob, "_tokenize_batch", lambda *inputs: calls.append(1) or real(*inputs))
     write_jsonl("rows.jsonl", [{**row, "id": 1} for row in [*uneven_rows(12), *uneven_rows(1), {"prompt": "Alone"}]])
     return calls
 

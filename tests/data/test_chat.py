@@ -9,7 +9,7 @@ import pytest
 from helpers import assistant, user
 from templates import NAMES, tokenizer_for, trained_spans
 
-from sprout_hf.data.records import Unusable
+from sprout_hf.data.records import UnusableRecord
 from sprout_hf.data.tokenization import RowTokenizer
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -47,7 +47,7 @@ def assert_trains_the_answers_alone(name, messages):
 @pytest.mark.parametrize("name", NAMES)
 def test_two_turns_with_a_system_message_are_trained_or_refused_by_name(name):
     if name in NO_SYSTEM_MESSAGE:
-        with pytest.raises(Unusable, match=f"template of {name} refuses it.*{NO_SYSTEM_MESSAGE[name]}"):
+        with pytest.raises(UnusableRecord, match=f"template of {name} refuses it.*{NO_SYSTEM_MESSAGE[name]}"):
             encode(name, TWO_TURNS)
     else:
         assert_trains_the_answers_alone(name, TWO_TURNS)
@@ -136,9 +136,9 @@ def test_template_options_reach_the_template_or_are_reported():
     assert citing.decode(tokens.ids).startswith("Ferns.") and not notes
     _, notes = encode("smollm2", plain, chat_template_kwargs=options, tools=TOOLS, documents=[{"text": "d"}])
     assert all(f"no use for {name}" in notes for name in ("tools", "documents", "'enable_thinking'"))
-    with pytest.raises(Unusable, match="leaves out tool calls"):
+    with pytest.raises(UnusableRecord, match="leaves out tool calls"):
         encode("smollm2", WITH_TOOLS, answers=3)
-    with pytest.raises(Unusable, match="cannot set chat_template"):
+    with pytest.raises(UnusableRecord, match="cannot set chat_template"):
         encode("smollm2", plain, chat_template_kwargs={"chat_template": "{{ 1 }}"})
 
 

@@ -13,7 +13,7 @@ from openpyxl import Workbook
 from templates import tokenizer_for
 
 from sprout_hf.data.chat import ChatFormat
-from sprout_hf.data.records import Unusable
+from sprout_hf.data.records import UnusableRecord
 from sprout_hf.data.tokenization import RowTokenizer
 
 
@@ -50,7 +50,7 @@ def test_a_thousand_turns_are_trained_unless_each_answer_needs_all_before_it():
     assert tokenizer.decode(tokens.ids[tokens.weights > 0]) == "".join(
         f"Turn {n}.<|im_end|>" for n in range(1, 1000, 2)
     )
-    with pytest.raises(Unusable, match="over the limit of 256"):
+    with pytest.raises(UnusableRecord, match="over the limit of 256"):
         RowTokenizer(tokenizer_for("qwen3"), 10**6, every_turn=True).row(row)
 
 

@@ -286,7 +286,7 @@ def test_different_kinds_of_split_are_never_merged_unasked():
     with pytest.raises(SproutError, match=r"train_prefs, train_sft.*--dataset_train_split"):
         read("in")
     corpus = Corpus(["in"], options=DataOptions(dataset_train_split="train_sft"))
-    assert [Path(name).stem for name in corpus.shapes] == ["test_sft", "train_sft"]
+    assert [Path(name).stem for name in corpus.readings] == ["test_sft", "train_sft"]
 
 
 def test_a_flag_picks_a_folders_configuration():
@@ -305,3 +305,9 @@ def test_plain_text_becomes_a_story_only_with_a_word():
         read("a.txt")
     assert not notes("a.txt", derive_instructions=False)
     assert read("a.md", "# Ferns\n\n    water()\n")[0] == [{"text": "# Ferns\n\n    water()"}]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.ndjson", "A.JSONL"])
+def test_a_list_in_a_line_of_json_lines_is_a_column_under_any_such_suffix(name):
+    rows, drops = read(name, '{"data": [1], "prompt": "q", "completion": "a"}\n' * 2)
+    assert [row["completion"][0]["content"] for row in rows] == ["a", "a"] and not drops

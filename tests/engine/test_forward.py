@@ -78,7 +78,7 @@ def test_onednns_matmul_equals_the_default_one(monkeypatch, variant):
 
 
 @given(st.lists(st.integers(1, 500), min_size=2, max_size=9))
-def test_two_lanes_get_nearly_the_best_split_that_there_is(sizes):
+def test_two_workers_get_nearly_the_best_split_that_there_is(sizes):
     groups = balanced_groups(sizes, sum(sizes), multiple=2)
     shares = (sum(compress(sizes, picks)) for picks in product((0, 1), repeat=len(sizes)))
     best = min(max(share, sum(sizes) - share) for share in shares)

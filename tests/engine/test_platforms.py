@@ -99,7 +99,7 @@ def test_without_flash_a_gpu_gets_a_key_head_for_each_query_head(monkeypatch):
 
     monkeypatch.setattr(attention, "scaled_dot_product_attention", attend)
     query, key = (torch.empty(1, heads, 5, 8, device="meta") for heads in (4, 2))
-    attention.WithinSequences([5], query.device)(0, query, key, key, 1.0)
+    attention.PackedAttention([5], query.device)(0, query, key, key, 1.0)
     assert seen == [(4, 4, False)]
 
 
@@ -116,9 +116,9 @@ def test_check_tests_the_kernel_that_training_uses(tiny, flash, monkeypatch, cap
 
 def test_float32_states_under_autocast_reach_the_kernel(flash):
     states = torch.randn(1, 2, 7, 8)  # as bitsandbytes returns them
-    expected = attention.WithinSequences([3, 4], states.device)(0, states, states, states, 0.3)
+    expected = attention.PackedAttention([3, 4], states.device)(0, states, states, states, 0.3)
     with torch.autocast("cpu", torch.float16):
-        found = attention.WithinSequences([3, 4], states.device)(0, states, states, states, 0.3)
+        found = attention.PackedAttention([3, 4], states.device)(0, states, states, states, 0.3)
     assert flash == [torch.float16]
     torch.testing.assert_close(found.float(), expected, atol=5e-3, rtol=0)
 

@@ -39,7 +39,7 @@ def assert_like_each_row_alone(model, sequences):
     results = []
     for scores in (lambda: list(map(alone, sequences)), lambda: target_logprobs(model, sequences)):
         logprobs = torch.cat(scores())
-        (logprobs * torch.linspace(-1, 2, len(logprobs))).mean().backward()  # each row has slopes of its own
+        (logprobs * torch.linspace(-1, 2, len(logprobs))).mean().backward()  # each row has a grad_output of its own
         results.append((logprobs, gradients(model)))
     torch.testing.assert_close(*results, atol=3e-5, rtol=1e-4)
 

@@ -30,11 +30,13 @@ def test_pairs_carry_their_scores(tuned, flags):
 def test_a_users_reward_picks_the_best_against_the_worst_and_ties_are_skipped(tuned, tokenizer, flags, refused):
     Path("my_rewards.py").write_text(
         "seen = {}\n"
-        "def length(prompt, story, ended):\n"
-        "    seen.setdefault(prompt, []).append((story, ended))\n"
-        "    return len(story)\n"
-        "def tie(**_): return 1\n"
-        "def nan(**_): return float('nan')\n"
+        "def length(prompts, completions, completion_ids, **_):\n"
+        "    for prompt, (answer,), ids in zip(prompts, completions, completion_ids):\n"
+        f"        ended = ids[-1] == {tokenizer.eos_token_id}\n"
+        "        seen.setdefault(prompt[0]['content'], []).append((answer['content'], ended))\n"
+        "    return [len(answer['content']) for answer, in completions]\n"
+        "def tie(completions, **_): return [1] * len(completions)\n"
+        "def nan(completions, **_): return [float('nan')] * len(completions)\n"
     )
     assert "tied" in refused("pairs", tuned, reward="my_rewards:tie", **flags)
     assert "returned nan" in refused("pairs", tuned, reward="my_rewards:nan", **flags)

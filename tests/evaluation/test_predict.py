@@ -11,8 +11,8 @@ import torch
 from helpers import answer_logprobs, assistant, greedy_answer, read_jsonl, snapshot, sprout, user, write_jsonl
 from transformers import AutoModelForCausalLM
 
-from sprout_hf.data.arrow import TableWriter
 from sprout_hf.evaluation import predict
+from sprout_hf.evaluation.predict import TableWriter
 
 
 def read_csv(path):
@@ -96,15 +96,15 @@ def test_a_stopped_job_goes_on_to_the_same_file(tiny, labeller, refused, monkeyp
     flags |= {"temperature": 1}
     monkeypatch.setattr(predict, "_CHUNK_ROWS", 16)
     sprout(*words, out="whole.csv", **flags)
-    write_answers, firsts = predict.write_answers, []
+    sample_answers, firsts = predict.sample_answers, []
 
     def interrupted(*args, numbers, bar):
         firsts.append(numbers[0])
         if firsts == [0, 16]:
             raise KeyboardInterrupt
-        return write_answers(*args, numbers=numbers, bar=bar)
+        return sample_answers(*args, numbers=numbers, bar=bar)
 
-    monkeypatch.setattr(predict, "write_answers", interrupted)
+    monkeypatch.setattr(predict, "sample_answers", interrupted)
     with pytest.raises(SystemExit):
         sprout(*words, out="out.csv", **flags)
     assert not Path("out.csv").exists()

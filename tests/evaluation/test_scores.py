@@ -9,7 +9,7 @@ import torch
 from helpers import answer_logprobs, read_jsonl, sprout, uneven_pairs, write_jsonl
 from transformers import AutoModelForCausalLM
 
-from sprout_hf.data.recognition import AnswerKind, without_thought
+from sprout_hf.data.recognition import AnswerKind, strip_reasoning
 from sprout_hf.evaluation.scores import difference, score_answer, score_labels, summarise, token_f1
 
 
@@ -38,7 +38,7 @@ def test_the_kind_of_answers(answers, kind):
 def test_token_f1():
     assert token_f1("The cat, the hat!", "a hat for the cat") == pytest.approx(2 * (3 / 4 * 3 / 5) / (3 / 4 + 3 / 5))
     assert (token_f1("黒い猫", "白い猫"), token_f1("", "a"), token_f1("?", "?")) == (pytest.approx(2 / 3), 0, 1)
-    assert without_thought("<think>\nbug?\n</think>\n\nlogin\n") == "login"
+    assert strip_reasoning("<think>\nbug?\n</think>\n\nlogin\n") == "login"
 
 
 @pytest.mark.parametrize(

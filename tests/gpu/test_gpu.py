@@ -39,9 +39,9 @@ def test_the_attention_kernel_gives_the_cpus_scores_and_gradient(dtype, shared_h
             scores = torch.cat(target_logprobs(model.to(device), documents))
         scores.sum().backward()
         results.append((scores.cpu(), torch.cat([own.flatten().cpu() for own in gradients(model).values()])))
-    (expected, slope), (found, found_grad) = results
+    (expected, grad), (found, found_grad) = results
     torch.testing.assert_close(found, expected, atol=0.15 if dtype else 1e-3, rtol=0)
-    assert (found_grad - slope).norm() < (0.1 if dtype else 1e-3) * slope.norm()
+    assert (found_grad - grad).norm() < (0.1 if dtype else 1e-3) * grad.norm()
 
 
 @pytest.mark.parametrize("recipe", ["sft", "dpo", "orpo"])

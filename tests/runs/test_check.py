@@ -85,9 +85,9 @@ def test_wrong_tokens_or_labels(failures, monkeypatch, change, cause):
 
 def test_examples_that_see_each_other(failures, monkeypatch):
     def all_in_one(self, layer, query, key, value, scale):
-        return attention.WithinSequences([key.shape[2]], key.device)(layer, query, key, value, scale)
+        return attention.PackedAttention([key.shape[2]], key.device)(layer, query, key, value, scale)
 
-    monkeypatch.setattr(forward, "is_llama_shaped", lambda model: False)
+    monkeypatch.setattr(forward, "has_llama_layers", lambda model: False)
     monkeypatch.setattr(forward.TreeAttention, "__call__", all_in_one)
     assert "packed examples" in failures()
 

@@ -223,7 +223,7 @@ def test_a_signal_finishes_the_step_unless_the_launcher_would_kill_it(flags, mon
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit:
         patch.setattr(SproutSFTTrainer, "get_batch_samples", signalling)
         patch.setattr(callbacks, "accelerate_launcher", lambda: launched or None)
-        patch.setattr(callbacks, "_LAUNCHER_PATIENCE", -1)
+        patch.setattr(callbacks, "_LAUNCHER_GRACE_SECONDS", -1)
         sprout("sft", output_dir="out", **flags)
     assert exit.value.code == 130 and max(checkpoints("out")) == saved
     sprout("sft", output_dir="out", **flags)
@@ -278,7 +278,7 @@ def test_two_gloo_ranks_match_one_process_and_resume(flags, recipe):
     assert losses("two") == [pytest.approx(line, abs=2e-3) for line in losses("one")]
 
 
-def test_an_unsealed_checkpoint_is_never_resumed_from(flags, capsys):
+def test_a_checkpoint_without_its_manifest_is_never_resumed_from(flags, capsys):
     sprout("sft", output_dir="whole", **flags)
     sprout("sft", output_dir="out", stop_after=7, **flags)
     Path("out/checkpoint-7/checkpoint.json").unlink()  # as a kill would leave it, after Trainer's last write

@@ -192,14 +192,20 @@ def test_json_calls_take_effect_once_and_in_order(server, tiny):
 
 
 def test_calls_after_one_that_never_arrives_fail(monkeypatch):
-    monkeypatch.setattr(sessions, "PATIENCE", 0.01)
+    monkeypatch.setattr(sessions, "MISSING_CALL_TIMEOUT", 0.01)
 
     async def run():
         order = sessions.OrderedCalls(asyncio.ensure_future(asyncio.sleep(0, "client")))
         for seq_id, cause in ((2, "request 1 never arrived"), (1, "has passed")):
             with pytest.raises(SproutError, match=cause):
                 await order.add(seq_id, lambda own: asyncio.sleep(0, own))
-        return await order.add(3, lambda own: asyncio.sleep(0, own))
+        result = await order.add(3, lambda client: asyncio.sleep(0, client))
+        monkeypatch.setattr(sessions, "MISSING_CALL_TIMEOUT", 1000)
+        stranded = order.add(5, lambda client: asyncio.sleep(0, client))
+        order.close()
+        await order.worker
+        assert "request 4 never arrived" in str(stranded.exception())
+        return result
 
     assert asyncio.run(run()) == "client"
 

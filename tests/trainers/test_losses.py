@@ -271,3 +271,9 @@ def test_muon_equals_torchs_muon_and_adamw(tiny):
     for (name, one), other in zip(model.named_parameters(), twin.parameters(), strict=True):
         # torch computes Muon in bfloat16
         assert (one - other).norm() < (0.05 if "proj" in name else 1e-4) * (other - start[name]).norm()
+
+
+@pytest.mark.parametrize(("method", "at_the_reference"), [("dpo", math.log(2)), ("kto", 0.5)])
+def test_rows_that_are_first_seen_in_evaluate_get_their_reference(tiny, method, at_the_reference):
+    trainer, examples = trainer_for(method, tiny, uneven_pairs())
+    assert trainer.evaluate(examples.train.select(range(4)))["eval_loss"] == pytest.approx(at_the_reference, abs=1e-3)

@@ -42,7 +42,8 @@ def stock(name, model):
 @pytest.mark.parametrize("name", ["sft", "dpo", "orpo", "kto", "grpo", "rloo"])
 def test_a_stock_trainer_keeps_its_results_and_runs_no_padding(tiny, name):
     expected, trainer, shapes = trained(stock(name, tiny)), stock(name, tiny), []
-    assert speed_up(speed_up(trainer)) is trainer
+    patch = speed_up(trainer).patch
+    assert speed_up(trainer) is trainer and trainer.patch is patch
     trainer.model.model.embed_tokens.register_forward_hook(
         lambda module, inputs, output: shapes.append(inputs[0].shape) if torch.is_grad_enabled() else None
     )
@@ -76,7 +77,7 @@ def test_a_subclass_with_its_own_loss_stays_on_the_fast_path(tiny):
 
 
 def pair_of_models(grad_output=None, chunk_tokens=30, vocab_size=300):
-    """One with TRL's head, and one with the seam over that."""
+    """One with TRL's head, and one with the patch over that."""
     models, patch = (
         [tiny_model(vocab_size), tiny_model(vocab_size)],
         ForwardPatch(Head(chunk_tokens, 0.8, METRICS), torch.enable_grad, grad_output),
