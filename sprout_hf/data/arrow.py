@@ -162,7 +162,7 @@ class TokenizeJob:
                 cache_file_name=str(folder / "tokens.arrow"),
                 new_fingerprint=folder.name,
                 num_proc=processes if may_fork and processes > 1 else None,
-                desc="DatasetTokenizer",
+                desc="Tokenizing",
             )
 
     def _tokenize_batch(self, splits: list[str], texts: list[str], indices: list[int]) -> dict[str, list]:

@@ -267,7 +267,7 @@ def predict(name: str, requests: Requests, out: Path, job: PredictionJob, device
         if journal.rows:
             logger.info("Resuming after row %s.", f"{journal.rows:,}")
         chunk_rows = max(_CHUNK_ROWS, job.sampling.batch_size or 0)
-        with progress_bar("PredictionJob", total, "row", initial=journal.rows) as bar:
+        with progress_bar("Predicting", total, "row", initial=journal.rows) as bar:
             for chunk in in_chunks(islice(requests, journal.rows, None), chunk_rows):
                 journal.add(predictor.answer(chunk, journal.rows, bar))
                 bar.update(journal.rows - bar.n)

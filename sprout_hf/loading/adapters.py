@@ -134,9 +134,8 @@ def record_adapter_base(model: torch.nn.Module, folder: Path) -> None:
         write_json(folder / BASE_RECORD, {"sha256": _weight_files_hash(base)})
 
 
-def base_stop_tokens(model: PeftModel) -> list[int]:
+def base_stop_tokens(base: PreTrainedModel) -> list[int]:
     """Return the base's stop tokens. Transformers loads an adapter with its base's generation config, not its own."""
-    base = cast(PreTrainedModel, model.get_base_model())
     try:
         eos = GenerationConfig.from_pretrained(str(base.name_or_path)).eos_token_id
     except OSError:

@@ -124,7 +124,6 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
     )
     with adding_layers(model, args.seed):
         model = _prepare_for_training(model, tokenizer, model_args, args, options["revision"])
-    args.base_eos_token_id = args.recorded.get("base_eos_token_id", _base_eos_to_learn(model, tokenizer, args))
     return model, tokenizer
 
 
@@ -133,9 +132,9 @@ def _base_eos_to_learn(model: CausalLM, tokenizer: PreTrainedTokenizerBase, args
 
     Transformers' `generate` stops an adapter only at the stop tokens of its base model.
     """
-    if not isinstance(model, PeftModel) or args.dataset_preparation == "trl" or args.purpose == "prompts":
+    if args.dataset_preparation == "trl" or args.purpose == "prompts":
         return None
-    known = base_stop_tokens(model)
+    known = base_stop_tokens(without_peft(model))
     return known[0] if known and not set(turn_end_tokens(tokenizer)) <= set(known) else None
 
 
@@ -159,7 +158,10 @@ def _prepare_for_training(
     revision: str | None,
 ) -> CausalLM:
     """Apply the chat format, add any missing embeddings, and add LoRA or check the loaded adapter."""
+    known_stops = stop_tokens(model, tokenizer)
     added_tokens = _set_chat_format(model, tokenizer, args)
+    base_eos = _base_eos_to_learn(model, tokenizer, args) if model_args.use_peft else None
+    args.base_eos_token_id = args.recorded.get("base_eos_token_id", base_eos)
     if (embeddings := count_embeddings(model)) < len(tokenizer):
         if model_args.resize_token_embeddings:
             added_tokens = list(range(embeddings, len(tokenizer)))
@@ -177,6 +179,9 @@ def _prepare_for_training(
             _require_same_lora(model, model_args)
         logger.info("Training the adapter further, with its own rank and targets.")
     elif model_args.use_peft:
+        # A base may have a token for the end of a turn that it never trained, and LoRA alone cannot learn to write it.
+        if args.base_eos_token_id is not None:
+            added_tokens += [token for token in turn_end_tokens(tokenizer) if token not in known_stops]
         model = _add_lora(model, model_args, revision, added_tokens)
         if not args.recorded:
             _require_named_modules(model, model_args)

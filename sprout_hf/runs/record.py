@@ -34,7 +34,7 @@ from sprout_hf.data.stories import asks_for_a_story
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.interop.cards import RUN_FILE
 from sprout_hf.loading.adapters import base_stop_tokens
-from sprout_hf.loading.models import load_tokenizer, stop_tokens, weights_hash
+from sprout_hf.loading.models import load_tokenizer, stop_tokens, weights_hash, without_peft
 from sprout_hf.loading.names import locate
 from sprout_hf.migration import hash_of_counts
 from sprout_hf.runs import checkpoints
@@ -162,7 +162,8 @@ def describe_run(trainer: SproutTrainer, base: str | None, model_args: ModelSett
     if not model_settings.get("use_peft", True):
         model_settings = {"use_peft": False, "dtype": model_settings["dtype"]}
     data = {"name": examples.name, **{split: counts.stats() for split, counts in examples.counts.items()}}
-    new_stops = isinstance(model, PeftModel) and not set(stop_tokens(model, tokenizer)) <= set(base_stop_tokens(model))
+    stops = set(stop_tokens(model, tokenizer))
+    new_stops = isinstance(model, PeftModel) and not stops <= set(base_stop_tokens(without_peft(model)))
     data_settings = {name: getattr(examples.options, name) for name in RECORDED_OPTIONS}
     record = {
         "method": args.method,

@@ -31,10 +31,10 @@ def test_a_users_reward_picks_the_best_against_the_worst_and_ties_are_skipped(tu
     Path("my_rewards.py").write_text(
         "seen = {}\n"
         "def length(prompts, completions, completion_ids, **_):\n"
-        "    for prompt, (answer,), ids in zip(prompts, completions, completion_ids):\n"
+        "    for prompt, answer, ids in zip(prompts, completions, completion_ids):\n"
         f"        ended = ids[-1] == {tokenizer.eos_token_id}\n"
-        "        seen.setdefault(prompt[0]['content'], []).append((answer['content'], ended))\n"
-        "    return [len(answer['content']) for answer, in completions]\n"
+        "        seen.setdefault(prompt, []).append((answer, ended))\n"
+        "    return [len(answer) for answer in completions]\n"
         "def tie(completions, **_): return [1] * len(completions)\n"
         "def nan(completions, **_): return [float('nan')] * len(completions)\n"
     )

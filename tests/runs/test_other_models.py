@@ -81,6 +81,16 @@ def test_an_adapter_stops_under_stock_generate_where_its_base_would_not(capsys):
     assert re.search(rf"eos_token_id = \[.*{stop}\]", Path("out/README.md").read_text())
 
 
+def test_an_adapter_trains_the_embedding_of_a_stop_token_that_is_new_to_its_base():
+    base = save_model("phi3", chat_template=None)
+    template = {"chat_template_path": FOLDER / "phi3.jinja", "eos_token": "<|end|>"}
+    sprout("sft", **base, **template, use_peft=True, max_steps=2, output_dir="out")
+    sprout("export", "out", "merged")
+    stop = tokenizer_for("phi3").convert_tokens_to_ids("<|end|>")
+    before, after = (AutoModelForCausalLM.from_pretrained(name).lm_head.weight[stop] for name in ("base", "merged"))
+    assert not torch.equal(before, after)
+
+
 @pytest.mark.parametrize("lora", [{}, {"use_peft": True}])
 def test_generation_settings_that_have_no_effect_do_not_stop_a_save(lora):
     run = save_model("phi3")
