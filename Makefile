@@ -33,5 +33,5 @@ gpu: .venv/.dev
 
 .venv/.dev: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bitsandbytes,gguf,playground,tinker,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bitsandbytes,gguf,openai,playground,tinker,dev]'
 	touch $@ .venv/.package

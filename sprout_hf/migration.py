@@ -19,6 +19,7 @@ _DATA_SETTINGS = {"keep_duplicates": False, "split_by": "row", "reader_version":
 _ROUNDS_SETTINGS = {"reader_version": 1, "reward_funcs": None, "reward_weights": None, "columns": None, "guide": False}
 _SAMPLING_SETTINGS = {"temperature": 0.8, "top_k": 50, "top_p": 1.0, "max_new_tokens": None}
 _ROWS_READ_FOR_THE_TASK = 2000
+_TEMPLATE_TOKENS = 8  # the most that a chat template adds to an answer
 
 
 def upgrade(path: Path, content: Json) -> Json:
@@ -50,11 +51,23 @@ def _upgrade_run(record: Json, path: Path) -> Json:
     if record["base_model"] == NANO:
         record["base_model"] = f"{NANO}-v1"
     if task := record.get("task"):
-        task["from_all_rows"] = record["data"].get("train", {}).get("kept", 0) <= _ROWS_READ_FOR_THE_TASK
+        task |= _upgrade_answers(task.pop("answers"), record)
     # These hashed tokens where today's hash rows. The hash of the trained rows and the counts stand in for them.
     record["hashes"] = {name: digest for name, digest in record["hashes"].items() if not name.endswith(" data")}
     record["settings"] = _DATA_SETTINGS | {"drop_long_rows": "truncation_mode" not in settings} | settings
     return record | {"format_version": FORMAT_VERSION}
+
+
+def _upgrade_answers(answers: Json, record: Json) -> Json:
+    """The record has labels or keys from the first rows only, and nothing on spacing, types or reasoning."""
+    labels, counts = answers["labels"], record["data"].get("train", {})
+    task = {"kind": answers["name"], "labels": labels, "one_turn": answers["name"] != "text", "spacing": "free"}
+    if answers["keys"]:
+        task["schema"] = {"type": "object", "properties": {key: {} for key in answers["keys"]}}
+    if labels and record["method"] == "sft" and counts.get("assistant_tokens"):
+        no_reasoning = counts["assistant_tokens"] / counts["kept"] <= max(map(len, labels)) + _TEMPLATE_TOKENS
+        task["constrained"] = no_reasoning and counts["kept"] <= _ROWS_READ_FOR_THE_TASK
+    return task
 
 
 def hash_of_counts(data: Json) -> str:

@@ -19,11 +19,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from sprout_hf.data.formats import message
 from sprout_hf.data.records import Message
 from sprout_hf.data.stories import highlight, parse_instruction, split_words, story_instruction
+from sprout_hf.data.task import Task
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling
 from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.evaluation.prompts import Stream, required_by
-from sprout_hf.interop.cards import task_of
-from sprout_hf.loading.models import DeviceOptions, load_on_device, row_tokenizer_of
+from sprout_hf.evaluation.models import LocalModel
+from sprout_hf.evaluation.prompts import Prompt, Stream, required_by
 from sprout_hf.storage import require_writable
 
 _SECONDS_BETWEEN_UPDATES = 0.05
@@ -69,17 +69,6 @@ class Votes:
         return 1 + sum(bool(line.strip()) for line in lines)
 
 
-class LoadedModel:
-    """A model that the page offers, with its tokenizer."""
-
-    def __init__(self, name: str, device_options: DeviceOptions) -> None:
-        self.model, self.tokenizer = load_on_device(name, device_options)
-        self.row_tokenizer = row_tokenizer_of(self.model, self.tokenizer)
-        self.row_tokenizer.prompt([message("user", "Hello")])  # a model that cannot chat fails before the page opens
-        task = task_of(name)
-        self.writes_stories = bool(task["request"]) if task else self.model.config.model_type == "sprout"
-
-
 @dataclass
 class Comparison:
     """Two models' answers to one prompt, which are generated as it is iterated."""
@@ -91,7 +80,7 @@ class Comparison:
     @classmethod
     def of(
         cls,
-        models: Sequence[LoadedModel],
+        models: Sequence[LocalModel],
         system: str,
         text: str,
         sampling: Sampling,
@@ -108,7 +97,7 @@ class Comparison:
         if guide and not required:
             raise SproutError("the guide needs words or a sentence")
         streams = [
-            Stream(side.model, side.tokenizer, side.row_tokenizer.prompt(prompt), sampling, side_seed, required)
+            side.stream(Prompt(prompt, required=required), sampling, side_seed)
             for side, side_seed in zip(models, seeds, strict=True)
         ]
         return cls(prompt, streams)
@@ -161,12 +150,14 @@ class _SameOriginOnly:
 class Page:
     """The page's widgets and their event handlers."""
 
-    def __init__(self, models: Mapping[str, LoadedModel], sampling: Sampling, votes: Votes) -> None:
+    def __init__(self, models: Mapping[str, LocalModel], sampling: Sampling, votes: Votes, system: str = "") -> None:
         self.models, self.sampling, self.votes = models, sampling, votes
+        for model in models.values():
+            model.require_chat()
         with gr.Blocks(title="Sprout playground", analytics_enabled=False) as self.blocks:
             self.comparison = gr.State()
             self._add_prompt()
-            self._add_settings()
+            self._add_settings(system)
             self._add_answers()
             self._connect()
 
@@ -196,7 +187,7 @@ class Page:
             raise SproutError(f"{taken} is taken; choose another --port") from error
 
     def _add_prompt(self) -> None:
-        writes_stories = any(model.writes_stories for model in self.models.values())
+        writes_stories = any(map(_writes_stories, self.models.values()))
         gr.HTML("<h1>Sprout playground</h1>", padding=False)
         with gr.Tabs(selected="story" if writes_stories else "message"):
             with gr.Tab("Story", id="story", visible=writes_stories):
@@ -217,10 +208,10 @@ class Page:
                     self.send = gr.Button("Send", variant="primary", min_width=100)
                     self.stops.append(gr.Button("Stop", min_width=100))
 
-    def _add_settings(self) -> None:
+    def _add_settings(self, system: str) -> None:
         initial = self.sampling
         with gr.Accordion("Settings", open=False):
-            self.system = gr.Textbox(label="System message")
+            self.system = gr.Textbox(system, label="System message")
             with gr.Row():
                 self.settings = {
                     "temperature": gr.Slider(0, max(2, initial.temperature), initial.temperature, label="Temperature"),
@@ -300,6 +291,10 @@ class Page:
             return [comparison, *_can_vote(True), _escape(f"Not saved: {error}.")]
         warning = "" if chosen.ended else " That answer was cut off, and training would teach it to stop there."
         return [None, *_can_vote(False), _escape(status + warning)]
+
+
+def _writes_stories(local: LocalModel) -> bool:
+    return bool(local.task.request) or (local.task == Task() and local.model.config.model_type == "sprout")
 
 
 def _can_vote(enabled: bool) -> list[dict]:

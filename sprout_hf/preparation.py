@@ -19,6 +19,7 @@ from sprout_hf.data.holdout import CONFLICTS_FILE
 from sprout_hf.data.records import Note, Row
 from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.sources import DROPPED_FILE, SPLITS, STATS_FILE
+from sprout_hf.data.templates import add_tools
 from sprout_hf.data.tokenization import RowTokenizer
 from sprout_hf.display import code, format_table, table
 from sprout_hf.errors import SproutError
@@ -100,7 +101,8 @@ def prepare(
         files = write_splits(staging, {name: split.rows for name, split in loaded.items()})
         stats = {split: corpus.counts[split].stats() for split in sorted(splits) if corpus.counts[split].source}
         dropped = {split: dict(corpus.counts[split].reasons) for split in stats}
-        write_json(staging / STATS_FILE, stats | {"dropped": dropped})
+        task = corpus.columns_and_schema
+        write_json(staging / STATS_FILE, stats | {"dropped": dropped} | ({"task": task} if task else {}))
         write_jsonl(staging / DROPPED_FILE, (drop.as_dict() for drop in corpus.drops))
         if conflicts := corpus.list_conflicts():
             write_jsonl(staging / CONFLICTS_FILE, conflicts)
@@ -122,7 +124,9 @@ def stats_table(stats: Mapping[str, Mapping[str, int | None]]) -> list[list[str]
 def _card_body(corpus: Corpus, stats: Mapping[str, Mapping[str, int | None]], max_length: int | None) -> str:
     sources = [[code(public_name(name)), reading.name] for name, reading in corpus.readings.items()]
     settings = {"seed": corpus.seed, "max_length": max_length, **vars(corpus.options)}
-    settings |= {key: public_name(settings[key]) for key in ("validation", "exclude") if settings[key]}
+    settings |= {
+        key: public_name(settings[key]) for key in ("validation", "exclude", "tools", "schema") if settings[key]
+    }
     return "\n\n".join(
         [
             f"# {corpus.kind.capitalize()} data",
@@ -171,6 +175,8 @@ def prepare_dataset(
     splits = [split] if split else SPLITS
     row_tokenizer = load_row_tokenizer(model, max_length) if model else None
     corpus = Corpus(data, "any", options, row_tokenizer.check if row_tokenizer else None, seed, splits)
+    if row_tokenizer and corpus.uses_tools:
+        add_tools(row_tokenizer.tokenizer)
     for name, reading in corpus.readings.items():
         logger.info("%s: read as %s", name, reading.name)
     stats = prepare(corpus, Path(out), splits, overwrite, row_tokenizer)

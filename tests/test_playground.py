@@ -18,7 +18,9 @@ from sprout_hf.evaluation.prompts import Stream
 from sprout_hf.loading.models import DeviceOptions
 
 pytest.importorskip("gradio")
-from sprout_hf.playground import LoadedModel, Votes
+from sprout_hf.evaluation.models import LocalModel
+from sprout_hf.loading.tasks import load_task
+from sprout_hf.playground import Votes
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 HOSTILE = "<img src=x onerror=\"document.title='ran'\"> **bold** ${7*7} {{#if value}}x{{/if}} `a` \\n $x$"
@@ -45,8 +47,8 @@ def page(tuned):
     from sprout_hf.playground import Page
 
     contenders = {
-        "nano": LoadedModel("sprout-nano", DeviceOptions()),
-        "<b>tuned</b>": LoadedModel(str(tuned), DeviceOptions()),
+        "nano": LocalModel("sprout-nano", DeviceOptions(), load_task("sprout-nano")),
+        "<b>tuned</b>": LocalModel(str(tuned), DeviceOptions(), load_task(str(tuned))),
     }
     served = Page(contenders, Sampling(temperature=0, max_new_tokens=40), Votes(Path("votes.jsonl")))
     address, asked = served.serve(None), []
@@ -137,7 +139,9 @@ def test_the_page_takes_no_uploads_and_nothing_from_other_sites(tiny, monkeypatc
     from sprout_hf.playground import Page
 
     monkeypatch.setenv("GRADIO_TEMP_DIR", str(Path("uploads").resolve()))
-    served = Page({"tiny": LoadedModel(str(tiny), DeviceOptions())}, Sampling(), Votes(Path("votes.jsonl")))
+    served = Page(
+        {"tiny": LocalModel(str(tiny), DeviceOptions(), load_task(str(tiny)))}, Sampling(), Votes(Path("votes.jsonl"))
+    )
     with httpx.Client(base_url=(address := served.serve(None)), trust_env=False) as http:
         own, other = ({"Origin": origin} for origin in (address.rstrip("/"), "http://other.example"))
         uploads = [http.post("/gradio_api/upload", files={"files": b"x"}, headers=sent) for sent in ({}, own, other)]

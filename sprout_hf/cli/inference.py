@@ -9,6 +9,8 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,20 +20,22 @@ from sprout_hf.cli.console import command, show
 from sprout_hf.data.formats import message
 from sprout_hf.data.records import Message, UnusableRecord
 from sprout_hf.data.settings import FileOptions
+from sprout_hf.data.stated import StatedTask
 from sprout_hf.data.stories import split_words, story_instruction
-from sprout_hf.data.tokenization import RowTokenizer
+from sprout_hf.data.task import Task
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling
 from sprout_hf.errors import SproutError, as_sprout_error
+from sprout_hf.evaluation.models import BASE_URL_HELP, AnswerOptions, LocalModel, ServedModel
 from sprout_hf.evaluation.predict import PredictionJob, Requests, predict
-from sprout_hf.evaluation.prompts import GUIDE_HELP, Stream, required_by
-from sprout_hf.interop.cards import has_one_answer, task_of
+from sprout_hf.evaluation.prompts import GUIDE_HELP, Prompt, Stream, required_by
 from sprout_hf.loading.models import DeviceOptions, load_on_device, row_tokenizer_of
-from sprout_hf.loading.names import locate
+from sprout_hf.loading.tasks import load_task
 
 logger = logging.getLogger(__name__)
 
 _KEY_VARIABLE = "SPROUT_TINKER_KEY"
 _SHORTEST_KEY = 20
+_SAMPLING_FLAGS = ("temperature", "top_k", "top_p", "max_new_tokens", "seed")
 
 
 @command
@@ -79,31 +83,30 @@ def show_stream(stream: Stream) -> None:
 @command
 def chat_command(argv: Sequence[str]) -> None:
     """Talk to a model. /new starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."""
-    parser = Parser("chat", chat_command.__doc__, Sampling, DeviceOptions)
+    parser = Parser("chat", chat_command.__doc__, AnswerOptions, Sampling, DeviceOptions)
     parser.add_argument("model", nargs="?", default=NANO, help="A folder, a Hub id or an adapter.")
-    parser.add_argument("--system", metavar="TEXT", help="A system message.")
+    parser.add_argument("--history", action="store_true", help="Hold a conversation, even with a one-turn model.")
     parser.add_argument("--seed", type=int, help="By default a new one for each answer.")
-    sampling, device_options, args = parser.parse(argv)
-    if has_one_answer(task_of(args.model)):
-        sampling = greedy_by_default(sampling, parser)
-    model, tokenizer = load_on_device(args.model, device_options)
-    row_tokenizer, system = row_tokenizer_of(model, tokenizer), [message("system", args.system)] if args.system else []
-    row_tokenizer.prompt([*system, message("user", "Hello")])  # a model that cannot chat is refused up front
-    answer_tokens = min(sampling.max_new_tokens or DEFAULT_NEW_TOKENS, row_tokenizer.max_length // 2)
-    turns, unanswered = list[Message](), 0
-    for line in _lines():
+    options, sampling, device_options, args = parser.parse(argv)
+    task = StatedTask(options).override(load_task(args.model))
+    sampling = greedy_by_default(sampling, parser) if task.has_one_answer else sampling
+    model = LocalModel(args.model, device_options, task, options.constrain)
+    model.require_chat()
+    answer_tokens = min(sampling.max_new_tokens or DEFAULT_NEW_TOKENS, model.row_tokenizer.max_length // 2)
+    turns, unanswered, remembers = list[Message](), 0, args.history or not task.one_turn
+    for line in _lines(remembers):
         if line.strip() == "/new":
             turns = []
             continue
         try:
-            asked = _within_context(row_tokenizer, system, [*turns, message("user", line)], answer_tokens)
-            stream = Stream(model, tokenizer, row_tokenizer.prompt(system + asked), sampling, args.seed)
+            asked = _within_context(model, [*turns, message("user", line)], answer_tokens)
+            stream = model.stream(Prompt(asked), sampling, args.seed)
             try:
                 show_stream(stream)
             except KeyboardInterrupt:
                 show(" [stopped]")
-            row_tokenizer.check(stream.text)
-            turns = [*asked, message("assistant", stream.text)]
+            model.row_tokenizer.check(stream.text)
+            turns = [*asked, message("assistant", stream.text)] if remembers else []
         except (SproutError, UnusableRecord) as error:
             unanswered += isinstance(error, SproutError)
             logger.warning("Left out of the conversation: %s", getattr(error, "cause", error))
@@ -111,23 +114,23 @@ def chat_command(argv: Sequence[str]) -> None:
         raise SproutError(f"{unanswered} of the messages got no answer")
 
 
-def _lines() -> Iterator[str]:
+def _lines(remembers: bool) -> Iterator[str]:
     if typed := sys.stdin.isatty():
         with suppress(ImportError):  # Windows edits lines by itself
             import readline  # noqa: F401
         show(str(chat_command.__doc__))
+        if not remembers:
+            show("This model was trained on single messages, so it answers each one alone.")
     with suppress(EOFError):
         while (line := input("\n> " if typed else "")).strip() != "/exit":
             if line.strip():
                 yield line
 
 
-def _within_context(
-    row_tokenizer: RowTokenizer, system: list[Message], turns: list[Message], answer_tokens: int
-) -> list[Message]:
+def _within_context(model: LocalModel, turns: list[Message], answer_tokens: int) -> list[Message]:
     """Drop the oldest exchanges until the prompt and an answer fit the context."""
     kept = turns
-    while len(kept) > 1 and len(row_tokenizer.prompt(system + kept)) + answer_tokens > row_tokenizer.max_length:
+    while len(kept) > 1 and len(model.tokenize(Prompt(kept))) + answer_tokens > model.row_tokenizer.max_length:
         kept = kept[2:]
     if len(kept) < len(turns):
         logger.warning("Note: the context is full, so the model no longer sees the start of the conversation.")
@@ -140,29 +143,37 @@ def predict_command(argv: Sequence[str]) -> None:
 
     After a stop, run the same line again.
     """
-    parser = Parser("predict", predict_command.__doc__, FileOptions, Sampling, DeviceOptions)
+    parser = Parser("predict", predict_command.__doc__, FileOptions, AnswerOptions, Sampling, DeviceOptions)
     parser.add_argument("model", help="A model or an adapter.")
     parser.add_argument("file", type=Path, help="A table, JSON, Parquet, or text with a prompt in each line.")
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="A new .csv, .jsonl or .parquet file.")
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="FILE", help="A new .csv, .xlsx, .jsonl or .parquet file."
+    )
     parser.add_argument("--columns", help="Which columns to read, as in prompt=question. By default as in training.")
     parser.add_argument("--choices", nargs="+", metavar="A,B,C", help="Answer with one of these, and its probability.")
     parser.add_argument("--prediction_column", default="prediction", metavar="NAME", help="The new column's name.")
     parser.add_argument("--seed", type=int, default=0, help="The seed, if you sample.")
-    options, sampling, device_options, args = parser.parse(argv)
+    parser.add_argument("--base_url", metavar="URL", help=BASE_URL_HELP.format("the model"))
+    file_options, options, sampling, device_options, args = parser.parse(argv)
     words = args.choices or []
     choices = [word.strip() for word in (words[0].split(",") if len(words) == 1 else words)]
     if choices and (len(choices) < 2 or len(set(choices)) < len(choices) or not all(choices)):
         parser.error("--choices takes two or more different labels, as in a,b,c")
     if not args.prediction_column.strip():
         parser.error("--prediction_column needs a name")
-    if choices and (unused := parser.given & {"temperature", "top_k", "top_p", "max_new_tokens", "seed"}):
+    if choices and (unused := parser.given & {*_SAMPLING_FLAGS, "schema", "constrain", "base_url"}):
         parser.error(f"--choices takes the likeliest label, so it has no use for --{min(unused)}")
-    task = task_of(locate(args.model))
-    _require_trained(choices, task.get("answers", {}).get("labels", []), complete=task.get("from_all_rows", False))
-    requests = Requests(args.file, args.columns, options, task.get("columns", {}))
+    if args.base_url and (unused := parser.given & {"device", "dtype"}):
+        parser.error(f"the server runs the model, so --{min(unused)} has no use")
+    stated = StatedTask(options)
+    task = stated.override(Task() if args.base_url else load_task(args.model))
+    _require_trained(choices, task.labels if task.kind == "labels" else [], complete=task.constrained)
+    requests = Requests(args.file, args.columns, file_options, task, stated)
     tune_process()
-    job = PredictionJob(greedy_by_default(sampling, parser), args.seed, choices, args.prediction_column)
-    count = predict(args.model, requests, args.out, job, device_options)
+    job = PredictionJob(task, greedy_by_default(sampling, parser), args.seed, choices, args.prediction_column)
+    served = partial(ServedModel, args.model, args.base_url, task, stated.schema if options.constrain else None)
+    local = partial(LocalModel, args.model, device_options, task, options.constrain)
+    count = predict(served if args.base_url else local, requests, args.out, job)
     show(f"Wrote {count:,} row{'s' * (count > 1)} to {args.out}")
 
 
@@ -184,22 +195,24 @@ def _require_trained(choices: Sequence[str], labels: Sequence[str], complete: bo
 @command
 def playground_command(argv: Sequence[str]) -> None:
     """Try models in a web page, two at a time. A vote for the better answer makes a pair for `sprout dpo`."""
-    parser = Parser("playground", playground_command.__doc__, Sampling, DeviceOptions)
+    parser = Parser("playground", playground_command.__doc__, AnswerOptions, Sampling, DeviceOptions)
     parser.add_argument("models", nargs="*", default=[NANO], metavar="MODEL", help="Models or adapters.")
     parser.add_argument("--votes", type=Path, default="votes.jsonl", metavar="FILE", help="Votes are added to it.")
     parser.add_argument("--port", type=int, help="By default the first free one from 7860.")
-    sampling, device_options, args = parser.parse(argv)
+    options, sampling, device_options, args = parser.parse(argv)
     if not find_spec("gradio"):
         raise SproutError("the playground needs Gradio: pip install gradio")
     if args.port is not None and not 0 < args.port < 2**16:
         parser.error("--port is from 1 to 65535")
-    from sprout_hf.playground import LoadedModel, Page, Votes
+    from sprout_hf.playground import Page, Votes
 
     votes = Votes(args.votes)
-    tasks = [task_of(locate(name)) for name in args.models]
-    if any(map(has_one_answer, tasks)):
+    stated = StatedTask(replace(options, system=None))  # the page holds the system message, so that a vote has it
+    tasks = {name: stated.override(load_task(name)) for name in args.models}
+    if any(task.has_one_answer for task in tasks.values()):
         sampling = greedy_by_default(sampling, parser)
-    page = Page({name: LoadedModel(name, device_options) for name in args.models}, sampling, votes)
+    models = {name: LocalModel(name, device_options, task, options.constrain) for name, task in tasks.items()}
+    page = Page(models, sampling, votes, options.system or "")
     try:
         show(f"Open {page.serve(args.port)} in a browser. Votes go to {args.votes}. Ctrl-C ends it.")
         while True:

@@ -46,6 +46,11 @@ def export_command(argv: Sequence[str]) -> None:
     show(f"Wrote {weights}")
     if modelfile:
         show(f"To run it in Ollama: ollama create my-model -f {shlex.quote(str(modelfile))} && ollama run my-model")
+    rows = Path(args.model, "validation.jsonl")
+    compare = ["sprout", "evaluate", args.model, weights.stem, "--base_url", "http://127.0.0.1:8080/v1", "--prompts"]
+    show("To check that it answers as the model does, serve it with llama.cpp and compare the two:")
+    show(f"  llama-server --jinja --port 8080 -m {shlex.quote(str(weights))}")
+    show(f"  {shlex.join([*compare, str(rows) if rows.is_file() else 'YOUR_TEST_FILE'])}")
 
 
 @command

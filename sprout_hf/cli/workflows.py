@@ -20,16 +20,17 @@ from sprout_hf.cli.console import command, show
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.sources import SPLITS
+from sprout_hf.data.task import Task
 from sprout_hf.data.tokenization import Tokens
 from sprout_hf.display import format_table, printable
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, if_out_of_memory
+from sprout_hf.evaluation.models import BASE_URL_HELP
 from sprout_hf.evaluation.pairs import PairOptions, RoundOptions, make_pairs, run_rounds
 from sprout_hf.evaluation.stories import STORY_FLAGS, EvaluationOptions, StorySuite
 from sprout_hf.evaluation.suite import Suite, confusion_table, require_writable_report
-from sprout_hf.interop.cards import task_of
 from sprout_hf.loading.models import DeviceOptions
-from sprout_hf.loading.names import locate
+from sprout_hf.loading.tasks import load_task
 from sprout_hf.preparation import prepare
 from sprout_hf.runs.callbacks import log_run_summary, memory_advice
 from sprout_hf.runs.check import Check, Cost, estimate_cost, row_sequences, run_checks, run_grpo_trial, sequence_lengths
@@ -140,26 +141,35 @@ def evaluate_command(argv: Sequence[str]) -> None:
     parser = Parser("evaluate", evaluate_command.__doc__, EvaluationOptions, Sampling, DeviceOptions)
     parser.add_argument("models", nargs="*", default=[NANO], metavar="MODEL", help="Models or adapters.")
     parser.add_argument("--out", type=Path, metavar="FILE.json", help="The report, with an HTML page beside it.")
+    parser.add_argument("--base_url", metavar="URL", help=BASE_URL_HELP.format("the last MODEL"))
     options, sampling, device_options, args = parser.parse(argv)
     if args.out and args.out.suffix != ".json":
         parser.error("--out must end in .json")
     if args.out:
-        require_writable_report(args.out, [options.prompts, options.stories, args.config])
-    for model in args.models:
-        locate(model)  # a mistyped name should not wait for the models before it
+        require_writable_report(
+            args.out, [options.prompts, options.stories, options.tools, options.schema, args.config]
+        )
+    local = args.models[:-1] if args.base_url else args.models
+    # The last run's task also holds for the models that have none. Loading it first finds a mistyped name at once.
+    task = next((task for task in reversed(list(map(load_task, local))) if task != Task()), Task())
+    options.take_columns(task)
     tune_process()
     if options.is_for_stories():
-        suite: Suite = StorySuite(options, sampling, device_options)
+        suite: Suite = StorySuite(options, sampling, device_options, task)
     else:
         for flag in sorted(parser.given.intersection(STORY_FLAGS)):
             raise SproutError(f"--{flag} is for stories, and these prompts do not ask for any; leave it out")
-        labels = [label for model in args.models for label in task_of(model).get("answers", {}).get("labels", [])]
-        suite = Suite(options, greedy_by_default(sampling, parser), device_options, labels)
-    report = suite.report([suite.evaluate(model) for model in args.models])
+        suite = Suite(options, greedy_by_default(sampling, parser), device_options, task)
+    served = [suite.evaluate_served(args.models[-1], args.base_url)] if args.base_url else []
+    # A server gets no grammar but a stated schema, so a local model beside it decodes in the same way.
+    constrain = not served or bool(options.schema)
+    report = suite.report([*(suite.evaluate(model, constrain=constrain) for model in local), *served])
     show(f"\n{format_table(suite.layout.comparison(report))}\n\nBrackets are 95% intervals.")
     last = report["models"][-1]
     if 0 < len(last.get("confusion", ())) <= _SHOWN_LABELS:
         show(f"\nThe labels of {last['name']}:\n{format_table(confusion_table(last['confusion']))}")
+    if local and not constrain and task.constrained:
+        show("\nNo answer was constrained, so that the local and the served model can be compared.")
     for sentence in suite.layout.verdicts(report):
         show(f"\n{sentence}")
     if args.out:

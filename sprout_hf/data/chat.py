@@ -16,14 +16,16 @@ from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.data.formats import REASONING, message
 from sprout_hf.data.records import Message, Note, Row, UnusableRecord
+from sprout_hf.data.tools import find_calls
 from sprout_hf.errors import SproutError, first_line
 
 MAX_ANSWERS = 256  # the limit for a conversation in which each answer must be rendered with its whole history
 _FEW_ANSWERS = 16  # with more answers than this, rendering them in pieces is tried first
 _QUOTED_LENGTH = 120  # how many characters of omitted text a note quotes
-_MARK = "Zq7mark7qZ"  # stands in for a text, to see where the template puts it
-_QUESTION, _ANSWER = message("user", "Zq7ask7qZ"), message("assistant", _MARK)
-_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _MARK, "arguments": {"a": 1}}}
+MARK = "Zq7mark7qZ"  # stands in for a text, to see where the template puts it
+_NAME = "Zq7name7qZ"  # the same for a text that has to pass through `exchange`, which uses `MARK` itself
+_QUESTION, _ANSWER = message("user", "Zq7ask7qZ"), message("assistant", MARK)
+_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": MARK, "arguments": {"a": 1}}}
 _CALLING = message("assistant", "") | {"tool_calls": [_CALL]}
 _RESULT = message("tool", "1") | {"tool_call_id": _CALL["id"]}
 _THOUGHT = re.compile(r"\s*+(?:<think>\s*+)?(.*?</think>\s*)", re.S)
@@ -31,7 +33,7 @@ _RESERVED = set(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).p
 
 
 @dataclass(frozen=True)
-class _Layout:
+class Layout:
     """The layout in which a template expects its messages."""
 
     parts: bool = False  # content as a list of parts, as vision models have it
@@ -59,6 +61,16 @@ class Exchange:
         return self.prompt + self.answer
 
 
+@dataclass(frozen=True)
+class CallFormat:
+    """The text that a template writes around a tool call whose arguments are JSON."""
+
+    opening: str  # before the tool's name
+    middle: str  # between the name and the arguments
+    closing: str
+    separator: str | None  # from one call's arguments to the next one's name, if the template takes several
+
+
 class ChatFormat:
     """A tokenizer's chat template. A template that prints today's date is given `date`.
 
@@ -72,7 +84,7 @@ class ChatFormat:
         return self.render(messages, row, add_generation_prompt=True)
 
     def render(self, messages: list[Message], row: Row, add_generation_prompt: bool = False) -> str:
-        return self._render(messages, row, add_generation_prompt, self._layout)
+        return self._render(messages, row, add_generation_prompt, self.layout)
 
     def exchange(self, messages: list[Message], row: Row) -> Exchange:
         """Render the last answer and its prompt. The answer keeps its text, even where the template would change it."""
@@ -81,12 +93,12 @@ class ChatFormat:
         if whole.startswith(prompt) and not (_opens_thought(prompt) and _THOUGHT.match(turn["content"])):
             answer = whole[len(prompt) :]
             if turn["content"] not in answer and not _only_rearranged(turn["content"], answer):
-                marked = self.render([*earlier, turn | {"content": _MARK}], row)
+                marked = self.render([*earlier, turn | {"content": MARK}], row)
                 continues = marked.startswith(prompt)
                 answer = marked[len(prompt) :] if continues else self._answer_alone(messages, row, prompt)
         else:
             answer = self._answer_alone(messages, row, prompt)
-        return Exchange(prompt, self._end_at_stop(answer.replace(_MARK, turn["content"]), "tool_calls" in turn))
+        return Exchange(prompt, self._end_at_stop(answer.replace(MARK, turn["content"]), "tool_calls" in turn))
 
     def exchanges(self, messages: list[Message], ends: list[int], row: Row) -> Iterable[Exchange]:
         """Render the exchange of `messages[:end]` for each of `ends`."""
@@ -117,12 +129,45 @@ class ChatFormat:
         opened = _opens_thought(prompt if isinstance(prompt, str) else self.prompt(prompt, row))
         return "<think>" * opened + str(self.tokenizer.decode(ids))
 
+    def around_answer(self, row: Row, calls: int = 0) -> tuple[str, str]:
+        """Return what is trained before and after an answer, or the name in its last call, up to the stop token."""
+        call = _CALL | {"function": {"name": _NAME, "arguments": {"a": 1}}}
+        turn = _CALLING | {"tool_calls": [call] * calls} if calls else message("assistant", _NAME)
+        before, _, after = self.exchange([_QUESTION, turn], row).answer.rpartition(_NAME)
+        return before, next((after.removesuffix(stop) for stop in self.stop_tokens if after.endswith(stop)), after)
+
+    def prefills_answer_prefix(self, kwargs: Row) -> bool:
+        """Return whether these template arguments end the prompt with what is otherwise trained before an answer."""
+        before = self.around_answer({})[0]
+        changed = self.prompt([_QUESTION], {"chat_template_kwargs": kwargs})
+        return bool(before) and changed == self.prompt([_QUESTION], {}) + before
+
+    @cached_property
+    def has_tools(self) -> bool:
+        """Whether the template writes both the list of tools and a call."""
+        listed = _try_render(self, [_QUESTION], {"tools": [probe_tool(MARK)]}) or ""
+        called = _try_render(self, [_QUESTION, _CALLING], {"tools": [probe_tool("other")]}) or ""
+        return MARK in listed and MARK in called
+
+    def call_format(self, row: Row) -> CallFormat | None:
+        """Return how a call is trained, or None unless it is a JSON object with its name and arguments."""
+        arguments = json.dumps({"a": 1})
+        opening, after = self.around_answer(row, calls=1) if self.has_tools else ("", "")
+        middle, found, closing = after.partition(arguments)
+        if not found or not find_calls(opening + MARK + after)[0] or str(_CALL["id"]) in opening + after:
+            return None
+        try:
+            between = self.around_answer(row, calls=2)[0].partition(arguments)[2]
+        except UnusableRecord:
+            between = ""
+        return CallFormat(opening, middle, closing, between or None)
+
     @cached_property
     def stop_tokens(self) -> list[str]:
         """Return the token that ends an answer, and the one that ends a tool call if that is another."""
         stop, asked = self._ending[2], [_QUESTION, _CALLING]
         conversations = (asked, [_QUESTION, _CALLING | {"tool_calls": [_CALL, _CALL]}], [*asked, _RESULT])
-        one, two, answered = (self._probe(turns, self._layout).partition(_MARK)[2].rstrip() for turns in conversations)
+        one, two, answered = (self._probe(turns, self.layout).partition(MARK)[2].rstrip() for turns in conversations)
         if not one or stop in one:
             return [stop]
         # A token that closes each of several calls cannot end the turn, so take the one that opens the result.
@@ -131,7 +176,7 @@ class ChatFormat:
         following = self._added.match(answered.removeprefix(one))
         return [stop, following[0]] if following else [stop]
 
-    def _render(self, messages: list[Message], row: Row, add_generation_prompt: bool, layout: _Layout) -> str:
+    def _render(self, messages: list[Message], row: Row, add_generation_prompt: bool, layout: Layout) -> str:
         name = self.tokenizer.name_or_path
         if not self.tokenizer.chat_template:
             raise SproutError(
@@ -157,15 +202,15 @@ class ChatFormat:
         return str(text)
 
     @cached_property
-    def _layout(self) -> _Layout:
-        def shows(turn: Message, layout: _Layout) -> bool:
-            return _MARK in self._probe([_QUESTION, turn], layout)
+    def layout(self) -> Layout:
+        def shows(turn: Message, layout: Layout) -> bool:
+            return MARK in self._probe([_QUESTION, turn], layout)
 
-        parts = not shows(_ANSWER, _Layout()) and shows(_ANSWER, _Layout(parts=True))
-        with_dict, with_text = _Layout(parts), _Layout(parts, text_arguments=True)
+        parts = not shows(_ANSWER, Layout()) and shows(_ANSWER, Layout(parts=True))
+        with_dict, with_text = Layout(parts), Layout(parts, text_arguments=True)
         return with_text if not shows(_CALLING, with_dict) and shows(_CALLING, with_text) else with_dict
 
-    def _probe(self, messages: list[Message], layout: _Layout) -> str:
+    def _probe(self, messages: list[Message], layout: Layout) -> str:
         """Render `messages`, or return an empty string if the template refuses them."""
         try:
             return self._render(messages, {}, False, layout)
@@ -180,16 +225,16 @@ class ChatFormat:
             written = _THOUGHT.match(content)
             thought = written[1] if written else f"{reasoning_of(messages[-1]).strip()}\n</think>\n\n"
             content = content[written.end() :] if written else content
-        before, mark, _ = self.render([*earlier, _ANSWER], row).partition(_MARK)
+        before, mark, _ = self.render([*earlier, _ANSWER], row).partition(MARK)
         if not mark:
             raise UnusableRecord(
                 f"the chat template of {self.tokenizer.name_or_path} leaves the answer out", "template"
             )
-        whole = self.render([*earlier, turn | {"content": _MARK if content else ""}], row)
+        whole = self.render([*earlier, turn | {"content": MARK if content else ""}], row)
         shared = whole[: sum(takewhile(bool, map(str.__eq__, before, whole)))]  # their common prefix
         if shared != before:
             shared = re.sub(r"[<\[][^<>\[\]\s]*$", "", shared)  # do not cut in the middle of a tag
-        return thought + whole[len(shared) :].replace(_MARK, content)
+        return thought + whole[len(shared) :].replace(MARK, content)
 
     def _end_at_stop(self, answer: str, calls: bool) -> str:
         """Make `answer` end with its stop token, by cutting off what follows that token or by appending it."""
@@ -202,8 +247,8 @@ class ChatFormat:
     @cached_property
     def _ending(self) -> tuple[str, str, str]:
         """Return what the template writes after a last answer, the trained part of that, and the stop token."""
-        eos, last = str(self.tokenizer.eos_token), self.render([_QUESTION, _ANSWER], {}).partition(_MARK)[2]
-        between = self._probe([_QUESTION, _ANSWER, _QUESTION], self._layout).partition(_MARK)[2] or last
+        eos, last = str(self.tokenizer.eos_token), self.render([_QUESTION, _ANSWER], {}).partition(MARK)[2]
+        between = self._probe([_QUESTION, _ANSWER, _QUESTION], self.layout).partition(MARK)[2] or last
         between = between.partition(_QUESTION["content"])[0]
         # Some templates have no end-of-turn token, and their models stop at the token that opens the next turn.
         text = last if self._added.search(last) or not self._added.match(between) else between
@@ -220,6 +265,11 @@ class ChatFormat:
         """Return a pattern that matches any of the tokenizer's added tokens."""
         tokens = sorted(filter(str.strip, self.tokenizer.get_added_vocab()), key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
+
+
+def probe_tool(name: str) -> Row:
+    parameters = {"type": "object", "properties": {"a": {"type": "integer", "description": "A number."}}}
+    return {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": parameters}}
 
 
 def reasoning_of(turn: Message) -> str:
@@ -272,8 +322,8 @@ def omissions(chat: ChatFormat, messages: list[Message], row: Row, text: str) ->
             yield Note(f"the chat template leaves out the reasoning of {whose}", _shortened(" ".join(removed)))
         if turn["role"] != "tool" and turn.get("name", "") not in text:
             yield Note("the chat template has no use for a message's name", _shortened(turn["name"]))
-    for name in ("tools", "documents"):
-        if row.get(name) and _try_render(chat, messages, row | {name: None}) == _try_render(chat, messages, row):
+    for name, other in (("tools", [probe_tool(MARK)]), ("documents", None)):
+        if row.get(name) and _try_render(chat, messages, row | {name: other}) == _try_render(chat, messages, row):
             yield Note(f"the chat template has no use for {name}")
     for name in row.get("chat_template_kwargs") or ():
         if not re.search(rf"\b{re.escape(name)}\b", str(chat.tokenizer.chat_template)):

@@ -11,6 +11,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Self, cast
 
+from sprout_hf.data.columns import Columns
 from sprout_hf.data.formats import Purpose, has_text_prompt, is_trained, read_request
 from sprout_hf.data.holdout import (
     HEAD_ROWS,
@@ -23,7 +24,7 @@ from sprout_hf.data.holdout import (
     summarise_conflicts,
     text_hash,
 )
-from sprout_hf.data.recognition import Columns, Reading, answer_of, recognise, refuse_lost_label
+from sprout_hf.data.recognition import Reading, answer_of, recognise, refuse_lost_label
 from sprout_hf.data.records import (
     SOURCE_COLUMN,
     Counts,
@@ -41,6 +42,7 @@ from sprout_hf.data.records import (
 )
 from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.sources import SPLITS, Source, Sources, find_sources, memory_source
+from sprout_hf.data.stated import StatedTask
 from sprout_hf.data.stories import (
     STORIES,
     STORY_COLUMNS,
@@ -87,7 +89,12 @@ class Corpus:
     ) -> None:
         self.purpose, self.seed, self.for_reward = purpose, seed, for_reward
         self.options = options = options or DataOptions()
-        self.columns, self._check = Columns(options.columns), check or TextCheck()
+        self.columns, self._check = Columns(options.columns, options.reader_version > 1), check or TextCheck()
+        self.stated = StatedTask(options)
+        try:
+            self._check("\n".join(strings_in([self.stated.system, self.stated.tools])))
+        except UnusableRecord as problem:
+            raise SproutError(f"--system or --tools is refused: {problem.cause}") from problem
         self.counts, self.notes, self.drops = {split: Counts() for split in SPLITS}, Notes(), list[Drop]()
         self.fraction_read = 1.0
         self._seen: dict[str, set[int]] = {split: set() for split in SPLITS}  # the hashes of rows that must not repeat
@@ -100,6 +107,7 @@ class Corpus:
         if options.validation:
             opened.append(named := find_sources(options.validation, options.for_other_data(), ["validation"]))
             self.sources["validation"] = named.validation or named.train
+        self._prepared_with = next((sources.prepared_with for sources in opened if sources.prepared_with), {})
         self.notes.general += [note for sources in opened for note in sources.notes]
         excluded = self._open_excluded(options.exclude) if options.exclude else None
         self._require_use(self.all_sources + (excluded.all_sources if excluded else []))
@@ -122,7 +130,25 @@ class Corpus:
     @property
     def inputs(self) -> list[str | Path | None]:
         """Return every file that the corpus reads, so that no output replaces one."""
-        return [*(source.path for source in self.all_sources), self.options.exclude]
+        return [
+            *(source.path for source in self.all_sources),
+            self.options.exclude,
+            self.options.tools,
+            self.options.schema,
+        ]
+
+    @property
+    def columns_and_schema(self) -> Json:
+        """Return the `columns` and the `schema` that the user gave, here or to `sprout prepare`."""
+        given = {"columns": self.columns.mapping, "schema": self.stated.schema}
+        return self._prepared_with | {name: value for name, value in given.items() if value}
+
+    @property
+    def uses_tools(self) -> bool:
+        """Whether a sample of the rows, in which every column appears, has tools or calls."""
+        rows = self._sample_rows
+        turns = (turn for row in rows for key in ("prompt", "completion", "chosen") for turn in row.get(key, ()))
+        return bool(self.stated.tools) or any("tools" in row for row in rows) or any("tool_calls" in t for t in turns)
 
     def rows(self, split: str, limit: int | None = None) -> Iterator[Row]:
         return (row for _, _, row in self.read([split], limit))
@@ -236,6 +262,9 @@ class Corpus:
             (kind, name), (other_kind, other_name), *_ = self._kinds.items()
             raise SproutError(f"{name} gives {kind} rows and {other_name} {other_kind} rows; prepare them apart")
         self.kind = next(iter(self._kinds), "supervised")
+        stated = [name for name in ("system", "tools", "schema") if getattr(self.options, name)]
+        if stated and (self.purpose == "text" or (self.purpose == "any" and self.kind == "text")):
+            raise SproutError(f"--{stated[0]} is for prompts and answers, and these rows are plain text")
         texts = {
             name: reading.dataset_format
             for name, reading in self.readings.items()
@@ -316,12 +345,16 @@ class Corpus:
 
     @cached_property
     def _common_openings(self) -> set[int]:
+        return find_common_openings(self._sample_rows)
+
+    @cached_property
+    def _sample_rows(self) -> list[Row]:
         rows = []
         for reading in self.readings.values():
             for record in reading.sample:
                 with suppress(UnusableRecord):
                     rows.append(reading.convert(record, set()))
-        return find_common_openings(rows)
+        return rows
 
     def _split_key(self, row: Row) -> int:
         """Return a hash that is equal for rows that belong in the same split."""
@@ -348,11 +381,19 @@ class Corpus:
             else:
                 self._refuse_duplicate(part, part, split, is_text)
                 rows = self._final_rows(record, part, split)
+            if self.options.reader_version > 1:
+                rows = [self._with_stated_task(record, row) if "prompt" in row else row for row in rows]
         except UnusableRecord as problem:
             self.drop(Drop(split, record.file, record.line, problem.reason, problem.cause))
             return []
         self.counts[split].kept += len(rows)
         return rows
+
+    def _with_stated_task(self, record: Record, row: Row) -> Row:
+        row = self.stated.apply(row, unused := set[str]())
+        if unused:
+            self.notes.add_unused(record.file, unused)
+        return row
 
     def _refuse_duplicate(self, row: Row, content: Row, split: str, is_text: bool) -> None:
         """Refuse a training row that is also in validation and, if duplicates are dropped, a repeated `content`."""

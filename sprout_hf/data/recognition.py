@@ -1,24 +1,28 @@
 """Detect a file's dataset format from a sample of its records, and whether its answers are labels, JSON or text."""
 
 import json
-import re
-import shlex
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
 from typing import Literal, Self
 
+from sprout_hf.data.columns import (
+    ANSWERS_TO_A_TEXT,
+    LABELS,
+    Columns,
+    columns_hint,
+    guess_columns,
+    is_metadata,
+    varying_fields,
+)
+from sprout_hf.data.exports import with_correction
 from sprout_hf.data.formats import (
-    ANSWERS,
-    CONVERSATIONS,
     DATASET_FORMATS,
-    MEDIA_COLUMNS,
     PROMPTS,
     ROLES,
     SYSTEMS,
-    TEMPLATE_COLUMNS,
     TEXT,
     DatasetFormat,
     Kind,
@@ -26,7 +30,6 @@ from sprout_hf.data.formats import (
 )
 from sprout_hf.data.records import (
     Fields,
-    Number,
     Row,
     UnusableRecord,
     as_flag,
@@ -36,6 +39,7 @@ from sprout_hf.data.records import (
     normalise_key,
 )
 from sprout_hf.data.stories import STORY_COLUMNS, STORY_FORMATS
+from sprout_hf.data.tools import calls_of
 from sprout_hf.errors import SproutError
 
 _KINDS: dict[Purpose, tuple[Kind, ...]] = {
@@ -46,53 +50,7 @@ _KINDS: dict[Purpose, tuple[Kind, ...]] = {
     "text": ("supervised", "text"),
     "prompts": ("preference", "supervised", "text", "prompt"),
 }
-_ALIASES = {
-    **dict.fromkeys(["chosen_messages", "preferred_output", "chosen_response", "response_chosen"], "chosen"),
-    **dict.fromkeys(
-        ["rejected_messages", "non_preferred_output", "rejected_response", "response_rejected"], "rejected"
-    ),
-    "kto_tag": "label",
-    "random_sentence": "sentence",
-}
-_MAIN_NAMES = ("prompt", "completion", "context", "system", "messages", "chosen", "rejected", "label", "text")
-_NAMES = (*_MAIN_NAMES, "history", "reasoning", *CONVERSATIONS, *PROMPTS, *ANSWERS, *SYSTEMS, *TEMPLATE_COLUMNS)
-_ALWAYS_READ = (*TEMPLATE_COLUMNS, "functions", *MEDIA_COLUMNS)
-_ANSWERS_TO_A_TEXT = (*ANSWERS, "summary", "highlights", "translation")
 _PASSAGES = ("text", "story", "article", "document", "paragraph")
-_LABELS = ("label", "labels", "category", "class", "intent")
-_METADATA = re.compile(
-    r"^unnamed|(^|_)(ids?|idx|index|uuid|hash|url|path|file|filename|source|dump|date|time|timestamp|meta|metadata"
-    r"|title|author|licen[cs]e|length|count|split)$"
-)
-
-
-class Columns:
-    """The user's `--columns NAME=COLUMN,...`. If any are given, no other column is read as a prompt or an answer."""
-
-    def __init__(self, option: str | None) -> None:
-        self.mapping: dict[str, str] = {}
-        for pair in option.split(",") if option else []:
-            name, _, column = map(normalise_key, pair.partition("="))
-            if not column or name not in (*_NAMES, *STORY_COLUMNS):
-                names = ", ".join((*_MAIN_NAMES, *TEMPLATE_COLUMNS, *STORY_COLUMNS[:-1]))
-                raise SproutError(f"--columns takes NAME=COLUMN with a name among {names}; got {pair!r}")
-            if self.mapping.setdefault(name, column) != column:
-                raise SproutError(f"--columns gives {name} twice")
-        self.known = set(self.mapping.values()) or {*_NAMES, *STORY_COLUMNS, *_ALIASES}
-
-    def rename(self, row: Row) -> tuple[Row, Row]:
-        """Split a row into the columns that may be read, under their standard names, and the others."""
-        if not self.mapping:
-            renamed = {_ALIASES.get(key, key): value for key, value in row.items()}
-            return renamed if len(renamed) == len(row) else row, {}
-        others = {key: value for key, value in row.items() if key not in self.known}
-        readable = {name: row[column] for name, column in self.mapping.items() if column in row}
-        # A true/false label is always read, since a false answer must not be trained on. 0 or 1 could be a class.
-        labelled = ["label"] if as_flag(others.get("label"), bits=False) is not None else []
-        for key in (*_ALWAYS_READ, *labelled):
-            if key in others and key not in readable:
-                readable[key] = others.pop(key)
-        return readable, others
 
 
 @dataclass(frozen=True)
@@ -111,6 +69,8 @@ class Reading:
     def convert(self, record: Row, unused: set[str]) -> Row:
         """Convert a record to a row, and add the fields that were not read to `unused`."""
         readable, others = self.columns.rename(record)
+        if problem := next((cell for cell in readable.values() if isinstance(cell, UnusableRecord)), None):
+            raise problem
         fields = Fields(readable, unused)
         row = self.dataset_format.convert(fields)
         if self.dataset_format.kind == "supervised" and (self.labelled or "label" in fields.left):
@@ -120,7 +80,7 @@ class Reading:
             elif self.labelled:
                 raise UnusableRecord("its label is neither true nor false")
         for key in fields.left.keys() & self.columns.mapping.keys():  # report it as unused under the file's name
-            others[self.columns.mapping[key]] = fields.take(key)
+            others[normalise_key(self.columns.mapping[key])] = fields.take(key)
         fields.close()
         if others:
             Fields(others, unused).close()
@@ -131,7 +91,7 @@ def recognise(name: str, records: list[Row], columns: Columns, purpose: Purpose,
     """Decide how to read the file `name` from a sample of its `records`, or raise an error that says what to do."""
     present = list(dict.fromkeys(key for record in records for key in record))
     keys = ", ".join(present[:20]) + (", ..." if len(present) > 20 else "") or "none"
-    if absent := [column for column in columns.mapping.values() if column not in present]:
+    if absent := columns.absent(records):
         raise SproutError(f"{name} has no column {absent[0]!r}; its keys are: {keys}")
     renamed = (columns.rename(record)[0] for record in records)
     rows = [{key: cell for key, cell in row.items() if not is_missing(cell)} for row in renamed]
@@ -143,7 +103,8 @@ def recognise(name: str, records: list[Row], columns: Columns, purpose: Purpose,
         raise SproutError(f"{name} has prompts and no answers: its only key is {keys}")
     if not fitting:
         placeholders = {"preference": "prompt=A,chosen=B,rejected=C", "unpaired": "prompt=A,completion=B,label=C"}
-        flag = placeholders.get(purpose) or _guess_columns(records)
+        _refuse_nested_rows(name, records)
+        flag = placeholders.get(purpose) or columns_hint(guess_columns([with_correction(row) for row in records]))
         if purpose == "prompts":
             flag = flag.removesuffix(",completion=B")
         raise SproutError(
@@ -156,11 +117,11 @@ def recognise(name: str, records: list[Row], columns: Columns, purpose: Purpose,
         best = next((other for other in fitting if "output" in other.keys and other.rank < 3), with_chosen[0])
         rivals = []
     if purpose != "text" and not columns.mapping:
-        _refuse_lost_answer(name, rows, best)
+        _refuse_lost_answer(name, rows, best, ignored=() if columns.unwraps_exports else ("prediction",))
     if for_reward:  # a reward function gets every column, so only the prompt must be unambiguous
         rivals = [dataset_format for dataset_format in rivals if dataset_format.keys[0] != best.keys[0]]
     if rivals:
-        flags = [_columns_value(_column_mapping(dataset_format, present)) for dataset_format in (best, rivals[0])]
+        flags = [columns_hint(_column_mapping(dataset_format, present)) for dataset_format in (best, rivals[0])]
         raise SproutError(
             f"{name}: the keys {keys} fit both {best.name} and {rivals[0].name}; "
             f"choose with --columns {flags[0]} or --columns {flags[1]}"
@@ -184,17 +145,13 @@ def refuse_lost_label(name: str, reading: Reading) -> None:
         key: None for row in reading.sample for key, cell in row.items() if not (is_missing(cell) or is_blank(cell))
     }
     (text,) = reading.dataset_format.keys
-    if others := [key for key in filled if key not in (text, *STORY_COLUMNS) and not _is_metadata(key)]:
-        label = next((key for key in others if key in _LABELS), others[-1])
-        keep, leave_out = _columns_value({"prompt": text, "completion": label}), _columns_value({text: text})
+    if others := [key for key in filled if key not in (text, *STORY_COLUMNS) and not is_metadata(key)]:
+        label = next((key for key in others if key in LABELS), others[-1])
+        keep, leave_out = columns_hint({"prompt": text, "completion": label}), columns_hint({text: text})
         raise SproutError(
             f"{name} has the columns {text} and {label}, and {label} would be lost; "
             f"pass --columns {keep}, or to leave it out, --columns {leave_out}"
         )
-
-
-def _is_metadata(column: str) -> bool:
-    return bool(_METADATA.search(column)) and not set(column.split("_")) & {*_LABELS, "tag", "target"}
 
 
 def _fitting_formats(rows: Sequence[Row], purpose: Purpose) -> list[DatasetFormat]:
@@ -220,14 +177,30 @@ def _refuse_ungrouped_messages(name: str, rows: Sequence[Row]) -> None:
         raise SproutError(f"{name} has one message in each row; group each conversation into one row of messages")
 
 
-def _refuse_lost_answer(name: str, rows: Sequence[Row], dataset_format: DatasetFormat) -> None:
+def _refuse_nested_rows(name: str, records: Sequence[Row]) -> None:
+    """Refuse a file that is one object with its rows inside, as SQuAD's original files are."""
+    path, value = [], records[0]
+    while lists := [
+        key for key, item in value.items() if item and isinstance(item, list) and isinstance(item[0], dict)
+    ]:
+        path.append(lists[0])
+        value = value[lists[0]][0]
+    if path and len(records) == 1:
+        raise SproutError(
+            f"{name} is one object, with its rows nested in lists ({' > '.join(path)}); write one object for each row"
+        )
+
+
+def _refuse_lost_answer(
+    name: str, rows: Sequence[Row], dataset_format: DatasetFormat, ignored: Collection[str]
+) -> None:
     """Refuse to train on a text without its answer column, or on a question without the passage that it is about."""
-    filled = {key for row in rows for key, value in row.items() if not is_blank(value)}
+    filled = {key for row in rows for key, value in row.items() if not is_blank(value)}.difference(ignored)
     question = next((key for key in PROMPTS if key in filled), None)
     if dataset_format.kind == "text":
         (passage,) = dataset_format.keys
         candidates = filled if dataset_format is TEXT else filled.difference(STORY_COLUMNS)
-        answer = next((key for key in _ANSWERS_TO_A_TEXT if key in candidates), None)
+        answer = next((key for key in ANSWERS_TO_A_TEXT if key in candidates), None)
         if answer is None:
             return
         lost = answer
@@ -247,9 +220,12 @@ def _refuse_lost_answer(name: str, rows: Sequence[Row], dataset_format: DatasetF
     mapping = {"prompt": question, "context": passage} if question else {"prompt": passage}
     other = {passage: passage} if dataset_format.kind == "text" else _column_mapping(dataset_format, filled)
     mapping["completion"] = answer
+    if len(rows) > 1 and answer not in varying_fields(rows) and "completion" in (guess := guess_columns(rows)):
+        mapping, answer = guess, guess["completion"]  # such as Prodigy's `answer`, which only says "accept"
+        lost = answer
     raise SproutError(
         f"{name} has the columns {', '.join(filter(None, (passage, question, answer)))}, and {lost} would be lost; "
-        f"pass --columns {_columns_value(mapping)}, or to leave it out, --columns {_columns_value(other)}"
+        f"pass --columns {columns_hint(mapping)}, or to leave it out, --columns {columns_hint(other)}"
     )
 
 
@@ -266,34 +242,6 @@ def _column_mapping(dataset_format: DatasetFormat, present: Collection[str]) -> 
     return mapping | {"system": system} if system else mapping
 
 
-def _guess_columns(records: Sequence[Row]) -> str:
-    """Suggest `--columns`. Without known names, the last column is the answer and the longest other one the prompt."""
-    cells: dict[str, list[object]] = defaultdict(list)
-    for record in records:
-        for key, value in record.items():
-            cells[key].append(value)
-    lengths = {key: fmean(len(as_text(value)) for value in values) for key, values in cells.items()}
-    named = [key for key in cells if not key.startswith("unnamed") and key.split("_")[-1] not in ("id", "idx", "index")]
-    non_numeric = [key for key in named if not all(isinstance(value, Number | int | float) for value in cells[key])]
-    texts = non_numeric if len(non_numeric) > 1 else named
-    if len(texts) < 2:
-        return _columns_value({"text": texts[0]}) if texts else "prompt=A,completion=B"
-    answer = next((key for key in _ANSWERS_TO_A_TEXT if key in texts), None)
-    prompt = next((key for key in PROMPTS if key in texts), None)
-    answer = answer or next(key for key in reversed(texts) if key != prompt)
-    prompt = prompt or max((key for key in texts if key != answer), key=lambda key: lengths[key])
-    return _columns_value({"prompt": prompt, "completion": answer})
-
-
-def guess_prompt_column(cells: Mapping[str, Sequence[object]]) -> str:
-    """Suggest a `--columns` value that takes the column with the most text as the prompt."""
-    return _columns_value({"prompt": max(cells, key=lambda key: sum(len(as_text(value)) for value in cells[key]))})
-
-
-def _columns_value(mapping: Mapping[str, str]) -> str:
-    return shlex.quote(",".join(f"{name}={column}" for name, column in mapping.items()))
-
-
 def strip_reasoning(answer: str) -> str:
     return answer.rpartition("</think>")[2].strip()
 
@@ -302,6 +250,12 @@ def answer_of(row: Row) -> str | None:
     """Return the text of a row's completion or chosen answer without its reasoning, or None if it has none."""
     turns = row.get("completion") or row.get("chosen")
     return (strip_reasoning(turns[-1]["content"]) or None) if turns else None
+
+
+def reference_of(row: Row) -> str | None:
+    """Return what a prediction for `row` should be: the calls that its answer opens with, as JSON, or else its text."""
+    turns = row.get("completion") or row.get("chosen")
+    return as_text(calls) if turns and (calls := calls_of(turns[0])) else answer_of(row)
 
 
 def as_json(text: str) -> dict | list | None:

@@ -36,8 +36,17 @@ class FileOptions:
                 raise SproutError(f"--{name} is for {kind}, and the data has none")
 
 
+@dataclass(kw_only=True)
+class TaskOptions:
+    """What a user states once, for all rows."""
+
+    system: str | None = option(None, "A system message for every row, in place of any other.")
+    tools: str | None = option(None, "A JSON file of the tools for every row, in place of any others.")
+    schema: str | None = option(None, "A file with the JSON Schema of the answers. By default a run learns it.")
+
+
 @dataclass
-class DataOptions(FileOptions):
+class DataOptions(FileOptions, TaskOptions):
     """How files become rows: which columns are read, how they are split, and how stories get their instructions.
 
     Each option is also a flag of `sprout prepare` and of the recipes, whose `--help` explains those not listed here.
@@ -46,7 +55,8 @@ class DataOptions(FileOptions):
         validation: A file or folder to validate on, in place of a share of the data.
         validation_fraction: The share of rows to hold out if the data has no validation split.
         exclude: A file of texts or rows to leave out.
-        columns: Which columns to read, as in `"prompt=question,completion=answer"`.
+        columns: Which columns to read, as in `"prompt=Subject+Body,completion=Team"`.
+        system, tools, schema: A system message, a JSON file of tools, and a file with the answers' JSON Schema.
         strict: Whether to raise an error at the first row that would be dropped.
 
     Example:
@@ -62,7 +72,7 @@ class DataOptions(FileOptions):
         None, "The share held out where the data has no validation split. By default 20%%, and less of a large file."
     )
     exclude: str | None = option(None, "A file of texts or rows to leave out, such as another validation set.")
-    columns: str | None = option(None, "Which columns to read, as in prompt=question,completion=answer.")
+    columns: str | None = option(None, "Which columns to read, as in prompt=Subject+Body,completion=ticket.team.")
     strict: bool = option(False, "Make the first dropped row an error.")
     keep_duplicates: bool | None = option(
         None, "Keep rows that repeat within a split. By default all are kept but plain texts and stories."

@@ -41,7 +41,7 @@ from sprout_hf.data.text_files import (
 )
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.isolation import overriding
-from sprout_hf.storage import read_json
+from sprout_hf.storage import Json, read_json
 
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 MARKDOWN = (".md", ".markdown")
@@ -251,6 +251,7 @@ class Sources:
     validation: list[Source] = field(default_factory=list)
     prepared: bool = False  # written by `sprout prepare`, so its splits and duplicates are intended
     notes: list[str] = field(default_factory=list)
+    prepared_with: Json = field(default_factory=dict)  # the columns and the schema that `sprout prepare` was given
 
 
 def looks_like_hub_id(name: str) -> bool:
@@ -313,6 +314,7 @@ def _folder_sources(folder: Path, options: DataOptions) -> Sources:
     names = {path: (path.parent / _SHARD.sub("", path.name.partition(".")[0])).as_posix() for path in files}
     chosen = choose_splits(str(folder), dict.fromkeys(names.values()), options.named_splits, others_train=True)
     sources, read = Sources(prepared=prepared), defaultdict(list)
+    sources.prepared_with = read_json(stats).get("task", {}) if prepared else {}
     for split, split_names in chosen.items():
         read[split] = [path for path in files if names[path] in split_names]
         setattr(sources, split, [file_source(folder / path, options) for path in read[split]])

@@ -12,7 +12,6 @@ from tqdm import tqdm
 from sprout_hf.display import progress_bar
 from sprout_hf.engine.attention import enable_unpadded
 from sprout_hf.engine.kv_cache import BatchDecoder, SingleDecoder, cache_shape
-from sprout_hf.engine.logits_process import Guide
 from sprout_hf.errors import SproutError, if_out_of_memory
 from sprout_hf.loading.models import CausalLM, context_length
 from sprout_hf.options import option
@@ -21,6 +20,8 @@ DEFAULT_NEW_TOKENS = 1024
 _CACHE_BYTES = 2 << 30  # the default batch size keeps the key-value cache within this
 _MAX_ROWS = 256
 _TOKENS_SHOWN = 500  # the progress bar updates its token count this often
+
+Processor = Callable[[list[int], Tensor], None]  # takes an answer's tokens, and changes the scores of its next one
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Sampling:
 class Completion:
     max_tokens: int
     tokens: list[int] = field(default_factory=list)  # with the stop token, if there was one
-    logprobs: list[float] = field(default_factory=list)  # the model's own, before any guide, temperature and top-k
+    logprobs: list[float] = field(default_factory=list)  # the model's own, before any processor, temperature and top-k
     stopped: bool = False
 
     @property
@@ -62,7 +63,7 @@ def sample(
     stop_tokens: Collection[int],
     on_token: Callable[[int, list[int]], bool | None] | None = None,
     bar: tqdm | None = None,
-    guides: Sequence[Guide | None] = (),
+    guides: Sequence[Processor | None] = (),
 ) -> list[Completion]:
     """Complete each prompt with its own RNG, so that the result does not depend on the rest of the batch.
 
@@ -98,7 +99,7 @@ def decode(
     sampling: Sampling,
     stop_tokens: Collection[int],
     forced: Sequence[Sequence[int]] | None = None,
-    guides: Sequence[Guide | None] = (),
+    guides: Sequence[Processor | None] = (),
 ) -> Iterator[tuple[int, Completion]]:
     """Yield a row's index and its completion after each new token. The caller may set `stopped` to end the row.
 
@@ -156,7 +157,7 @@ def _choose(
     sampling: Sampling,
     uniforms: list[float],
     given: list[int] | None,
-    guided: Sequence[tuple[Guide | None, list[int]]] = (),
+    guided: Sequence[tuple[Processor | None, list[int]]] = (),
 ) -> tuple[list[int], list[float]]:
     """Return each row's next token and its log-probability. Sampling looks up `uniforms` in the cumulative sums."""
     logprobs = torch.log_softmax(logits, -1, dtype=torch.float32)

@@ -34,8 +34,8 @@ from sprout_hf.evaluation.prompts import (
 )
 from sprout_hf.evaluation.stories import DERIVE_HELP, EvaluationOptions, StorySuite, guided, mix_words
 from sprout_hf.evaluation.suite import Suite, content_hash
-from sprout_hf.interop.cards import RUN_FILE
 from sprout_hf.loading.models import DeviceOptions, context_length, load_model, load_on_device, weights_hash
+from sprout_hf.loading.tasks import RUN_FILE
 from sprout_hf.options import option
 from sprout_hf.preparation import write_card, write_splits
 from sprout_hf.rewards import RewardOptions, Rewards

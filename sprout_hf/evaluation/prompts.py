@@ -1,9 +1,10 @@
 """Read prompts from a dataset, and sample a model's answers to them, in batches or as a stream."""
 
 import logging
+import math
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tokenizers.decoders import DecodeStream
@@ -13,14 +14,17 @@ from transformers import PreTrainedTokenizerBase
 from sprout_hf.data.chat import ChatFormat
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.formats import TEMPLATE_COLUMNS, message
-from sprout_hf.data.records import Example, Message, Row
+from sprout_hf.data.recognition import strip_reasoning
+from sprout_hf.data.records import Example, Message, Row, as_text
 from sprout_hf.data.sources import SPLITS
 from sprout_hf.data.stories import (
     parse_instruction,
     split_words,
 )
+from sprout_hf.data.task import Task
+from sprout_hf.engine.grammar import Grammar
 from sprout_hf.engine.logits_process import Guide, Required
-from sprout_hf.engine.sampler import Sampling, decode, sample, tokens_left
+from sprout_hf.engine.sampler import Processor, Sampling, decode, sample, tokens_left
 from sprout_hf.errors import SproutError
 from sprout_hf.loading.models import CausalLM, answer_end_tokens, row_tokenizer_of, stop_tokens
 from sprout_hf.rewards import Attempt
@@ -40,6 +44,11 @@ class Prompt:
     example: Example = field(default_factory=Example)
     required: Required | None = None  # what guided decoding must put in the answer
 
+    def for_task(self, task: Task) -> "Prompt":
+        """Return the prompt with the task's system message and tools, where it has none of its own."""
+        row = task.with_defaults(self.row())
+        return replace(self, messages=row.pop("prompt"), template_kwargs=row)
+
     def row(self, **answers: list[Message]) -> Row:
         return {"prompt": self.messages, **answers, **self.template_kwargs}
 
@@ -57,6 +66,12 @@ class Answer:
     seed: list[int]
     ids: list[int] = field(default_factory=list)
     stopped: bool = False  # it stopped at any stop token, such as a base model's <|endoftext|>
+    probability: float | None = None  # that the model gave the whole answer, before any constraint
+    calls: list[Row] = field(default_factory=list)  # the name and arguments of each tool that it calls
+
+    @property
+    def prediction(self) -> str:
+        return as_text(self.calls) if self.calls else strip_reasoning(self.text)
 
 
 def read_rows(corpus: Corpus, split: str) -> Iterator[Row]:
@@ -118,21 +133,25 @@ def sample_answers(
     each: int = 1,
     numbers: Sequence[int] | None = None,
     bar: tqdm | None = None,
+    grammar: Grammar | None = None,
 ) -> list[list[Answer]]:
     """Sample `each` answers for every prompt. Answer j of prompt i has the seed `[seed, numbers[i], j]`."""
     row_tokenizer, stops = row_tokenizer_of(model, tokenizer), stop_tokens(model, tokenizer)
     prompt_ids = [row_tokenizer.prompt(prompt.messages, prompt.template_kwargs) for prompt in prompts]
-    ids, guides = [], []
+    ids, guides = [], list[Processor | None]()
     for prompt, tokens in zip(prompts, prompt_ids, strict=True):
-        ids += [tokens] * each
-        guides += [Guide.of(tokenizer, prompt.required, stops, tokens_left(model, tokens, sampling))] * each
+        guide = Guide.of(tokenizer, prompt.required, stops, tokens_left(model, tokens, sampling))
+        for _ in range(each):
+            ids.append(tokens)
+            guides.append(grammar.constraint(prompt.template_kwargs, sampling) if grammar and not guide else guide)
     seeds = [[seed, number, draw] for number in numbers or range(len(prompts)) for draw in range(each)]
     completions = sample(model, ids, seeds, sampling, stops, bar=bar, guides=guides)
     answers, ends = [], answer_end_tokens(model, tokenizer)
     for completion, answer_seed in zip(completions, seeds, strict=True):
         tokens = completion.tokens
         text = str(tokenizer.decode(tokens[:-1] if completion.stopped else tokens))
-        answers.append(Answer(text, tokens[-1] in ends, answer_seed, tokens, completion.stopped))
+        probability = math.exp(sum(completion.logprobs))
+        answers.append(Answer(text, tokens[-1] in ends, answer_seed, tokens, completion.stopped, probability))
     return [answers[start : start + each] for start in range(0, len(answers), each)]
 
 
@@ -147,12 +166,13 @@ class Stream:
         sampling: Sampling,
         seed: int | None,
         required: Required | None = None,
+        constraint: Processor | None = None,
     ) -> None:
         self.text, self.length, self.ended = "", 0, False
         seed = random.SystemRandom().getrandbits(32) if seed is None else seed
         stops = stop_tokens(model, tokenizer)
         guide = Guide.of(tokenizer, required, stops, tokens_left(model, prompt, sampling))
-        self._steps = decode(model, [prompt], [seed], sampling, stops, guides=[guide])
+        self._steps = decode(model, [prompt], [seed], sampling, stops, guides=[guide or constraint])
         self._backend = tokenizer.backend_tokenizer
 
     def __iter__(self) -> Iterator[str]:

@@ -21,6 +21,7 @@ from sprout_hf.data.stories import (
     score_story,
     split_words,
 )
+from sprout_hf.data.task import Task
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
 from sprout_hf.evaluation.prompts import GUIDE_HELP, Answer, Prompt, as_prompt, required_by
@@ -193,9 +194,13 @@ class StorySuite(Suite):
     options: EvaluationOptions
 
     def __init__(
-        self, options: EvaluationOptions, sampling: Sampling, device_options: DeviceOptions | None = None
+        self,
+        options: EvaluationOptions,
+        sampling: Sampling,
+        device_options: DeviceOptions | None = None,
+        task: Task | None = None,
     ) -> None:
-        super().__init__(options, sampling, device_options)
+        super().__init__(options, sampling, device_options, task)
         self.prompts = mix_words(self.answered, options.seed) if options.mix_words else self.answered
         self.prompts = guided(self.prompts) if options.guide else self.prompts
         self.texts = self.texts or [prompt.answer[-1]["content"] for prompt in self.answered if prompt.answer]

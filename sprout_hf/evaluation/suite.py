@@ -5,6 +5,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
@@ -12,13 +13,16 @@ from typing import Literal, TypeVar
 
 from jinja2 import Environment, FileSystemLoader
 
+from sprout_hf.data.columns import columns_option
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.holdout import seeded_sample
-from sprout_hf.data.recognition import AnswerKind, answer_of, strip_reasoning
+from sprout_hf.data.recognition import AnswerKind, reference_of
 from sprout_hf.data.settings import READER_VERSION, DataOptions, FileOptions
+from sprout_hf.data.task import Task
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.evaluation.prompts import Answer, Prompt, as_attempt, as_prompt, fitting, read_rows, sample_answers
+from sprout_hf.evaluation.models import AnswerOptions, LocalModel, ServedModel
+from sprout_hf.evaluation.prompts import Answer, Prompt, as_attempt, as_prompt, fitting, read_rows
 from sprout_hf.evaluation.scores import (
     Estimate,
     NamedMetric,
@@ -35,6 +39,7 @@ from sprout_hf.evaluation.scores import (
 )
 from sprout_hf.loading.models import DeviceOptions, load_on_device, weights_hash
 from sprout_hf.loading.names import locate
+from sprout_hf.loading.tasks import RUN_FILE, load_task
 from sprout_hf.options import option
 from sprout_hf.rewards import RewardOptions, Rewards
 from sprout_hf.runs.record import VALIDATION_FILE, count_trained
@@ -68,6 +73,7 @@ _LOSSES: Rows = {
     "bits_per_byte": ("bits per byte", "{:.4f}"),
     "base_loss_change": ("change in base loss", "{:+.1%}"),
 }
+_FILE_SETTINGS = ("prompts", "stories", "judge", "tools", "schema")
 _CURVE_POINTS = 200
 _WIDTH, _HEIGHT = 300, 130  # of a loss chart
 
@@ -106,6 +112,9 @@ class Layout:
                 interval = " to ".join(f"{change[end] * scale:+.{digits}f}" for end in ("low", "high"))
                 verdict = "is more than noise" if change["low"] > 0 or change["high"] < 0 else "could be noise"
                 sentences.append(f"On {label}, {model['name']} is {side} {first['name']} ({interval}): that {verdict}.")
+        if counted := others and others[-1].get("differing_rows"):
+            names = " and ".join(model["name"] for model in report["models"][-2:])
+            sentences.append(f"{names} answer differently on {len(counted['rows'])} of {counted['of']} rows.")
         return sentences
 
     def write(self, report: Json, path: Path) -> Path:
@@ -187,7 +196,7 @@ def _averaged(points: Sequence[Sequence[float]]) -> list[tuple[float, float]]:
 
 
 @dataclass
-class SuiteOptions(FileOptions, RewardOptions):
+class SuiteOptions(FileOptions, AnswerOptions, RewardOptions):
     prompts: str | None = option(None, "The data to evaluate on: its validation split if it has one, and else all.")
     stories: str | None = option(None, "Plain text for the base loss. For stories, by default the data's own.")
     num_prompts: int | None = option(None, "Draw this many rows. By default all, but 200 of stories and long answers.")
@@ -196,7 +205,7 @@ class SuiteOptions(FileOptions, RewardOptions):
     )
     judge: str | None = option(None, "A model whose loss on the answers measures their fluency.")
     seed: int = option(0, "The seed of the samples, and of derived prompts.")
-    columns: str | None = option(None, "Which columns to read, as in prompt=question,completion=answer.")
+    columns: str | None = option(None, "Which columns to read, as in prompt=A,completion=B. By default as in training.")
     dataset_config: str | None = option(None, "The configuration of a dataset, or the subfolder to read.")
     dataset_test_split: str | None = option(None, "The split to evaluate on.")
     metric: list[str] | None = field(
@@ -208,9 +217,20 @@ class SuiteOptions(FileOptions, RewardOptions):
     def reading(self) -> DataOptions:
         return DataOptions(validation_fraction=0)
 
+    def take_columns(self, task: Task) -> None:
+        """Without `--columns`, read those that the task was trained on, if the prompts have them."""
+        path = Path(self.prompts or "")
+        is_held_out = path.name == VALIDATION_FILE and path.with_name(RUN_FILE).exists()  # it has TRL's columns
+        if self.prompts and task.columns and not self.columns and not is_held_out:
+            trained = replace(self, columns=columns_option(task.columns))
+            with suppress(SproutError):
+                trained.open_prompts(self.prompts, keep_duplicates=True)
+                self.columns = trained.columns
+                logger.info("Reading %s with --columns %s, as in training.", self.prompts, self.columns)
+
     def open_prompts(self, name: str, keep_duplicates: bool) -> Corpus:
         names = ("columns", "dataset_config", "dataset_test_split", "sheet", "encoding", "quoting")
-        shared = {key: getattr(self, key) for key in names}
+        shared = {key: getattr(self, key) for key in (*names, "system", "tools", "schema")}
         options = replace(self.reading(), keep_duplicates=keep_duplicates, **shared)
         options.reader_version = self.reader_version
         return Corpus(
@@ -228,13 +248,16 @@ class Suite:
         options: SuiteOptions,
         sampling: Sampling,
         device_options: DeviceOptions | None = None,
-        labels: Sequence[str] = (),
+        task: Task | None = None,
     ) -> None:
-        """Read the data. `labels` are those of training, since a few rows may be too few to be recognised as labels."""
+        """Read the data. A model that has no task of its own, such as the base of a run, is given `task`."""
         if options.num_prompts is not None and options.num_prompts < 1:
             raise SproutError("--num_prompts must be at least 1")
         self.options, self.sampling, self.device_options = options, sampling, device_options or DeviceOptions()
         self.source, corpus = self.open()
+        self.task, self.schema = task or Task(), corpus.stated.schema
+        corpus.stated.model_tools = corpus.stated.override(self.task).tools
+        labels = self.task.labels if self.task.kind == "labels" else []
         self.held_out = bool(corpus.sources["validation"])
         asked = self._half(map(as_prompt, read_rows(corpus, "validation")))
         prompts = seeded_sample(asked, max(_MOST_PROMPTS, options.num_prompts or 0))
@@ -290,9 +313,11 @@ class Suite:
         """Return the overall `scores`, and `samples` that each have a `score`."""
         samples: list[Json] = []
         for prompt, completion in zip(prompts, written, strict=True):
-            prediction, answer = strip_reasoning(completion.text), _answer(prompt)
+            prediction, answer = completion.prediction, _answer(prompt)
             score = (score_answer(prediction, answer, self.kind) if answer else {}) | {"ended": completion.ended}
-            samples.append({"answer": answer, "prediction": prediction, "score": score})
+            samples.append(
+                {"answer": answer, "prediction": prediction, "probability": completion.probability, "score": score}
+            )
         result: Json = {"scores": summarise([sample["score"] for sample in samples]), "samples": samples}
         labelled = [(sample["prediction"], sample["answer"]) for sample in samples if sample["answer"]]
         if self.kind.labels and labelled:
@@ -301,36 +326,36 @@ class Suite:
             result["scores"] |= scores
         return result
 
-    def evaluate(self, name: str, label: str | None = None) -> Json:
+    def evaluate(self, name: str, label: str | None = None, constrain: bool = True) -> Json:
         """Load the model `name`, and return its entry of the report: its scores, samples and loss curves."""
         logger.info("Evaluating %s on %d prompts.", label or name, len(self.prompts))
-        trained_on = self._count_trained(name)
-        model, tokenizer = load_on_device(name, self.device_options)
-        prompts = fitting(self.prompts, model, tokenizer)
-        numbers = {id(prompt): number for number, prompt in enumerate(self.prompts)}
+        trained_on, task = self._count_trained(name), load_task(name)
+        is_general = not (
+            task.has_one_answer or task.system or task.tools
+        )  # such as a chat model that a run began from
+        task = self.task if task == Task() or (is_general and self.task.has_one_answer) else task
+        local = LocalModel(
+            name, self.device_options, task.with_schema(self.schema), constrain and self.options.constrain
+        )
+        model, tokenizer, complete = local.model, local.tokenizer, list(map(local.with_defaults, self.prompts))
+        prompts = fitting(complete, model, tokenizer)
+        numbers = {id(prompt): number for number, prompt in enumerate(complete)}
         rows = [numbers[id(prompt)] for prompt in prompts]  # each keeps its seed, whichever others fit this model
-        sampled = sample_answers(model, tokenizer, prompts, self.sampling, self.options.seed, numbers=rows)
-        written = [answer for (answer,) in sampled]
-        result, wins = self.score_answers(prompts, written), chosen_wins(model, tokenizer, prompts)
-        for sample, row, prompt, answer, won in zip(result["samples"], rows, prompts, written, wins, strict=True):
-            sample |= {"row": row, "prompt": prompt.messages, "seed": answer.seed}
+        written = local.answer(prompts, self.sampling, self.options.seed, rows)
+        result, wins = self._entry(prompts, rows, written), chosen_wins(model, tokenizer, prompts)
+        for sample, won in zip(result["samples"], wins, strict=True):
             sample["score"] |= won
         scores = result["scores"] = summarise(wins) | result["scores"]
-        pairs = list(zip(prompts, written, strict=True))
         if self.rewards:
+            pairs = zip(prompts, written, strict=True)
             totals, each = self.rewards([as_attempt(prompt, answer, tokenizer) for prompt, answer in pairs])
             columns = {"reward": totals} | {f"rewards/{key}": values for key, values in each.items() if len(each) > 1}
             scores |= {key: _mean_reward(values) for key, values in columns.items()}
             for index, sample in enumerate(result["samples"]):
                 sample["score"].pop("reward", None)
                 sample["score"] |= {key: values[index] for key, values in columns.items() if values[index] is not None}
-        for metric in self.metrics:
-            predictions = [strip_reasoning(answer.text) for prompt, answer in pairs if _answer(prompt)]
-            scores |= metric(predictions, [text for text in map(_answer, prompts) if text])
-        if self.judge:
-            scores["judge_loss"] = judge_loss(*self.judge, [answer.text for answer in written])
         scores |= base_loss(model, tokenizer, self.texts) if self.texts else {}
-        scores |= instruction_loss(model, tokenizer, self.answered)
+        scores |= instruction_loss(model, tokenizer, list(map(local.with_defaults, self.answered)))
         return {
             "name": label or (str(Path(*Path(name).parts[-2:])) if Path(name).is_absolute() else name),
             "sha256": weights_hash(model),
@@ -339,14 +364,40 @@ class Suite:
             **result,
         }
 
+    def evaluate_served(self, name: str, base_url: str) -> Json:
+        """Return the entry of a served model, which has the scores that need only its answers."""
+        if self.rewards or self.options.stories or any(prompt.rejected or prompt.required for prompt in self.prompts):
+            raise SproutError("a served model gives no tokens, which pairs, --reward, --stories and --guide need")
+        served = ServedModel(name, base_url, self.task, self.schema if self.options.constrain else None)
+        logger.info("Evaluating %s at %s on %d prompts.", name, base_url, len(self.prompts))
+        prompts, rows = list(map(served.with_defaults, self.prompts)), range(len(self.prompts))
+        entry = self._entry(prompts, rows, served.answer(prompts, self.sampling, self.options.seed, rows))
+        return {"name": f"{name} (served)", "sha256": None, "trained_on": None, "curves": {}, **entry, "served": True}
+
+    def _entry(self, prompts: Sequence[Prompt], rows: Sequence[int], written: Sequence[Answer]) -> Json:
+        result = self.score_answers(prompts, written)
+        for sample, row, prompt, answer in zip(result["samples"], rows, prompts, written, strict=True):
+            sample |= {"row": row, "prompt": prompt.messages, "seed": answer.seed}
+        answered = [
+            (answer.prediction, text) for answer, text in zip(written, map(_answer, prompts), strict=True) if text
+        ]
+        for metric in self.metrics:
+            result["scores"] |= metric(*zip(*answered, strict=True))
+        if self.judge:
+            result["scores"]["judge_loss"] = judge_loss(*self.judge, [answer.text for answer in written])
+        return result
+
     def report(self, results: Sequence[Json]) -> Json:
         """Return the results with their settings and data hashes, and compare each model with the first."""
         for result in results[1:]:
-            if first := results[0]["scores"].get("bits_per_byte"):  # by bytes, so that tokenizers may differ
+            if "bits_per_byte" in result["scores"] and (first := results[0]["scores"].get("bits_per_byte")):
+                # The change is by bytes, so that tokenizers may differ.
                 result["scores"]["base_loss_change"] = result["scores"]["bits_per_byte"] / first - 1
             result["differences"] = _differences(results[0], result)
+            if result.get("served"):
+                result["differing_rows"] = _differing_rows(results[-2], result, self.kind)
         settings = asdict(self.sampling) | asdict(self.options) | {"prompts": self.source}
-        settings |= {key: public_name(settings[key]) for key in ("prompts", "stories", "judge") if settings[key]}
+        settings |= {key: public_name(settings[key]) for key in _FILE_SETTINGS if settings[key]}
         settings |= {"reward": self.options.reward_names(), "reward_funcs": None}
         settings["metric"] = [metric.name for metric in self.metrics]
         messages = [prompt.messages for prompt in self.prompts]
@@ -389,7 +440,7 @@ def _mean_reward(values: Sequence[float | None]) -> Estimate | None:
 
 
 def _answer(prompt: Prompt) -> str | None:
-    return answer_of({"completion": prompt.answer})
+    return reference_of({"completion": prompt.answer})
 
 
 def _differences(first: Json, second: Json) -> Json:
@@ -398,6 +449,15 @@ def _differences(first: Json, second: Json) -> Json:
     pairs = [(before[sample["row"]], sample["score"]) for sample in second["samples"] if sample.get("row") in before]
     estimates = {name: difference((a.get(name), b.get(name)) for a, b in pairs) for name in second["scores"]}
     return {name: estimate for name, estimate in estimates.items() if estimate}
+
+
+def _differing_rows(local: Json, served: Json, kind: AnswerKind) -> Json:
+    """Return the rows on which two models answer differently. JSON is compared by value, as servers rewrite calls."""
+    before = {sample["row"]: sample.get("prediction", sample.get("story")) for sample in local["samples"]}
+    after = {sample["row"]: sample.get("prediction", sample.get("story")) for sample in served["samples"]}
+    scores = {row: score_answer(after[row], before[row], kind) for row in after if row in before}
+    rows = [row for row, score in scores.items() if not score.get("json_equal", score["exact_match"])]
+    return {"rows": rows, "of": len(scores)}
 
 
 def _loss_curves(folder: Path) -> dict[str, list[list[float]]]:

@@ -1,17 +1,22 @@
-"""Write the model card of a run from its record, and read from that record what task the run was trained for."""
+"""Write the model card of a run from its record, and say what a model's files reveal of its data."""
 
+import json
 import re
-from pathlib import Path
+import textwrap
+from collections.abc import Iterator
+from typing import cast
 
 from huggingface_hub import ModelCardData
 
 from sprout_hf.assets import EXAMPLE_REQUEST, stored_nano_version
-from sprout_hf.display import code, table
-from sprout_hf.storage import Json, read_json
+from sprout_hf.data.schemas import keys_of
+from sprout_hf.data.task import Task
+from sprout_hf.data.tools import argument_schemas
+from sprout_hf.display import code, printable, table
+from sprout_hf.storage import Json
 
-RUN_FILE = "run.json"
 RESULTS_HEADER = "measured in this run"
-_SHOWN_LABELS = 5
+_SHOWN_LABELS, _SHOWN_CHARS = 5, 60
 _METHODS = {
     "pretrain": "pretraining",
     "sft": "supervised fine-tuning",
@@ -22,21 +27,10 @@ _METHODS = {
 }
 
 
-def task_of(model: str | Path) -> Json:
-    """Return the task that the run in this folder recorded, or {} if it is no run or recorded none."""
-    path = Path(model, RUN_FILE).expanduser()
-    return (read_json(path).get("task") or {}) if path.is_file() else {}
-
-
-def has_one_answer(task: Json) -> bool:
-    """Return whether each prompt has one right answer, a label or JSON, so that sampling could only do harm."""
-    return task.get("answers", {}).get("name") in ("labels", "json")
-
-
 def model_card(record: Json, repo: str | None = None, base: str | None = None) -> str:
     """Return the card. Its snippet loads the model from `repo`, or else runs inside the model's folder."""
     base = base or record["base_model"]
-    results, data = record["results"], record["data"]
+    results, data, task = record["results"], record["data"], Task.from_json(record.get("task") or {})
     metadata = ModelCardData(
         library_name="peft" if record["adapter"] else "transformers",
         pipeline_tag="text-generation",
@@ -69,10 +63,11 @@ def model_card(record: Json, repo: str | None = None, base: str | None = None) -
             f"# {code(repo) if repo else kind}",
             f"{kind} with {record['trainable_parameters']:,} trained parameters, made {origin} by "
             f"{_METHODS[record['method']]} with sprout-hf {record['versions']['sprout-hf']}.",
-            *(["## Task", _describe_task(record["task"])] if record.get("task") else []),
+            *(["## Task", _describe_task(task)] if record.get("task") else []),
             "## Use",
             *([] if repo else ["In this folder:"]),
-            f"```python\n{_snippet(record, repo or '.', base)}\n```",
+            f"```python\n{_snippet(record, task, repo or '.', base)}\n```",
+            *_serving(task),
             "## Results",
             table([[RESULTS_HEADER, "value"], *measured]),
             "## Data",
@@ -90,22 +85,24 @@ def model_card(record: Json, repo: str | None = None, base: str | None = None) -
 
 
 def is_unedited(card: str, record: Json) -> bool:
-    """Return whether `card` is the one that this run wrote. Settings are ignored, since an upgrade may add some."""
+    """Return whether `card` is the one that this run wrote, with any settings, and with or without its serving part."""
     actual, expected = (re.sub(r"## Settings\n\n(\|.*\n)+", "", text) for text in (card, model_card(record)))
-    return actual == expected
+    return actual in (expected, re.sub(r"(?s)\n## Serving\n.*?(?=\n## Results\n)", "", expected))
 
 
-def describe_disclosure(record: Json) -> str:
-    """Describe what a run's files reveal of the user's data, for a user who is about to publish them."""
-    task, revealed = record.get("task") or {}, ["its weights, which can repeat what they were trained on"]
+def describe_disclosure(record: Json, task: Task) -> str:
+    """Describe what a model's files reveal of the user's data, for a user who is about to publish them."""
+    revealed = ["its weights, which can repeat what they were trained on"]
     if record.get("method") == "pretrain":
         revealed.append("a vocabulary of your data's words")
-    answers = task.get("answers", {})
     quoted = {
         "the name of your data": [record["data"]["name"]] if record else [],
-        "your column names": list(task.get("columns", {}).values()),
-        "your labels": answers.get("labels"),
-        "your JSON keys": answers.get("keys"),
+        "your column names": list(task.columns.values()),
+        "your labels": task.labels,
+        "your JSON schema, with its keys and any lists of their values": list(dict.fromkeys(_quoted_in(task.schema))),
+        "your chat template's arguments": list(task.chat_template_kwargs),
+        "your whole system prompt": [textwrap.shorten(task.system, _SHOWN_CHARS)] if task.system else [],
+        "the definitions of your tools": list(argument_schemas(task.tools)),
         "your rewards' names": record.get("settings", {}).get("reward"),
     }
     for what, texts in quoted.items():
@@ -115,28 +112,88 @@ def describe_disclosure(record: Json) -> str:
     return "; ".join(revealed)
 
 
-def _describe_task(task: Json) -> str:
-    """Describe the task, quoting only labels, keys and column names. `describe_disclosure` must list all of these."""
-    answers, columns = task["answers"], task["columns"]
-    if task["request"]:
-        return f"It writes stories to order, for a request such as {code(task['request'])}."
+def _quoted_in(schema: object) -> Iterator[str]:
+    """Yield the keys and the values that a schema names, at any depth."""
+    for item in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        yield from _quoted_in(item)
+    for keyword in ("properties", "enum") if isinstance(schema, dict) else ():
+        yield from map(str, cast(Json, schema).get(keyword) or ())
+
+
+def _describe_task(task: Task) -> str:
+    """Describe the task. `describe_disclosure` must list every kind of text that this quotes."""
+    columns, keys, tools = task.columns, keys_of(task.schema or {}), ", ".join(map(code, argument_schemas(task.tools)))
     prompt = f"a {code(columns['prompt'])}" if "prompt" in columns else "a message"
     answer = {
-        "labels": f"one of {len(answers['labels'])} labels: {', '.join(map(code, answers['labels']))}",
-        "json": "JSON" + f" that has the keys {', '.join(map(code, answers['keys']))}" * bool(answers["keys"]),
+        "labels": f"one of {len(task.labels)} labels: {', '.join(map(code, task.labels))}",
+        "json": "JSON" + f" that has the keys {', '.join(map(code, keys))}" * bool(keys),
+        "tool_calls": "a call of a tool",
         "text": "text",
-    }[answers["name"]]
+    }[task.kind]
     column = f"its {code(columns['completion'])}, which is " if "completion" in columns else ""
-    return f"Given {prompt}, it answers with {column}{answer}."
+    sentences = [f"Given {prompt}, it answers with {column}{answer}."]
+    if task.request:
+        sentences = [f"It writes stories to order, for a request such as {code(task.request)}."]
+    if task.tools:
+        sentences.append(f"Unless you pass others, its chat template lists the tools {tools}.")
+    if task.system:
+        sentences.append(f"Unless you pass another, its chat template has the system prompt {code(task.system)}.")
+    return " ".join(sentences)
+
+
+def _example_request(task: Task) -> str:
+    names = [re.sub(r"[\W_]+", " ", name).strip() for name in task.columns.get("prompt", "message").split("+")]
+    if len(names) == 1:
+        return task.request or f"Your {names[0]} here"
+    return "\n".join(f"{name.strip()}: ..." for name in task.columns["prompt"].split("+"))
+
+
+def _serving(task: Task) -> list[str]:
+    """Return the card's part on how llama.cpp and Ollama keep an answer to the task."""
+    if not task.constrained or task.has_preamble or (task.kind == "tool_calls" and not task.tools):
+        return []
+    argument, remark = {
+        "labels": (
+            'extra_body={"grammar": "root ::= " + " | ".join(json.dumps(label) for label in task["labels"])}',
+            "Ollama takes no list of labels, and answers freely.",
+        ),
+        "json": (
+            'response_format={"type": "json_schema", "json_schema": {"name": "answer", "schema": task["schema"]}}',
+            "It works with both servers.",
+        ),
+        "tool_calls": ('tools=task["tools"]', "With `tools`, both servers return `tool_calls` in place of text."),
+    }[task.kind]
+    snippet = f"""import json
+from openai import OpenAI
+
+task = json.load(open("task.json", encoding="utf-8"))
+client = OpenAI(base_url="http://127.0.0.1:8080/v1", api_key="none")  # Ollama's port is 11434
+reply = client.chat.completions.create(
+    model="my-model",
+    messages=[{{"role": "user", "content": {_string(_example_request(task))}}}],
+    temperature=0,
+    {argument},
+)
+print(reply.choices[0].message.tool_calls or reply.choices[0].message.content)"""
+    introduction = (
+        "`sprout export MODEL model.gguf` writes a file for `llama-server --jinja -m model.gguf`, and a Modelfile for "
+        f"Ollama. A bare message is enough. This request also holds the answer to the task in `task.json`. {remark}"
+    )
+    return ["## Serving", introduction, f"```python\n{snippet}\n```"]
+
+
+def _string(text: str) -> str:
+    """Write `text` as a Python string that cannot end a Markdown code block."""
+    return printable(json.dumps(text, ensure_ascii=False)).replace("`", "\\x60")
 
 
 def _is_hub_id(name: str | None) -> bool:
     return bool(name and re.fullmatch(r"[\w.-]+/[\w.-]+", name))
 
 
-def _snippet(record: Json, source: str, base: str | None) -> str:
-    sprout, task = record["model_type"] == "sprout", record.get("task") or {}
-    sampling = "do_sample=False" if has_one_answer(task) else "do_sample=True, temperature=0.8"
+def _snippet(record: Json, task: Task, source: str, base: str | None) -> str:
+    sprout = record["model_type"] == "sprout"
+    sampling = "do_sample=False" if task.has_one_answer else "do_sample=True, temperature=0.8"
     lines = ["import sprout_hf  # or, without the package, pass trust_remote_code=True below"] if sprout else []
     if record["adapter"] and (version := stored_nano_version(base)):
         lines = ["import sprout_hf", "from peft import PeftModel"]
@@ -146,17 +203,17 @@ def _snippet(record: Json, source: str, base: str | None) -> str:
         ]
     else:
         loading = [f"model = AutoModelForCausalLM.from_pretrained({source!r})"]
+    if record["adapter"] and task.has_one_answer and record.get("base_has_repetition_penalty"):
+        loading.append("model.generation_config.repetition_penalty = 1.0  # the base's own would change the answer")
     if stops := record.get("stop_tokens"):
         loading.append(f"model.generation_config.eos_token_id = {stops}  # the base's own would not end a turn")
     if record["method"] == "pretrain":
         inputs = ['inputs = tokenizer("<|endoftext|>Once upon a time", return_tensors="pt")']
     else:
         request = EXAMPLE_REQUEST if sprout else "Say hello."
-        if task:
-            request = task["request"] or re.sub(r"[\W_]+", " ", f"Your {task['columns'].get('prompt', 'message')} here")
-        request = request.replace("\n", "\\n")
+        request = _example_request(task) if record.get("task") else request
         inputs = [
-            f'messages = [{{"role": "user", "content": "{request}"}}]',
+            f'messages = [{{"role": "user", "content": {_string(request)}}}]',
             'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
         ]
     return "\n".join(

@@ -3,7 +3,6 @@
 An adapter is first merged into its full-precision base.
 """
 
-import hashlib
 import json
 import logging
 import re
@@ -22,15 +21,13 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from sprout_hf.data.chat import ChatFormat
-from sprout_hf.data.formats import message
-from sprout_hf.data.records import UnusableRecord
+from sprout_hf.data.task import Task
+from sprout_hf.data.templates import for_llama_cpp
 from sprout_hf.display import progress_bar
 from sprout_hf.engine.kv_cache import cache_shape
 from sprout_hf.errors import SproutError
-from sprout_hf.interop.cards import has_one_answer, task_of
+from sprout_hf.interop.ollama import modelfile, write_modelfile
 from sprout_hf.loading.models import (
-    context_length,
     load_config,
     load_model,
     row_tokenizer_of,
@@ -39,6 +36,7 @@ from sprout_hf.loading.models import (
 )
 from sprout_hf.loading.names import has_file, locate
 from sprout_hf.loading.registration import ADAPTER_CONFIG
+from sprout_hf.loading.tasks import load_task, save_task
 from sprout_hf.storage import (
     Json,
     read_json,
@@ -47,7 +45,6 @@ from sprout_hf.storage import (
     staged_file,
     staged_folder,
     write_json,
-    write_text,
 )
 
 if TYPE_CHECKING:
@@ -75,10 +72,6 @@ _SPLITS = {
     ("I", "'", "LL", " pay", "\t", "12345", " (", "Now", ").", "\n\n ", " x", " 7"): "gpt-2",
     ("I", "'", "LL", " pay", "\t", *"12345", " (", "Now", ").", "\n\n ", " x", " ", "7"): "smollm",
 }
-
-_MARK = "Zq7{}7qZ"  # it stands in for a message, to find what a chat template writes around it
-_OLLAMA_CONTEXT = 4096  # Ollama's default
-_MODELFILE_HEADER = "# Written by sprout-hf; {}\n"
 
 
 def add_vocabulary(writer: "GGUFWriter", model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -117,7 +110,7 @@ def add_vocabulary(writer: "GGUFWriter", model: PreTrainedModel, tokenizer: PreT
     ):
         add(stop)
     if tokenizer.chat_template:
-        writer.add_chat_template(_without_generation_tags(tokenizer.get_chat_template()))
+        writer.add_chat_template(for_llama_cpp(tokenizer.get_chat_template()))
 
 
 def _pre_tokenizer_name(tokenizer: PreTrainedTokenizerBase, rules: Json) -> str:
@@ -145,11 +138,6 @@ def _add_sentencepiece(
         writer.add_unk_token_id(tokenizer.unk_token_id)
 
 
-def _without_generation_tags(template: str) -> str:
-    """Turn the `{% generation %}` tags into comments, since only Transformers knows them."""
-    return re.sub(r"{%([-+]?)\s*(?:end)?generation\s*([-+]?)%}", r"{#\1 \2#}", template)
-
-
 def require_gguf_form(config: PreTrainedConfig) -> None:
     if not find_spec("gguf"):
         raise SproutError("GGUF export needs the gguf package: pip install gguf")
@@ -174,7 +162,9 @@ def require_finite(name: str, stored: torch.Tensor, dtype: str) -> None:
         raise SproutError(f"{name} has a weight that is not finite in {dtype}; {cure}")
 
 
-def write_gguf(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path: Path, outtype: str) -> None:
+def write_gguf(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path: Path, outtype: str, greedy: bool
+) -> None:
     import gguf
 
     config, architecture = model.config, _ARCHITECTURES[model.config.model_type]
@@ -184,6 +174,8 @@ def write_gguf(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path:
     writer.add_file_type(gguf.LlamaFileType[f"{'ALL' if outtype == 'f32' else 'MOSTLY'}_{outtype.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     add_vocabulary(writer, model, tokenizer)
+    if greedy:
+        writer.add_sampling_temp(0.0)
 
     if config.rope_parameters.get("rope_type", "default") != "default":
         plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, head_dim, 2) / head_dim)
@@ -228,72 +220,6 @@ def _add_sizes(writer: "GGUFWriter", config: PreTrainedConfig) -> None:
     writer.add_vocab_size(config.vocab_size)
 
 
-def modelfile(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, weights: str, greedy: bool) -> str:
-    """Return the text of Ollama's Modelfile for the GGUF file named `weights`."""
-    template = "{{ .Prompt }}"
-    if tokenizer.chat_template:
-        added = tokenizer.bos_token if row_tokenizer_of(model, tokenizer).bos is not None else ""  # Ollama adds it too
-        template = _go_template(ChatFormat(tokenizer), str(added))
-    stops = tokenizer.convert_ids_to_tokens(stop_tokens(model, tokenizer))
-    parameters = [*(("stop", f'"{stop}"') for stop in stops), ("repeat_penalty", 1), *[("temperature", 0)] * greedy]
-    if (context := context_length(model.config)) < _OLLAMA_CONTEXT:
-        parameters.append(("num_ctx", context))
-    lines = [f"FROM ./{weights}", f'TEMPLATE """{template}"""', *(f"PARAMETER {k} {v}" for k, v in parameters)]
-    return _with_checksum("\n".join(lines) + "\n")
-
-
-def write_modelfile(path: Path, text: str) -> bool:
-    """Write the Modelfile, unless the user wrote or edited the one at `path`. Return whether it was written."""
-    if path.exists() and (old := path.read_text("utf-8", "replace")) != _with_checksum(old.partition("\n")[2]):
-        logger.warning("Note: %s is left as it is, since it is not the one that was exported.", path)
-        return False
-    write_text(path, text)
-    return True
-
-
-def _with_checksum(text: str) -> str:
-    return _MODELFILE_HEADER.format(hashlib.sha256(text.encode()).hexdigest()[:12]) + text
-
-
-def _go_template(chat: ChatFormat, added: str) -> str:
-    """Translate the chat template to Ollama's Go syntax, without the prefix `added` that Ollama adds itself."""
-
-    def between(*roles: str) -> list[str]:
-        """Return the text that the template writes around these messages, or [] if it refuses or reorders them."""
-        marks = [_MARK.format(number) for number in range(len(roles))]
-        try:
-            text = chat.prompt(list(map(message, roles, marks)), {}).removeprefix(added)
-        except UnusableRecord:
-            return []
-        match = re.fullmatch("(.*)".join(["", *marks, ""]), text, re.S)
-        return list(match.groups()) if match else []
-
-    start, to_answer = between("user") or ("", "")
-    turns = between("user", "assistant", "user")
-    with_system = between("system", "user")
-    opening, after_user, after_answer = _literal(start), *map(_literal, turns[1:3] or (to_answer, ""))
-    if with_system:
-        before, after = map(_literal, with_system[:2])
-        opening = f"{{{{ if .System }}}}{before}{{{{ .System }}}}{after}{{{{ else }}}}{opening}{{{{ end }}}}"
-    long = between(*["system"] * bool(with_system), "user", "assistant", "user", "assistant", "user")
-    if not (with_system and turns and long == [*with_system[:2], *turns[1:3] * 2, to_answer]):
-        logger.warning(
-            "Note: Ollama's template is exact for one message, but not for a system message or several turns."
-        )
-    user = "{{ .Content }}{{ if $last }}" + _literal(to_answer) + "{{ else }}" + after_user + "{{ end }}"
-    answer = "{{ .Content }}{{ if not $last }}" + after_answer + "{{ end }}"
-    turn = '{{ if eq .Role "user" }}' + user + '{{ else if eq .Role "assistant" }}' + answer + "{{ end }}"
-    loop = "{{ range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
-    return opening + loop + turn + "{{ end }}"
-
-
-def _literal(text: str) -> str:
-    """Escape `text` if its braces would open a Go template action, or its quotes could end the Modelfile's value."""
-    if not re.search(r'\{\{|\{$|""|^"|\r', text):
-        return text
-    return "{{ " + '"' + "".join(f"\\x{ord(c):02x}" if c in '"\\' or c < " " else c for c in text) + '" }}'
-
-
 def export(name: str, out: Path, format: str = "sprout", half: bool = False, dtype: str | None = None) -> Path:
     """Write the model to the Transformers folder `out`, with any adapter merged."""
     if dtype and half:
@@ -315,12 +241,13 @@ def export(name: str, out: Path, format: str = "sprout", half: bool = False, dty
 
 def export_gguf(name: str, out: Path, outtype: str) -> tuple[Path, Path | None]:
     """Write `out`, a .gguf file or a folder for `model.gguf`. Return that file, and its Modelfile if one is written."""
+    task = load_task(name)
 
     def write(path: Path, final_name: str) -> str:
         require_gguf_form(config := load_config(name))
         model, tokenizer = _load(name, as_llama=config.model_type == "sprout")
-        write_gguf(model, tokenizer, path, outtype)
-        return modelfile(model, tokenizer, final_name, greedy=has_one_answer(task_of(name)))
+        write_gguf(model, tokenizer, path, outtype, task.has_one_answer)
+        return modelfile(model, tokenizer, final_name, task)
 
     if out.suffix != ".gguf":
         with staged_folder(out) as staging:
@@ -342,6 +269,9 @@ def source_weights(folder: Path) -> list[str]:
 
 
 def _record_source(name: str, export: Path) -> None:
+    """Give the folder `export` the task of the model `name`, and the hashes of its weights."""
+    if (task := load_task(name)) != Task():
+        save_task(task, export)
     location = locate(name)
     config = cached_file(location, ADAPTER_CONFIG if has_file(location, ADAPTER_CONFIG) else "config.json")
     if hashes := source_weights(Path(str(config)).parent):

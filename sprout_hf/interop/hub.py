@@ -18,10 +18,11 @@ from huggingface_hub.utils import filter_repo_objects
 from sprout_hf.assets import NANO_NAMES, lasting_name, nano_path, nano_version, stored_nano_version
 from sprout_hf.data.sources import STATS_FILE, looks_like_hub_id
 from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.interop.cards import RESULTS_HEADER, RUN_FILE, describe_disclosure, is_unedited, model_card
+from sprout_hf.interop.cards import RESULTS_HEADER, describe_disclosure, is_unedited, model_card
 from sprout_hf.interop.export import SOURCE_FILE, WEIGHT_FILES, export, source_weights
 from sprout_hf.loading.names import locate
 from sprout_hf.loading.registration import ADAPTER_CONFIG, BASE_RECORD, nano_version_of_adapter
+from sprout_hf.loading.tasks import RUN_FILE, TASK_FILE, load_task
 from sprout_hf.storage import FORMAT_VERSION, WRITTEN_FILE, Json, hashes_of, read_json, sha256_of, write_text
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ _MODEL_FILES = f"""README.md config.json generation_config.json model.safetensor
     model.safetensors.index.json adapter_model.safetensors {ADAPTER_CONFIG} {BASE_RECORD} tokenizer.json
     tokenizer.model tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json merges.txt
     chat_template.jinja configuration_sprout.py modeling_sprout.py tokenization_sprout.py model.gguf Modelfile
-    {RUN_FILE} metrics.jsonl {SOURCE_FILE}""".split()
+    {RUN_FILE} {TASK_FILE} metrics.jsonl {SOURCE_FILE}""".split()
 # These belong to one set of Transformers weights, and are removed when another is uploaded.
 REPLACED_FILES = [name for name in _MODEL_FILES if name not in (CARD, "model.gguf", "Modelfile")]
 _DATA_FILES = ["README.md", STATS_FILE, "data/*.parquet"]  # not the dropped rows, which name local files
@@ -247,7 +248,7 @@ def push(
             text = (
                 "every row of the dataset"
                 if is_data
-                else describe_disclosure(record) + ", and its README.md" * user_card
+                else describe_disclosure(record, load_task(path)) + ", and its README.md" * user_card
             )
             logger.warning("Anyone will be able to read %s, with %s.", remote.repo, text)
         with as_sprout_error(f"cannot upload to {repo}"):

@@ -21,13 +21,17 @@ from peft import PeftModel
 from tqdm import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import has_length
+from transformers.utils import CHAT_TEMPLATE_FILE
 
+from sprout_hf.data.task import Task
+from sprout_hf.data.templates import with_defaults
 from sprout_hf.display import progress_bar
 from sprout_hf.errors import SproutError, as_sprout_error, first_line, is_out_of_memory
-from sprout_hf.interop.cards import RUN_FILE, model_card
+from sprout_hf.interop.cards import model_card
 from sprout_hf.isolation import accelerate_launcher, overriding
 from sprout_hf.loading.adapters import record_adapter_base
 from sprout_hf.loading.models import cpu_has_bfloat16
+from sprout_hf.loading.tasks import RUN_FILE, save_task
 from sprout_hf.runs import checkpoints
 from sprout_hf.runs.checkpoints import CONFIG_FILES, Uploader, set_aside
 from sprout_hf.runs.data import Examples
@@ -318,6 +322,10 @@ class Saver(TrainerCallback):
         if isinstance(self.trainer.model, PeftModel):
             shutil.rmtree(folder / "ref", ignore_errors=True)  # DPO's copy of the starting adapter
         record_adapter_base(self.trainer.model, folder)
+        if self.record["task"]:
+            save_task(task := Task.from_json(self.record["task"]), folder)
+            if template := with_defaults(self.trainer.processing_class, task):
+                write_text(folder / CHAT_TEMPLATE_FILE, template)
 
     def _failure(self, what: str, error: Exception) -> SproutError:
         saved = checkpoints.list_checkpoints(self.folder)

@@ -20,9 +20,11 @@ from huggingface_hub import ModelCard, ModelCardData, snapshot_download
 from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 from transformers import TrainerState
 
+from sprout_hf.data.task import Task
 from sprout_hf.errors import SproutError, as_sprout_error, first_line
-from sprout_hf.interop.cards import RUN_FILE, describe_disclosure
+from sprout_hf.interop.cards import describe_disclosure
 from sprout_hf.interop.hub import MANIFEST, REPLACED_FILES, HubRepo, make_portable, push
+from sprout_hf.loading.tasks import RUN_FILE
 from sprout_hf.storage import (
     Json,
     files_in,
@@ -215,7 +217,8 @@ class Uploader:
             remote.require_write_access()
         logger.info("%-9s %s", "hub", remote)
         if not remote.private:
-            logger.warning("Anyone will be able to read %s, with %s.", self.repo, describe_disclosure(record))
+            revealed = describe_disclosure(record, Task.from_json(record["task"] or {}))
+            logger.warning("Anyone will be able to read %s, with %s.", self.repo, revealed)
 
     def send_checkpoint(self, checkpoint: Path, wait: bool) -> None:
         """Upload a checkpoint in the background, as `hub_strategy` says.

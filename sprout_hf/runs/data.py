@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from itertools import islice
 from pathlib import Path
@@ -22,9 +22,12 @@ from sprout_hf.data.holdout import seeded_sample
 from sprout_hf.data.records import Counts, Drop, Row
 from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.sources import SPLITS, Source, Sources, dataset_source, memory_source, uncounted_downloads
+from sprout_hf.data.task import Task
+from sprout_hf.data.templates import add_tools, has_defaults
 from sprout_hf.data.tokenization import TextCheck
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.loading.models import CausalLM
+from sprout_hf.loading.tasks import load_task
 from sprout_hf.options import option
 from sprout_hf.storage import Json, public_name
 from sprout_hf.trainers.base import data_seed
@@ -60,7 +63,9 @@ class DataArguments(DataOptions):
         >>> data_args = DataArguments(dataset_name="tickets.csv", columns="prompt=Message,completion=Team")
     """
 
-    dataset_name: str | None = option(None, "A file, folder or Hub dataset. By default a small embedded sample.")
+    dataset_name: list[str] | str | None = field(
+        default=None, metadata={"help": "Files, folders or Hub datasets. By default an embedded sample.", "nargs": "+"}
+    )
     replay_dataset: str | None = option(None, "Plain text to mix into every step, which holds the base loss.")
     _: KW_ONLY
     dataset_streaming: bool = option(False, "Stream the dataset, which needs --max_steps. TRL then prepares it.")
@@ -71,12 +76,18 @@ class DataArguments(DataOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if isinstance(self.dataset_name, list) and len(self.dataset_name) == 1:
+            (self.dataset_name,) = self.dataset_name
         if self.datasets and self.dataset_name:
             raise SproutError("give `datasets` or --dataset_name, not both")
         if not self.datasets and (self.streaming or self.test_split_size):
             raise SproutError(
                 "streaming and test_split_size are for `datasets`; see --dataset_streaming and --validation_fraction"
             )
+
+    @property
+    def dataset_names(self) -> list[str]:
+        return [self.dataset_name] if isinstance(self.dataset_name, str) else list(map(str, self.dataset_name or ()))
 
 
 # The data settings that also apply when TRL prepares the dataset.
@@ -103,8 +114,8 @@ def _load_for_trl(options: DataArguments, seed: int) -> Splits:
             raise SproutError(f"--{setting.name} is for the package's own reader, and TRL prepares this dataset")
     if options.datasets:
         return _load_mixture(options, seed)
-    if not (name := options.dataset_name):
-        raise SproutError("TRL's preparation needs --dataset_name")
+    if not isinstance(name := options.dataset_name, str):
+        raise SproutError("TRL's preparation needs one --dataset_name")
     path = Path(name).expanduser().absolute()
     where = {"path": str(path.parent), "data_files": path.name} if path.is_file() else {"path": name}
     with uncounted_downloads(), as_sprout_error(f"cannot load {name}"):
@@ -153,7 +164,7 @@ class Examples:
     drops: list[Drop] = field(default_factory=list)
     fraction_read: float = 1.0  # below 1 if only a sample of the data was read
     notes: list[str] = field(default_factory=list)
-    columns: dict[str, str] = field(default_factory=dict)  # the mapping of `--columns`
+    given_task: Task = field(default_factory=Task)  # the user's `--columns` and `--schema`
     conflicts: list[Json] = field(default_factory=list)
     options: DataOptions = field(default_factory=DataOptions)
 
@@ -172,7 +183,8 @@ def load_examples(
     Args:
         data_args: What to read, and how.
         args: The recipe's config. Settings that the user left alone may be fitted to the data.
-        model, tokenizer: From `load_policy`. A row that does not fit them is dropped and counted.
+        model, tokenizer: From `load_policy`. A row that does not fit them is dropped and counted. If the rows have
+            tools and the chat template has none, they are added to it.
         rows: Rows in memory, in place of `data_args.dataset_name`.
         limit: Read only a seeded sample of about this many records.
 
@@ -203,6 +215,10 @@ def load_examples(
             examples.fraction_read = min(1.0, limit / len(splits["train"]))
     else:
         corpus = open_corpus(data_args, args, tokenizing.row_tokenizer.check, rows)
+        if has_defaults(tokenizer):
+            corpus.stated.model_tools = load_task(tokenizer.name_or_path).tools
+        if corpus.uses_tools and corpus.options.reader_version > 1:
+            add_tools(tokenizer)
         _read_splits(examples, corpus, tokenizing, limit)
         if examples.name == _SAMPLE:
             examples.notes.clear()  # the embedded sample needs no notes on how it was read
@@ -229,23 +245,23 @@ def open_corpus(
 ) -> Corpus:
     """Open the rows in memory, the mixture or the named dataset, or else the embedded sample."""
     options = replace(data_args, columns=data_args.columns or text_column(args))
-    data: str | Source | Sources
+    data: Sequence[str | Source | Sources]
     if rows is not None:
-        data = memory_source(rows)
+        data = [memory_source(rows)]
     elif options.datasets:
         mixture = {
             split: [dataset_source(dataset, f"datasets[{split}]")]
             for split, dataset in _load_mixture(options, data_seed(args)).items()
         }
-        data = Sources(mixture["train"], mixture.get("validation", []))
+        data = [Sources(mixture["train"], mixture.get("validation", []))]
     elif options.dataset_name is not None:
-        data = options.dataset_name
+        data = options.dataset_names
     else:
-        data = str(_SAMPLE_FILES.get(args.purpose, SAMPLE_STORIES))
+        data = [str(_SAMPLE_FILES.get(args.purpose, SAMPLE_STORIES))]
         if options.validation_fraction is None and not options.validation:
             options.validation_fraction = _SAMPLE_VALIDATION_FRACTION
     options.resume(args.recorded)
-    return Corpus([data], args.purpose, options, check, data_seed(args), for_reward=args.purpose == "prompts")
+    return Corpus(data, args.purpose, options, check, data_seed(args), for_reward=args.purpose == "prompts")
 
 
 def _data_name(data_args: DataArguments, rows: Collection[Row] | None) -> str:
@@ -253,7 +269,7 @@ def _data_name(data_args: DataArguments, rows: Collection[Row] | None) -> str:
         return "rows in memory"
     if data_args.datasets:
         return " + ".join(public_name(str(entry.get("path"))) for entry in data_args.datasets)
-    return public_name(data_args.dataset_name) if data_args.dataset_name else _SAMPLE
+    return " + ".join(map(public_name, data_args.dataset_names)) or _SAMPLE
 
 
 def _read_splits(examples: Examples, corpus: Corpus, tokenizing: DatasetTokenizer, limit: int | None) -> None:
@@ -262,5 +278,5 @@ def _read_splits(examples: Examples, corpus: Corpus, tokenizing: DatasetTokenize
         examples.hashes[split] = sha256
     examples.conflicts = corpus.list_conflicts()
     examples.counts, examples.drops, examples.notes = corpus.counts, corpus.drops, corpus.notes.lines()
-    examples.columns, examples.fraction_read = corpus.columns.mapping, corpus.fraction_read
+    examples.given_task, examples.fraction_read = Task.from_json(corpus.columns_and_schema), corpus.fraction_read
     examples.read_as = ", ".join(dict.fromkeys(reading.name for reading in corpus.readings.values()))

@@ -11,10 +11,10 @@ import platform
 import shlex
 import subprocess
 import uuid
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -24,25 +24,25 @@ from datasets import Dataset
 from peft import PeftModel
 
 import sprout_hf
-from sprout_hf.assets import EXAMPLE_REQUEST
+from sprout_hf.data.chat import ChatFormat
 from sprout_hf.data.formats import TEMPLATE_COLUMNS
 from sprout_hf.data.holdout import seeded_sample, text_hash
-from sprout_hf.data.recognition import AnswerKind, answer_of
-from sprout_hf.data.records import EXAMPLE_COLUMN, SOURCE_COLUMN, Example, Row
+from sprout_hf.data.recognition import answer_of
+from sprout_hf.data.records import EXAMPLE_COLUMN, SOURCE_COLUMN, Example, Row, UnusableRecord
 from sprout_hf.data.settings import RECORDED_OPTIONS
-from sprout_hf.data.stories import asks_for_a_story
+from sprout_hf.data.task import Task, learn_task
 from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.interop.cards import RUN_FILE
 from sprout_hf.loading.adapters import base_stop_tokens
 from sprout_hf.loading.models import load_tokenizer, stop_tokens, weights_hash, without_peft
 from sprout_hf.loading.names import locate
+from sprout_hf.loading.tasks import RUN_FILE, load_task
 from sprout_hf.migration import hash_of_counts
 from sprout_hf.runs import checkpoints
 from sprout_hf.runs.callbacks import describe_device, summarise
 from sprout_hf.runs.checkpoints import CONFIG_FILES, checkpoint_rank, set_aside
 from sprout_hf.runs.data import Examples
 from sprout_hf.runs.models import ModelSettings
-from sprout_hf.storage import Json, read_json, write_json
+from sprout_hf.storage import Json, public_name, read_json, write_json
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.trainers.grpo import GRPOArguments
@@ -61,24 +61,18 @@ _TOKEN_COLUMNS = ("_ids", "labels", "_weights")
 _LIBRARIES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers")
 
 
-def describe_task(examples: Examples) -> Json | None:
-    """Describe the kind of answers that the run trains on, or return None if its rows are not conversations."""
-    asks_for_stories = Counter[bool]()
-
-    def answers() -> Iterator[str]:
-        seen = set()  # a row that repeats does not make its answer a label
-        for row in _chat_rows(examples.train):
-            asks_for_stories[asks_for_a_story(row["prompt"][-1]["content"])] += 1
-            if (answer := answer_of(row)) and (key := hash((str(row["prompt"]), answer))) not in seen:
-                seen.add(key)
-                yield answer
-
-    kind = AnswerKind.of(answers())
-    if not asks_for_stories:
+def describe_task(trainer: SproutTrainer, examples: Examples, base: str | None) -> Json | None:
+    """Return the task that the run trains, or None if its rows are not conversations."""
+    rows, imitates = partial(_chat_rows, examples.train), trainer.args.method in ("sft", "orpo")
+    if (task := learn_task(rows, examples.given_task, load_task(base) if base else Task(), trains_on_answers)) is None:
         return None
-    # One story request in 20 is enough, since the drills derived from stories may outnumber them.
-    request = EXAMPLE_REQUEST if 20 * asks_for_stories[True] >= asks_for_stories.total() else None
-    return {"columns": examples.columns, "answers": asdict(kind), "request": request, "from_all_rows": True}
+    if task.has_one_answer and not task.has_preamble and "enable_thinking" not in task.chat_template_kwargs:
+        # Qwen3's template trains an empty <think> block before each answer, and can write it into the prompt instead.
+        quiet = {"enable_thinking": False}
+        with suppress(UnusableRecord):
+            if ChatFormat(trainer.processing_class).prefills_answer_prefix(quiet):
+                task = replace(task, chat_template_kwargs=task.chat_template_kwargs | quiet)
+    return asdict(task)
 
 
 def save_evaluation_rows(folder: Path, examples: Examples, base: str | None) -> None:
@@ -110,7 +104,8 @@ def evaluation_command(folder: Path, base: str | None, args: RecipeConfig, examp
 
 def _reward_flags(args: GRPOArguments, examples: Examples) -> list[object]:
     """Return the flags that evaluate a GRPO run as it was trained. Its saved rows keep their original columns."""
-    flags: list[object] = ["--columns", ",".join(map("=".join, examples.columns.items()))] if examples.columns else []
+    columns = examples.options.columns
+    flags: list[object] = ["--columns", columns] if columns else []
     if not args.reward_model_name_or_path and all(isinstance(name, str) for name in args.named_rewards):
         flags += [word for name in args.named_rewards for word in ("--reward", name)]
         flags += ["--reward_weights", *args.reward_weights] if args.reward_weights else []
@@ -153,7 +148,7 @@ def _load_fingerprints(model: str) -> np.ndarray:
 
 
 def describe_run(trainer: SproutTrainer, base: str | None, model_args: ModelSettings, examples: Examples) -> Json:
-    """Return the record of a run that is about to start."""
+    """Return the record of a run that is about to start from the model `base`."""
     args, model, tokenizer = trainer.args, trainer.model, trainer.processing_class
     model_settings = asdict(model_args)
     for path in ("model_name_or_path", "tokenizer_name"):  # a resume compares their content, not their path
@@ -169,16 +164,17 @@ def describe_run(trainer: SproutTrainer, base: str | None, model_args: ModelSett
         "method": args.method,
         "id": uuid.uuid4().hex[:12],
         "began": args.began,
-        "base_model": base,
+        "base_model": base and public_name(base),
         "adapter": isinstance(model, PeftModel),
         # These are recorded only for an adapter with stop tokens that its base model lacks.
         "stop_tokens": model.generation_config.eos_token_id if new_stops else None,
+        "base_has_repetition_penalty": (model.generation_config.repetition_penalty or 1) != 1,
         "model_type": model.config.model_type,
         "parameters": model.num_parameters(),
         "trainable_parameters": model.num_parameters(only_trainable=True),
         "license": args.license,
         "data": data,
-        "task": describe_task(examples),
+        "task": describe_task(trainer, examples, base),
         "settings": args.result_settings() | model_settings | data_settings,
         "hashes": {
             **{f"{split} data": examples.hashes.get(split) for split in ("train", "validation", "replay")},
@@ -319,7 +315,7 @@ class Start:
         if notice := saved.pop("notice", None):
             logger.warning("Note: %s", notice)
         # Add the hashes and settings that an earlier release did not record.
-        saved |= {key: record[key] for key in ("hashes", "settings", "data")}
+        saved |= {key: record[key] for key in ("hashes", "settings", "data", "task")}
         return saved | {"results": None}, checkpoint or self._checkpoint_elsewhere(record)
 
     def prepare(self, record: Json, checkpoint: Path | None) -> None:

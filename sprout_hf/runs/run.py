@@ -19,10 +19,10 @@ from sprout_hf.data.records import Row
 from sprout_hf.data.sources import DROPPED_FILE
 from sprout_hf.engine.patch import close_workers
 from sprout_hf.errors import SproutError, as_sprout_error, if_out_of_memory
-from sprout_hf.interop.cards import RUN_FILE
 from sprout_hf.interop.hub import require_public_base
 from sprout_hf.isolation import fork_python_rng, overriding
 from sprout_hf.loading.models import weights_hash, without_peft
+from sprout_hf.loading.tasks import RUN_FILE
 from sprout_hf.runs import checkpoints
 from sprout_hf.runs.callbacks import (
     Completions,
@@ -46,7 +46,7 @@ from sprout_hf.runs.record import (
     final_results,
     save_evaluation_rows,
 )
-from sprout_hf.storage import Json, public_name, read_json, write_jsonl
+from sprout_hf.storage import Json, read_json, write_jsonl
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.trainers.dpo import DPOArguments, SproutDPOTrainer
@@ -211,7 +211,7 @@ class Run:
 
     def _begin(self, examples: Examples) -> Path | None:
         """Write or check the record, and return the checkpoint to continue from."""
-        record = describe_run(self.trainer, self._base and public_name(self._base), self.model_args, examples)
+        record = describe_run(self.trainer, self._base, self.model_args, examples)
         record, checkpoint = self._start.check(record)
         log_run_summary(self.trainer, record["base_model"] or "a new Sprout model", examples)
         if self._uploader:

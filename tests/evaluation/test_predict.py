@@ -12,7 +12,8 @@ from helpers import answer_logprobs, assistant, greedy_answer, read_jsonl, snaps
 from transformers import AutoModelForCausalLM
 
 from sprout_hf.evaluation import predict
-from sprout_hf.evaluation.predict import TableWriter
+from sprout_hf.evaluation.models import LocalModel
+from sprout_hf.evaluation.tables import TableWriter
 
 
 def read_csv(path):
@@ -31,7 +32,8 @@ def test_every_row_and_column_comes_back_in_order(labeller, tokenizer, capsys):
     assert [greedy_answer(model, tokenizer, [user(rows[n][1])]) for n in (0, 2)] == ["=thing", "animal"]
     predictions = ["'=thing", "", "animal", "'=thing", "", "", ""]
     expected = [[*[*row, ""][:3], own] for row, own in zip(rows, predictions, strict=True)]
-    assert read_csv("out.csv") == [[*header, "prediction"], *expected]
+    assert [row[:-1] for row in read_csv("out.csv")] == [[*header, "prediction"], *expected]
+    assert [bool(row[-1]) for row in read_csv("out.csv")[1:]] == list(map(bool, predictions))
     assert "4 rows: no prediction (first: line 3" in capsys.readouterr().err
     assert sorted(path.name for path in Path().iterdir()) == ["in.csv", "out.csv"]
 
@@ -43,14 +45,16 @@ def test_values_keep_their_types(labeller):
     ]
     for out in ("out.jsonl", "out.parquet"):
         sprout("predict", labeller, write_jsonl("in.jsonl", rows), out=out)
-    assert read_jsonl("out.jsonl") == [rows[0] | {"prediction": "animal"}, rows[1] | {"prediction": "plant"}]
+    sure = pytest.approx(1, abs=0.2)
+    added = [{"prediction": own, "probability": sure} for own in ("animal", "plant")]
+    assert read_jsonl("out.jsonl") == [rows[0] | added[0], rows[1] | added[1]]
     assert pq.read_table("out.parquet").to_pydict() == {
         **{"Prompt": ["The cat 0", "The rose 1"], "n": [1.0, 2.5], "tags": [["a"], None], "mixed": ["1", "x"]},
-        **{"Late": [None, {"a": 1}], "prediction": ["animal", "plant"]},
+        **{"Late": [None, {"a": 1}], "prediction": ["animal", "plant"], "probability": [sure, sure]},
     }
     pq.write_table(table := pa.table({"text": ["The cat 0"], "day": [datetime.date(2020, 1, 2)]}), "in.parquet")
     sprout("predict", labeller, "in.parquet", out="again.parquet")
-    assert pq.read_table("again.parquet") == table.append_column("prediction", [["animal"]])
+    assert pq.read_table("again.parquet").drop(["probability"]) == table.append_column("prediction", [["animal"]])
 
 
 @pytest.mark.parametrize(
@@ -96,15 +100,15 @@ def test_a_stopped_job_goes_on_to_the_same_file(tiny, labeller, refused, monkeyp
     flags |= {"temperature": 1}
     monkeypatch.setattr(predict, "_CHUNK_ROWS", 16)
     sprout(*words, out="whole.csv", **flags)
-    sample_answers, firsts = predict.sample_answers, []
+    answer, firsts = LocalModel.answer, []
 
-    def interrupted(*args, numbers, bar):
-        firsts.append(numbers[0])
+    def interrupted(*args):
+        firsts.append(args[-2][0])
         if firsts == [0, 16]:
             raise KeyboardInterrupt
-        return sample_answers(*args, numbers=numbers, bar=bar)
+        return answer(*args)
 
-    monkeypatch.setattr(predict, "sample_answers", interrupted)
+    monkeypatch.setattr(LocalModel, "answer", interrupted)
     with pytest.raises(SystemExit):
         sprout(*words, out="out.csv", **flags)
     assert not Path("out.csv").exists()
@@ -124,7 +128,7 @@ def test_a_stopped_job_goes_on_to_the_same_file(tiny, labeller, refused, monkeyp
         ({"out": "in.csv"}, "is the input"),
         ({"out": "mine.csv"}, "already exists"),
         ({"out": "other.csv"}, "other.csv.partial is in the way"),
-        ({"out": "out.xlsx"}, "must end in .csv, .jsonl, .parquet"),
+        ({"out": "out.ods"}, "must end in .csv, .jsonl, .parquet"),
         ({"prediction_column": "id"}, "already has a column 'id'"),
         ({"columns": "prompt=note"}, "has no usable prompt (first: line 2"),
         ({"choices": "a"}, "two or more"),
@@ -158,7 +162,11 @@ def test_stray_quotes_and_blank_rows_keep_their_cells_and_places(labeller):
     for name in ("in.txt", "in.jsonl"):
         sprout("predict", labeller, name, out=f"{name}.jsonl")
     assert [row["prediction"] for row in read_jsonl("in.txt.jsonl")] == ["animal", None, "plant"]
-    assert read_jsonl("in.jsonl.jsonl")[1] == {"unread_text": '{"prompt": broken}', "prediction": None}
+    assert read_jsonl("in.jsonl.jsonl")[1] == {
+        "unread_text": '{"prompt": broken}',
+        "prediction": None,
+        "probability": None,
+    }
 
 
 def test_a_workbooks_number_keeps_the_digits_that_its_format_hides(labeller):
@@ -168,7 +176,7 @@ def test_a_workbooks_number_keeps_the_digits_that_its_format_hides(labeller):
     book.active["B2"].number_format = "0.00"
     book.save("in.xlsx")
     sprout("predict", labeller, "in.xlsx", out="out.csv")
-    assert read_csv("out.csv")[1] == ["The cat 0", "3.14159", "animal"]
+    assert read_csv("out.csv")[1][:3] == ["The cat 0", "3.14159", "animal"]
 
 
 def test_a_workbooks_cells_come_out_as_they_are_shown(labeller):
@@ -182,7 +190,10 @@ def test_a_workbooks_cells_come_out_as_they_are_shown(labeller):
     book.active["B3"].number_format, book.active["D3"].number_format = "00000", "0%"
     book.save("in.xlsx")
     sprout("predict", labeller, "in.xlsx", out="out.csv")
-    assert read_csv("out.csv")[1:] == [[""] * 6, ["The cat 0", "00713", "4938271605493827", "40%", "#REF!", "animal"]]
+    assert [row[:6] for row in read_csv("out.csv")[1:]] == [
+        [""] * 6,
+        ["The cat 0", "00713", "4938271605493827", "40%", "#REF!", "animal"],
+    ]
 
 
 def test_an_answer_that_was_cut_off_is_marked_in_its_row(labeller, tokenizer):
@@ -198,3 +209,23 @@ def test_the_batch_size_has_no_say_in_sampled_answers(tiny):
     for size in (8, 200):
         sprout("predict", tiny, data, out=f"{size}.jsonl", temperature=1, max_new_tokens=2, batch_size=size)
     assert read_jsonl("8.jsonl") == read_jsonl("200.jsonl")
+
+
+def test_a_workbook_keeps_text_as_text_and_numbers_as_numbers(labeller):
+    row = {"Thing": "The box 3", "zip": "007", "n": 2.5, "card": 12345678901234567, "odd": "a\x1bb", "no": None}
+    sprout("predict", labeller, write_jsonl("in.jsonl", [row | {"tags": ["a"]}]), out="out.xlsx")
+    header, cells = openpyxl.load_workbook("out.xlsx").active.iter_rows()
+    assert [cell.value for cell in header] == [*row, "tags", "prediction", "probability"]
+    values = ["The box 3", "007", 2.5, "12345678901234567", "a_x001B_b", None, '["a"]', "=thing"]
+    assert [cell.value for cell in cells[:-1]] == values and cells[-2].data_type == "s"
+
+
+@torch.no_grad()
+def test_the_probability_is_the_models_own_before_any_constraint(labeller, tokenizer):
+    prompts = ["The cat 0", "Once upon a time, what is the weather?"]
+    sprout("predict", labeller, write_jsonl("in.jsonl", [{"prompt": own} for own in prompts]), out="out.jsonl")
+    model, rows = AutoModelForCausalLM.from_pretrained(labeller), read_jsonl("out.jsonl")
+    for row in rows:
+        expected = answer_logprobs(model, tokenizer, row["prompt"], row["prediction"]).sum().exp().item()
+        assert row["probability"] == pytest.approx(expected, rel=1e-3)
+    assert rows[1]["probability"] < rows[0]["probability"]

@@ -101,7 +101,8 @@ def test_the_scores_equal_a_count_from_predicts_file(tiny, labeller, capsys):
     right = [row["prediction"] == row["Kind"] for row in read_jsonl("out.jsonl")]
     tuned = report["models"][1]
     assert (tuned["scores"]["exact_match"]["value"], tuned["scores"]["exact_match"]["n"]) == (sum(right) / 42, 42)
-    assert 0.7 < sum(right) / 42 < 1 and tuned["differences"]["exact_match"]["value"] == sum(right) / 42
+    by_chance = sum(own["prediction"] == own["answer"] for own in report["models"][0]["samples"])
+    assert 0.7 < sum(right) / 42 < 1 and tuned["differences"]["exact_match"]["value"] == (sum(right) - by_chance) / 42
     assert sum(row[label] for label, row in tuned["confusion"].items()) == sum(right)
     assert "is more than noise" in output.out
     held_out = {row["prompt"][0]["content"] for row in read_jsonl(labeller / "validation.jsonl")}
@@ -156,7 +157,7 @@ def test_labelled_text_is_not_taken_for_stories(tiny, refused):
 
 def test_the_card_describes_the_users_task(labeller):
     card = (labeller / "README.md").read_text("utf-8")
-    assert "Given a `thing`, it answers with its `kind`, which is one of 3 labels: `=thing`, `animal`, `plant`." in card
+    assert "Given a `Thing`, it answers with its `Kind`, which is one of 3 labels: `=thing`, `animal`, `plant`." in card
     assert "stor" not in card.lower() and "The cat" not in card and "do_sample=False" in card
 
 

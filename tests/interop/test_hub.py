@@ -10,11 +10,12 @@ import datasets
 import huggingface_hub
 import pytest
 import torch
-from helpers import WITHOUT_PACKAGE, logits_of, losses, python, same_weights, sprout, uneven_rows, write_jsonl
+import transformers
+from helpers import WITHOUT_PACKAGE, logits_of, losses, python, same_weights, sprout, uneven_rows, user, write_jsonl
 from huggingface_hub import ModelCard, constants
 from loopback_hub import NARROW_TOKEN, READ_TOKEN, TOKEN, Hub
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sprout_hf.storage import WRITTEN_FILE
 
@@ -34,6 +35,7 @@ def hub(monkeypatch):
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+    monkeypatch.setattr(transformers.utils.hub.hf_api(), "endpoint", server.url)
     monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
     yield server
@@ -151,11 +153,24 @@ def test_everything_is_private_unless_the_user_asks(hub, repo, tiny, refused, ca
     assert "--public" in refused("push", tiny, "me/open") and not hub.repos["me/open"]
 
 
+@pytest.mark.parametrize("merge", [{}, {"merge": True}])
+def test_a_pulled_model_has_its_task(hub, repo, labeller, merge, capsys):
+    flags = {"dataset_name": labeller.with_name("data.csv"), "columns": "prompt=Thing,completion=Kind", "max_steps": 1}
+    sprout("sft", model_name_or_path=labeller, system="A secret.", output_dir="run", **flags)
+    sprout("push", "run", repo, public=True, **merge)
+    assert "your whole system prompt ('A secret.')" in capsys.readouterr().err
+    Path("in.csv").write_text("Question,Thing\nThe rose 1,The cat 0\nThe cat 0,The rose 1\n")
+    for model, out in (("run", "local.csv"), (repo, "pulled.csv")):
+        sprout("predict", model, "in.csv", out=out)
+    assert "prompt=Thing" in capsys.readouterr().err and Path("pulled.csv").read_text() == Path("local.csv").read_text()
+    assert "A secret." in AutoTokenizer.from_pretrained(repo).apply_chat_template([user("Hi")], tokenize=False)
+
+
 def test_a_public_push_lists_the_users_text_that_goes_out(hub, repo, labeller, capsys):
     sprout("push", labeller, repo, public=True)
     output = capsys.readouterr()
     assert "the public repository" in output.out and not hub.private
-    assert all(text in output.err for text in ("'=thing', 'animal', 'plant'", "'thing', 'kind'", "'data.csv'"))
+    assert all(text in output.err for text in ("'=thing', 'animal', 'plant'", "'Thing', 'Kind'", "'data.csv'"))
     assert not [name for name in ("README.md", "run.json") if b"The cat" in hub.repos[repo][name]]
     flags = {"dataset_name": labeller.with_name("data.csv"), "columns": "prompt=Thing,completion=Kind", "max_steps": 1}
     sprout("sft", model_name_or_path=labeller, push_to_hub=True, hub_model_id="me/b", hub_private_repo="false", **flags)
@@ -253,7 +268,11 @@ def test_a_push_deletes_only_what_it_replaces(hub, repo, tiny, tuned, adapter, r
     assert model.keys() < hub.repos[repo].keys()
     assert "holds a whole model" in refused("push", adapter, repo, base_model="me/base")
     sprout("push", tiny, repo)
-    assert model.keys() - hub.repos[repo].keys() == {"run.json", "metrics.jsonl"}  # they told of the other weights
+    assert model.keys() - hub.repos[repo].keys() == {
+        "run.json",
+        "task.json",
+        "metrics.jsonl",
+    }  # the other weights had them
     assert hub.repos[repo]["README.md"] == b"My own card."
 
 

@@ -71,7 +71,7 @@ def test_a_paused_run_goes_on_from_the_first_weights(refused, use_peft):
     flags = {"max_steps": 3, "per_device_train_batch_size": 2, "logging_steps": 1, "use_peft": str(use_peft)}
     sprout("sft", model_name_or_path="sprout-nano-v1", output_dir="whole", **flags)
     sprout("sft", model_name_or_path="sprout-nano-v1", output_dir="run", stop_after=1, **flags)
-    edit("run/run.json", base_model="sprout-nano", format_version=1)
+    edit("run/run.json", base_model="sprout-nano", format_version=1, task=None)
     sprout("sft", output_dir="run", resume=True, **flags)
     assert losses("run") == losses("whole")
     sprout("sft", output_dir="second", stop_after=1, **flags)

@@ -11,6 +11,8 @@ from helpers import read_jsonl, sprout
 from transformers import AutoModelForCausalLM
 
 from sprout_hf.client import AdamParams, Datum, ModelInput, ServiceClient
+from sprout_hf.interop.cards import is_unedited
+from sprout_hf.storage import read_json
 
 ARCHIVE = "second-release.tar.xz"
 PAUSED = (
@@ -49,6 +51,18 @@ def test_a_labelling_run_still_knows_its_task(refused):
     sprout("predict", "labeller", "log.csv", out="out.jsonl", choices="a,b,c")
     assert {row["prediction"] for row in read_jsonl("out.jsonl")} <= {"a", "b", "c"}
     assert "nearest label is 'a'" in refused("predict", "labeller", "log.csv", out="other.jsonl", choices="A,b")
+
+
+def test_a_labelling_run_predicts_with_its_labels_and_hands_them_to_an_export():
+    sprout("export", "labeller", "merged")
+    sprout("predict", "merged", "log.csv", out="out.jsonl", temperature=5, top_k=0)
+    assert {row["prediction"].strip() for row in read_jsonl("out.jsonl")} == {"a", "b", "c"}
+    assert json.loads(Path("merged/generation_config.json").read_text())["do_sample"] is False
+
+
+def test_an_unedited_card_is_known_as_such():
+    for name in ("labeller", "nano-adapter"):
+        assert is_unedited(Path(name, "README.md").read_text("utf-8"), read_json(Path(name, "run.json")))
 
 
 def test_a_clients_state_goes_on_to_the_same_losses(expected):

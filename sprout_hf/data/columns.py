@@ -1,0 +1,189 @@
+"""Read the columns that `--columns` names, which may be several or nested, and suggest a value for that flag."""
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from statistics import fmean
+
+from sprout_hf.data.exports import unwrap, with_correction
+from sprout_hf.data.formats import ANSWERS, CONVERSATIONS, MEDIA_COLUMNS, PROMPTS, SYSTEMS, TEMPLATE_COLUMNS
+from sprout_hf.data.records import (
+    Row,
+    UnusableRecord,
+    as_flag,
+    as_text,
+    is_blank,
+    is_missing,
+    normalise_key,
+    parse_cell,
+)
+from sprout_hf.data.stories import STORY_COLUMNS
+from sprout_hf.errors import SproutError
+
+_ALIASES = {
+    **dict.fromkeys(["chosen_messages", "preferred_output", "chosen_response", "response_chosen"], "chosen"),
+    **dict.fromkeys(
+        ["rejected_messages", "non_preferred_output", "rejected_response", "response_rejected"], "rejected"
+    ),
+    "kto_tag": "label",
+    "random_sentence": "sentence",
+}
+_MAIN_NAMES = ("prompt", "completion", "context", "system", "messages", "chosen", "rejected", "label", "text")
+_NAMES = (*_MAIN_NAMES, "history", "reasoning", *CONVERSATIONS, *PROMPTS, *ANSWERS, *SYSTEMS, *TEMPLATE_COLUMNS)
+_ALWAYS_READ = (*TEMPLATE_COLUMNS, "functions", *MEDIA_COLUMNS)
+ANSWERS_TO_A_TEXT = ("prediction", *ANSWERS, "summary", "highlights", "translation")
+LABELS = ("label", "labels", "category", "class", "intent")
+_METADATA = re.compile(
+    r"^unnamed|(^|_)(ids?|idx|index|uuid|hash|url|path|file|filename|source|dump|date|time|timestamp|meta|metadata"
+    r"|title|author|licen[cs]e|length|count|split)$"
+)
+_ANSWER_NAMES = (*ANSWERS, "chosen", "rejected")
+_NUMBER = re.compile(r"[-+]?[\d.,]*")
+_ID = re.compile(r"^unnamed|(^|[_.])(id|idx|index|uuid)$")
+_MOST_FIELDS = 100  # that a suggestion looks at
+_ABSENT = object()
+
+
+class Columns:
+    """The user's `--columns NAME=COLUMN,...`. If any are given, no other column is read as a prompt or an answer.
+
+    A column may be a path such as `ticket.body`, or several joined by `+`.
+    """
+
+    def __init__(self, option: str | None, unwraps_exports: bool = True) -> None:
+        self.mapping: dict[str, str] = {}  # each column as it was typed, which is how prompts and JSON name it
+        self.unwraps_exports = unwraps_exports
+        for pair in option.split(",") if option else []:
+            name, column = normalise_key(pair.partition("=")[0]), pair.partition("=")[2].strip()
+            if not column or name not in (*_NAMES, *STORY_COLUMNS):
+                names = ", ".join((*_MAIN_NAMES, *TEMPLATE_COLUMNS, *STORY_COLUMNS[:-1]))
+                raise SproutError(f"--columns takes NAME=COLUMN with a name among {names}; got {pair!r}")
+            if self.mapping.setdefault(name, column) != column:
+                raise SproutError(f"--columns gives {name} twice")
+        self.known = {*_NAMES, *STORY_COLUMNS, *_ALIASES}  # the names that mark a table's header
+        if self.mapping:
+            paths = [path for column in self.mapping.values() for path in (column, *column.split("+"))]
+            self.known = {normalise_key(name) for path in paths for name in (path, path.partition(".")[0])}
+
+    def absent(self, records: Sequence[Row]) -> list[str]:
+        """Return the named columns that none of the `records` has."""
+        return [path for path in self._paths(records) if all(_follow(row, path) is _ABSENT for row in records)]
+
+    def finds_any(self, records: Sequence[Row]) -> bool:
+        return len(self.absent(records)) < len(self._paths(records))
+
+    def _paths(self, records: Sequence[Row]) -> list[str]:
+        keys = {key: None for record in records for key in record}
+        return [path for column in self.mapping.values() for path in _parts(column, keys)]
+
+    def rename(self, row: Row) -> tuple[Row, Row]:
+        """Split a row into the columns that may be read, under their standard names, and the others."""
+        readable, others = self._split(with_correction(row, self.known) if self.unwraps_exports else row)
+        return unwrap(readable) if self.unwraps_exports else readable, others
+
+    def _split(self, row: Row) -> tuple[Row, Row]:
+        if not self.mapping:
+            renamed = {_ALIASES.get(key, key): value for key, value in row.items()}
+            return renamed if len(renamed) == len(row) else row, {}
+        readable, others = {}, dict(row)
+        for name, column in self.mapping.items():
+            cells = {path: _follow(row, path) for path in _parts(column, row)}
+            if (value := _joined(cells, as_object=name in _ANSWER_NAMES)) is not _ABSENT:
+                readable[name] = value
+            for key in map(normalise_key, cells):
+                others.pop(key if key in row else key.partition(".")[0], None)
+        # A true/false label is always read, since a false answer must not be trained on. 0 or 1 could be a class.
+        labelled = ["label"] if as_flag(others.get("label"), bits=False) is not None else []
+        for key in (*_ALWAYS_READ, *labelled):
+            if key in others and key not in readable:
+                readable[key] = others.pop(key)
+        return readable, others
+
+
+def columns_option(mapping: Mapping[str, str]) -> str:
+    return ",".join(f"{name}={column}" for name, column in mapping.items())
+
+
+def columns_hint(mapping: Mapping[str, str]) -> str:
+    return shlex.quote(columns_option(mapping))
+
+
+def _parts(column: str, row: Row) -> list[str]:
+    return [column] if normalise_key(column) in row else [part.strip() for part in column.split("+")]
+
+
+def _follow(value: object, path: str) -> object:
+    """Return what `path` leads to in `value`, or `_ABSENT`. A key whose own name has a dot wins."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):  # a table's cell holds JSON as text
+        with suppress(UnusableRecord):
+            value = parse_cell(value, path)
+    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    fields, (first, _, rest) = {normalise_key(key): item for key, item in items}, path.partition(".")
+    if normalise_key(path) in fields or not rest:
+        return fields.get(normalise_key(path), _ABSENT)
+    return _follow(fields.get(normalise_key(first)), rest)
+
+
+def _joined(cells: Row, as_object: bool) -> object:
+    """Join several answers into one JSON object, or several inputs into named lines."""
+    if len(cells) == 1:
+        return next(iter(cells.values()))
+    values = {
+        path: None if cell is _ABSENT or is_missing(cell) or (isinstance(cell, str) and is_blank(cell)) else cell
+        for path, cell in cells.items()
+    }
+    if as_object:  # with every cell blank, the row has not been answered yet
+        return as_text(values) if any(value is not None for value in values.values()) else ""
+    lines = [f"{path}: {as_text(value)}" for path, value in values.items() if value is not None]
+    return "\n".join(lines)
+
+
+def is_metadata(column: str) -> bool:
+    return bool(_METADATA.search(column)) and not set(column.split("_")) & {*LABELS, "tag", "target"}
+
+
+def _leaves(value: object, path: str) -> Iterator[str]:
+    """Yield the path of each field, also inside objects and lists that have one item."""
+    if isinstance(value, dict) or (isinstance(value, list) and len(value) == 1):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(item, f"{path}.{key}" if path else str(key))
+    elif not is_missing(value):
+        yield path
+
+
+def varying_fields(records: Sequence[Row]) -> dict[str, list[str]]:
+    """Return the values of each field that could be a prompt or an answer: no id, and not the same in every row."""
+    paths, cells = dict.fromkeys(path for record in records for path in _leaves(record, "")), {}
+    for path in list(paths)[:_MOST_FIELDS]:
+        # Where a list has several items in any row, the whole list is the field.
+        if not _ID.search(path) and not any(path.startswith(f"{other}.0") for other in paths):
+            cells[path] = [as_text(cell) for record in records if (cell := _follow(record, path)) is not _ABSENT]
+    return {path: values for path, values in cells.items() if len(set(values)) > 1 or len(records) == 1}
+
+
+def guess_columns(records: Sequence[Row]) -> dict[str, str]:
+    """Suggest `--columns`. Without known names, the longest text is the prompt, and the columns after it the answer."""
+    cells = varying_fields(records)
+    words = [path for path, values in cells.items() if not all(map(_NUMBER.fullmatch, values))]
+    paths = words if len(words) > 1 else list(cells)
+    if len(paths) < 2:
+        is_column = paths and "." not in paths[0]
+        return {"text": paths[0]} if is_column else {"prompt": "A", "completion": paths[0] if paths else "B"}
+    named = next((path for path in ANSWERS_TO_A_TEXT if path in paths), None)
+    repeated = [path for path in paths if 2 * len(set(cells[path])) <= len(cells[path])]
+    candidates = [path for path in paths if path != named and path not in repeated] or paths
+    candidates = [path for path in candidates if path != (named or paths[-1])] or candidates
+    longest = max(candidates, key=lambda path: fmean(map(len, cells[path])))
+    prompt = next((path for path in PROMPTS if path in paths), longest)
+    place = list(cells).index(prompt)
+    before, after = list(cells)[:place], [path for path in list(cells)[place + 1 :] if not is_metadata(path)]
+    inputs = [path for path in before if path in candidates and path in words and after and not named]
+    answers = [named] if named else after or [path for path in paths if path != prompt][-1:]
+    return {"prompt": "+".join([*inputs, prompt]), "completion": "+".join(answers)}
+
+
+def guess_prompt_column(records: Sequence[Row]) -> str:
+    """Suggest a `--columns` value that takes the field with the most text as the prompt."""
+    cells = varying_fields(records)
+    return columns_hint({"prompt": max(cells, key=lambda path: sum(map(len, cells[path])), default="A")})

@@ -1,0 +1,85 @@
+"""Tools and their calls: one form for their definitions, calls read from text, and the grammar of their arguments."""
+
+import json
+import re
+from contextlib import suppress
+
+from sprout_hf.data.records import Message, Row
+from sprout_hf.data.schemas import acceptor, in_schema_order, json_grammar, required_first
+from sprout_hf.errors import SproutError
+from sprout_hf.storage import Json
+
+_PYTHON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "list": "array"}
+_JSON_TYPES = {name: name for name in (*_PYTHON_TYPES.values(), "object")} | _PYTHON_TYPES | {"dict": "object"}
+
+
+def as_tool(tool: Json) -> Json:
+    """Return a definition in OpenAI's form, which is how servers hand tools to a chat template.
+
+    Anthropic's has an `input_schema`, and xLAM's has no schema, but a Python type for each parameter.
+    """
+    if "name" not in tool:
+        return tool
+    function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
+    parameters = function.get("parameters")
+    is_flat = isinstance(parameters, dict) and all(isinstance(item, dict) for item in parameters.values())
+    if is_flat and "properties" not in function["parameters"]:
+        properties = {name: _with_json_type(item) for name, item in function["parameters"].items()}
+        function["parameters"] = {"type": "object", "properties": properties}
+    return {"type": "function", "function": function}
+
+
+def _with_json_type(parameter: Json) -> Json:
+    kind = _JSON_TYPES.get(re.split(r"\W", str(parameter.get("type")))[0].lower())
+    return ({"type": kind} if kind else {}) | {key: value for key, value in parameter.items() if key != "type"}
+
+
+def argument_schemas(tools: list[Json]) -> dict[str, Json]:
+    """Return the schema of each tool's arguments, with them in the order in which they are trained."""
+    functions = [tool["function"] for tool in tools if isinstance(tool.get("function"), dict)]
+    schemas = {function.get("name"): function.get("parameters") or {} for function in functions}
+    closed = {"type": "object", "additionalProperties": False}
+    return {name: closed | required_first(schema) for name, schema in schemas.items() if isinstance(schema, dict)}
+
+
+def arguments_grammar(schema: Json) -> str:
+    """Return the rule for a tool's arguments. Where its `schema` is not valid, any object will do."""
+    with suppress(SproutError):
+        acceptor(rule := json_grammar(schema))
+        return rule
+    return json_grammar({"type": "object"})
+
+
+def with_ordered_arguments(turn: Message, schemas: dict[str, Json]) -> Message:
+    """Sort each call's arguments by their schema, since a server's grammar would skip those that are out of order."""
+    calls = []
+    for call in turn.get("tool_calls", ()):
+        schema = schemas.get(call["function"]["name"], {})
+        arguments = in_schema_order(call["function"]["arguments"], schema, schema)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return turn | {"tool_calls": calls} if calls else turn
+
+
+def calls_of(turn: Message) -> list[Row]:
+    return [{key: call["function"][key] for key in ("name", "arguments")} for call in turn.get("tool_calls") or ()]
+
+
+def find_calls(text: str) -> tuple[list[Row], str]:
+    """Return the calls that `text` has as JSON objects, each with its `name` and `arguments`, and the other text."""
+    calls, rest, end = [], "", 0
+    for opening in re.finditer(r'\{\s*"(name|arguments|parameters)"', text):
+        with suppress(ValueError, KeyError, RecursionError):
+            value, stop = json.JSONDecoder().raw_decode(text, opening.start())
+            call = {"name": value["name"], "arguments": value["arguments" if "arguments" in value else "parameters"]}
+            if opening.start() >= end and isinstance(call["name"], str) and isinstance(call["arguments"], dict):
+                calls.append(call)
+                rest, end = rest + text[end : opening.start()], stop
+    return calls, rest + text[end:]
+
+
+def with_calls_from_text(turn: Message, schemas: dict[str, Json]) -> Message:
+    """Turn an answer that is nothing but calls of these tools as JSON, as a table holds them, into real calls."""
+    calls, rest = find_calls(turn["content"]) if turn["role"] == "assistant" else ([], "")
+    if not calls or re.sub(r"</?tool_call>|[\[\],\s]", "", rest) or any(call["name"] not in schemas for call in calls):
+        return turn
+    return turn | {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
