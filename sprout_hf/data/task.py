@@ -12,7 +12,7 @@ from sprout_hf.data.chat import reasoning_of
 from sprout_hf.data.formats import is_trained, message
 from sprout_hf.data.recognition import AnswerKind, answer_of, as_json, strip_reasoning
 from sprout_hf.data.records import Message, Row
-from sprout_hf.data.schemas import SPACINGS, Spacing, acceptor, json_grammar
+from sprout_hf.data.schemas import SPACINGS, FieldStats, Spacing, acceptor, json_grammar
 from sprout_hf.data.stories import asks_for_a_story
 from sprout_hf.data.tools import argument_schemas, arguments_grammar, calls_of
 from sprout_hf.storage import Json
@@ -80,7 +80,7 @@ def learn_task(rows: Rows, stated: Task, inherited: Task, trains_on_answers: boo
         rows: Conversations in TRL's format.
         stated: The user's `--columns` and `--schema`.
         inherited: The task of the model that training starts from.
-        trains_on_answers: Whether the method teaches the model to write these answers. GRPO's are only for a reward to read.
+        trains_on_answers: Whether the method teaches the model to write the answers, which GRPO does not.
     """
     shared, counts = dict[str, object](), Counter[str]()
 

@@ -63,7 +63,7 @@ _LIBRARIES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", 
 
 def describe_task(trainer: SproutTrainer, examples: Examples, base: str | None) -> Json | None:
     """Return the task that the run trains, or None if its rows are not conversations."""
-    rows, imitates = partial(_chat_rows, examples.train), trainer.args.method in ("sft", "orpo")
+    rows, trains_on_answers = partial(_chat_rows, examples.train), trainer.args.method in ("sft", "orpo")
     if (task := learn_task(rows, examples.given_task, load_task(base) if base else Task(), trains_on_answers)) is None:
         return None
     if task.has_one_answer and not task.has_preamble and "enable_thinking" not in task.chat_template_kwargs:
