@@ -8,9 +8,9 @@ from sprout_hf.data.formats import message
 from sprout_hf.data.stories import format_instruction, parse_instruction
 from sprout_hf.display import table
 from sprout_hf.engine.sampler import Sampling
-from sprout_hf.evaluation.prompts import Prompt, sample_answers
-from sprout_hf.evaluation.scores import judge_loss
+from sprout_hf.evaluation.losses import judge_loss
 from sprout_hf.evaluation.stories import EvaluationOptions, StorySuite, guided
+from sprout_hf.inference.prompts import Prompt, sample_answers
 from sprout_hf.loading.models import load_on_device
 
 

@@ -25,8 +25,8 @@ from sprout_hf.data.task import Task
 from sprout_hf.data.tools import argument_schemas, find_calls
 from sprout_hf.display import table
 from sprout_hf.engine.sampler import Sampling
-from sprout_hf.evaluation.models import LocalModel
-from sprout_hf.evaluation.prompts import Prompt
+from sprout_hf.inference.models import LocalModel
+from sprout_hf.inference.prompts import Prompt
 from sprout_hf.interop.export import export, export_gguf
 from sprout_hf.loading.models import DeviceOptions
 from sprout_hf.loading.tasks import load_task
@@ -53,7 +53,7 @@ def is_valid(value: object, task: Task) -> bool:
 
 def predict(run: str, messages: list[list[dict]], constrain: bool) -> tuple[list, float]:
     """The answers that were not cut off, and the seconds for all, which include building the grammar."""
-    model = LocalModel(run, DeviceOptions(), load_task(run), constrain)
+    model = LocalModel.load(run, DeviceOptions(), load_task(run), constrain)
     prompts, started = [model.with_defaults(Prompt(own)) for own in messages], time.perf_counter()
     answers = model.answer(prompts, Sampling(temperature=0, max_new_tokens=NEW_TOKENS), 0, range(len(prompts)))
     return [value_of(own.prediction) if own.ended else None for own in answers], time.perf_counter() - started

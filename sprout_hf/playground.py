@@ -22,8 +22,8 @@ from sprout_hf.data.stories import highlight, parse_instruction, split_words, st
 from sprout_hf.data.task import Task
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling
 from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.evaluation.models import LocalModel
-from sprout_hf.evaluation.prompts import Prompt, Stream, required_by
+from sprout_hf.inference.models import LocalModel
+from sprout_hf.inference.prompts import Prompt, Stream, required_by
 from sprout_hf.storage import require_writable
 
 _SECONDS_BETWEEN_UPDATES = 0.05

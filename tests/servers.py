@@ -1,4 +1,4 @@
-"""llama.cpp and Ollama, each started on a free loopback port for the length of a `with` block."""
+"""llama.cpp, Ollama and a scripted endpoint, each started on a free loopback port for the length of a `with` block."""
 
 import json
 import os
@@ -6,9 +6,11 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -71,3 +73,42 @@ def ollama_chat(address, messages, **more):
 
 def ollama_prompt(address, messages, **more):
     return ollama_chat(address, messages, _debug_render_only=True, **more)["_debug_info"]["rendered_template"]
+
+
+@contextmanager
+def scripted_server(answer, logprobs=True):
+    """Speaks OpenAI's API. `answer` maps a request to its text, or to an error's status, headers and message.
+
+    Yields its address, and the requests that it got with their `headers` and `time`.
+    """
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            requests.append(
+                request
+                | {"headers": {name.title(): value for name, value in self.headers.items()}, "time": time.monotonic()}
+            )
+            if isinstance(text := answer(request), tuple):
+                return self.reply(*text[:2], {"error": {"message": text[2]}})
+            choice = {"message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+            choice |= {"logprobs": {"content": [{"logprob": -0.5}] * 2}} if logprobs else {}
+            return self.reply(200, {}, {"choices": [choice], "usage": {"prompt_tokens": 100, "completion_tokens": 2}})
+
+        def reply(self, status, headers, body):
+            self.send_response(status)
+            for header in {"Content-Type": "application/json", **headers}.items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+        def log_request(self, *_):
+            requests.extend([{"path": self.path}] if self.command != "POST" else [])
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/v1", requests
+        finally:
+            server.shutdown()

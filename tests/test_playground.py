@@ -14,11 +14,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sprout_hf import SproutError, nano_path
 from sprout_hf.engine.sampler import Sampling
-from sprout_hf.evaluation.prompts import Stream
+from sprout_hf.inference.prompts import Stream
 from sprout_hf.loading.models import DeviceOptions
 
 pytest.importorskip("gradio")
-from sprout_hf.evaluation.models import LocalModel
+from sprout_hf.inference.models import LocalModel
 from sprout_hf.loading.tasks import load_task
 from sprout_hf.playground import Votes
 
@@ -47,8 +47,8 @@ def page(tuned):
     from sprout_hf.playground import Page
 
     contenders = {
-        "nano": LocalModel("sprout-nano", DeviceOptions(), load_task("sprout-nano")),
-        "<b>tuned</b>": LocalModel(str(tuned), DeviceOptions(), load_task(str(tuned))),
+        "nano": LocalModel.load("sprout-nano", DeviceOptions(), load_task("sprout-nano")),
+        "<b>tuned</b>": LocalModel.load(str(tuned), DeviceOptions(), load_task(str(tuned))),
     }
     served = Page(contenders, Sampling(temperature=0, max_new_tokens=40), Votes(Path("votes.jsonl")))
     address, asked = served.serve(None), []
@@ -140,7 +140,9 @@ def test_the_page_takes_no_uploads_and_nothing_from_other_sites(tiny, monkeypatc
 
     monkeypatch.setenv("GRADIO_TEMP_DIR", str(Path("uploads").resolve()))
     served = Page(
-        {"tiny": LocalModel(str(tiny), DeviceOptions(), load_task(str(tiny)))}, Sampling(), Votes(Path("votes.jsonl"))
+        {"tiny": LocalModel.load(str(tiny), DeviceOptions(), load_task(str(tiny)))},
+        Sampling(),
+        Votes(Path("votes.jsonl")),
     )
     with httpx.Client(base_url=(address := served.serve(None)), trust_env=False) as http:
         own, other = ({"Origin": origin} for origin in (address.rstrip("/"), "http://other.example"))

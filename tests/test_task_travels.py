@@ -3,15 +3,13 @@
 import io
 import json
 import re
-import threading
-from contextlib import chdir, contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 from families import save_family
 from helpers import assistant, read_jsonl, sprout, user, write_jsonl
-from servers import llama_server, needs_llama_cpp, needs_ollama, ollama, ollama_prompt, post
+from servers import llama_server, needs_llama_cpp, needs_ollama, ollama, ollama_prompt, post, scripted_server
 from transformers import AutoTokenizer, pipeline
 
 SYSTEM = 'Sort {{ it }} {% if %}, "kindly".\n"""\n```'
@@ -163,32 +161,6 @@ def test_further_training_keeps_the_system_prompt_and_the_schema(runs):
         assert Path("dpo", name).read_text() == (run / name).read_text()
 
 
-@contextmanager
-def scripted_server(answers):
-    """Answers as OpenAI's API does, by the last message. Yields its address and the requests that it got."""
-    requests = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self, body=None):
-            self.send_response(200)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps(body or {"data": []}).encode())
-
-        def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            requests.append(request | {"key": self.headers["Authorization"]})
-            choice = {"message": answers[request["messages"][-1]["content"]], "finish_reason": "stop"}
-            self.do_GET({"choices": [choice | {"logprobs": {"content": [{"logprob": -0.5}] * 2}}]})
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}/v1", requests
-        finally:
-            server.shutdown()
-
-
 def test_a_report_counts_the_rows_on_which_a_served_model_differs(runs, monkeypatch, capsys, refused):
     pytest.importorskip("openai")
     monkeypatch.setenv("OPENAI_API_KEY", "secret")
@@ -196,7 +168,8 @@ def test_a_report_counts_the_rows_on_which_a_served_model_differs(runs, monkeypa
     data = write_jsonl(
         "a.jsonl", [{"prompt": p, "completion": a} for p, a in zip(MESSAGES, ANSWERS["json"], strict=True)]
     )
-    with scripted_server(dict(zip(MESSAGES, map(assistant, served), strict=True))) as (address, requests):
+    answers = dict(zip(MESSAGES, served, strict=True))
+    with scripted_server(lambda request: answers[request["messages"][-1]["content"]]) as (address, requests):
         sprout("evaluate", runs("json"), "theirs", base_url=address, prompts=data, out="report.json")
         assert "answer differently on 1 of 4 rows" in capsys.readouterr().out
         assert {(own["model"], own["temperature"], own["messages"][0]["content"]) for own in requests} == {
@@ -205,7 +178,8 @@ def test_a_report_counts_the_rows_on_which_a_served_model_differs(runs, monkeypa
         assert predictions("theirs", base_url=address) == served
     assert read_jsonl("out.jsonl")[0]["probability"] == 0.3679 and "secret" not in str(requests)
     assert json.loads(Path("report.json").read_text())["models"][1]["differing_rows"] == {"rows": [3], "of": 4}
-    assert "cannot reach a server" in refused("predict", "theirs", data, base_url=address, out="none.csv")
+    monkeypatch.setattr("sprout_hf.inference.served._RETRIES", 0)
+    assert "Connection error" in refused("predict", "theirs", data, base_url=address, out="none.csv")
 
 
 @pytest.mark.parametrize("task", ANSWERS)
@@ -223,9 +197,9 @@ def test_a_server_answers_as_the_run_does(runs, task, server, capsys):
                 assert post(f"{address}/apply-template", {"messages": [user("Hi")], **given})["prompt"] == expected
             else:
                 assert ollama_prompt(address, [user("Hi")], **given) == expected
-        assert predictions("my-model", base_url=f"{address}/v1") == ANSWERS[task]
+        assert predictions("my-model", base_url=f"{address}/v1", batch_size=1) == ANSWERS[task]
         data = run.with_name("calls.jsonl" if task == "tools" else "data.csv")
-        sprout("evaluate", run, "my-model", base_url=f"{address}/v1", prompts=data)
+        sprout("evaluate", run, "my-model", base_url=f"{address}/v1", prompts=data, batch_size=1)
         assert "answer differently on 0 of 24 rows" in capsys.readouterr().out
         with chdir(run):
             exec(re.sub(r"Your \w+ here", MESSAGES[1], snippets(run)[1]).replace("http://127.0.0.1:8080", address), {})

@@ -19,15 +19,17 @@ from sprout_hf.cli.arguments import Parser, greedy_by_default, release_memory, t
 from sprout_hf.cli.console import command, show
 from sprout_hf.data.formats import message
 from sprout_hf.data.records import Message, UnusableRecord
-from sprout_hf.data.settings import FileOptions
+from sprout_hf.data.settings import DataOptions, FileOptions
 from sprout_hf.data.stated import StatedTask
 from sprout_hf.data.stories import split_words, story_instruction
 from sprout_hf.data.task import Task
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling
 from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.evaluation.models import BASE_URL_HELP, AnswerOptions, LocalModel, ServedModel
-from sprout_hf.evaluation.predict import PredictionJob, Requests, predict
-from sprout_hf.evaluation.prompts import GUIDE_HELP, Prompt, Stream, required_by
+from sprout_hf.inference.examples import DEFAULT_EXAMPLES, read_examples
+from sprout_hf.inference.models import AnswerOptions, LocalModel
+from sprout_hf.inference.predict import PredictionJob, Requests, predict
+from sprout_hf.inference.prompts import GUIDE_HELP, Prompt, Stream, required_by
+from sprout_hf.inference.served import BASE_URL_HELP, ServedModel
 from sprout_hf.loading.models import DeviceOptions, load_on_device, row_tokenizer_of
 from sprout_hf.loading.tasks import load_task
 
@@ -90,7 +92,7 @@ def chat_command(argv: Sequence[str]) -> None:
     options, sampling, device_options, args = parser.parse(argv)
     task = StatedTask(options).override(load_task(args.model))
     sampling = greedy_by_default(sampling, parser) if task.has_one_answer else sampling
-    model = LocalModel(args.model, device_options, task, options.constrain)
+    model = LocalModel.load(args.model, device_options, task, options.constrain)
     model.require_chat()
     answer_tokens = min(sampling.max_new_tokens or DEFAULT_NEW_TOKENS, model.row_tokenizer.max_length // 2)
     turns, unanswered, remembers = list[Message](), 0, args.history or not task.one_turn
@@ -154,6 +156,14 @@ def predict_command(argv: Sequence[str]) -> None:
     parser.add_argument("--prediction_column", default="prediction", metavar="NAME", help="The new column's name.")
     parser.add_argument("--seed", type=int, default=0, help="The seed, if you sample.")
     parser.add_argument("--base_url", metavar="URL", help=BASE_URL_HELP.format("the model"))
+    parser.add_argument(
+        "--examples", metavar="FILE", help="Labelled rows for the prompt. They give the labels or schema."
+    )
+    parser.add_argument(
+        "--max_examples",
+        type=int,
+        help=f"How many go into the prompt. By default {DEFAULT_EXAMPLES}, or one for each label.",
+    )
     file_options, options, sampling, device_options, args = parser.parse(argv)
     words = args.choices or []
     choices = [word.strip() for word in (words[0].split(",") if len(words) == 1 else words)]
@@ -165,14 +175,24 @@ def predict_command(argv: Sequence[str]) -> None:
         parser.error(f"--choices takes the likeliest label, so it has no use for --{min(unused)}")
     if args.base_url and (unused := parser.given & {"device", "dtype"}):
         parser.error(f"the server runs the model, so --{min(unused)} has no use")
-    stated = StatedTask(options)
+    if args.max_examples is not None and (args.max_examples < 1 or not args.examples):
+        parser.error("--max_examples must be at least 1, and needs --examples")
+    stated, turns = StatedTask(options), []
     task = stated.override(Task() if args.base_url else load_task(args.model))
+    if args.examples:
+        stating = {name: getattr(options, name) for name in ("system", "tools", "schema")}
+        reading = DataOptions(columns=args.columns, validation_fraction=0, **vars(file_options), **stating)
+        reading.from_other_file = True
+        constrain = options.constrain if "constrain" in parser.given else bool(choices) or None
+        examples = read_examples(args.examples, reading, task, args.max_examples, constrain)
+        task, turns = examples.task, examples.turns
+        logger.info("%s", examples.summary)
     _require_trained(choices, task.labels if task.kind == "labels" else [], complete=task.constrained)
     requests = Requests(args.file, args.columns, file_options, task, stated)
     tune_process()
-    job = PredictionJob(task, greedy_by_default(sampling, parser), args.seed, choices, args.prediction_column)
-    served = partial(ServedModel, args.model, args.base_url, task, stated.schema if options.constrain else None)
-    local = partial(LocalModel, args.model, device_options, task, options.constrain)
+    job = PredictionJob(task, greedy_by_default(sampling, parser), args.seed, choices, args.prediction_column, turns)
+    served = partial(ServedModel, args.model, args.base_url, task, options.constrain)
+    local = partial(LocalModel.load, args.model, device_options, task, options.constrain)
     count = predict(served if args.base_url else local, requests, args.out, job)
     show(f"Wrote {count:,} row{'s' * (count > 1)} to {args.out}")
 
@@ -211,7 +231,7 @@ def playground_command(argv: Sequence[str]) -> None:
     tasks = {name: stated.override(load_task(name)) for name in args.models}
     if any(task.has_one_answer for task in tasks.values()):
         sampling = greedy_by_default(sampling, parser)
-    models = {name: LocalModel(name, device_options, task, options.constrain) for name, task in tasks.items()}
+    models = {name: LocalModel.load(name, device_options, task, options.constrain) for name, task in tasks.items()}
     page = Page(models, sampling, votes, options.system or "")
     try:
         show(f"Open {page.serve(args.port)} in a browser. Votes go to {args.votes}. Ctrl-C ends it.")

@@ -25,10 +25,11 @@ from sprout_hf.data.tokenization import Tokens
 from sprout_hf.display import format_table, printable
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, if_out_of_memory
-from sprout_hf.evaluation.models import BASE_URL_HELP
 from sprout_hf.evaluation.pairs import PairOptions, RoundOptions, make_pairs, run_rounds
+from sprout_hf.evaluation.report import confusion_table, require_writable_report
 from sprout_hf.evaluation.stories import STORY_FLAGS, EvaluationOptions, StorySuite
-from sprout_hf.evaluation.suite import Suite, confusion_table, require_writable_report
+from sprout_hf.evaluation.suite import Suite
+from sprout_hf.inference.served import BASE_URL_HELP
 from sprout_hf.loading.models import DeviceOptions
 from sprout_hf.loading.tasks import load_task
 from sprout_hf.preparation import prepare
@@ -147,7 +148,8 @@ def evaluate_command(argv: Sequence[str]) -> None:
         parser.error("--out must end in .json")
     if args.out:
         require_writable_report(
-            args.out, [options.prompts, options.stories, options.tools, options.schema, args.config]
+            args.out,
+            [options.prompts, options.stories, options.tools, options.schema, options.baseline_data, args.config],
         )
     local = args.models[:-1] if args.base_url else args.models
     # The last run's task also holds for the models that have none. Loading it first finds a mistyped name at once.

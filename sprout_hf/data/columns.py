@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from statistics import fmean
 
@@ -38,7 +38,7 @@ _METADATA = re.compile(
     r"^unnamed|(^|_)(ids?|idx|index|uuid|hash|url|path|file|filename|source|dump|date|time|timestamp|meta|metadata"
     r"|title|author|licen[cs]e|length|count|split)$"
 )
-_ANSWER_NAMES = (*ANSWERS, "chosen", "rejected")
+ANSWER_NAMES = (*ANSWERS, "chosen", "rejected")
 _NUMBER = re.compile(r"[-+]?[\d.,]*")
 _ID = re.compile(r"^unnamed|(^|[_.])(id|idx|index|uuid)$")
 _MOST_FIELDS = 100  # that a suggestion looks at
@@ -51,9 +51,9 @@ class Columns:
     A column may be a path such as `ticket.body`, or several joined by `+`.
     """
 
-    def __init__(self, option: str | None, unwraps_exports: bool = True) -> None:
+    def __init__(self, option: str | None, unwraps_exports: bool = True, reads_predictions: bool = False) -> None:
         self.mapping: dict[str, str] = {}  # each column as it was typed, which is how prompts and JSON name it
-        self.unwraps_exports = unwraps_exports
+        self.unwraps_exports, self.reads_predictions = unwraps_exports, reads_predictions
         for pair in option.split(",") if option else []:
             name, column = normalise_key(pair.partition("=")[0]), pair.partition("=")[2].strip()
             if not column or name not in (*_NAMES, *STORY_COLUMNS):
@@ -66,20 +66,40 @@ class Columns:
             paths = [path for column in self.mapping.values() for path in (column, *column.split("+"))]
             self.known = {normalise_key(name) for path in paths for name in (path, path.partition(".")[0])}
 
-    def absent(self, records: Sequence[Row]) -> list[str]:
-        """Return the named columns that none of the `records` has."""
-        return [path for path in self._paths(records) if all(_follow(row, path) is _ABSENT for row in records)]
+    def absent(self, records: Sequence[Row], or_predicted: bool = False) -> list[str]:
+        """Return the named columns that none of the `records` has. With `or_predicted`, a prediction may stand in."""
+        excused = ANSWERS if or_predicted and any(map(self.is_predicted, records)) else ()
+        return [path for path in self._paths(records, excused) if all(_follow(row, path) is _ABSENT for row in records)]
+
+    def is_predicted(self, row: Row) -> bool:
+        """Return whether a row's answer is the `prediction` of `sprout predict`, for want of one of its own."""
+        if not self.reads_predictions or "prediction" not in row:
+            return False
+        own = self._split({key: cell for key, cell in row.items() if not key.startswith("prediction")})[0]
+        answers = [own[key] for key in own.keys() & {*ANSWER_NAMES, *CONVERSATIONS}]
+        return bool(self._answer_name) and all(is_missing(cell) or is_blank(cell) for cell in answers)
+
+    @property
+    def _answer_name(self) -> str | None:
+        """Return the name under which a prediction would be read, unless the user reads only a part of it."""
+        names = (name for name, column in self.mapping.items() if not re.match(r"(?i)prediction\.|correction$", column))
+        return next((name for name in names if name in ANSWERS), None) if self.mapping else "completion"
 
     def finds_any(self, records: Sequence[Row]) -> bool:
         return len(self.absent(records)) < len(self._paths(records))
 
-    def _paths(self, records: Sequence[Row]) -> list[str]:
+    def _paths(self, records: Sequence[Row], but: Container[str] = ()) -> list[str]:
         keys = {key: None for record in records for key in record}
-        return [path for column in self.mapping.values() for path in _parts(column, keys)]
+        return [path for name, column in self.mapping.items() if name not in but for path in _parts(column, keys)]
 
     def rename(self, row: Row) -> tuple[Row, Row]:
         """Split a row into the columns that may be read, under their standard names, and the others."""
-        readable, others = self._split(with_correction(row, self.known) if self.unwraps_exports else row)
+        corrected = with_correction(row, self.known) if self.unwraps_exports else row
+        readable, others = self._split(corrected)
+        if self.is_predicted(row) and not readable.keys().isdisjoint(PROMPTS):
+            kept = {key: cell for key, cell in readable.items() if key not in (*ANSWERS, "prediction")}
+            readable = kept | {str(self._answer_name): corrected["prediction"]}
+            others.pop("prediction", None)
         return unwrap(readable) if self.unwraps_exports else readable, others
 
     def _split(self, row: Row) -> tuple[Row, Row]:
@@ -89,7 +109,7 @@ class Columns:
         readable, others = {}, dict(row)
         for name, column in self.mapping.items():
             cells = {path: _follow(row, path) for path in _parts(column, row)}
-            if (value := _joined(cells, as_object=name in _ANSWER_NAMES)) is not _ABSENT:
+            if (value := _joined(cells, as_object=name in ANSWER_NAMES)) is not _ABSENT:
                 readable[name] = value
             for key in map(normalise_key, cells):
                 others.pop(key if key in row else key.partition(".")[0], None)

@@ -89,7 +89,9 @@ class Corpus:
     ) -> None:
         self.purpose, self.seed, self.for_reward = purpose, seed, for_reward
         self.options = options = options or DataOptions()
-        self.columns, self._check = Columns(options.columns, options.reader_version > 1), check or TextCheck()
+        unwraps, self._check = options.reader_version > 1, check or TextCheck()
+        # An evaluation must not take a model's predictions for the missing answers.
+        self.columns = Columns(options.columns, unwraps, reads_predictions=unwraps and purpose in ("any", "supervised"))
         self.stated = StatedTask(options)
         try:
             self._check("\n".join(strings_in([self.stated.system, self.stated.tools])))
@@ -112,6 +114,7 @@ class Corpus:
         excluded = self._open_excluded(options.exclude) if options.exclude else None
         self._require_use(self.all_sources + (excluded.all_sources if excluded else []))
         self.readings = {source.name: self._recognise(source) for source in self.all_sources}
+        self._require_columns()
         self._require_clear_use()
         self.excluded: set[int] = set()
         if excluded:
@@ -175,8 +178,9 @@ class Corpus:
                     continue
                 if unused and (self.options.columns or not self._prepared):  # `prepare` adds columns for people to read
                     self.notes.add_unused(record.file, unused)
+                rule = Holdout() if self._is_teachers(record) else holdout  # a teacher's rows are only trained on
                 for split in splits if holdout else (file_split,):
-                    if (part := holdout.part(whole, split) if holdout else whole) is not None:
+                    if (part := rule.part(whole, split) if holdout else whole) is not None:
                         yield from ((split, record, row) for row in self._accept(record, whole, part, split))
 
     def drop(self, drop: Drop) -> None:
@@ -255,6 +259,14 @@ class Corpus:
         sample = seeded_sample(watched(), _SAMPLED_RECORDS)
         return sorted({id(record): record for record in with_new_column + sample}.values(), key=attrgetter("line"))
 
+    def _require_columns(self) -> None:
+        """Refuse an answer's column that no file has. A teacher's file may lack it only beside one that has it."""
+        if absent := self.columns.absent([record for reading in self.readings.values() for record in reading.sample]):
+            names = ", ".join(self.readings)
+            raise SproutError(
+                f"{names} has no column {absent[0]!r}; to train on predictions, name completion=prediction"
+            )
+
     def _require_clear_use(self) -> None:
         """Refuse files that would give rows of several kinds, or whose use could only be guessed."""
         self._kinds = {self._output_kind(reading): name for name, reading in self.readings.items()}
@@ -326,9 +338,24 @@ class Corpus:
                 continue  # `read` counts it as dropped
 
     @cached_property
+    def _labelled_prompts(self) -> set[int]:
+        """Return the keys of the prompts that have an answer of their own, if other rows have only a prediction."""
+        if not any(self.columns.is_predicted(row) for reading in self.readings.values() for row in reading.sample):
+            return set()
+        rows = self._usable_rows(self.sources["train"])
+        return {self._prompt_key(row) for record, row in rows if not self.columns.is_predicted(cast(Row, record.value))}
+
+    def _is_teachers(self, record: Record) -> bool:
+        """Return whether a record has only a model's prediction, in data that also has labelled rows."""
+        return bool(self._labelled_prompts) and self.columns.is_predicted(cast(Row, record.value))
+
+    def _prompt_key(self, row: Row) -> int:
+        return prompt_hash(row, self._common_openings) if "prompt" in row else _content_hash(row)
+
+    @cached_property
     def _holdout(self) -> Holdout:
-        options, rows = self.options, (row for _, row in self._usable_rows(self.sources["train"]))
-        fraction = options.validation_fraction
+        options, fraction = self.options, self.options.validation_fraction
+        rows = (row for record, row in self._usable_rows(self.sources["train"]) if not self._is_teachers(record))
         keeps_splits = self._prepared and not (fraction and options.reader_version > 1)
         if self.sources["validation"] or keeps_splits or fraction == 0:
             return Holdout()
@@ -359,9 +386,7 @@ class Corpus:
     def _split_key(self, row: Row) -> int:
         """Return a hash that is equal for rows that belong in the same split."""
         row = source_story(row)
-        if "prompt" in row and self.options.split_by == "prompt":
-            return prompt_hash(row, self._common_openings)
-        return _content_hash(row)
+        return self._prompt_key(row) if self.options.split_by == "prompt" else _content_hash(row)
 
     def _accept(self, record: Record, whole: Row, part: Row, split: str) -> list[Row]:
         """Count the `part` of a row that belongs to `split`, and return its final rows, or none if it is dropped."""
@@ -369,6 +394,8 @@ class Corpus:
         try:
             if self.excluded and self._split_key(whole) in self.excluded:
                 raise UnusableRecord("it is in the excluded file", "excluded")
+            if self._is_teachers(record) and self._prompt_key(whole) in self._labelled_prompts:
+                raise UnusableRecord("a labelled row has the same prompt, and overrules its prediction", "duplicate")
             is_text = "text" in source_story(part)
             if "completion" in part and self.purpose in ("any", "supervised", "unpaired") and not is_text:
                 self._conflicts.add(*prompt_and_answer(part))

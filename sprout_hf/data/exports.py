@@ -10,7 +10,7 @@ from sprout_hf.data.records import Message, Row, UnusableRecord, as_flag, as_tex
 # This matches a cell that a spreadsheet would run as a formula. A signed number is not one.
 FORMULA = re.compile(r"(?![+-]?\d*\.?\d+([eE][+-]?\d+)?\Z)(\s*[=+\-@＝＋－＠]|[\t\r])")
 
-_ADDED_BY_PREDICT = re.compile(r"prediction\..*|prediction_cut_off|probability|correction")
+_ADDED_BY_PREDICT = re.compile(r"prediction\..*|prediction_cut_off|prediction_invalid|probability|correction")
 
 
 def with_correction(row: Row, named: Container[str] = ()) -> Row:
@@ -24,6 +24,8 @@ def with_correction(row: Row, named: Container[str] = ()) -> Row:
     answer: object = correction if correction.strip() else text
     if not correction.strip() and as_flag(row.get("prediction_cut_off")):
         answer = UnusableRecord("its prediction was cut off; complete it in a column `correction`")
+    elif not correction.strip() and not text.strip() and as_text(row.get("prediction_invalid")):
+        answer = UnusableRecord("its prediction did not fit the labels or the schema")
     elif not correction.strip() and (edited := _edited_fields(row, text)):
         answer = UnusableRecord(f"{edited[0]} differs from its prediction; put the right JSON in `correction`")
     kept = {key: cell for key, cell in row.items() if key in named or not _ADDED_BY_PREDICT.fullmatch(key)}

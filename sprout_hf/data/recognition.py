@@ -91,7 +91,7 @@ def recognise(name: str, records: list[Row], columns: Columns, purpose: Purpose,
     """Decide how to read the file `name` from a sample of its `records`, or raise an error that says what to do."""
     present = list(dict.fromkeys(key for record in records for key in record))
     keys = ", ".join(present[:20]) + (", ..." if len(present) > 20 else "") or "none"
-    if absent := columns.absent(records):
+    if absent := columns.absent(records, or_predicted=True):
         raise SproutError(f"{name} has no column {absent[0]!r}; its keys are: {keys}")
     renamed = (columns.rename(record)[0] for record in records)
     rows = [{key: cell for key, cell in row.items() if not is_missing(cell)} for row in renamed]
@@ -271,6 +271,14 @@ def as_json(text: str) -> dict | list | None:
     return value if isinstance(value, dict | list) else None
 
 
+def as_calls(text: str) -> list[Row]:
+    """Return the tool calls in a text that `reference_of` could have written, and none for any other."""
+    match as_json(text):
+        case [{"name": str(), "arguments": _}, *_] as calls if all(isinstance(call, dict) for call in calls):
+            return [{"name": str(call.get("name")), "arguments": call.get("arguments")} for call in calls]
+    return []
+
+
 def _loose_form(text: str) -> str:
     return " ".join(text.casefold().split()).removesuffix(".").strip("\"'*` ")
 
@@ -283,9 +291,9 @@ _MAX_KEYS = 30
 
 @dataclass(frozen=True)
 class AnswerKind:
-    """Whether a dataset's answers are class labels, JSON or free text, with the labels or the JSON keys."""
+    """Whether a dataset's answers are labels, JSON, tool calls or free text, with the labels or the JSON keys."""
 
-    name: Literal["labels", "json", "text"] = "text"
+    name: Literal["labels", "json", "tool_calls", "text"] = "text"
     labels: list[str] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)
 

@@ -32,7 +32,9 @@ class Sampling:
     top_k: int = option(50, "Sample among this many likeliest tokens; 0 keeps them all.")
     top_p: float = option(1.0, "Sample among the likeliest tokens that add up to this probability.")
     max_new_tokens: int | None = option(None, f"By default {DEFAULT_NEW_TOKENS:,}, or up to the end of the context.")
-    batch_size: int | None = option(None, "Answers written at once. By default as many as fit in 2 GB.")
+    batch_size: int | None = option(
+        None, "Answers written at once. By default as many as fit in 2 GB, or 4 on a server."
+    )
 
     def __post_init__(self) -> None:
         if not (0 <= self.temperature < float("inf") and self.top_k >= 0 and 0 < self.top_p <= 1):

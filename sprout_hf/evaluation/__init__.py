@@ -1,4 +1,4 @@
-"""Evaluate any model: losses, scores of sampled answers, predictions and preference pairs."""
+"""Evaluate any model: losses, scores of sampled answers, reports and preference pairs."""
 
 from importlib import import_module
 

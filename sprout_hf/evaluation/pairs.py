@@ -22,7 +22,9 @@ from sprout_hf.data.tokenization import RowTokenizer
 from sprout_hf.display import code, table
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
-from sprout_hf.evaluation.prompts import (
+from sprout_hf.evaluation.stories import DERIVE_HELP, EvaluationOptions, StorySuite, guided, mix_words
+from sprout_hf.evaluation.suite import Suite, content_hash
+from sprout_hf.inference.prompts import (
     GUIDE_HELP,
     Answer,
     Prompt,
@@ -32,8 +34,6 @@ from sprout_hf.evaluation.prompts import (
     read_rows,
     sample_answers,
 )
-from sprout_hf.evaluation.stories import DERIVE_HELP, EvaluationOptions, StorySuite, guided, mix_words
-from sprout_hf.evaluation.suite import Suite, content_hash
 from sprout_hf.loading.models import DeviceOptions, context_length, load_model, load_on_device, weights_hash
 from sprout_hf.loading.tasks import RUN_FILE
 from sprout_hf.options import option

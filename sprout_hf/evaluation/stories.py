@@ -24,11 +24,12 @@ from sprout_hf.data.stories import (
 from sprout_hf.data.task import Task
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
-from sprout_hf.evaluation.prompts import GUIDE_HELP, Answer, Prompt, as_prompt, required_by
-from sprout_hf.evaluation.scores import Estimate, mean, proportion
-from sprout_hf.evaluation.suite import Layout, Suite, SuiteOptions
+from sprout_hf.evaluation.report import Layout
+from sprout_hf.evaluation.suite import Suite, SuiteOptions
+from sprout_hf.inference.prompts import GUIDE_HELP, Answer, Prompt, as_prompt, required_by
 from sprout_hf.loading.models import DeviceOptions
 from sprout_hf.options import option
+from sprout_hf.scoring.intervals import Estimate, mean, proportion
 from sprout_hf.storage import Json
 
 DERIVE_HELP = "Take plain texts for stories, and make prompts from them. By default only if they look like stories."

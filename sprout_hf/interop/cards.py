@@ -13,9 +13,11 @@ from sprout_hf.data.schemas import keys_of
 from sprout_hf.data.task import Task
 from sprout_hf.data.tools import argument_schemas
 from sprout_hf.display import code, printable, table
+from sprout_hf.scoring.baselines import describe_held_out
 from sprout_hf.storage import Json
 
 RESULTS_HEADER = "measured in this run"
+_BRACKETS = "The brackets hold a 95% interval."
 _SHOWN_LABELS, _SHOWN_CHARS = 5, 60
 _METHODS = {
     "pretrain": "pretraining",
@@ -69,6 +71,7 @@ def model_card(record: Json, repo: str | None = None, base: str | None = None) -
             f"```python\n{_snippet(record, task, repo or '.', base)}\n```",
             *_serving(task),
             "## Results",
+            *([f"It has {describe_held_out(results['held_out'])}. {_BRACKETS}"] if "held_out" in results else []),
             table([[RESULTS_HEADER, "value"], *measured]),
             "## Data",
             code(data["name"]),

@@ -1,69 +1,56 @@
 """Write a run's record, `run.json`, and check a resumed run against it.
 
-The record holds the run's settings, and hashes of its data, tokenizer and base weights. Beside it, a finished run keeps
-validation rows and fingerprints of its training rows, which `sprout evaluate` reads.
+The record holds the run's settings, and hashes of its data, tokenizer and base weights.
 """
 
 import hashlib
 import json
 import logging
 import platform
-import shlex
 import subprocess
 import uuid
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-import numpy as np
 import pyarrow.compute as pc
 from datasets import Dataset
 from peft import PeftModel
 
 import sprout_hf
 from sprout_hf.data.chat import ChatFormat
-from sprout_hf.data.formats import TEMPLATE_COLUMNS
-from sprout_hf.data.holdout import seeded_sample, text_hash
-from sprout_hf.data.recognition import answer_of
-from sprout_hf.data.records import EXAMPLE_COLUMN, SOURCE_COLUMN, Example, Row, UnusableRecord
+from sprout_hf.data.records import SOURCE_COLUMN, UnusableRecord
 from sprout_hf.data.settings import RECORDED_OPTIONS
 from sprout_hf.data.task import Task, learn_task
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.loading.adapters import base_stop_tokens
-from sprout_hf.loading.models import load_tokenizer, stop_tokens, weights_hash, without_peft
-from sprout_hf.loading.names import locate
+from sprout_hf.loading.models import stop_tokens, weights_hash, without_peft
 from sprout_hf.loading.tasks import RUN_FILE, load_task
 from sprout_hf.migration import hash_of_counts
 from sprout_hf.runs import checkpoints
 from sprout_hf.runs.callbacks import describe_device, summarise
 from sprout_hf.runs.checkpoints import CONFIG_FILES, checkpoint_rank, set_aside
 from sprout_hf.runs.data import Examples
+from sprout_hf.runs.held_out import chat_rows
 from sprout_hf.runs.models import ModelSettings
 from sprout_hf.storage import Json, public_name, read_json, write_json
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.configs import RecipeConfig
-from sprout_hf.trainers.grpo import GRPOArguments
 from sprout_hf.trainers.tokens import vocabulary_of
 
 logger = logging.getLogger(__name__)
 
-VALIDATION_FILE = "validation.jsonl"
-TRAINED_FILE = "trained-rows.npy"
 STATE_FILE = "trainer_state.json"
 
-_KEPT_ROWS = 2000  # of the validation set
-_LONG_ANSWER = 200  # characters
-_COLUMNS = ("prompt", "completion", "chosen", "rejected", *TEMPLATE_COLUMNS)
 _TOKEN_COLUMNS = ("_ids", "labels", "_weights")
 _LIBRARIES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers")
 
 
 def describe_task(trainer: SproutTrainer, examples: Examples, base: str | None) -> Json | None:
     """Return the task that the run trains, or None if its rows are not conversations."""
-    rows, trains_on_answers = partial(_chat_rows, examples.train), trainer.args.method in ("sft", "orpo")
+    rows, trains_on_answers = partial(chat_rows, examples.train), trainer.args.method in ("sft", "orpo")
     if (task := learn_task(rows, examples.given_task, load_task(base) if base else Task(), trains_on_answers)) is None:
         return None
     if task.has_one_answer and not task.has_preamble and "enable_thinking" not in task.chat_template_kwargs:
@@ -73,78 +60,6 @@ def describe_task(trainer: SproutTrainer, examples: Examples, base: str | None) 
             if ChatFormat(trainer.processing_class).prefills_answer_prefix(quiet):
                 task = replace(task, chat_template_kwargs=task.chat_template_kwargs | quiet)
     return asdict(task)
-
-
-def save_evaluation_rows(folder: Path, examples: Examples, base: str | None) -> None:
-    """Save the fingerprints of the rows that this run and its base trained on, and a sample of validation rows."""
-    if not len(trained := _fingerprints(_chat_rows(examples.train))):
-        return
-    np.save(folder / TRAINED_FILE, np.union1d(trained, _load_fingerprints(base) if base else trained))
-    if rows := [row.get(EXAMPLE_COLUMN, row) for row in seeded_sample(_chat_rows(examples.validation), _KEPT_ROWS)]:
-        lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
-        (folder / VALIDATION_FILE).write_text("".join(lines), "utf-8")
-
-
-def count_trained(model: str, rows: Iterable[Row]) -> int:
-    """Return how many of `rows` the run in the folder `model`, or one that it continued, was trained on."""
-    return int(np.isin(_fingerprints(rows), _load_fingerprints(model)).sum())
-
-
-def evaluation_command(folder: Path, base: str | None, args: RecipeConfig, examples: Examples) -> str | None:
-    """Return the `sprout evaluate` command to suggest after the run, if there is one."""
-    if not base or not (folder / TRAINED_FILE).exists():
-        return None
-    models: list[object] = [folder]
-    with suppress(SproutError):
-        models = [base, folder] if load_tokenizer(base).chat_template else models
-    prompts = folder / VALIDATION_FILE if (folder / VALIDATION_FILE).exists() else "YOUR_TEST_FILE"
-    flags = ["--prompts", prompts, *(_reward_flags(args, examples) if isinstance(args, GRPOArguments) else ())]
-    return shlex.join(map(str, ["sprout", "evaluate", *models, *flags, "--out", folder / "report.json"]))
-
-
-def _reward_flags(args: GRPOArguments, examples: Examples) -> list[object]:
-    """Return the flags that evaluate a GRPO run as it was trained. Its saved rows keep their original columns."""
-    columns = examples.options.columns
-    flags: list[object] = ["--columns", columns] if columns else []
-    if not args.reward_model_name_or_path and all(isinstance(name, str) for name in args.named_rewards):
-        flags += [word for name in args.named_rewards for word in ("--reward", name)]
-        flags += ["--reward_weights", *args.reward_weights] if args.reward_weights else []
-    return [*flags, "--max_new_tokens", args.max_completion_length] if args.max_completion_length else flags
-
-
-def _chat_rows(dataset: object) -> Iterator[Row]:
-    """Yield the rows that are conversations, with only the columns that an evaluation needs."""
-    if isinstance(dataset, Dataset) and "prompt" in dataset.column_names:
-        for row in dataset:
-            chat = {name: row[name] for name in _COLUMNS if row.get(name)}
-            if row.get("label") is False:  # an undesirable completion is not a reference answer
-                chat.pop("completion", None)
-            if "prompt" in chat and all(_is_chat(chat[name]) for name in chat.keys() - set(TEMPLATE_COLUMNS)):
-                yield chat | {EXAMPLE_COLUMN: Example.of(row).record} if row.get(EXAMPLE_COLUMN) else chat
-
-
-def _is_chat(turns: object) -> bool:
-    """Return whether `turns` is a list of text messages. Rows that were edited or left to TRL may hold anything."""
-    return isinstance(turns, list) and all(
-        isinstance(turn, dict) and "role" in turn and isinstance(turn.get("content"), str) for turn in turns
-    )
-
-
-def _fingerprints(rows: Iterable[Row]) -> np.ndarray:
-    """Hash each row by its prompt, or by its answer if that is long, since many long answers may share a prompt."""
-
-    def fingerprint(row: Row) -> int:
-        text = answer_of(row) or ""
-        if len(text) < _LONG_ANSWER:
-            text = " ".join(turn["content"] for turn in row["prompt"] if turn["role"] != "system")
-        return text_hash(" ".join(text.casefold().split()))
-
-    return np.fromiter(map(fingerprint, rows), np.uint64)
-
-
-def _load_fingerprints(model: str) -> np.ndarray:
-    with as_sprout_error(f"cannot read {(path := Path(locate(model), TRAINED_FILE))}"):
-        return np.load(path) if path.is_file() else np.empty(0, np.uint64)
 
 
 def describe_run(trainer: SproutTrainer, base: str | None, model_args: ModelSettings, examples: Examples) -> Json:

@@ -17,8 +17,10 @@ from sprout_hf.assets import NANO_NAMES, NEWEST_NANO, lasting_name, nano_version
 from sprout_hf.data.holdout import CONFLICTS_FILE
 from sprout_hf.data.records import Row
 from sprout_hf.data.sources import DROPPED_FILE
+from sprout_hf.data.task import Task
 from sprout_hf.engine.patch import close_workers
 from sprout_hf.errors import SproutError, as_sprout_error, if_out_of_memory
+from sprout_hf.interop.cards import model_card
 from sprout_hf.interop.hub import require_public_base
 from sprout_hf.isolation import fork_python_rng, overriding
 from sprout_hf.loading.models import weights_hash, without_peft
@@ -37,16 +39,16 @@ from sprout_hf.runs.callbacks import (
 )
 from sprout_hf.runs.checkpoints import Uploader, claimed
 from sprout_hf.runs.data import DataArguments, Examples, load_examples
+from sprout_hf.runs.held_out import evaluation_command, save_evaluation_rows, score_held_out
 from sprout_hf.runs.models import ArchitectureArguments, ModelArguments, ModelSettings, load_policy, new_policy
 from sprout_hf.runs.record import (
     STATE_FILE,
     Start,
     describe_run,
-    evaluation_command,
     final_results,
-    save_evaluation_rows,
 )
-from sprout_hf.storage import Json, read_json, write_jsonl
+from sprout_hf.scoring.baselines import describe_held_out
+from sprout_hf.storage import Json, read_json, write_json, write_jsonl, write_text
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.trainers.dpo import DPOArguments, SproutDPOTrainer
@@ -177,7 +179,10 @@ class Run:
                     tied = not any(line.get("grad_norm") for line in trainer.state.log_history)
                     cause = "every group tied" if tied and self.args.method == "grpo" else "raise --learning_rate"
                     raise SproutError(f"the run has changed no weight, so no model is saved; {cause}")
-                return self._finish(saver, per_epoch, examples)
+                self.record["results"] = final_results(trainer.state.log_history, per_epoch)
+                saver.save_final_model(lambda folder: save_evaluation_rows(folder, examples, self._base))
+        if not stopper.paused:
+            return self._finish(examples)
         step = max(trainer.state.global_step, state.global_step if checkpoint else 0)
         logger.info("Paused at step %d of %d; continue with --resume --output_dir %s", step, total, self.folder)
         if self._uploader:
@@ -276,12 +281,27 @@ class Run:
             for name in added:
                 del os.environ[name]
 
-    def _finish(self, saver: Saver, steps_per_epoch: int, examples: Examples) -> Json:
-        """Save and upload the final model, log a summary, and return the results."""
-        state = self.trainer.state
-        results = self.record["results"] = final_results(state.log_history, steps_per_epoch)
-        saver.save_final_model(lambda folder: save_evaluation_rows(folder, examples, self._base))
+    def _score(self, examples: Examples) -> None:
+        """Score an SFT run on its held-out rows. The model is already saved, so a failure here loses nothing."""
+        trainer, task = self.trainer, Task.from_json(self.record["task"] or {})
+        is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+        # Stories have scores of their own, which take minutes.
+        if self.args.method != "sft" or self.args.eval_strategy == "no" or task.request or is_sharded:
+            return
+        try:
+            held_out = score_held_out(trainer, examples, task)
+        except SproutError as error:
+            logger.warning("Note: the held-out rows are not scored: %s", error)
+            return
+        if held_out:
+            self.record["results"]["held_out"] = held_out
+            write_text(self.folder / "README.md", model_card(self.record))
+            write_json(self.folder / RUN_FILE, self.record)
+            logger.info("%-9s %s", "score", describe_held_out(held_out))
 
+    def _finish(self, examples: Examples) -> Json:
+        """Score and upload the saved model, log a summary, and return the results."""
+        state, results = self.trainer.state, self.record["results"]
         summary = (
             f"{results['steps']:,} steps, {results['seconds']:,.0f} s, {results['tokens_per_second']:,.0f} tokens/s"
         )
@@ -294,6 +314,8 @@ class Run:
         if best and checkpoints.step_of(best) != results["steps"]:
             note = f" (from {best})" if self.args.load_best_model_at_end else f" (validation was best at {best})"
         logger.info("%-9s %s%s", "saved", self.folder, note)
+        if self.writes:
+            self._score(examples)
         if self.writes and (command := evaluation_command(self.folder, self._base, self.args, examples)):
             logger.info("%-9s %s", "next", command)
         if (stops := self.record.get("stop_tokens")) and self.args.base_eos_token_id is None:

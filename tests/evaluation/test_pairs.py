@@ -9,7 +9,7 @@ from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.data.stories import parse_instruction, score_story
 from sprout_hf.data.tokenization import RowTokenizer
 from sprout_hf.evaluation.pairs import best_against_worst
-from sprout_hf.evaluation.prompts import Answer, Prompt
+from sprout_hf.inference.prompts import Answer, Prompt
 
 
 @pytest.fixture

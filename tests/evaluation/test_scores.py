@@ -10,7 +10,8 @@ from helpers import answer_logprobs, read_jsonl, sprout, uneven_pairs, write_jso
 from transformers import AutoModelForCausalLM
 
 from sprout_hf.data.recognition import AnswerKind, strip_reasoning
-from sprout_hf.evaluation.scores import difference, score_answer, score_labels, summarise, token_f1
+from sprout_hf.scoring.answers import score_answer, score_labels, summarise, token_f1
+from sprout_hf.scoring.intervals import difference
 
 
 def evaluate(*models, **flags):
@@ -85,7 +86,7 @@ def test_the_command_that_a_run_prints_evaluates_it(tiny, labeller, capsys):
     assert words[:3] == ["next", "sprout", "evaluate"]
     sprout(*words[2:])
     output, report = capsys.readouterr(), json.loads(Path("my run/report.json").read_text())
-    assert "could be noise" in output.out and "always the commonest label" in output.out and not output.err
+    assert "could be noise" in output.out and "commonest answer" in output.out and not output.err
     assert "reward" not in output.out and report["settings"]["temperature"] == 0
     assert [model["scores"]["exact_match"]["n"] for model in report["models"]] == [
         len(read_jsonl("my run/validation.jsonl"))

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.data.stories import score_story
 from sprout_hf.evaluation import InstructionFollowing, StoryQuality
-from sprout_hf.evaluation.scores import mean, proportion
 from sprout_hf.evaluation.stories import LAYOUT
+from sprout_hf.scoring.intervals import mean, proportion
 
 
 def evaluate(*models, **flags):

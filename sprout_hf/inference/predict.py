@@ -3,10 +3,12 @@
 import json
 import logging
 import os
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import cast
@@ -15,20 +17,16 @@ import torch
 from tqdm import tqdm
 
 from sprout_hf.data.arrow import in_chunks
-from sprout_hf.data.columns import Columns, columns_option, guess_prompt_column
+from sprout_hf.data.columns import ANSWER_NAMES, Columns, columns_option, guess_prompt_column
 from sprout_hf.data.formats import (
-    CONTEXTS,
-    CONVERSATIONS,
-    PROMPTS,
     REQUEST_KEYS,
-    SYSTEMS,
-    TEMPLATE_COLUMNS,
     message,
     read_request,
 )
-from sprout_hf.data.holdout import seeded_sample
+from sprout_hf.data.holdout import seeded_sample, text_hash
 from sprout_hf.data.records import (
     Fields,
+    Message,
     Note,
     Notes,
     Row,
@@ -47,9 +45,10 @@ from sprout_hf.data.text_files import suffix_of
 from sprout_hf.display import progress_bar
 from sprout_hf.engine.sampler import Sampling, continuation_logprobs
 from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.evaluation.models import LocalModel, ServedModel
-from sprout_hf.evaluation.prompts import Answer, Prompt, as_prompt
-from sprout_hf.evaluation.tables import SUFFIXES, TableWriter
+from sprout_hf.inference.models import LocalModel
+from sprout_hf.inference.prompts import Answer, Prompt, as_prompt
+from sprout_hf.inference.served import ServedModel
+from sprout_hf.inference.tables import SUFFIXES, TableWriter
 from sprout_hf.storage import (
     FORMAT_VERSION,
     Json,
@@ -65,10 +64,10 @@ logger = logging.getLogger(__name__)
 Model = LocalModel | ServedModel
 
 _SAMPLED_RECORDS = 200  # in which the columns are looked for
-_INPUTS = (*PROMPTS, *CONVERSATIONS, *CONTEXTS, *SYSTEMS, *TEMPLATE_COLUMNS, "history")
 _LONGEST_HEADER = 1 << 20  # bytes in the first line of a journal
 _CHUNK_ROWS = 128  # the journal is saved after this many rows
 _CUT = "the answer did not end, and is cut off"
+_INVALID = "no prediction, since the answer does not fit the labels or the schema"
 
 
 class _RequestOptions(DataOptions):
@@ -83,7 +82,7 @@ class Requests:
         if not path.is_file():
             raise SproutError(f"{path} is a folder; name one file in it" if path.is_dir() else f"{path}: no such file")
         self.path, self.notes, self.options, self.stated = path, Notes(), options, stated
-        inputs = columns_option({role: column for role, column in task.columns.items() if role in _INPUTS})
+        columns, inputs = (_only_inputs(mapping) for mapping in (Columns(columns).mapping, task.columns))
         if not columns and inputs and Columns(inputs).finds_any(self._open(inputs)):
             columns = inputs
             self.notes.general.append(f"read with --columns {inputs}, as in training")
@@ -134,35 +133,52 @@ class Requests:
         return list({id(record): record for record in [*sample, *first_with.values()]}.values())
 
 
+def _only_inputs(columns: Mapping[str, str]) -> str | None:
+    """Return `--columns` without the answers, which rows that are still to be answered do not have."""
+    return columns_option({role: column for role, column in columns.items() if role not in ANSWER_NAMES}) or None
+
+
 class Journal:
-    """The results so far, from which a job resumes: a line of settings, then a JSON list for each chunk of rows."""
+    """The results so far, from which a job resumes: a line of settings, then a JSON list for each chunk of rows.
+
+    A server's answers cost money, so each also gets a line as soon as it arrives.
+    """
 
     def __init__(self, path: Path, settings: Json) -> None:
-        self.path, self.rows = path, 0
+        self.path, self.rows, self._lock = path, 0, threading.Lock()
+        self.early: dict[int, Json] = {}  # results by row number, of the chunk that is not yet complete
         self._header = json.dumps({"format_version": FORMAT_VERSION, "predicting": settings}) + "\n"
         if not path.exists():
             return
         with path.open("rb+") as file:
             self._require_same(file.readline(_LONGEST_HEADER))
             end = file.tell()
-            while (line := file.readline()).endswith(b"]\n") and b"\0" not in line:
-                self.rows, end = self.rows + len(json.loads(line)), file.tell()
+            while (line := file.readline()).endswith(b"\n") and b"\0" not in line:
+                self._take(json.loads(line))
+                end = file.tell()
             file.truncate(end)  # a killed process may have left the last line incomplete
 
-    def add(self, results: list[Json]) -> None:
-        if not self.path.exists():
-            write_text(self.path, self._header)
-        with as_sprout_error(f"cannot write {self.path}"), self.path.open("ab") as file:
-            file.write(json.dumps(results).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        self.rows += len(results)
+    def add(self, results: list[Json] | Json) -> None:
+        """Save the results of the next chunk, or a single `result` with its `row`."""
+        with self._lock:
+            if not self.path.exists():
+                write_text(self.path, self._header)
+            with as_sprout_error(f"cannot write {self.path}"), self.path.open("ab") as file:
+                file.write(json.dumps(results).encode() + b"\n")
+                file.flush()
+                os.fsync(file.fileno())
+            self._take(results)
+
+    def _take(self, results: list[Json] | Json) -> None:
+        if isinstance(results, dict):
+            self.early[results["row"]] = results["result"]
+        else:
+            self.rows, self.early = self.rows + len(results), {}
 
     def __iter__(self) -> Iterator[Json]:
         with self.path.open("rb") as file:
-            file.readline()
             for line in file:
-                yield from json.loads(line)
+                yield from json.loads(line) if line.startswith(b"[") else ()
 
     def _require_same(self, line: bytes) -> None:
         try:
@@ -183,6 +199,7 @@ class PredictionJob:
     seed: int = 0
     choices: Sequence[str] = ()
     column: str = "prediction"
+    examples: Sequence[Message] = ()  # turns that go before each prompt
 
     def added_columns(self, result: Json) -> Row:
         """Return the cells that a row gets for its `result`."""
@@ -199,6 +216,7 @@ class PredictionJob:
             **{f"{self.column}.{key}": part for key, part in parts.items()},
             "probability" if self.column == "prediction" else f"{self.column}_probability": result.get("probability"),
             f"{self.column}_cut_off": result.get("remark") == _CUT,
+            f"{self.column}_invalid": result.get("invalid"),
         }
 
 
@@ -219,20 +237,42 @@ def predict(load: Callable[[], Model], requests: Requests, out: Path, job: Predi
         journal = Journal(out.with_name(f"{out.name}.partial"), settings)
         if journal.rows:
             logger.info("Resuming after row %s.", f"{journal.rows:,}")
+        if isinstance(predictor.model, ServedModel):
+            logger.info("Sending %s to %s.", _rows(predictor.count_unanswered(journal)), predictor.model.host)
         chunk_rows = max(_CHUNK_ROWS, job.sampling.batch_size or 0)
         with progress_bar("Predicting", total, "row", initial=journal.rows) as bar:
             for chunk in in_chunks(islice(requests, journal.rows, None), chunk_rows):
-                journal.add(predictor.answer(chunk, journal.rows, bar))
+                journal.add(predictor.answer(chunk, journal, bar))
                 bar.update(journal.rows - bar.n)
         if sha256_of(requests.path) != settings["the file"]:
             raise SproutError(f"{requests.path} changed while it was read; delete {journal.path} and start again")
-        if not any("text" in result for result in journal):
+        if not any(result.keys() & {"text", "invalid"} for result in journal):
             (first,) = (result["where"] for result in islice(journal, 1))
             journal.path.unlink()
             raise SproutError(f"{requests.path} has no usable prompt (first: {first})")
         _write(out, requests, journal, writer, job)
+        if isinstance(predictor.model, ServedModel):
+            _log_usage(journal)
+        has_prediction = any("text" in result for result in journal)
         journal.path.unlink()
+    if not has_prediction:
+        raise SproutError(f"no answer fits the labels or the schema; {out} has them under {job.column}_invalid")
     return total
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row{'s' * (count != 1)}"
+
+
+def _log_usage(journal: Journal) -> None:
+    if counted := [result["usage"] for result in journal if "usage" in result]:
+        logger.info(
+            "The server counted {:,} tokens in the prompts and {:,} in the answers.".format(
+                *map(sum, zip(*counted, strict=True))
+            )
+        )
+    else:
+        logger.info("The server did not say how many tokens it used.")
 
 
 def _survey(requests: Requests, writer: TableWriter, job: PredictionJob) -> int:
@@ -259,11 +299,11 @@ def _write(out: Path, requests: Requests, journal: Journal, writer: TableWriter,
         counts[result["remark"]] += 1
         firsts.setdefault(result["remark"], result["where"])
 
+    marks = {f"{job.column}_cut_off": _CUT, f"{job.column}_invalid": _INVALID}
+    unneeded = {name for name, remark in marks.items() if not counts[remark]}
+
     def added(result: Json) -> Row:
-        cells = job.added_columns(result)
-        if not counts[_CUT]:
-            del cells[f"{job.column}_cut_off"]
-        return cells
+        return {name: cell for name, cell in job.added_columns(result).items() if name not in unneeded}
 
     for results in in_chunks(journal, _CHUNK_ROWS):
         writer.survey(list(map(added, results)))
@@ -272,7 +312,7 @@ def _write(out: Path, requests: Requests, journal: Journal, writer: TableWriter,
         writer.write(staging, rows, from_csv)
         require_replaceable_file(out, is_ours=lambda path: False, inputs=())  # again, after what may be hours
     for remark, count in counts.items():
-        logger.warning("Note: %s row%s: %s (first: %s)", f"{count:,}", "s" * (count > 1), remark, firsts[remark])
+        logger.warning("Note: %s: %s (first: %s)", _rows(count), remark, firsts[remark])
     if writer.guarded:
         logger.warning(
             "Note: %d cells start with an added ', so that they open as text and not as a formula.", writer.guarded
@@ -291,6 +331,7 @@ class _Predictor:
         """Return everything that decides the predictions, which a resume must not change."""
         flags = asdict(self.job.sampling) | {"seed": self.job.seed, "choices": self.job.choices}
         flags |= {"columns": self.requests.columns.mapping, **vars(self.requests.options)}
+        flags["examples"] = text_hash(json.dumps(self.job.examples)) if self.job.examples else None
         del flags["batch_size"]
         return {
             "the file": sha256_of(self.requests.path),
@@ -299,28 +340,42 @@ class _Predictor:
             **{f"--{k}": v for k, v in flags.items()},
         }
 
-    def answer(self, records: list[tuple[int, Row | UnusableRecord]], first: int, bar: tqdm) -> list[Json]:
-        """Return a result for each record. Seeds come from row numbers, which start at `first`."""
-        results: list[Json] = [{} for _ in records]
-        job, prompts, choice_tokens = self.job, {}, []
-        for index, (line, record) in enumerate(records):
+    def count_unanswered(self, journal: Journal) -> int:
+        count = 0
+        for number, (_, record) in islice(enumerate(self.requests), journal.rows, None):
+            with suppress(UnusableRecord):
+                self._prompt(record)
+                count += number not in journal.early
+        return count
+
+    def _prompt(self, record: Row | UnusableRecord) -> Prompt:
+        prompt = self.model.with_defaults(as_prompt(self.requests.request(record))).after(self.job.examples)
+        self.model.require_usable(prompt)
+        return prompt
+
+    def answer(self, records: list[tuple[int, Row | UnusableRecord]], journal: Journal, bar: tqdm) -> list[Json]:
+        """Return a result for each record of the `journal`'s next chunk. Seeds come from row numbers."""
+        job, lines, results = self.job, {}, dict(journal.early)
+        prompts, choice_tokens = dict[int, Prompt](), []
+        for number, (line, record) in enumerate(records, journal.rows):
+            lines[number] = line
             try:
-                prompt = self.model.with_defaults(as_prompt(self.requests.request(record)))
-                self.model.require_usable(prompt)
-                choice_tokens += self._tokenize_choices(prompt)
-                prompts[index] = prompt
+                if number not in results:
+                    choice_tokens += self._tokenize_choices(prompt := self._prompt(record))
+                    prompts[number] = prompt
             except UnusableRecord as problem:
-                results[index] = {"remark": "no prediction", "where": f"line {line}: {problem.cause}"}
+                results[number] = {"remark": "no prediction", "where": f"line {line}: {problem.cause}"}
+
+        def keep(number: int, answer: Answer) -> None:
+            journal.add({"row": number, "result": _result(answer)})
+
         if job.choices:
             predictions = self._choose(choice_tokens)
         else:
-            numbers = [first + index for index in prompts]
-            predictions = list(
-                map(_result, self.model.answer(list(prompts.values()), job.sampling, job.seed, numbers, bar))
-            )
-        for index, result in zip(prompts, predictions, strict=True):
-            results[index] = result | ({"where": f"line {records[index][0]}"} if "remark" in result else {})
-        return results
+            answer = partial(self.model.answer, keep=keep) if isinstance(self.model, ServedModel) else self.model.answer
+            predictions = list(map(_result, answer(list(prompts.values()), job.sampling, job.seed, list(prompts), bar)))
+        results |= dict(zip(prompts, predictions, strict=True))
+        return [({"where": f"line {line}"} if "remark" in results[n] else {}) | results[n] for n, line in lines.items()]
 
     def _tokenize_choices(self, prompt: Prompt) -> list[tuple[list[int], list[int]]]:
         """Return the prompt's tokens and each choice's, with its stop token, exactly as training would have them."""
@@ -348,6 +403,9 @@ class _Predictor:
 
 
 def _result(answer: Answer) -> Json:
+    usage = {"usage": answer.usage} if answer.usage else {}
+    if answer.ended and not answer.is_valid:
+        return usage | {"invalid": answer.text, "remark": _INVALID}
     probability = answer.probability and float(f"{answer.probability:.4g}")
-    result = {"text": answer.prediction, "probability": probability, "calls": answer.calls}
+    result = usage | {"text": answer.prediction, "probability": probability, "calls": answer.calls}
     return result if answer.ended else result | {"remark": _CUT}

@@ -49,8 +49,17 @@ class Prompt:
         row = task.with_defaults(self.row())
         return replace(self, messages=row.pop("prompt"), template_kwargs=row)
 
+    def after(self, examples: Sequence[Message]) -> "Prompt":
+        """Return the prompt with these earlier turns, which follow its system message."""
+        start = int(self.messages[0]["role"] == "system")
+        return replace(self, messages=[*self.messages[:start], *examples, *self.messages[start:]])
+
     def row(self, **answers: list[Message]) -> Row:
         return {"prompt": self.messages, **answers, **self.template_kwargs}
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self.answer and self.answer[0].get("tool_calls"))
 
     @property
     def instruction(self) -> str:
@@ -68,6 +77,8 @@ class Answer:
     stopped: bool = False  # it stopped at any stop token, such as a base model's <|endoftext|>
     probability: float | None = None  # that the model gave the whole answer, before any constraint
     calls: list[Row] = field(default_factory=list)  # the name and arguments of each tool that it calls
+    is_valid: bool = True  # a server may ignore the labels or the schema that it was asked for
+    usage: list[int] = field(default_factory=list)  # the tokens that a server counted, in the prompt and the answer
 
     @property
     def prediction(self) -> str:

@@ -11,9 +11,9 @@ import torch
 from helpers import answer_logprobs, assistant, greedy_answer, read_jsonl, snapshot, sprout, user, write_jsonl
 from transformers import AutoModelForCausalLM
 
-from sprout_hf.evaluation import predict
-from sprout_hf.evaluation.models import LocalModel
-from sprout_hf.evaluation.tables import TableWriter
+from sprout_hf.inference import predict
+from sprout_hf.inference.models import LocalModel
+from sprout_hf.inference.tables import TableWriter
 
 
 def read_csv(path):

@@ -1,0 +1,158 @@
+"""Show an evaluation's report as a table, as sentences, and as an HTML page."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+
+from jinja2 import Environment, FileSystemLoader
+
+from sprout_hf.scoring.answers import CERTAIN_PERCENTAGES, SCORE_NAMES
+from sprout_hf.scoring.baselines import verdict
+from sprout_hf.scoring.intervals import Estimate, format_estimate
+from sprout_hf.storage import Inputs, Json, read_json, require_replaceable_file, write_json, write_text
+
+Rows = Mapping[str, tuple[str, str]]  # a score's name -> its label and format; a name that ends in / is a prefix
+
+_SHARE = "{:.0%}"
+_ANSWERS: Rows = {
+    "reward": ("reward", "{:.2f}"),
+    "rewards/": ("  ", "{:.2f}"),
+    "chosen_wins_per_token": ("chosen answer wins per token", _SHARE),
+    "chosen_wins": ("the same, in total", _SHARE),
+    **{name: (label, _SHARE) for name, label in SCORE_NAMES.items()},
+    **{
+        name: row
+        for share in CERTAIN_PERCENTAGES
+        for name, row in (
+            (f"most_certain_{share}", (f"right in the most certain {share}%", _SHARE)),
+            (f"threshold_{share}", ("  lowest probability there", "{:.3g}")),
+        )
+    },
+    "ended": ("ended", _SHARE),
+}
+_LOSSES: Rows = {
+    "judge_loss": ("judge's loss", "{:.2f}"),
+    "instruction_loss": ("instruction loss", "{:.4f}"),
+    "base_loss": ("base loss", "{:.4f}"),
+    "bits_per_byte": ("bits per byte", "{:.4f}"),
+    "base_loss_change": ("change in base loss", "{:+.1%}"),
+}
+_CURVE_POINTS = 200
+_WIDTH, _HEIGHT = 300, 130  # of a loss chart
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a report is shown. A task may add table rows, and a template that extends the default one."""
+
+    rows: Rows = field(default_factory=dict)
+    template: str = "report.html.jinja"
+    helpers: Mapping[str, Callable] = field(default_factory=dict)
+
+    def comparison(self, report: Json) -> list[list[str]]:
+        """Return a row for each measured score and a column for each model and baseline, with 95% intervals."""
+        columns = [*report["models"], *report.get("baselines", ())]
+        table = [["", *(column["name"] for column in columns)]]
+        for key, (label, form) in self._rows(report).items():
+            cells = [_cell(column["scores"].get(key), form) for column in columns]
+            if set(cells) != {"-"}:
+                table.append([label, *cells])
+        return table
+
+    def verdicts(self, report: Json) -> list[str]:
+        """Say whether each model differs from the first by more than noise, and the last from the best baseline."""
+        first, *others = report["models"]
+        key, sentences = report.get("main_score", ""), []
+        for model in others:
+            if change := model.get("differences", {}).get(key):
+                label, form = self._rows(report)[key]
+                scale, digits, unit = (100, 0, " points") if "%" in form else (1, 2, "")
+                size = f"{abs(change['value']) * scale:.{digits}f}{unit}"
+                side = f"{size} {'above' if change['value'] > 0 else 'below'}" if change["value"] else "level with"
+                interval = " to ".join(f"{change[end] * scale:+.{digits}f}" for end in ("low", "high"))
+                noise = "is more than noise" if change["low"] > 0 or change["high"] < 0 else "could be noise"
+                sentences.append(f"On {label}, {model['name']} is {side} {first['name']} ({interval}): that {noise}.")
+        if counted := others and others[-1].get("differing_rows"):
+            names = " and ".join(model["name"] for model in report["models"][-2:])
+            sentences.append(f"{names} answer differently on {len(counted['rows'])} of {counted['of']} rows.")
+        if report.get("baselines"):
+            sentences.append(verdict(report["models"][-1]["name"], key, report["baselines"][0]))
+        return sentences
+
+    def write(self, report: Json, path: Path) -> Path:
+        """Write the JSON to `path` and the page beside it, and return the page's path."""
+        require_writable_report(path, inputs=())
+        write_json(path, report)
+        loader = FileSystemLoader(Path(__file__).parent)
+        # Autoescaping keeps prompts and answers from being read as HTML.
+        environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+        content = {"table": self.comparison(report), "verdicts": self.verdicts(report), "rows": _by_row(report)}
+        helpers = {"chart": _chart, "confusion_table": confusion_table, "wrong_first": _wrong_first, **self.helpers}
+        page = path.with_suffix(".html")
+        write_text(page, environment.get_template(self.template).render(report, **content, **helpers))
+        return page
+
+    def _rows(self, report: Json) -> Rows:
+        names = dict.fromkeys(name for model in report["models"] for name in model["scores"])
+        rows: dict[str, tuple[str, str]] = {}
+        for key, (label, form) in _ANSWERS.items():
+            family = [name for name in names if name.startswith(key)] if key.endswith("/") else [key]
+            rows |= {name: (label + name.removeprefix(key), form) for name in family}
+        rows = {key: row for key, row in rows.items() if key not in self.rows} | dict(self.rows)
+        return rows | {name: (name, "{:.4g}") for name in names if "/" in name and name not in rows} | dict(_LOSSES)
+
+
+def confusion_table(confusion: Json) -> list[list[str]]:
+    """Return a row for each true label, and a column for each label that was predicted."""
+    used = [name for name in next(iter(confusion.values())) if any(row[name] for row in confusion.values())]
+    rows = ([label, *(str(row[name] or ".") for name in used)] for label, row in confusion.items())
+    return [["true \\ predicted", *used], *rows]
+
+
+def require_writable_report(path: Path, inputs: Inputs) -> None:
+    """Raise unless the report and its page can be written. They may replace only those of an earlier report."""
+    inputs = list(inputs)
+    require_replaceable_file(path, lambda file: {"format_version", "data_sha256"} <= read_json(file).keys(), inputs)
+    require_replaceable_file(
+        path.with_suffix(".html"), lambda file: b"<title>Sprout evaluation</title>" in file.read_bytes()[:1000], inputs
+    )
+
+
+def _cell(score: Estimate | float | None, form: str) -> str:
+    if not isinstance(score, dict):
+        return "-" if score is None else form.format(score)
+    return format_estimate(score, form)
+
+
+def _by_row(report: Json) -> list[dict[int, Json]]:
+    """Return the samples for each prompt, keyed by the column of their model."""
+    rows: dict[int, dict[int, Json]] = {}
+    for column, model in enumerate(report["models"]):
+        for place, sample in enumerate(model["samples"]):
+            rows.setdefault(sample.get("row", place), {})[column] = sample
+    return [rows[number] for number in sorted(rows)]
+
+
+def _wrong_first(rows: list[dict[int, Json]], main_score: str) -> list[dict[int, Json]]:
+    """Sort the rows by the score of the last model, which is usually the new one, and then by the others'."""
+    return sorted(rows, key=lambda row: [sample["score"].get(main_score, 1) for sample in reversed(row.values())])
+
+
+def _chart(curves: dict[str, list[list[float]]]) -> Json:
+    """Return the SVG points of each loss curve, and the ranges of the axes."""
+    thinned = {name: _averaged(points) for name, points in curves.items() if points}
+    steps, losses = zip(*(point for points in thinned.values() for point in points), strict=True)
+    last, low, high = max(*steps, 1), min(losses), max(losses)
+    lines = {
+        name: " ".join(f"{_WIDTH * x / last:.1f},{_HEIGHT * (high - y) / (high - low or 1):.1f}" for x, y in points)
+        for name, points in thinned.items()
+    }
+    return {"lines": lines, "last": round(last), "low": low, "high": high, "width": _WIDTH, "height": _HEIGHT}
+
+
+def _averaged(points: Sequence[Sequence[float]]) -> list[tuple[float, float]]:
+    size = math.ceil(len(points) / _CURVE_POINTS)
+    groups = [points[start : start + size] for start in range(0, len(points), size)]
+    return [(group[-1][0], fmean(y for _, y in group)) for group in groups]

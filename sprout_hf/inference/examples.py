@@ -1,0 +1,89 @@
+"""Read labelled rows as few-shot examples for a teacher, and learn the labels or the schema from them."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from sprout_hf.data.corpus import Corpus
+from sprout_hf.data.formats import message
+from sprout_hf.data.recognition import reference_of
+from sprout_hf.data.records import Message, Row
+from sprout_hf.data.schemas import FieldStats
+from sprout_hf.data.settings import DataOptions
+from sprout_hf.data.task import Task, learn_task
+from sprout_hf.errors import SproutError
+from sprout_hf.inference.prompts import read_rows
+
+DEFAULT_EXAMPLES = 100
+_LABEL_WORDS = 5  # a longer answer that occurs only once is taken for free text
+_REPEATED_SHARE = 0.1  # short answers are labels if this share of them repeats an earlier one
+
+
+@dataclass(frozen=True)
+class FewShotExamples:
+    """The task that labelled rows show, and the turns in which some of them go before each prompt."""
+
+    task: Task
+    turns: list[Message]
+    summary: str
+
+
+def read_examples(
+    name: str, options: DataOptions, task: Task, most: int | None, constrain: bool | None
+) -> FewShotExamples:
+    """Read the file `name`. All rows give the labels or the schema, and at most `most` of them go into the prompt.
+
+    `task` is the teacher's own, and `constrain` is None unless the user has passed that flag.
+    """
+    corpus = Corpus([name], "supervised", options, splits=["train"])
+    rows = [row for row in read_rows(corpus, "train") if reference_of(row)]
+    learnt = learn_task(rows.__iter__, Task.from_json(corpus.columns_and_schema), task, trains_on_answers=True) or task
+    if learnt.kind in ("text", "labels") and not learnt.constrained and _are_labels(name, rows, constrain):
+        learnt = replace(
+            learnt, kind="labels", labels=sorted({str(reference_of(row)) for row in rows}), constrained=True
+        )
+    if learnt.kind != "tool_calls":  # the examples are shown without their reasoning
+        learnt = replace(learnt, has_preamble=task.has_preamble)
+    shown = _choose(rows, most or max(DEFAULT_EXAMPLES, len(learnt.labels)), by_answer=learnt.kind == "labels")
+    turns = [
+        turn
+        for row in shown
+        for turn in (*row["prompt"], message("assistant", str(reference_of(row))))
+        if turn["role"] != "system"
+    ]
+    kinds = {"labels": f"one of {len(learnt.labels):,} labels", "json": "JSON", "tool_calls": "a tool call"}
+    answer = kinds[learnt.kind] if learnt.constrained and constrain is not False else "not constrained"
+    return FewShotExamples(
+        learnt, turns, f"Each prompt has {len(shown):,} of the {len(rows):,} examples, and the answer is {answer}."
+    )
+
+
+def _are_labels(name: str, rows: Sequence[Row], constrain: bool | None) -> bool:
+    """Decide for answers that repeat too seldom for a run to tell, since a teacher often gets one row of each label."""
+    stats = FieldStats()
+    for row in rows:
+        stats.add(reference_of(row), row["prompt"][-1]["content"])
+    answers = stats.strings
+    if constrain is not None:
+        return constrain
+    if stats.mostly_copied or any(len(answer.split()) > _LABEL_WORDS for answer in answers):
+        return False
+    if len(answers) > (1 - _REPEATED_SHARE) * answers.total() and 2 * sum("_" in own for own in answers) < len(answers):
+        raise SproutError(
+            f"the answers in {name} are short but hardly repeat; "
+            "pass --constrain true if they are the only labels, or else --constrain false"
+        )
+    return True
+
+
+def _choose(rows: Sequence[Row], count: int, by_answer: bool) -> list[Row]:
+    """Draw `count` rows, in a seeded order. With `by_answer`, every answer has a row before any has a second."""
+    rng, seen = random.Random(0), Counter[str | None]()
+
+    def earlier_rows_with_its_answer(row: Row) -> int:
+        seen[reference_of(row)] += by_answer
+        return seen[reference_of(row)]
+
+    chosen = sorted(rng.sample(rows, len(rows)), key=earlier_rows_with_its_answer)[:count]
+    return rng.sample(chosen, len(chosen))

@@ -1,0 +1,112 @@
+"""A model that is loaded here, and answers the prompts of a task."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+from tqdm import tqdm
+from transformers import PreTrainedTokenizerBase
+
+from sprout_hf.data.chat import ChatFormat
+from sprout_hf.data.formats import message
+from sprout_hf.data.recognition import strip_reasoning
+from sprout_hf.data.records import Row, UnusableRecord, strings_in
+from sprout_hf.data.settings import TaskOptions
+from sprout_hf.data.task import Task
+from sprout_hf.data.templates import add_tools, without_defaults
+from sprout_hf.data.tools import calls_of, find_calls
+from sprout_hf.engine.grammar import Grammar
+from sprout_hf.engine.sampler import Sampling
+from sprout_hf.errors import as_sprout_error
+from sprout_hf.inference.prompts import Answer, Prompt, Stream, sample_answers
+from sprout_hf.loading.models import (
+    CausalLM,
+    DeviceOptions,
+    answer_end_tokens,
+    load_on_device,
+    row_tokenizer_of,
+    weights_hash,
+)
+from sprout_hf.options import option
+
+
+@dataclass(kw_only=True)
+class AnswerOptions(TaskOptions):
+    constrain: bool = option(True, "Allow only the task's labels, schema or tools in an answer.")
+
+
+class LocalModel:
+    """A loaded model, whose prompts get the defaults of `task`. With `constrain`, its answers keep to that task."""
+
+    def __init__(self, model: CausalLM, tokenizer: PreTrainedTokenizerBase, task: Task, constrain: bool = True) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self.task, self.row_tokenizer = task, row_tokenizer_of(self.model, self.tokenizer)
+        size, ends = self.model.config.get_text_config().vocab_size, answer_end_tokens(self.model, self.tokenizer)
+        self.grammar = Grammar(task, self.tokenizer, size, ends) if constrain else None
+        self._tools_added = False
+
+    @classmethod
+    def load(cls, name: str, device_options: DeviceOptions, task: Task, constrain: bool = True) -> Self:
+        return cls(*load_on_device(name, device_options), task, constrain)
+
+    def identity(self) -> list[object]:
+        """Return what decides this model's answers."""
+        return [weights_hash(self.model), self.tokenizer.chat_template, vars(self.task), bool(self.grammar)]
+
+    def with_defaults(self, prompt: Prompt) -> Prompt:
+        """Return the prompt as the model gets it. If it has tools, the chat template is given them too."""
+        prompt = prompt.for_task(self.task)
+        if prompt.template_kwargs.get("tools") and not self._tools_added:
+            add_tools(self.tokenizer)
+            self._tools_added = True
+        return prompt
+
+    def require_usable(self, prompt: Prompt) -> None:
+        self.row_tokenizer.check("\n".join(strings_in(prompt.row())))
+        length = len(self.row_tokenizer.text(self.row_tokenizer.chat.prompt(prompt.messages, prompt.template_kwargs)))
+        if length >= self.row_tokenizer.max_length:
+            raise UnusableRecord(f"its {length:,} tokens fill the context")
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        prompt = self.with_defaults(prompt)
+        return self.row_tokenizer.prompt(prompt.messages, prompt.template_kwargs)
+
+    def require_chat(self, prompt: Prompt | None = None) -> None:
+        """Refuse a model that cannot answer a message, before any time is spent on it."""
+        self.tokenize(prompt or Prompt([message("user", "Hello")]))
+
+    def stream(self, prompt: Prompt, sampling: Sampling, seed: int | None) -> Stream:
+        ids, row = self.tokenize(prompt), self.with_defaults(prompt).template_kwargs
+        constraint = self.grammar.constraint(row, sampling) if self.grammar else None
+        return Stream(self.model, self.tokenizer, ids, sampling, seed, prompt.required, constraint)
+
+    def answer(
+        self, prompts: Sequence[Prompt], sampling: Sampling, seed: int, numbers: Sequence[int], bar: tqdm | None = None
+    ) -> list[Answer]:
+        """Answer prompts that have been through `with_defaults`. Each has its own seed, from `seed` and its number."""
+        sampled = sample_answers(self.model, self.tokenizer, prompts, sampling, seed, 1, numbers, bar, self.grammar)
+        pairs = zip(prompts, sampled, strict=True)
+        return [replace(answer, calls=self._calls(prompt, answer)) for prompt, (answer,) in pairs]
+
+    def _calls(self, prompt: Prompt, answer: Answer) -> list[Row]:
+        if not answer.ended or not (tools := prompt.template_kwargs.get("tools")):
+            return []
+        if self._call_parser:
+            with suppress(ValueError):  # a call that is malformed stays text
+                return calls_of(self._call_parser.parse_response(answer.ids, prefix=self.tokenize(prompt), tools=tools))
+        return find_calls(strip_reasoning(answer.text))[0]
+
+    @cached_property
+    def _call_parser(self) -> PreTrainedTokenizerBase | None:
+        """Return a tokenizer that can parse calls, if the template writes them in another form than JSON."""
+        if ChatFormat(self.tokenizer).call_format({}):
+            return None
+        from trl.chat_template_utils import add_response_schema  # TRL is slow to import, and rarely needed here
+
+        parser = copy(self.tokenizer)
+        parser.chat_template = without_defaults(parser.get_chat_template())
+        with as_sprout_error(f"cannot read the tool calls of {parser.name_or_path}"):
+            return parser if getattr(parser, "response_template", None) else add_response_schema(parser)

@@ -1,0 +1,88 @@
+"""What the rows would score without a language model, and whether a model does better."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+
+from sprout_hf.data.recognition import AnswerKind, as_calls, reference_of
+from sprout_hf.data.records import Row
+from sprout_hf.scoring.answers import SCORE_NAMES, paired_difference, score_predictions
+from sprout_hf.scoring.intervals import Estimate, format_estimate
+from sprout_hf.storage import Json
+
+FITTED_ROWS = 5000  # the most training rows that a baseline is fitted to
+
+_PROMPT_CHARS = 2000
+_MOST_WEIGHTS = 2_000_000  # of the classifier, which has one for each label and feature
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?![a-z])|(?<=[。！？])")
+
+
+def baseline_predictions(rows: Sequence[Row], training: Sequence[Row], kind: AnswerKind) -> dict[str, list[str]]:
+    """Return each baseline's predictions for `rows`. They and the `training` rows are conversations in TRL's format."""
+    answers = [answer for answer in map(reference_of, rows) if answer]
+    if kind.name == "tool_calls":  # all answers without a call count as one
+        answers = [answer if as_calls(answer) else "" for answer in answers]
+    predictions = {"commonest answer": [Counter(answers).most_common(1)[0][0]] * len(rows)}
+    if kind.name == "text":
+        messages = (row["prompt"][-1]["content"].strip() for row in rows)
+        predictions["first sentence"] = [_SENTENCE_END.split(text, maxsplit=1)[0] for text in messages]
+    known = [(text, answer) for row in training if (text := _text_of(row)).strip() and (answer := reference_of(row))]
+    if len({answer for _, answer in known}) > 1:
+        predictions |= _fitted_predictions(list(map(_text_of, rows)), known, kind)
+    return predictions
+
+
+def _fitted_predictions(
+    asked: Sequence[str], training: Sequence[tuple[str, str]], kind: AnswerKind
+) -> dict[str, list[str]]:
+    """Fit a classifier to labels. Any other answer is copied from the training row with the most similar prompt."""
+    from sklearn.feature_extraction.text import TfidfVectorizer  # slow to import, and rarely needed
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.metrics import pairwise_distances_argmin
+
+    texts, answers = zip(*training, strict=True)
+    classifies = 2 * sum(answer in kind.labels for answer in answers) > len(answers)
+    # Character n-grams beat words on few rows, and need no spaces between words.
+    most = _MOST_WEIGHTS // len(set(answers)) if classifies else None
+    vectorizer = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True, max_features=most)
+    known, new = vectorizer.fit_transform(texts), vectorizer.transform(asked)
+    if not classifies:
+        nearest = pairwise_distances_argmin(new, known, metric="cosine")
+        return {"nearest training row": [answers[index] for index in nearest]}
+    with warnings.catch_warnings(action="ignore"):  # it warns where most labels have a single row
+        return {"TF-IDF classifier": LogisticRegression(C=100).fit(known, answers).predict(new).tolist()}
+
+
+def _text_of(row: Row) -> str:
+    return "\n".join(turn["content"] for turn in row["prompt"] if turn["role"] != "system")[-_PROMPT_CHARS:]
+
+
+def score_baselines(
+    rows: Sequence[Row], training: Sequence[Row], kind: AnswerKind, model_scores: Sequence[Json], main_score: str
+) -> list[Json]:
+    """Return each baseline's `name` and `scores`, best first, and the `lead` of a model with these scores by row."""
+    baselines = []
+    for name, predictions in baseline_predictions(rows, training, kind).items():
+        result, scores = score_predictions(predictions, list(map(reference_of, rows)), kind)
+        lead = paired_difference(list(zip(scores, model_scores, strict=True)), main_score)
+        baselines.append({"name": name, "scores": result["scores"], "lead": lead})
+    return sorted(baselines, key=lambda baseline: -baseline["scores"][main_score]["value"])
+
+
+def verdict(model: str, main_score: str, best: Json) -> str:
+    """Return a sentence on whether `model` beats the `best` baseline by more than noise."""
+    lead = best["lead"]
+    points = f"{100 * lead['value']:+.0f} points ({100 * lead['low']:+.0f} to {100 * lead['high']:+.0f})"
+    return f"On {SCORE_NAMES[main_score]}, {model} {_standing(lead)} the best baseline, the {best['name']}: {points}."
+
+
+def describe_held_out(held_out: Json) -> str:
+    """Describe a run's score on its held-out rows, as its record has it."""
+    score, baseline = held_out["score"], held_out["baseline"]
+    own = f"{SCORE_NAMES[held_out['main_score']]} {format_estimate(score)} on {score['n']:,} held-out rows"
+    return f"{own}, which {_standing(baseline['lead'])} the {baseline['name']} at {baseline['score']['value']:.0%}"
+
+
+def _standing(lead: Estimate) -> str:
+    return "beats" if lead["low"] > 0 else "may be no better than" if lead["value"] > 0 else "is no better than"
