@@ -120,7 +120,7 @@ def test_calls_come_as_a_name_and_arguments_and_are_scored_in_any_order(runs):
 def test_calls_as_text_in_a_table_are_read_with_the_models_own_tools(runs):
     rows = [{"prompt": p, "completion": a[1:-1]} for p, a in zip(MESSAGES, ANSWERS["tools"], strict=True)]
     sprout("evaluate", runs("tools"), prompts=(data := write_jsonl("a.jsonl", rows)), out="report.json")
-    assert json.loads(Path("report.json").read_text())["models"][0]["scores"]["json_equal"]["value"] == 1
+    assert json.loads(Path("report.json").read_text())["models"][0]["scores"]["calls_equal"]["value"] == 1
     sprout("sft", model_name_or_path=runs("tools"), dataset_name=data, max_steps=1, output_dir="more")
     assert Path("more/task.json").read_text() == (runs("tools") / "task.json").read_text()
 
@@ -210,7 +210,7 @@ def test_a_server_answers_as_the_run_does(runs, task, server, capsys):
 def test_a_cards_request_passes_the_tasks_constraint(runs, task, capsys):
     pytest.importorskip("openai")
     saved = json.loads(((run := runs(task)) / "task.json").read_text())
-    with scripted_server({"Hi": assistant("Served.")}) as (address, requests), chdir(run):
+    with scripted_server(lambda request: "Served.") as (address, requests), chdir(run):
         exec(re.sub(r"Your \w+ here", "Hi", snippets(run)[1]).replace("http://127.0.0.1:8080/v1", address), {})
     schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": saved["schema"]}}
     passed = {"labels": ("grammar", 'root ::= "animal" | "plant" | "thing"'), "json": ("response_format", schema)}

@@ -10,6 +10,7 @@ from sprout_hf.data.tokenization import IGNORE, TokenSequence
 
 _SHORTEST_PREFIX = 8  # a shorter prefix saves less than it costs to gather its keys
 _MIN_SHARED_FRACTION = 1 / 8  # if a sequence shares less of itself, even loads matter more than sharing the prefix
+_MOST_PER_PREFIX = 3  # the length of a group, as a multiple of its prefix, up to which it is not split among workers
 
 
 def common_prefix_length(sequences: Sequence[ArrayLike]) -> int:
@@ -110,9 +111,13 @@ def sharing_groups(sequences: Sequence[TokenSequence], budget: int, workers: int
                 sizes.append(size)
         return families, sizes
 
+    # With a long prefix, one micro-batch on all threads beats one on each worker, which would each repeat the prefix.
+    prefix = min((common for _, common in order[1:]), default=0)
+    total = sum(len(sequences[index]) - common for index, common in order)
+    if total <= min(_MOST_PER_PREFIX * prefix, workers * max(budget, 2 * prefix)):
+        return [[index for index, _ in order]]
     families, sizes = gather(1)
-    mostly_prefix = len(sizes) == 1 and sizes[0] < 1.25 * max(common for _, common in order)
-    if len(families) < len(sequences) and not mostly_prefix:  # if so, another worker would only repeat the prefix
+    if len(families) < len(sequences):
         # Fill the families as little as possible. Otherwise the last would be short, and its worker thread idle.
         wanted = -(-len(families) // workers) * workers
         attempts = map(gather, np.arange(1, 33) / 32)

@@ -220,7 +220,7 @@ def _record_settings(
 ) -> None:
     """Write the settings that decide the results to `path`, or on a resume check that none has changed."""
     settings = args.result_settings() | asdict(model_args) | asdict(options) | asdict(suite.sampling)
-    settings |= suite.report([])["data_sha256"]
+    settings |= suite.data_hashes()
     settings["model_name_or_path"] = _hash_of(model_args.model_name_or_path)
     settings |= {key: public_name(settings[key]) for key in ("eval_prompts", "replay_dataset") if settings[key]}
     settings["training prompts"] = content_hash([prompt.messages for prompt in pool])

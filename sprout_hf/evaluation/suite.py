@@ -262,10 +262,12 @@ class Suite:
         settings |= {key: public_name(settings[key]) for key in _FILE_SETTINGS if settings[key]}
         settings |= {"reward": self.options.reward_names(), "reward_funcs": None}
         settings["metric"] = [metric.name for metric in self.metrics]
-        messages = [prompt.messages for prompt in self.prompts]
-        hashes = {"prompts": content_hash(messages), "stories": content_hash(self.texts)}
         compared = {"main_score": self.main_score, "models": list(results), "baselines": self._baselines(results[-1])}
-        return {"settings": settings, "data_sha256": hashes, **compared}
+        return {"settings": settings, "data_sha256": self.data_hashes(), **compared}
+
+    def data_hashes(self) -> dict[str, str]:
+        messages = [prompt.messages for prompt in self.prompts]
+        return {"prompts": content_hash(messages), "stories": content_hash(self.texts)}
 
     def _baselines(self, result: Json) -> list[Json]:
         """Score the baselines on the rows that the model of `result` has answered."""

@@ -1,17 +1,15 @@
 """A recipe's `DataArguments`, and `load_examples`, which reads its data into datasets of TRL's rows."""
 
 import logging
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from itertools import islice
 from pathlib import Path
+from typing import cast
 
 import datasets
-import numpy as np
 import torch
 from datasets import Dataset, IterableDataset
-from peft import PeftModel
 from transformers import PreTrainedTokenizerBase
 from trl import DatasetMixtureConfig, get_dataset
 from trl.scripts.utils import DatasetConfig
@@ -29,6 +27,7 @@ from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.loading.models import CausalLM
 from sprout_hf.loading.tasks import load_task
 from sprout_hf.options import option
+from sprout_hf.runs.small_files import fit_defaults, is_small_task
 from sprout_hf.storage import Json, public_name
 from sprout_hf.trainers.base import data_seed
 from sprout_hf.trainers.configs import RecipeConfig
@@ -38,15 +37,6 @@ from sprout_hf.trainers.tokens import DatasetTokenizer, text_column
 logger = logging.getLogger(__name__)
 
 Splits = dict[str, Dataset | IterableDataset]  # train, and validation if there is one
-
-# `_fit_defaults_to_data` uses these for SFT on a few rows with short answers.
-_FEW_ROWS = 1000
-_SHORT_ANSWER = 64  # tokens; many passes over longer ones would only memorise them
-_BATCH_SIZE = 4
-_STEPS = 180
-_MOST_EPOCHS = 6
-_RATE_TIMES_WIDTH = 0.5
-_HIGHEST_RATE = 1e-3
 
 _SAMPLE = "the embedded sample (model-written)"
 _SAMPLE_FILES = {"preference": SAMPLE_PAIRS, "unpaired": SAMPLE_PAIRS, "prompts": SAMPLE_PROMPTS}
@@ -124,27 +114,6 @@ def _load_for_trl(options: DataArguments, seed: int) -> Splits:
     if missing := [key for key in keys.values() if key not in loaded and key != "test"]:
         raise SproutError(f"{name} has no split {missing[0]!r}, only: {', '.join(loaded)}")
     return {split: loaded[key] for split, key in keys.items() if key in loaded}
-
-
-def _fit_defaults_to_data(args: RecipeConfig, train: Counts, model: CausalLM) -> str | None:
-    """Adapt the unset SFT settings to a small dataset with short answers, and return a note on what changed."""
-    short = 0 < (train.assistant_tokens or 0) <= _SHORT_ANSWER * train.kept
-    if args.method != "sft" or args.recorded or train.kept >= _FEW_ROWS or not short:
-        return None
-    fitted: dict[str, float] = {}
-    if args.max_steps < 0 and not getattr(args, "packing", False):
-        if args.is_unset("per_device_train_batch_size"):
-            fitted["per_device_train_batch_size"] = args.per_device_train_batch_size = _BATCH_SIZE
-        if args.is_unset("num_train_epochs"):
-            epochs = math.ceil(_STEPS / math.ceil(train.kept / args.rows_per_update))
-            fitted["num_train_epochs"] = args.num_train_epochs = float(np.clip(epochs, 3, _MOST_EPOCHS))
-    if isinstance(model, PeftModel) and args.is_unset("learning_rate"):
-        rate = np.clip(
-            _RATE_TIMES_WIDTH / model.get_input_embeddings().weight.shape[1], args.learning_rate, _HIGHEST_RATE
-        )
-        fitted["learning_rate"] = args.learning_rate = float(f"{rate:.0e}")
-    flags = " ".join(f"--{name} {value:g}" for name, value in fitted.items())
-    return f"for few rows with short answers, the defaults are {flags}" if fitted else None
 
 
 @dataclass
@@ -225,8 +194,9 @@ def load_examples(
             if isinstance(args, GRPOArguments) and args.is_unset("max_completion_length") and not args.recorded:
                 args.max_completion_length = _SAMPLE_COMPLETION
                 examples.notes.append(f"the sample's task is to finish within {_SAMPLE_COMPLETION} tokens")
-        if examples.fraction_read == 1 and (note := _fit_defaults_to_data(args, examples.counts["train"], model)):
-            examples.notes.append(note)
+        if examples.fraction_read == 1 and is_small_task(args, examples.counts["train"]):
+            train = cast(Dataset, examples.train)
+            examples.notes += fit_defaults(args, train, tokenizing(train), model)
     if data_args.replay_dataset:
         # The same share is held out as in pretraining, so that replay does not train on the base's validation set.
         options = DataOptions(exclude=None if corpus else data_args.exclude, split_by=data_args.split_by)

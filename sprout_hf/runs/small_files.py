@@ -1,0 +1,61 @@
+"""SFT's defaults for a few rows with short answers. docs/results.md has the runs that they were chosen by."""
+
+import math
+
+import numpy as np
+from datasets import Dataset
+from peft import PeftModel
+
+from sprout_hf.data.recognition import AnswerKind, reference_of
+from sprout_hf.data.records import Counts
+from sprout_hf.engine.batching import common_prefix_length
+from sprout_hf.loading.models import CausalLM
+from sprout_hf.trainers.configs import RecipeConfig
+
+_FEW_ROWS = 1000
+_SHORT_ANSWER = 64  # tokens; many passes over longer ones would only memorise them
+_STEPS = 180
+_FEWEST_EPOCHS, _MOST_EPOCHS = 3, 6
+_FREE_TEXT_TOKENS = 150_000  # free text gets no more passes than add up to this, since it overfits sooner
+_SMALL_BATCH, _LARGE_BATCH, _LARGEST_BATCH = 4, 8, 16
+_ROWS_FOR_LARGE_BATCH = 320
+_RATE_TIMES_WIDTH = 0.5
+_HIGHEST_RATE = 1e-3
+
+
+def is_small_task(args: RecipeConfig, train: Counts) -> bool:
+    has_short_answers = 0 < (train.assistant_tokens or 0) <= _SHORT_ANSWER * train.kept
+    return args.method == "sft" and not args.recorded and train.kept < _FEW_ROWS and has_short_answers
+
+
+def fit_defaults(args: RecipeConfig, rows: Dataset, tokens: Dataset, model: CausalLM) -> list[str]:
+    """Adapt the settings that the user left alone to the training `rows`, and return a note if any changed."""
+    fitted: dict[str, float] = {}
+    if args.max_steps < 0 and not getattr(args, "packing", False):
+        sequences = list(tokens["input_ids"])
+        prefix = common_prefix_length(sequences)  # such as a list of tools, which an update computes only once
+        own_tokens = max(1, sum(len(sequence) - prefix for sequence in sequences))
+        batch_size = args.per_device_train_batch_size
+        if args.is_unset("per_device_train_batch_size"):
+            batch_size = _SMALL_BATCH
+            fitted["per_device_train_batch_size"] = _batch_size(len(rows), prefix * len(rows) / own_tokens)
+        if args.is_unset("num_train_epochs"):
+            steps = math.ceil(len(rows) / (batch_size * args.gradient_accumulation_steps * args.world_size))
+            epochs = np.clip(math.ceil(_STEPS / steps), _FEWEST_EPOCHS, _MOST_EPOCHS)
+            if AnswerKind.of(filter(None, map(reference_of, rows))).name == "text":
+                epochs = np.clip(_FREE_TEXT_TOKENS // own_tokens, 1, epochs)
+            fitted["num_train_epochs"] = float(epochs)
+    if isinstance(model, PeftModel) and args.is_unset("learning_rate"):
+        width = model.get_input_embeddings().weight.shape[1]
+        fitted["learning_rate"] = float(f"{np.clip(_RATE_TIMES_WIDTH / width, args.learning_rate, _HIGHEST_RATE):.0e}")
+    for name, value in fitted.items():
+        setattr(args, name, value)
+    flags = " ".join(f"--{name} {value:g}" for name, value in fitted.items())
+    return [f"for few rows with short answers, the defaults are {flags}"] if fitted else []
+
+
+def _batch_size(rows: int, rows_per_prefix: float) -> int:
+    """Return a larger batch once there are enough steps, and a still larger one if its rows cost less than a prefix."""
+    if rows < _ROWS_FOR_LARGE_BATCH:
+        return _SMALL_BATCH
+    return _LARGEST_BATCH if rows_per_prefix > _LARGE_BATCH else _LARGE_BATCH
