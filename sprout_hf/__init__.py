@@ -28,6 +28,9 @@ _MODULES = {
     "story_instruction": "data.stories",
     "FineTuning": "training",
     "finetune": "training",
+    "fit": "training",
+    "predict": "inference.frames",
+    "evaluate": "evaluation.compare",
     "DataOptions": "data.settings",
     "prepare_dataset": "preparation",
 }

@@ -1,9 +1,10 @@
 """How text is shown: progress bars, tables, and Markdown in which a user's text stays text."""
 
+import logging
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -20,6 +21,19 @@ _SECONDS_BETWEEN_LINES = 20
 def printable(text: str) -> str:
     """Escape the characters that could steer a terminal."""
     return _STEERING.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class MessageHandler(logging.Handler):
+    """Prints the package's messages above any progress bar, after passing them through `reword`."""
+
+    def __init__(self, reword: Callable[[str], str] = str) -> None:
+        super().__init__()
+        self.reword = reword
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        tqdm.write(printable(self.reword(record.getMessage())), stream)
+        stream.flush()
 
 
 class _Lines(tqdm):
@@ -41,10 +55,12 @@ class _Lines(tqdm):
 
 
 def progress_bar(description: str | None, total: float | None, unit: str, **options: Any) -> tqdm:
-    """Return a bar. It stays hidden without a description, and outside the commands."""
+    """Return a bar. It stays hidden without a description, and unless a command or a call shows progress."""
     hidden = description is None or not SHOW_PROGRESS.get()
     # On stdout, because `accelerate launch` pipes stderr even in a terminal.
     options |= {"desc": description, "total": total, "unit": unit, "file": sys.stdout, "disable": hidden}
+    if "ipykernel" in sys.modules:  # a notebook redraws a line, and unlike a widget that needs nothing installed
+        return tqdm(**options, leave=False, ncols=100, delay=0.5)
     return tqdm(**options, leave=False, dynamic_ncols=True) if sys.stdout.isatty() else _Lines(**options, leave=False)
 
 

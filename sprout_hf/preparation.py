@@ -23,6 +23,7 @@ from sprout_hf.data.templates import add_tools
 from sprout_hf.data.tokenization import RowTokenizer
 from sprout_hf.display import code, format_table, table
 from sprout_hf.errors import SproutError
+from sprout_hf.keywords import Data, as_several
 from sprout_hf.loading.models import load_row_tokenizer
 from sprout_hf.storage import public_name, replaceable_folder, sha256_of, write_json, write_jsonl
 
@@ -140,7 +141,7 @@ def _card_body(corpus: Corpus, stats: Mapping[str, Mapping[str, int | None]], ma
 
 
 def prepare_dataset(
-    data: Sequence[str],
+    data: Data,
     out: str | Path,
     options: DataOptions | None = None,
     *,
@@ -153,7 +154,7 @@ def prepare_dataset(
     """Turn files, folders or Hub datasets into clean splits that `load_dataset` and the recipes read.
 
     Args:
-        data: The names to read.
+        data: A list of names to read, or rows in memory.
         out: The folder to write.
         options: Columns, splits and the like.
         model: Supplies the tokenizer and the context. Without it, no row is too long.
@@ -168,13 +169,21 @@ def prepare_dataset(
     Example:
         >>> prepare_dataset(["faq.csv"], "runs/faq", DataOptions(columns="prompt=ticket,completion=team"))
     """
-    if not data and not (options and options.validation):
+    names = [] if isinstance(data, list) and not data else as_several(data)
+    if not names and not (options and options.validation):
         raise SproutError("name a file to prepare")
     if max_length is not None and not model:
         raise SproutError("--max_length counts tokens, so it needs --model")
     splits = [split] if split else SPLITS
     row_tokenizer = load_row_tokenizer(model, max_length) if model else None
-    corpus = Corpus(data, "any", options, row_tokenizer.check if row_tokenizer else None, seed, splits)
+    corpus = Corpus(
+        [names] if isinstance(names, str) else names,
+        "any",
+        options,
+        row_tokenizer.check if row_tokenizer else None,
+        seed,
+        splits,
+    )
     if row_tokenizer and corpus.uses_tools:
         add_tools(row_tokenizer.tokenizer)
     for name, reading in corpus.readings.items():

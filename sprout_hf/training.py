@@ -1,4 +1,4 @@
-"""Training from Python: the building blocks of the recipes, and `finetune`, which runs a recipe as an iterator."""
+"""Training from Python: the building blocks of the recipes, `finetune`, which runs one as an iterator, and `fit`."""
 
 import asyncio
 import math
@@ -7,17 +7,20 @@ import threading
 import time
 from collections.abc import Callable, Collection, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from contextlib import closing, contextmanager
+from contextvars import copy_context
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from sprout_hf.data.records import Row
-from sprout_hf.errors import SproutError, as_sprout_error
+from sprout_hf.data.records import InMemory, Row
+from sprout_hf.errors import SproutError
 from sprout_hf.isolation import PROCESS_LOCK
+from sprout_hf.keywords import Data, as_several, build_settings, in_keywords, python_call
 from sprout_hf.loading.models import CausalLM
 from sprout_hf.runs.callbacks import summarise_epoch
 from sprout_hf.runs.checkpoints import list_checkpoints
@@ -156,11 +159,12 @@ class Result:
     loss: float | None
     validation_loss: float | None
     validation_reward: float | None = None
+    score: float | None = None  # SFT's main score on the held-out rows
 
 
 def finetune(
     model: str | Path,
-    data: str | Path | Collection[Row],
+    data: Data,
     *,
     method: str = "sft",
     epochs: float | None = None,
@@ -176,7 +180,7 @@ def finetune(
 
     Args:
         model: A folder, a Hub id or "sprout-nano".
-        data: What `--dataset_name` takes, or rows in memory.
+        data: A path, a Hub id, a list of rows, a DataFrame or a `Dataset`. A list may hold several of those.
         method: "sft", "dpo", "orpo", "kto" or "grpo".
         epochs, batch_size, learning_rate, device: By default the recipe's.
         lora: Train a LoRA adapter instead of every weight.
@@ -190,11 +194,10 @@ def finetune(
     """
     if method not in _METHODS:
         raise SproutError(f"method must be one of {', '.join(_METHODS)}, not {method!r}")
-    if not isinstance(data, str | Path | Collection) or isinstance(data, dict):
-        raise SproutError(f"data must be a file, a folder, a Hub id or rows, not {type(data).__name__}")
     if not isinstance(model, str | Path):
         raise SproutError("model must be a folder, a Hub id or 'sprout-nano'; save a model in memory first")
-    rows = None if isinstance(data, str | Path) else data
+    data = as_several(data)
+    rows = data.value if isinstance(data, InMemory) else None
     given = {
         "model_name_or_path": model,
         "dataset_name": data if rows is None else None,
@@ -204,14 +207,26 @@ def finetune(
         "device_name": device,
         "use_peft": lora,
     }
-    values = {key: str(v) if isinstance(v, Path) else v for key, v in (given | settings).items() if v is not None}
-    accepted = {cls: {field.name for field in fields(cls) if field.init} for cls in RECIPES[method]}
-    if unknown := sorted(values.keys() - set().union(*accepted.values())):
-        raise SproutError(f"{method} has no setting {', '.join(map(repr, unknown))}")
     process_state = _ProcessState()
-    with process_state.held(), as_sprout_error("bad settings"):
-        arguments = [cls(**{key: values[key] for key in names & values.keys()}) for cls, names in accepted.items()]
+    with process_state.held(), python_call():
+        arguments = build_settings(method, RECIPES[method], given | settings)
     return FineTuning(arguments, rows, cancel, on_progress, process_state)
+
+
+def fit(model: str | Path, data: Data, *, progress: bool = True, **settings: Any) -> Result:
+    """Run `finetune` to its end, and return its `Result`. An interrupt saves the run, which `resume=True` continues.
+
+    Args:
+        model, data, **settings: As for `finetune`.
+        progress: Show a progress bar, and the messages of `sprout sft`.
+
+    Example:
+        >>> run = fit("sprout-nano", frame, columns={"prompt": "Message", "completion": "Team"}, lora=True)
+    """
+    with python_call(progress), closing(iter(tuning := finetune(model, data, **settings))) as epochs:
+        for _ in epochs:
+            pass
+    return cast(Result, tuning.result)
 
 
 class FineTuning:
@@ -237,7 +252,7 @@ class FineTuning:
         if self._started:
             raise SproutError("a fine-tuning runs once; call finetune again, with resume=True to continue it")
         self._started, relay = True, self._relay
-        thread = threading.Thread(target=self._train, name="sprout-training", daemon=True)
+        thread = threading.Thread(target=copy_context().run, args=[self._train], name="sprout-training", daemon=True)
         thread.start()
         try:
             while isinstance(item := relay.outbox.get(), Epoch):
@@ -248,7 +263,7 @@ class FineTuning:
             relay.proceed.release()
             thread.join()
         if item is not None:
-            raise item
+            raise SproutError(in_keywords(str(item))) if isinstance(item, SproutError) else item
 
     def __aiter__(self) -> "_AsyncEpochs":
         return _AsyncEpochs(iter(self), self._relay.loop_exited)
@@ -272,7 +287,12 @@ class FineTuning:
 def _result(run: Run, final: Json | None) -> Result:
     if final:
         last = final.get("last_validation", {})
-        return Result(run.folder, True, final["steps"], final["loss"], last.get("eval_loss"), last.get("eval_reward"))
+        validation = (
+            last.get("eval_loss"),
+            last.get("eval_reward"),
+            final.get("held_out", {}).get("score", {}).get("value"),
+        )
+        return Result(run.folder, True, final["steps"], final["loss"], *validation)
     state, path = run.trainer.state, next(reversed(list_checkpoints(run.folder)), None)
     return Result(
         path, False, state.global_step, *(_latest(state, name) for name in ("loss", "eval_loss", "eval_reward"))

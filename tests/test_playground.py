@@ -1,11 +1,15 @@
 """The real server, in a real browser: Chromium or Chrome on the PATH."""
 
+import re
 import shutil
 import threading
 import time
 import urllib.error
 import urllib.request
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 import pytest
@@ -13,17 +17,27 @@ from helpers import assistant, greedy_answer, losses, read_jsonl, sprout, user
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sprout_hf import SproutError, nano_path
+from sprout_hf.data.settings import FileOptions, TaskOptions
+from sprout_hf.data.task import Task
 from sprout_hf.engine.sampler import Sampling
+from sprout_hf.inference.models import LocalModel
 from sprout_hf.inference.prompts import Stream
 from sprout_hf.loading.models import DeviceOptions
+from sprout_hf.loading.tasks import load_task
 
 pytest.importorskip("gradio")
-from sprout_hf.inference.models import LocalModel
-from sprout_hf.loading.tasks import load_task
-from sprout_hf.playground import Votes
+from playwright.sync_api import expect, sync_playwright
+
+from sprout_hf.playground.conversation import Contender, Conversation
+from sprout_hf.playground.editor import Editor
+from sprout_hf.playground.files import Corrections, Votes
+from sprout_hf.playground.page import Page
+from sprout_hf.playground.ranking import rank_rows, read_review_rows
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 HOSTILE = "<img src=x onerror=\"document.title='ran'\"> **bold** ${7*7} {{#if value}}x{{/if}} `a` \\n $x$"
+GREEDY = Sampling(temperature=0, max_new_tokens=40)
+expect.set_options(timeout=60_000)
 
 
 def test_votes_are_added_only_to_a_file_of_pairs():
@@ -37,113 +51,229 @@ def test_votes_are_added_only_to_a_file_of_pairs():
         Votes(path).add([user("Hi")], "a", "a ")
 
 
+def contender(folder, name=None, sampling=GREEDY):
+    return Contender(name or str(folder), LocalModel.load(str(folder), DeviceOptions(), load_task(str(folder))), sampling)
+
+
+def ranked(model, file):
+    rows = read_review_rows(str(file), None, FileOptions(), TaskOptions(), model.model.task)
+    return rank_rows(rows, model.name, model.model, GREEDY, Path("corrections.jsonl"))
+
+
+class Browser:
+    """A page in Chromium, whose server can be replaced by another on the same port."""
+
+    def __init__(self, page):
+        self.page, self.served, self.address, self.asked = page, None, "", []
+        page.route("**/*", self._only_our_server)
+
+    def _only_our_server(self, route):
+        self.asked.append(route.request.url)
+        route.continue_() if route.request.url.startswith(self.address) else route.abort()
+
+    def serve(self, *contenders, rows=()):
+        if restarts := bool(self.served):
+            self.close()
+        self.served = Page(contenders, Votes(Path("votes.jsonl")), Corrections(Path("corrections.jsonl")), rows=rows)
+        self.address = self.served.serve(urlsplit(self.address).port)
+        if not restarts:
+            self.page.goto(self.address)
+        return self.page
+
+    def close(self):
+        self.served.blocks.close(verbose=False)
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name).locator("visible=true")
+
+    def send(self, text):
+        self.page.get_by_role("tab", name="Message").click()
+        self.page.get_by_label("Your message").fill(text)
+        self.button("Send").click()
+
+    def answer(self, side="A"):
+        expect(self.button("Correct it").first).to_be_enabled()
+        return self.page.locator(f"#answer-{side} .answer").text_content()
+
+    def says(self, text):
+        expect(self.page.get_by_role("status").filter(has_text=text)).to_be_in_viewport()
+
+
 @pytest.fixture
-def page(tuned):
-    pytest.importorskip("gradio")
+def browser():
     if not BROWSER:
         pytest.skip("needs Chromium on the PATH")
-    from playwright.sync_api import sync_playwright
-
-    from sprout_hf.playground import Page
-
-    contenders = {
-        "nano": LocalModel.load("sprout-nano", DeviceOptions(), load_task("sprout-nano")),
-        "<b>tuned</b>": LocalModel.load(str(tuned), DeviceOptions(), load_task(str(tuned))),
-    }
-    served = Page(contenders, Sampling(temperature=0, max_new_tokens=40), Votes(Path("votes.jsonl")))
-    address, asked = served.serve(None), []
-
-    def only_our_server(route):
-        asked.append(route.request.url)
-        route.continue_() if route.request.url.startswith(address) else route.abort()
-
-    with sync_playwright() as playwright:
+    with sync_playwright() as playwright, ExitStack() as cleanup:
         offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        page = playwright.chromium.launch(executable_path=BROWSER, args=offline).new_page()
-        page.route("**/*", only_our_server)
-        page.goto(address)
-        yield page
-    served.blocks.close(verbose=False)
-    assert address.startswith("http://127.0.0.1:") and all(url.startswith(address) for url in asked)
+        browser = Browser(playwright.chromium.launch(executable_path=BROWSER, args=offline).new_page())
+        cleanup.callback(browser.close)
+        yield browser
+    assert browser.address.startswith("http://127.0.0.1:") and all(url.startswith(browser.address) for url in browser.asked)
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Every model gives the next of these answers. One that is None never ends."""
+
+    def scripted(stream):
+        stream.text = HOSTILE if (text := answers.pop(0)) is None else text
+        while text is None:
+            yield time.sleep(0.01)
+        stream.ended = True
+
+    answers = []
+    monkeypatch.setattr(Stream, "__iter__", scripted)
+    return answers
 
 
 @pytest.mark.long
-def test_write_vote_stop_and_text_that_stays_text(page, tuned, monkeypatch):
-    from playwright.sync_api import expect
-
-    def button(name):
-        return page.get_by_role("button", name=name).locator("visible=true")
-
-    def answers():
-        expect(button("A is better")).to_be_enabled(timeout=60_000)
-        return [page.locator(f"#answer-{side} .answer").text_content().partition(" [cut off")[0] for side in "AB"]
-
-    page.get_by_role("textbox", name="Words").fill("bird, river")
-    button("Write").click()
+def test_two_models_write_and_keep_their_names(browser, tuned):
+    page = browser.serve(contender("sprout-nano", "nano"), contender(tuned, "<b>tuned</b>"))
+    page.get_by_role("textbox", name="Words").fill("bird river")
+    browser.button("Write").click()
     prompt = [user("Write a short story.\nWords: bird, river")]
     expected = [
         greedy_answer(AutoModelForCausalLM.from_pretrained(own), AutoTokenizer.from_pretrained(own), prompt, 40)
         for own in (nano_path(), tuned)
     ]
-    assert answers() == expected and "bird" in page.locator("#answer-A mark").all_text_contents()
-    for name, width in (("wide", 1200), ("phone", 375)):
+    assert [browser.answer(side) for side in "AB"] == expected
+    assert "bird" in page.locator("#answer-A mark").all_text_contents()
+    for width in (1280, 390):
         page.set_viewport_size({"width": width, "height": 800})
         boxes = [page.locator(f"#answer-{side}").bounding_box() for side in "AB"]
-        assert (boxes[0]["y"] == boxes[1]["y"]) == (name == "wide")
+        assert (boxes[0]["y"] == boxes[1]["y"]) == (width == 1280)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
 
-    button("B is better").dblclick()
-    expect(page.locator("#status")).to_contain_text("Saved vote 1")
-    sides = {"chosen": [assistant(expected[1])], "rejected": [assistant(expected[0])]}
-    assert read_jsonl("votes.jsonl") == [{"prompt": prompt, **sides}]
-    sprout("dpo", dataset_name="votes.jsonl", output_dir="out")
-    assert losses("out")[-1]["step"] == 1
+    page.get_by_label("Model B").click()
+    page.get_by_role("option", name="nano").click()
+    expect(page.locator("#answer-B .author")).to_contain_text("<b>tuned</b>")
+    browser.button("A is better").click()
+    browser.says("Not saved: that answer was cut off")
 
-    closed = threading.Event()
+    page.get_by_role("checkbox", name="Guide").check()
+    page.get_by_role("textbox", name="Words").fill("Zanzibar")
+    browser.button("Write").click()
+    expect(page.locator("#answer-A .answer")).to_contain_text("Zanzibar", ignore_case=True)
+    expect(page.locator("#answer-B")).to_be_hidden()  # one greedy model has one answer
 
-    def endless(stream):
-        try:
-            while True:
-                stream.text = HOSTILE
-                yield time.sleep(0.01)
-        finally:
-            closed.set()
-
-    monkeypatch.setattr(Stream, "__iter__", endless)
-    page.get_by_role("tab", name="Message").click()
-    page.get_by_label("Your message").fill(HOSTILE)
-    button("Send").click()
-    expect(page.locator("#answer-A .answer")).to_have_text(HOSTILE)
-    button("Stop").click()
-    expect(page.locator("#status")).to_have_text("Stopped.")
-    assert closed.wait(30) and page.title() == "Sprout playground" and button("A is better").is_disabled()
-
+    browser.button("Settings").click()
+    page.get_by_label("Top-k").fill("2.5")
+    browser.button("Write").click()
+    browser.says("Top-k must be a whole number")
     with pytest.raises(urllib.error.HTTPError, match="400"):
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         direct.open(urllib.request.Request(page.url, headers={"Host": "other.example"}))
 
 
-def test_the_switch_guides_both_answers(page):
-    from playwright.sync_api import expect
+@pytest.mark.long
+def test_a_conversation_with_votes_and_a_restart(browser, tiny, script):
+    script += ["Hello.", "Hi, Zoe.", "Bob.", "Zoe.", "A.", "B."]
+    page = browser.serve(model := contender(tiny, sampling=Sampling()))
+    browser.send("My name is Zoe.")
+    expect(browser.button("B is better")).to_be_enabled()
+    browser.button("B is better").dblclick()
+    browser.says("Saved vote 1")
+    browser.send("What is my name?")
+    expect(page.locator("#answer-B .answer")).to_have_text("Zoe.")
+    browser.button("B is better").click()
+    browser.says("Saved vote 2")
+    turns = [user("My name is Zoe."), assistant("Hi, Zoe."), user("What is my name?")]
+    assert page.locator(".turn").all_text_contents() == [turn["content"] for turn in turns]
+    assert read_jsonl("votes.jsonl")[1] == {"prompt": turns, "chosen": [assistant("Zoe.")], "rejected": [assistant("Bob.")]}
+    sprout("dpo", dataset_name="votes.jsonl", output_dir="out")
+    assert losses("out")[-1]["step"] == 1
 
-    page.get_by_role("textbox", name="Words").fill("Zanzibar")
-    page.get_by_role("checkbox", name="Guide").check()
-    page.get_by_role("button", name="Write").click()
-    for side in "AB":
-        expect(page.locator(f"#answer-{side} .answer")).to_contain_text("Zanzibar", ignore_case=True, timeout=60_000)
-    expect(page.get_by_role("button", name="A is better")).to_be_enabled(timeout=60_000)
+    browser.button("New chat").click()
+    expect(page.locator(".turn")).to_have_count(0)
+    browser.send("Again")
+    expect(page.locator("#answer-B .answer")).to_have_text("B.")
+    browser.serve(model)
+    browser.button("A is better").click()
+    browser.says("Not saved: the server was restarted")
+
+
+@pytest.mark.long
+def test_a_request_just_after_stop_or_during_an_answer_is_answered(browser, tiny, script):
+    script += [None, "Second.", None, "Fourth."]
+    page = browser.serve(contender(tiny))
+    for stops, text in ((True, "Second."), (False, "Fourth.")):
+        browser.send(HOSTILE)
+        expect(page.locator("#answer-A .answer")).to_have_text(HOSTILE)
+        expect(page.locator("#answer-A .author")).to_contain_text("writing")
+        page.get_by_label("Your message").fill("Next")
+        if stops:
+            browser.button("Stop").click()
+        browser.button("Send").click()
+        expect(page.locator("#answer-A .answer")).to_have_text(text)
+        page.wait_for_timeout(500)
+        assert browser.answer() == text and not page.get_by_text("Stopped.").count()
+        browser.button("New chat").click()
+    assert page.title() == "Sprout playground"
+
+
+@pytest.mark.long
+def test_corrections_reach_training_and_a_review_goes_on_after_a_restart(browser, tiny, labeller):
+    data = Path("data.csv")
+    data.write_text(text := labeller.with_name("data.csv").read_text().replace("The cat 0,animal", "The cat 0,plant"))
+    model = contender(labeller)
+    page = browser.serve(model, rows=(rows := ranked(model, data)))
+    assert (rows[0].prompt.instruction, rows[0].answer, rows[0].prediction) == ("The cat 0", "plant", "animal")
+    for done, key in enumerate("aks"):
+        expect(page.locator("#review-row")).to_contain_text(f"{done} of 40 rows reviewed.{rows[done].prompt.instruction}")
+        page.keyboard.press(key)
+    browser.says("Skipped")
+    browser.serve(model, rows=ranked(model, data))
+    page.reload()
+    expect(page.locator("#review-row")).to_contain_text(f"3 of 40 rows reviewed.{rows[3].prompt.instruction}")
+
+    page.get_by_role("tab", name="Chat").click()
+    browser.send("The cat on the mat")
+    browser.answer()
+    browser.button("Correct it").click()
+    page.get_by_label("The right label").locator("visible=true").click()
+    page.get_by_role("option", name="plant").click()
+    browser.button("Save the correction").click()
+    browser.says("Saved correction 4")
+    flags = {"columns": "prompt=Thing,completion=Kind", "max_steps": 1, "validation_fraction": 0, "output_dir": "out"}
+    sprout("sft", "--dataset_name", data, "corrections.jsonl", model_name_or_path=tiny, **flags)
+    trained = [(row["prompt"][0]["content"], row["completion"][0]["content"]) for row in read_jsonl("out/training-sample.jsonl")]
+    assert {("The cat 0", "animal"), ("The cat on the mat", "plant")} < set(trained)
+    assert len(trained) == 41 and data.read_text() == text
+
+
+def test_rows_without_answers_come_least_certain_first(labeller):
+    Path("new.csv").write_text("Thing\nThe cat 0\nQuite another matter\nThe rose 1\n")
+    rows = ranked(contender(labeller), "new.csv")
+    sprout("predict", labeller, "new.csv", out="out.jsonl")
+    expected = sorted(read_jsonl("out.jsonl"), key=lambda row: row["probability"])
+    assert [(row.prompt.instruction, row.answer) for row in rows] == [(row["Thing"], None) for row in expected]
+
+
+def test_json_is_corrected_field_by_field():
+    text_or_null = {"anyOf": [{"type": "null"}, {"type": "string"}]}
+    fields = {"people": text_or_null, "date": text_or_null, "n": {"type": "integer"}, "note": {"type": "string"}}
+    task = Task("json", schema={"properties": fields, "required": ["people", "date", "n"]}, spacing="compact")
+    editor, shown = Editor([task]), '{"people":null,"date":"May","n":1}'
+    updates = editor.show(task, shown)
+    assert [(updates[box]["label"], updates[box]["value"]) for box in editor.fields[:3]] == [("people", ""), ("date", "May"), ("n", "1")]
+    assert editor.read(task, shown, dict(zip(editor.fields, ["5", "", "2", ""], strict=True))) == '{"people":"5","date":null,"n":2}'
+    with pytest.raises(SproutError, match="n must be JSON"):
+        editor.read(task, shown, dict(zip(editor.fields, ["", "", "two", ""], strict=True)))
+
+
+def test_a_full_context_is_told(tiny, script):
+    script += ["Yes."] * 9
+    conversation, models = Conversation(), [contender(tiny)] * 2
+    statuses = []
+    for _ in range(9):
+        list(exchange := conversation.ask(models, "Be brief.", "The cat. " * 20, None, False, False))
+        statuses.append(conversation.status)
+    assert not statuses[0] and re.search("context is full", statuses[-1]) and exchange.prompt[0]["role"] == "system"
 
 
 def test_the_page_takes_no_uploads_and_nothing_from_other_sites(tiny, monkeypatch):
-    pytest.importorskip("gradio")
-    from sprout_hf.playground import Page
-
     monkeypatch.setenv("GRADIO_TEMP_DIR", str(Path("uploads").resolve()))
-    served = Page(
-        {"tiny": LocalModel.load(str(tiny), DeviceOptions(), load_task(str(tiny)))},
-        Sampling(),
-        Votes(Path("votes.jsonl")),
-    )
+    served = Page([contender(tiny)], Votes(Path("votes.jsonl")), Corrections(Path("corrections.jsonl")))
     with httpx.Client(base_url=(address := served.serve(None)), trust_env=False) as http:
         own, other = ({"Origin": origin} for origin in (address.rstrip("/"), "http://other.example"))
         uploads = [http.post("/gradio_api/upload", files={"files": b"x"}, headers=sent) for sent in ({}, own, other)]

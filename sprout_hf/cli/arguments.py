@@ -9,7 +9,6 @@ import os
 import platform
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from itertools import chain, islice
@@ -22,7 +21,6 @@ import yaml
 from transformers import HfArgumentParser
 
 from sprout_hf.data.arrow import usable_cores
-from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.isolation import accelerate_launcher
 from sprout_hf.storage import Json
@@ -270,8 +268,3 @@ def parse_recipe(name: str, description: str | None, argv: Sequence[str], *class
     """
     tune_process()
     return Parser(name, description, *classes).parse(argv)[:-1]
-
-
-def greedy_by_default(sampling: Sampling, parser: Parser) -> Sampling:
-    """Decode greedily unless the user gave a flag for sampling."""
-    return sampling if parser.given & {"temperature", "top_k", "top_p"} else replace(sampling, temperature=0.0)

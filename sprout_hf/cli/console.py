@@ -10,9 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from tqdm import tqdm
-
-from sprout_hf.display import SHOW_PROGRESS, printable
+from sprout_hf.display import SHOW_PROGRESS, MessageHandler, printable
 from sprout_hf.errors import SproutError, if_out_of_memory
 
 _NOISY_LOGGERS = (
@@ -25,13 +23,6 @@ _NOISY_LOGGERS = (
     "huggingface_hub",
     "evaluate",
 )
-
-
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
-        tqdm.write(printable(record.getMessage()), stream)  # above any progress bar
-        stream.flush()
 
 
 def show(text: str = "", end: str = "\n") -> None:
@@ -71,7 +62,7 @@ def _package_output_only() -> Iterator[None]:
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     if "huggingface_hub.constants" in sys.modules:  # a recipe's imports came first
         sys.modules["huggingface_hub.constants"].HF_HUB_DISABLE_TELEMETRY = True  # type: ignore[attr-defined]
-    logger, handler = logging.getLogger("sprout_hf"), _Handler()
+    logger, handler = logging.getLogger("sprout_hf"), MessageHandler()
     level, handlers = logger.level, logger.handlers
     logger.handlers = [handler]
     speaks = os.environ.get("RANK", "0") == "0"

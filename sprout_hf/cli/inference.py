@@ -1,35 +1,32 @@
 """The commands that run a model: generate, chat, predict, playground and tinker-server. None imports TRL."""
 
-import difflib
 import logging
 import os
 import secrets
 import socket
 import sys
 import time
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from sprout_hf.assets import NANO
-from sprout_hf.cli.arguments import Parser, greedy_by_default, release_memory, tune_process
+from sprout_hf.cli.arguments import Parser, release_memory, tune_process
 from sprout_hf.cli.console import command, show
 from sprout_hf.data.formats import message
 from sprout_hf.data.records import Message, UnusableRecord
-from sprout_hf.data.settings import DataOptions, FileOptions
+from sprout_hf.data.settings import FileOptions
 from sprout_hf.data.stated import StatedTask
 from sprout_hf.data.stories import split_words, story_instruction
-from sprout_hf.data.task import Task
-from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling
+from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.inference.examples import DEFAULT_EXAMPLES, read_examples
-from sprout_hf.inference.models import AnswerOptions, LocalModel
-from sprout_hf.inference.predict import PredictionJob, Requests, predict
+from sprout_hf.inference.jobs import SETTINGS, PredictionJob
+from sprout_hf.inference.models import CONTEXT_IS_FULL, AnswerOptions, LocalModel
+from sprout_hf.inference.predict import predict_file
 from sprout_hf.inference.prompts import GUIDE_HELP, Prompt, Stream, required_by
-from sprout_hf.inference.served import BASE_URL_HELP, ServedModel
 from sprout_hf.loading.models import DeviceOptions, load_on_device, row_tokenizer_of
 from sprout_hf.loading.tasks import load_task
 
@@ -37,7 +34,6 @@ logger = logging.getLogger(__name__)
 
 _KEY_VARIABLE = "SPROUT_TINKER_KEY"
 _SHORTEST_KEY = 20
-_SAMPLING_FLAGS = ("temperature", "top_k", "top_p", "max_new_tokens", "seed")
 
 
 @command
@@ -91,17 +87,18 @@ def chat_command(argv: Sequence[str]) -> None:
     parser.add_argument("--seed", type=int, help="By default a new one for each answer.")
     options, sampling, device_options, args = parser.parse(argv)
     task = StatedTask(options).override(load_task(args.model))
-    sampling = greedy_by_default(sampling, parser) if task.has_one_answer else sampling
+    sampling = sampling.greedy_by_default(parser.given) if task.has_one_answer else sampling
     model = LocalModel.load(args.model, device_options, task, options.constrain)
     model.require_chat()
-    answer_tokens = min(sampling.max_new_tokens or DEFAULT_NEW_TOKENS, model.row_tokenizer.max_length // 2)
     turns, unanswered, remembers = list[Message](), 0, args.history or not task.one_turn
     for line in _lines(remembers):
         if line.strip() == "/new":
             turns = []
             continue
         try:
-            asked = _within_context(model, [*turns, message("user", line)], answer_tokens)
+            asked = model.within_context([*turns, message("user", line)], sampling)
+            if len(asked) <= len(turns):
+                logger.warning("Note: %s", CONTEXT_IS_FULL)
             stream = model.stream(Prompt(asked), sampling, args.seed)
             try:
                 show_stream(stream)
@@ -129,116 +126,98 @@ def _lines(remembers: bool) -> Iterator[str]:
                 yield line
 
 
-def _within_context(model: LocalModel, turns: list[Message], answer_tokens: int) -> list[Message]:
-    """Drop the oldest exchanges until the prompt and an answer fit the context."""
-    kept = turns
-    while len(kept) > 1 and len(model.tokenize(Prompt(kept))) + answer_tokens > model.row_tokenizer.max_length:
-        kept = kept[2:]
-    if len(kept) < len(turns):
-        logger.warning("Note: the context is full, so the model no longer sees the start of the conversation.")
-    return kept
-
-
 @command
 def predict_command(argv: Sequence[str]) -> None:
     """Answer every row of a file, and write it again with a `prediction` column.
 
     After a stop, run the same line again.
     """
-    parser = Parser("predict", predict_command.__doc__, FileOptions, AnswerOptions, Sampling, DeviceOptions)
+    parser = Parser("predict", predict_command.__doc__, *SETTINGS)
     parser.add_argument("model", help="A model or an adapter.")
-    parser.add_argument("file", type=Path, help="A table, JSON, Parquet, or text with a prompt in each line.")
+    parser.add_argument("file", help="A table, JSON, Parquet, or text with a prompt in each line.")
     parser.add_argument(
         "--out", type=Path, required=True, metavar="FILE", help="A new .csv, .xlsx, .jsonl or .parquet file."
     )
-    parser.add_argument("--columns", help="Which columns to read, as in prompt=question. By default as in training.")
-    parser.add_argument("--choices", nargs="+", metavar="A,B,C", help="Answer with one of these, and its probability.")
-    parser.add_argument("--prediction_column", default="prediction", metavar="NAME", help="The new column's name.")
-    parser.add_argument("--seed", type=int, default=0, help="The seed, if you sample.")
-    parser.add_argument("--base_url", metavar="URL", help=BASE_URL_HELP.format("the model"))
-    parser.add_argument(
-        "--examples", metavar="FILE", help="Labelled rows for the prompt. They give the labels or schema."
-    )
-    parser.add_argument(
-        "--max_examples",
-        type=int,
-        help=f"How many go into the prompt. By default {DEFAULT_EXAMPLES}, or one for each label.",
-    )
-    file_options, options, sampling, device_options, args = parser.parse(argv)
-    words = args.choices or []
-    choices = [word.strip() for word in (words[0].split(",") if len(words) == 1 else words)]
-    if choices and (len(choices) < 2 or len(set(choices)) < len(choices) or not all(choices)):
-        parser.error("--choices takes two or more different labels, as in a,b,c")
-    if not args.prediction_column.strip():
-        parser.error("--prediction_column needs a name")
-    if choices and (unused := parser.given & {*_SAMPLING_FLAGS, "schema", "constrain", "base_url"}):
-        parser.error(f"--choices takes the likeliest label, so it has no use for --{min(unused)}")
-    if args.base_url and (unused := parser.given & {"device", "dtype"}):
-        parser.error(f"the server runs the model, so --{min(unused)} has no use")
-    if args.max_examples is not None and (args.max_examples < 1 or not args.examples):
-        parser.error("--max_examples must be at least 1, and needs --examples")
-    stated, turns = StatedTask(options), []
-    task = stated.override(Task() if args.base_url else load_task(args.model))
-    if args.examples:
-        stating = {name: getattr(options, name) for name in ("system", "tools", "schema")}
-        reading = DataOptions(columns=args.columns, validation_fraction=0, **vars(file_options), **stating)
-        reading.from_other_file = True
-        constrain = options.constrain if "constrain" in parser.given else bool(choices) or None
-        examples = read_examples(args.examples, reading, task, args.max_examples, constrain)
-        task, turns = examples.task, examples.turns
-        logger.info("%s", examples.summary)
-    _require_trained(choices, task.labels if task.kind == "labels" else [], complete=task.constrained)
-    requests = Requests(args.file, args.columns, file_options, task, stated)
+    *settings, args = parser.parse(argv)
+    job = PredictionJob(args.model, args.file, settings, parser.given)
     tune_process()
-    job = PredictionJob(task, greedy_by_default(sampling, parser), args.seed, choices, args.prediction_column, turns)
-    served = partial(ServedModel, args.model, args.base_url, task, options.constrain)
-    local = partial(LocalModel.load, args.model, device_options, task, options.constrain)
-    count = predict(served if args.base_url else local, requests, args.out, job)
+    count = predict_file(job, args.out)
     show(f"Wrote {count:,} row{'s' * (count > 1)} to {args.out}")
-
-
-def _require_trained(choices: Sequence[str], labels: Sequence[str], complete: bool) -> None:
-    """Refuse a choice that is no trained label, since another spelling has other tokens and a meaningless probability.
-
-    Where the run's list of `labels` is not `complete`, only a near miss is refused.
-    """
-    by_lower_case = {label.casefold(): label for label in labels}
-    for choice in (choice for choice in choices if choice not in labels):
-        if nearest := difflib.get_close_matches(choice.casefold(), by_lower_case, 1, 0 if complete else 0.9):
-            raise SproutError(
-                f"the model was not trained on {choice!r}; its nearest label is {by_lower_case[nearest[0]]!r}"
-            )
-        if choice.endswith(","):
-            raise SproutError(f"the choice {choice!r} ends in a comma; write --choices a,b,c without spaces")
 
 
 @command
 def playground_command(argv: Sequence[str]) -> None:
-    """Try models in a web page, two at a time. A vote for the better answer makes a pair for `sprout dpo`."""
-    parser = Parser("playground", playground_command.__doc__, AnswerOptions, Sampling, DeviceOptions)
+    """Talk to models in a web page. A vote makes a pair for `sprout dpo`, and a correction a row for `sprout sft`."""
+    parser = _page_parser("playground", playground_command.__doc__)
     parser.add_argument("models", nargs="*", default=[NANO], metavar="MODEL", help="Models or adapters.")
+    _serve_page(parser, *parser.parse(argv))
+
+
+@command
+def review_command(argv: Sequence[str]) -> None:
+    """Go through a file's rows in a web page, the most doubtful first, and accept or correct each answer."""
+    parser = _page_parser("review", review_command.__doc__, FileOptions)
+    parser.add_argument("models", nargs=1, metavar="MODEL", help="A model or an adapter.")
+    parser.add_argument("file", help="Rows with or without answers. It is never changed.")
+    parser.add_argument(
+        "--columns", help="Which columns to read, as in prompt=A,completion=B. By default as in training."
+    )
+    options, sampling, device_options, file_options, args = parser.parse(argv)
+    _serve_page(parser, options, sampling, device_options, args, file_options)
+
+
+def _page_parser(name: str, description: str | None, *classes: type) -> Parser:
+    parser = Parser(name, description, AnswerOptions, Sampling, DeviceOptions, *classes)
     parser.add_argument("--votes", type=Path, default="votes.jsonl", metavar="FILE", help="Votes are added to it.")
+    parser.add_argument(
+        "--corrections", type=Path, default="corrections.jsonl", metavar="FILE", help="Corrections are added to it."
+    )
     parser.add_argument("--port", type=int, help="By default the first free one from 7860.")
-    options, sampling, device_options, args = parser.parse(argv)
+    return parser
+
+
+def _serve_page(
+    parser: Parser,
+    options: AnswerOptions,
+    sampling: Sampling,
+    device_options: DeviceOptions,
+    args: Namespace,
+    file_options: FileOptions | None = None,
+) -> None:
+    """Run the playground until Ctrl-C. With `file_options`, it has a tab that reviews `args.file`."""
     if not find_spec("gradio"):
         raise SproutError("the playground needs Gradio: pip install gradio")
     if args.port is not None and not 0 < args.port < 2**16:
         parser.error("--port is from 1 to 65535")
-    from sprout_hf.playground import Page, Votes
+    from sprout_hf.playground.conversation import Contender
+    from sprout_hf.playground.files import Corrections, Votes
+    from sprout_hf.playground.page import Page
+    from sprout_hf.playground.ranking import rank_rows, read_review_rows
 
-    votes = Votes(args.votes)
+    votes, corrections = Votes(args.votes), Corrections(args.corrections)
     stated = StatedTask(replace(options, system=None))  # the page holds the system message, so that a vote has it
     tasks = {name: stated.override(load_task(name)) for name in args.models}
-    if any(task.has_one_answer for task in tasks.values()):
-        sampling = greedy_by_default(sampling, parser)
-    models = {name: LocalModel.load(name, device_options, task, options.constrain) for name, task in tasks.items()}
-    page = Page(models, sampling, votes, options.system or "")
+    rows = []
+    if file_options:
+        if args.corrections.resolve() == Path(args.file).resolve():
+            parser.error(f"{args.file} is never changed, so choose another --corrections")
+        rows = read_review_rows(args.file, args.columns, file_options, options, tasks[args.models[0]])
+        tune_process()
+    greedy, contenders = sampling.greedy_by_default(parser.given), []
+    for name, task in tasks.items():
+        model = LocalModel.load(name, device_options, task, options.constrain)
+        contenders.append(Contender(name, model, greedy if task.has_one_answer else sampling))
+    ranked = rank_rows(rows, contenders[0].name, contenders[0].model, greedy, args.corrections) if rows else []
+    page = Page(contenders, votes, corrections, options.system or "", ranked)
     try:
-        show(f"Open {page.serve(args.port)} in a browser. Votes go to {args.votes}. Ctrl-C ends it.")
+        show(f"Open {page.serve(args.port)} in a browser. Ctrl-C ends it.")
+        show(f"Corrections go to {args.corrections}, and votes to {args.votes}.")
         while True:
             time.sleep(60)
     finally:
         page.blocks.close(verbose=False)
+        if corrections.rows:
+            show(f"To train on the corrections, add {args.corrections} to the --dataset_name of `sprout sft`.")
 
 
 @command

@@ -15,23 +15,19 @@ from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.assets import NANO, SAMPLE_STORIES
 from sprout_hf.cli import main
-from sprout_hf.cli.arguments import Parser, config_path, greedy_by_default, parse_recipe, read_config, tune_process
+from sprout_hf.cli.arguments import Parser, config_path, parse_recipe, read_config, tune_process
 from sprout_hf.cli.console import command, show
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.sources import SPLITS
-from sprout_hf.data.task import Task
 from sprout_hf.data.tokenization import Tokens
 from sprout_hf.display import format_table, printable
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, if_out_of_memory
+from sprout_hf.evaluation.compare import SETTINGS, compare
 from sprout_hf.evaluation.pairs import PairOptions, RoundOptions, make_pairs, run_rounds
-from sprout_hf.evaluation.report import confusion_table, require_writable_report
-from sprout_hf.evaluation.stories import STORY_FLAGS, EvaluationOptions, StorySuite
-from sprout_hf.evaluation.suite import Suite
-from sprout_hf.inference.served import BASE_URL_HELP
+from sprout_hf.evaluation.stories import EvaluationOptions, StorySuite
 from sprout_hf.loading.models import DeviceOptions
-from sprout_hf.loading.tasks import load_task
 from sprout_hf.preparation import prepare
 from sprout_hf.runs.callbacks import log_run_summary, memory_advice
 from sprout_hf.runs.check import Check, Cost, estimate_cost, row_sequences, run_checks, run_grpo_trial, sequence_lengths
@@ -43,8 +39,6 @@ from sprout_hf.trainers.grpo import SproutGRPOTrainer
 from sprout_hf.training import DataArguments, DPOArguments, ModelArguments
 
 _RECORDS = 12_000  # that `check` samples from each split's files
-
-_SHOWN_LABELS = 12  # the most that `evaluate` prints a confusion table for
 
 # The demo
 _STORY = {"words": "bird,river,brave", "guide": True, "temperature": 0.5}
@@ -139,43 +133,11 @@ def _histogram(lengths: np.ndarray) -> str:
 @command
 def evaluate_command(argv: Sequence[str]) -> None:
     """Measure models side by side, with the scores that suit the data: labels, JSON, text, pairs or stories."""
-    parser = Parser("evaluate", evaluate_command.__doc__, EvaluationOptions, Sampling, DeviceOptions)
+    parser = Parser("evaluate", evaluate_command.__doc__, *SETTINGS)
     parser.add_argument("models", nargs="*", default=[NANO], metavar="MODEL", help="Models or adapters.")
-    parser.add_argument("--out", type=Path, metavar="FILE.json", help="The report, with an HTML page beside it.")
-    parser.add_argument("--base_url", metavar="URL", help=BASE_URL_HELP.format("the last MODEL"))
-    options, sampling, device_options, args = parser.parse(argv)
-    if args.out and args.out.suffix != ".json":
-        parser.error("--out must end in .json")
-    if args.out:
-        require_writable_report(
-            args.out,
-            [options.prompts, options.stories, options.tools, options.schema, options.baseline_data, args.config],
-        )
-    local = args.models[:-1] if args.base_url else args.models
-    # The last run's task also holds for the models that have none. Loading it first finds a mistyped name at once.
-    task = next((task for task in reversed(list(map(load_task, local))) if task != Task()), Task())
-    options.take_columns(task)
+    *settings, args = parser.parse(argv)
     tune_process()
-    if options.is_for_stories():
-        suite: Suite = StorySuite(options, sampling, device_options, task)
-    else:
-        for flag in sorted(parser.given.intersection(STORY_FLAGS)):
-            raise SproutError(f"--{flag} is for stories, and these prompts do not ask for any; leave it out")
-        suite = Suite(options, greedy_by_default(sampling, parser), device_options, task)
-    served = [suite.evaluate_served(args.models[-1], args.base_url)] if args.base_url else []
-    # A server gets no grammar but a stated schema, so a local model beside it decodes in the same way.
-    constrain = not served or bool(options.schema)
-    report = suite.report([*(suite.evaluate(model, constrain=constrain) for model in local), *served])
-    show(f"\n{format_table(suite.layout.comparison(report))}\n\nBrackets are 95% intervals.")
-    last = report["models"][-1]
-    if 0 < len(last.get("confusion", ())) <= _SHOWN_LABELS:
-        show(f"\nThe labels of {last['name']}:\n{format_table(confusion_table(last['confusion']))}")
-    if local and not constrain and task.constrained:
-        show("\nNo answer was constrained, so that the local and the served model can be compared.")
-    for sentence in suite.layout.verdicts(report):
-        show(f"\n{sentence}")
-    if args.out:
-        show(f"\nWrote {args.out} and {suite.layout.write(report, args.out)}")
+    show(f"\n{compare(args.models, settings, parser.given, args.config)!r}")
 
 
 @command

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from statistics import fmean
 
+from sprout_hf.data.corrections import CORRECTED, read_correction
 from sprout_hf.data.exports import unwrap, with_correction
 from sprout_hf.data.formats import ANSWERS, CONVERSATIONS, MEDIA_COLUMNS, PROMPTS, SYSTEMS, TEMPLATE_COLUMNS
 from sprout_hf.data.records import (
@@ -54,7 +55,7 @@ class Columns:
     def __init__(self, option: str | None, unwraps_exports: bool = True, reads_predictions: bool = False) -> None:
         self.mapping: dict[str, str] = {}  # each column as it was typed, which is how prompts and JSON name it
         self.unwraps_exports, self.reads_predictions = unwraps_exports, reads_predictions
-        for pair in option.split(",") if option else []:
+        for pair in re.split(r",(?=[^,=]*=)", option) if option else []:  # a column's own name may have a comma
             name, column = normalise_key(pair.partition("=")[0]), pair.partition("=")[2].strip()
             if not column or name not in (*_NAMES, *STORY_COLUMNS):
                 names = ", ".join((*_MAIN_NAMES, *TEMPLATE_COLUMNS, *STORY_COLUMNS[:-1]))
@@ -65,9 +66,14 @@ class Columns:
         if self.mapping:
             paths = [path for column in self.mapping.values() for path in (column, *column.split("+"))]
             self.known = {normalise_key(name) for path in paths for name in (path, path.partition(".")[0])}
+        self.known.add(CORRECTED)
 
     def absent(self, records: Sequence[Row], or_predicted: bool = False) -> list[str]:
         """Return the named columns that none of the `records` has. With `or_predicted`, a prediction may stand in."""
+        if any(CORRECTED in row for row in records) and not (
+            records := [row for row in records if row and CORRECTED not in row]
+        ):
+            return []
         excused = ANSWERS if or_predicted and any(map(self.is_predicted, records)) else ()
         return [path for path in self._paths(records, excused) if all(_follow(row, path) is _ABSENT for row in records)]
 
@@ -94,6 +100,8 @@ class Columns:
 
     def rename(self, row: Row) -> tuple[Row, Row]:
         """Split a row into the columns that may be read, under their standard names, and the others."""
+        if CORRECTED in row and self.unwraps_exports:
+            return read_correction(row), {}
         corrected = with_correction(row, self.known) if self.unwraps_exports else row
         readable, others = self._split(corrected)
         if self.is_predicted(row) and not readable.keys().isdisjoint(PROMPTS):
@@ -121,8 +129,10 @@ class Columns:
         return readable, others
 
 
-def columns_option(mapping: Mapping[str, str]) -> str:
-    return ",".join(f"{name}={column}" for name, column in mapping.items())
+def columns_option(mapping: Mapping[str, object]) -> str:
+    """Return the value of `--columns` for a mapping, in which a list stands for several columns."""
+    joined = {name: "+".join(map(str, own)) if isinstance(own, list | tuple) else own for name, own in mapping.items()}
+    return ",".join(f"{name}={column}" for name, column in joined.items())
 
 
 def columns_hint(mapping: Mapping[str, str]) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Self, cast
 
 from sprout_hf.data.columns import Columns
+from sprout_hf.data.corrections import CORRECTED, Precedence
 from sprout_hf.data.formats import Purpose, has_text_prompt, is_trained, read_request
 from sprout_hf.data.holdout import (
     HEAD_ROWS,
@@ -178,14 +179,14 @@ class Corpus:
                     continue
                 if unused and (self.options.columns or not self._prepared):  # `prepare` adds columns for people to read
                     self.notes.add_unused(record.file, unused)
-                rule = Holdout() if self._is_teachers(record) else holdout  # a teacher's rows are only trained on
+                rule = Holdout() if self.precedence.is_only_trained(whole) else holdout
                 for split in splits if holdout else (file_split,):
                     if (part := rule.part(whole, split) if holdout else whole) is not None:
                         yield from ((split, record, row) for row in self._accept(record, whole, part, split))
 
     def drop(self, drop: Drop) -> None:
-        """Count a dropped record. Under `--strict`, raise instead, unless its answer is merely labelled false."""
-        if self.options.strict and drop.reason != "labelled_false":
+        """Count a dropped record. Under `--strict`, raise instead, unless its answer is labelled false or overruled."""
+        if self.options.strict and drop.reason not in ("labelled_false", "overruled"):
             raise SproutError(f"{drop} (--strict)")
         self.counts[drop.split].reasons[drop.reason] += 1
         self.counts[drop.split].first_drops.setdefault(drop.reason, drop)
@@ -338,16 +339,13 @@ class Corpus:
                 continue  # `read` counts it as dropped
 
     @cached_property
-    def _labelled_prompts(self) -> set[int]:
-        """Return the keys of the prompts that have an answer of their own, if other rows have only a prediction."""
-        if not any(self.columns.is_predicted(row) for reading in self.readings.values() for row in reading.sample):
-            return set()
-        rows = self._usable_rows(self.sources["train"])
-        return {self._prompt_key(row) for record, row in rows if not self.columns.is_predicted(cast(Row, record.value))}
-
-    def _is_teachers(self, record: Record) -> bool:
-        """Return whether a record has only a model's prediction, in data that also has labelled rows."""
-        return bool(self._labelled_prompts) and self.columns.is_predicted(cast(Row, record.value))
+    def precedence(self) -> Precedence:
+        sample = (record for source in self.sources["train"] for record in self.readings[source.name].sample)
+        has_rivals = self.columns.reads_predictions and any(
+            CORRECTED in own or self.columns.is_predicted(own) for own in sample
+        )
+        rows = self._usable_rows(self.sources["train"]) if has_rivals else ()
+        return Precedence(rows, self.columns.is_predicted, self._prompt_key, bool(self.stated.system))
 
     def _prompt_key(self, row: Row) -> int:
         return prompt_hash(row, self._common_openings) if "prompt" in row else _content_hash(row)
@@ -355,7 +353,7 @@ class Corpus:
     @cached_property
     def _holdout(self) -> Holdout:
         options, fraction = self.options, self.options.validation_fraction
-        rows = (row for record, row in self._usable_rows(self.sources["train"]) if not self._is_teachers(record))
+        rows = (row for _, row in self._usable_rows(self.sources["train"]) if not self.precedence.is_only_trained(row))
         keeps_splits = self._prepared and not (fraction and options.reader_version > 1)
         if self.sources["validation"] or keeps_splits or fraction == 0:
             return Holdout()
@@ -394,8 +392,8 @@ class Corpus:
         try:
             if self.excluded and self._split_key(whole) in self.excluded:
                 raise UnusableRecord("it is in the excluded file", "excluded")
-            if self._is_teachers(record) and self._prompt_key(whole) in self._labelled_prompts:
-                raise UnusableRecord("a labelled row has the same prompt, and overrules its prediction", "duplicate")
+            if split == "train" or not self.sources["validation"]:  # a validation file keeps its own answers
+                self.precedence.require_standing(record, whole)
             is_text = "text" in source_story(part)
             if "completion" in part and self.purpose in ("any", "supervised", "unpaired") and not is_text:
                 self._conflicts.add(*prompt_and_answer(part))

@@ -20,7 +20,7 @@ def with_correction(row: Row, named: Container[str] = ()) -> Row:
     """
     if "prediction" not in row:
         return row
-    text, correction = _unguarded(row["prediction"]), _unguarded(row.get("correction"))
+    text, correction = unguarded(row["prediction"]), unguarded(row.get("correction"))
     answer: object = correction if correction.strip() else text
     if not correction.strip() and as_flag(row.get("prediction_cut_off")):
         answer = UnusableRecord("its prediction was cut off; complete it in a column `correction`")
@@ -44,11 +44,11 @@ def _edited_fields(row: Row, prediction: str) -> list[str]:
 def _as_saved(cell: object) -> object:
     """Return a cell in a form that a spreadsheet leaves alone, though it turns 1.50 into 1.5 and true into TRUE."""
     with suppress(ValueError):
-        return repr(float(_unguarded(cell)))
-    return text.lower() if (text := _unguarded(cell)).lower() in ("true", "false") else text
+        return repr(float(unguarded(cell)))
+    return text.lower() if (text := unguarded(cell)).lower() in ("true", "false") else text
 
 
-def _unguarded(cell: object) -> str:
+def unguarded(cell: object) -> str:
     text = as_text(cell)
     return text[1:] if text.startswith("'") and FORMULA.match(text[1:]) else text
 

@@ -119,7 +119,7 @@ def prompt_hash(row: Row, common_openings: Container[int] = ()) -> int:
     If that message is one of the `common_openings`, such as a greeting or a fixed instruction, hash the whole prompt.
     """
     user_messages = [turn["content"] for turn in row["prompt"] if turn["role"] == "user"]
-    opening = _loose_hash(user_messages[:1])
+    opening = loose_hash(user_messages[:1])
     return _whole_prompt_hash(row) if opening in common_openings else opening
 
 
@@ -132,10 +132,10 @@ def find_common_openings(rows: Iterable[Row]) -> set[int]:
 
 def _whole_prompt_hash(row: Row) -> int:
     given = [turn["content"] for turn in row["prompt"] if turn["role"] != "assistant"]
-    return _loose_hash([*given, *map(json.dumps, row.get("documents") or ())])
+    return loose_hash([*given, *map(json.dumps, row.get("documents") or ())])
 
 
-def _loose_hash(texts: list[str]) -> int:
+def loose_hash(texts: list[str]) -> int:
     return text_hash(" ".join(" ".join(texts).casefold().split()))
 
 

@@ -54,6 +54,21 @@ def as_written(record: Row | UnusableRecord) -> Row:
     return dict(zip(record.names, record.values(), strict=False)) if isinstance(record, Renamed) else record
 
 
+class InMemory(str):
+    """A value that Python has passed where a command takes a file's name. Its text is what messages call it."""
+
+    value: Collection
+
+    @classmethod
+    def of(cls, name: str, value: Collection) -> Self:
+        named = cls(name)
+        named.value = value
+        return named
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        return self  # `asdict` would copy every row
+
+
 @dataclass(frozen=True, slots=True)
 class Note:
     """A remark to the user about a file or a row. Nothing is dropped because of it."""
@@ -286,7 +301,7 @@ class Counts:
 
     def stats(self) -> dict[str, int | None]:
         """Return the original Sprout's six counts, which group drops into three reasons, and any unwanted rows."""
-        duplicate = self.reasons["duplicate"] + self.reasons["excluded"]
+        duplicate = self.reasons["duplicate"] + self.reasons["excluded"] + self.reasons["overruled"]
         unwanted = {
             reason: self.reasons[reason] for reason in ("labelled_false", "untrained") if reason in self.reasons
         }

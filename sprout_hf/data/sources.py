@@ -15,7 +15,7 @@ from huggingface_hub import DatasetCard, hf_hub_download
 
 from sprout_hf.data.formats import transcript_messages
 from sprout_hf.data.holdout import CONFLICTS_FILE
-from sprout_hf.data.records import Entry, Note, Record, Row, as_row
+from sprout_hf.data.records import Entry, InMemory, Note, Record, Row, as_row
 from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.stories import read_stories
 from sprout_hf.data.tables import (
@@ -267,6 +267,8 @@ def uncounted_downloads() -> AbstractContextManager:
 
 def find_sources(name: str, options: DataOptions, splits: Collection[str] = SPLITS) -> Sources:
     """Find the sources in a file, folder or Hub dataset. Of a pinned dataset, only `splits` are downloaded."""
+    if isinstance(name, InMemory):
+        return Sources(train=[memory_source(name.value, str(name))])
     path = Path(name).expanduser()
     if path.is_dir():
         return _folder_sources(path, options)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sprout_hf.data.formats import message
-from sprout_hf.data.records import Message, Row, UnusableRecord, as_text, parse_json
+from sprout_hf.data.records import InMemory, Message, Row, UnusableRecord, as_text, parse_json
 from sprout_hf.data.schemas import acceptor, in_schema_order, json_grammar, required_first
 from sprout_hf.data.settings import TaskOptions
 from sprout_hf.data.task import Task
@@ -24,7 +24,7 @@ class StatedTask:
         self.schema: Json | None = None
         if options.schema:
             with as_sprout_error(f"cannot read {options.schema}"):
-                self.schema = required_first({**json.loads(Path(options.schema).expanduser().read_bytes())})
+                self.schema = required_first({**_read_json(options.schema)})
             self._accepts = acceptor(json_grammar(self.schema))
 
     def override(self, task: Task) -> Task:
@@ -62,10 +62,14 @@ class StatedTask:
         return turn | {"content": thought + answer}
 
 
+def _read_json(name: str) -> Json:
+    return json.loads(json.dumps(name.value) if isinstance(name, InMemory) else Path(name).expanduser().read_bytes())
+
+
 def _read_tools(name: str) -> list[Json]:
     """Read a list of tools, which may also stand under the key `tools`, as in a request."""
     with as_sprout_error(f"cannot read {name}"):
-        tools = json.loads(Path(name).expanduser().read_bytes())
+        tools: Json | list = _read_json(name)
     tools = tools.get("tools", [tools]) if isinstance(tools, dict) else tools
     if not (tools and isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise SproutError(f"{name} does not hold a list of tools")

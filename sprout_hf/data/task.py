@@ -12,7 +12,7 @@ from sprout_hf.data.chat import reasoning_of
 from sprout_hf.data.formats import is_trained, message
 from sprout_hf.data.recognition import AnswerKind, answer_of, as_json, strip_reasoning
 from sprout_hf.data.records import Message, Row
-from sprout_hf.data.schemas import SPACINGS, FieldStats, Spacing, acceptor, json_grammar
+from sprout_hf.data.schemas import SPACINGS, FieldStats, Spacing, acceptor, in_schema_order, json_grammar
 from sprout_hf.data.stories import asks_for_a_story
 from sprout_hf.data.tools import argument_schemas, arguments_grammar, calls_of
 from sprout_hf.storage import Json
@@ -64,6 +64,11 @@ class Task:
             "chat_template_kwargs": self.chat_template_kwargs | (row.get("chat_template_kwargs") or {}),
         }
         return row | {"prompt": system + row["prompt"]} | {name: value for name, value in given.items() if value}
+
+    def as_answer(self, value: object) -> str:
+        """Write `value` as JSON, in the schema's order of keys and with the trained spacing."""
+        ordered = in_schema_order(value, self.schema, self.schema or {})
+        return json.dumps(ordered, ensure_ascii=False, separators=(",", ":") if self.spacing == "compact" else None)
 
     def answer_grammar(self) -> str:
         """Return the rule for a label or for JSON, in llguidance's dialect of Lark."""

@@ -253,7 +253,7 @@ def micro_batches_of(model: CausalLM, sequences: Sequence[TokenSequence]) -> lis
 
 
 @torch.no_grad()
-def score(model: CausalLM, sequences: Sequence[TokenSequence], description: str = "Scoring") -> list[Tensor]:
+def score(model: CausalLM, sequences: Sequence[TokenSequence], description: str | None = "Scoring") -> list[Tensor]:
     """Return `target_logprobs` for any number of sequences, in micro-batches and without gradients."""
     results: dict[int, Tensor] = {}
     with progress_bar(description, len(sequences), "row") as bar:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -43,6 +44,10 @@ class Sampling:
             raise SproutError("the number of new tokens must be at least 1")
         if self.batch_size is not None and self.batch_size < 1:
             raise SproutError("--batch_size must be at least 1")
+
+    def greedy_by_default(self, given: Collection[str]) -> Self:
+        """Return greedy settings, unless one for sampling is among those that the user has `given`."""
+        return self if {"temperature", "top_k", "top_p"}.intersection(given) else replace(self, temperature=0.0)
 
 
 @dataclass

@@ -39,6 +39,7 @@ _LOSSES: Rows = {
     "bits_per_byte": ("bits per byte", "{:.4f}"),
     "base_loss_change": ("change in base loss", "{:+.1%}"),
 }
+_TABULATED_LABELS = 12
 _CURVE_POINTS = 200
 _WIDTH, _HEIGHT = 300, 130  # of a loss chart
 
@@ -85,14 +86,17 @@ class Layout:
         """Write the JSON to `path` and the page beside it, and return the page's path."""
         require_writable_report(path, inputs=())
         write_json(path, report)
+        write_text(page := path.with_suffix(".html"), self.render(report))
+        return page
+
+    def render(self, report: Json) -> str:
         loader = FileSystemLoader(Path(__file__).parent)
         # Autoescaping keeps prompts and answers from being read as HTML.
         environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
         content = {"table": self.comparison(report), "verdicts": self.verdicts(report), "rows": _by_row(report)}
         helpers = {"chart": _chart, "confusion_table": confusion_table, "wrong_first": _wrong_first, **self.helpers}
-        page = path.with_suffix(".html")
-        write_text(page, environment.get_template(self.template).render(report, **content, **helpers))
-        return page
+        helpers["commonest_confusions"] = commonest_confusions
+        return environment.get_template(self.template).render(report, **content, **helpers)
 
     def _rows(self, report: Json) -> Rows:
         names = dict.fromkeys(name for model in report["models"] for name in model["scores"])
@@ -105,10 +109,23 @@ class Layout:
 
 
 def confusion_table(confusion: Json) -> list[list[str]]:
-    """Return a row for each true label, and a column for each label that was predicted."""
+    """Return a row for each true label, and a column for each label that was predicted, if the labels are few."""
+    if not 0 < len(confusion) <= _TABULATED_LABELS:
+        return []
     used = [name for name in next(iter(confusion.values())) if any(row[name] for row in confusion.values())]
     rows = ([label, *(str(row[name] or ".") for name in used)] for label, row in confusion.items())
     return [["true \\ predicted", *used], *rows]
+
+
+def commonest_confusions(confusion: Json, most: int = 20) -> list[list[str]]:
+    """Return a table of the labels that were most often taken for another, or nothing if none was."""
+    cells = ((true, predicted, count) for true, row in confusion.items() for predicted, count in row.items())
+    wrong = sorted((cell for cell in cells if cell[2] and cell[0] != cell[1]), key=lambda cell: -cell[2])[:most]
+    return (
+        [["true", "predicted", "rows"], *([true, predicted, str(count)] for true, predicted, count in wrong)]
+        if wrong
+        else []
+    )
 
 
 def require_writable_report(path: Path, inputs: Inputs) -> None:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from statistics import fmean
 from typing import Literal, TypeVar
@@ -30,7 +31,7 @@ from sprout_hf.loading.names import locate
 from sprout_hf.loading.tasks import RUN_FILE, load_task
 from sprout_hf.options import option
 from sprout_hf.rewards import RewardOptions, Rewards
-from sprout_hf.runs.held_out import VALIDATION_FILE, count_trained, load_training_sample
+from sprout_hf.runs.held_out import VALIDATION_FILE, load_training_sample, was_trained
 from sprout_hf.scoring.answers import (
     SCORE_NAMES,
     kind_of,
@@ -60,6 +61,7 @@ class SuiteOptions(FileOptions, AnswerOptions, RewardOptions):
     stories: str | None = option(None, "Plain text for the base loss. For stories, by default the data's own.")
     num_prompts: int | None = option(None, "Draw this many rows. By default all, but 200 of stories and long answers.")
     baseline_data: str | None = option(None, "Training rows to fit a baseline to. By default the last run's own.")
+    skip_trained: bool = option(False, "Leave out the rows that any of the models was trained on.")
     half: Literal["first", "second"] | None = option(
         None, "Use the first or the second half of the data: one to choose on, and one to report on."
     )
@@ -149,7 +151,7 @@ class Suite:
         self.judge = load_on_device(options.judge, self.device_options) if options.judge else None
 
     def open(self) -> tuple[str, Corpus]:
-        return str(self.options.prompts), self.options.open_prompts(str(self.options.prompts), keep_duplicates=True)
+        return str(self.options.prompts), self.options.open_prompts(self.options.prompts or "", keep_duplicates=True)
 
     def choose(self, prompts: list[Prompt]) -> list[Prompt]:
         """Return the prompts to evaluate on."""
@@ -170,6 +172,17 @@ class Suite:
         if any(prompt.rejected for prompt in self.prompts):
             return "chosen_wins_per_token"  # a sum over tokens would favour the shorter answer
         return main_score(self.kind, self.answers)
+
+    def leave_out_trained(self, models: Sequence[str]) -> None:
+        rows = [prompt.row(completion=prompt.answer or []) for prompt in self.answered]
+        unseen = [
+            not any(seen)
+            for seen in zip(*(was_trained(model, rows) for model in models), [False] * len(rows), strict=True)
+        ]
+        if not any(unseen):
+            raise SproutError(f"the models were trained on every row of {self.source}")
+        logger.info("Leaving out %d rows that were trained on.", unseen.count(False))
+        self.prompts, self.answered = list(compress(self.prompts, unseen)), list(compress(self.answered, unseen))
 
     def score_answers(self, prompts: Sequence[Prompt], written: Sequence[Answer]) -> Json:
         """Return the overall `scores`, and `samples` that each have a `score`."""
@@ -286,7 +299,7 @@ class Suite:
 
     def _count_trained(self, name: str) -> int:
         """Return how many of the rows the model was trained on, and warn if there are any."""
-        if count := count_trained(name, (prompt.row(completion=prompt.answer or []) for prompt in self.answered)):
+        if count := sum(was_trained(name, (prompt.row(completion=prompt.answer or []) for prompt in self.answered))):
             held_out, hint = Path(name, VALIDATION_FILE), ""
             if held_out.exists() and held_out.resolve() != Path(self.source).resolve():
                 hint = f"; the rows that it held out are in {held_out}"

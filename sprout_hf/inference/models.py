@@ -13,13 +13,13 @@ from transformers import PreTrainedTokenizerBase
 from sprout_hf.data.chat import ChatFormat
 from sprout_hf.data.formats import message
 from sprout_hf.data.recognition import strip_reasoning
-from sprout_hf.data.records import Row, UnusableRecord, strings_in
+from sprout_hf.data.records import Message, Row, UnusableRecord, strings_in
 from sprout_hf.data.settings import TaskOptions
 from sprout_hf.data.task import Task
 from sprout_hf.data.templates import add_tools, without_defaults
 from sprout_hf.data.tools import calls_of, find_calls
 from sprout_hf.engine.grammar import Grammar
-from sprout_hf.engine.sampler import Sampling
+from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling
 from sprout_hf.errors import as_sprout_error
 from sprout_hf.inference.prompts import Answer, Prompt, Stream, sample_answers
 from sprout_hf.loading.models import (
@@ -31,6 +31,8 @@ from sprout_hf.loading.models import (
     weights_hash,
 )
 from sprout_hf.options import option
+
+CONTEXT_IS_FULL = "the context is full, so the model no longer sees the start of the conversation."
 
 
 @dataclass(kw_only=True)
@@ -77,6 +79,14 @@ class LocalModel:
     def require_chat(self, prompt: Prompt | None = None) -> None:
         """Refuse a model that cannot answer a message, before any time is spent on it."""
         self.tokenize(prompt or Prompt([message("user", "Hello")]))
+
+    def within_context(self, turns: list[Message], sampling: Sampling) -> list[Message]:
+        """Drop the oldest exchanges, but no system message, until the prompt and an answer fit the context."""
+        context, start = self.row_tokenizer.max_length, int(turns[0]["role"] == "system")
+        room = context - min(sampling.max_new_tokens or DEFAULT_NEW_TOKENS, context // 2)
+        while len(turns) > start + 1 and len(self.tokenize(Prompt(turns))) > room:
+            turns = turns[:start] + turns[start + 2 :]
+        return turns
 
     def stream(self, prompt: Prompt, sampling: Sampling, seed: int | None) -> Stream:
         ids, row = self.tokenize(prompt), self.with_defaults(prompt).template_kwargs

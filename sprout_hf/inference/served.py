@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from sprout_hf.data.recognition import as_json, strip_reasoning
 from sprout_hf.data.records import Message, UnusableRecord, as_text
-from sprout_hf.data.schemas import acceptor, in_schema_order
+from sprout_hf.data.schemas import acceptor
 from sprout_hf.data.task import Task
 from sprout_hf.data.tools import calls_of, find_calls
 from sprout_hf.display import progress_bar
@@ -159,12 +159,10 @@ class ServedModel:
 
     def _as_trained(self, text: str) -> str:
         """Return the label in a reply, or its JSON in the task's order of keys and spacing."""
-        value, schema = as_json(text), self.task.schema or {}
+        value = as_json(text)
         if self.task.kind == "labels":
             return as_text(value["label"]) if isinstance(value, dict) and "label" in value else text
-        separators = (",", ":") if self.task.spacing == "compact" else None
-        ordered = in_schema_order(value, schema, schema)
-        return text if value is None else json.dumps(ordered, ensure_ascii=False, separators=separators)
+        return text if value is None else self.task.as_answer(value)
 
     def _for_api(self, turn: Message) -> Message:
         """Return a message as OpenAI's API takes it, where a call has an id, and its arguments as text."""

@@ -77,7 +77,8 @@ class DataArguments(DataOptions):
 
     @property
     def dataset_names(self) -> list[str]:
-        return [self.dataset_name] if isinstance(self.dataset_name, str) else list(map(str, self.dataset_name or ()))
+        names = [self.dataset_name] if isinstance(self.dataset_name, str) else self.dataset_name or ()
+        return [name if isinstance(name, str) else str(name) for name in names]
 
 
 # The data settings that also apply when TRL prepares the dataset.
@@ -134,6 +135,7 @@ class Examples:
     fraction_read: float = 1.0  # below 1 if only a sample of the data was read
     notes: list[str] = field(default_factory=list)
     given_task: Task = field(default_factory=Task)  # the user's `--columns` and `--schema`
+    corrected_model: str | None = None  # whose answers the data's corrections were made to
     conflicts: list[Json] = field(default_factory=list)
     options: DataOptions = field(default_factory=DataOptions)
 
@@ -246,7 +248,7 @@ def _read_splits(examples: Examples, corpus: Corpus, tokenizing: DatasetTokenize
     for split, (rows, _, sha256) in tokenizing.load(corpus, SPLITS, limit).items():
         setattr(examples, split, rows)
         examples.hashes[split] = sha256
-    examples.conflicts = corpus.list_conflicts()
+    examples.conflicts, examples.corrected_model = corpus.list_conflicts(), corpus.precedence.corrected_model
     examples.counts, examples.drops, examples.notes = corpus.counts, corpus.drops, corpus.notes.lines()
     examples.given_task, examples.fraction_read = Task.from_json(corpus.columns_and_schema), corpus.fraction_read
     examples.read_as = ", ".join(dict.fromkeys(reading.name for reading in corpus.readings.values()))

@@ -1,6 +1,7 @@
 """Score a finished run on its held-out rows, and keep the rows and fingerprints that `sprout evaluate` reads."""
 
 import json
+import os
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -89,13 +90,16 @@ def _sample(dataset: object, count: int) -> list[Row]:
     return list(chat_rows(dataset.select(seeded_sample(range(len(dataset)), count))))
 
 
-def count_trained(model: str, rows: Iterable[Row]) -> int:
-    """Return how many of `rows` the run in the folder `model`, or one that it continued, was trained on."""
-    return int(np.isin(_fingerprints(rows), _load_fingerprints(model)).sum())
+def was_trained(model: str, rows: Iterable[Row]) -> list[bool]:
+    """Return for each row whether the run in the folder `model`, or one that it continued, was trained on it."""
+    return np.isin(_fingerprints(rows), _load_fingerprints(model)).tolist()
 
 
 def evaluation_command(folder: Path, base: str | None, args: RecipeConfig, examples: Examples) -> str | None:
-    """Return the `sprout evaluate` command to suggest after the run, if there is one."""
+    """Return the `sprout evaluate` command to suggest after the run, if there is one.
+
+    It compares the run with its base, or if it was trained on corrections, with the run whose answers those correct.
+    """
     if not base or not (folder / TRAINED_FILE).exists():
         return None
     models: list[object] = [folder]
@@ -103,6 +107,12 @@ def evaluation_command(folder: Path, base: str | None, args: RecipeConfig, examp
         models = [base, folder] if load_tokenizer(base).chat_template else models
     prompts = folder / VALIDATION_FILE if (folder / VALIDATION_FILE).exists() else "YOUR_TEST_FILE"
     flags = ["--prompts", prompts, *(_reward_flags(args, examples) if isinstance(args, GRPOArguments) else ())]
+    if (
+        (earlier := examples.corrected_model)
+        and Path(earlier, TRAINED_FILE).exists()
+        and Path(earlier) != folder.resolve()
+    ):
+        models, flags = [os.path.relpath(earlier), folder], [*flags, "--skip_trained"]
     return shlex.join(map(str, ["sprout", "evaluate", *models, *flags, "--out", folder / "report.json"]))
 
 

@@ -62,6 +62,11 @@ def main_score(kind: AnswerKind, answers: Sequence[str]) -> str:
     return "field_f1" if kind.name == "json" else _IS_RIGHT[kind.name]
 
 
+def is_right(score: Json, kind: AnswerKind) -> bool:
+    """Return whether the row with these scores is wholly right."""
+    return score[_IS_RIGHT.get(kind.name, "exact_match")]
+
+
 def score_predictions(
     predictions: Sequence[str],
     answers: Sequence[str | None],

@@ -4,6 +4,9 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from sprout_hf.data.recognition import AnswerKind, as_calls, reference_of
 from sprout_hf.data.records import Row
@@ -11,8 +14,13 @@ from sprout_hf.scoring.answers import SCORE_NAMES, paired_difference, score_pred
 from sprout_hf.scoring.intervals import Estimate, format_estimate
 from sprout_hf.storage import Json
 
+if TYPE_CHECKING:
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.pipeline import Pipeline
+
 FITTED_ROWS = 5000  # the most training rows that a baseline is fitted to
 
+_FOLDS = 5
 _PROMPT_CHARS = 2000
 _MOST_WEIGHTS = 2_000_000  # of the classifier, which has one for each label and feature
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?![a-z])|(?<=[。！？])")
@@ -37,21 +45,47 @@ def _fitted_predictions(
     asked: Sequence[str], training: Sequence[tuple[str, str]], kind: AnswerKind
 ) -> dict[str, list[str]]:
     """Fit a classifier to labels. Any other answer is copied from the training row with the most similar prompt."""
-    from sklearn.feature_extraction.text import TfidfVectorizer  # slow to import, and rarely needed
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.metrics import pairwise_distances_argmin
+    from sklearn.metrics import pairwise_distances_argmin  # scikit-learn is slow to import, and rarely needed
 
     texts, answers = zip(*training, strict=True)
-    classifies = 2 * sum(answer in kind.labels for answer in answers) > len(answers)
-    # Character n-grams beat words on few rows, and need no spaces between words.
-    most = _MOST_WEIGHTS // len(set(answers)) if classifies else None
-    vectorizer = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True, max_features=most)
-    known, new = vectorizer.fit_transform(texts), vectorizer.transform(asked)
-    if not classifies:
-        nearest = pairwise_distances_argmin(new, known, metric="cosine")
-        return {"nearest training row": [answers[index] for index in nearest]}
-    with warnings.catch_warnings(action="ignore"):  # it warns where most labels have a single row
-        return {"TF-IDF classifier": LogisticRegression(C=100).fit(known, answers).predict(new).tolist()}
+    if 2 * sum(answer in kind.labels for answer in answers) > len(answers):
+        with warnings.catch_warnings(action="ignore"):  # it warns where most labels have a single row
+            return {"TF-IDF classifier": _classifier(answers).fit(texts, answers).predict(asked).tolist()}
+    vectorizer = _vectorizer().fit(texts)
+    nearest = pairwise_distances_argmin(vectorizer.transform(asked), vectorizer.transform(texts), metric="cosine")
+    return {"nearest training row": [answers[index] for index in nearest]}
+
+
+def _classifier(answers: Sequence[str]) -> "Pipeline":
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+
+    return make_pipeline(_vectorizer(_MOST_WEIGHTS // len(set(answers))), LogisticRegression(C=100))
+
+
+def _vectorizer(max_features: int | None = None) -> "TfidfVectorizer":
+    """Return TF-IDF on character n-grams, which beat words on few rows, and need no spaces between words."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    return TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True, max_features=max_features)
+
+
+def cross_validate(rows: Sequence[Row]) -> list[tuple[str, float]]:
+    """Return each row's label, and the probability of its own, by a classifier that was fitted to other rows."""
+    from sklearn.model_selection import KFold
+
+    texts, answers = np.array(list(map(_text_of, rows)), object), np.array(list(map(reference_of, rows)), object)
+    results = [(answer, 1.0) for answer in answers]
+    for fitted, asked in (
+        KFold(min(_FOLDS, len(rows)), shuffle=True, random_state=0).split(texts) if len(rows) > 1 else ()
+    ):
+        if len(set(answers[fitted])) > 1:
+            with warnings.catch_warnings(action="ignore"):
+                classifier = _classifier(list(answers)).fit(texts[fitted], answers[fitted])
+            for row, probabilities in zip(asked, classifier.predict_proba(texts[asked]), strict=True):
+                by_label = dict(zip(classifier.classes_, probabilities.tolist(), strict=True))
+                results[row] = max(by_label, key=by_label.__getitem__), by_label.get(answers[row], 0.0)
+    return results
 
 
 def _text_of(row: Row) -> str:

@@ -1,0 +1,149 @@
+"""`sprout evaluate` and `sprout_hf.evaluate`: choose the suite for the data, run the models, and hold the result."""
+
+import html
+import logging
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sprout_hf.data.corrections import correction_row
+from sprout_hf.data.task import Task
+from sprout_hf.display import format_table
+from sprout_hf.engine.sampler import Sampling
+from sprout_hf.errors import SproutError
+from sprout_hf.evaluation.report import Layout, commonest_confusions, confusion_table, require_writable_report
+from sprout_hf.evaluation.stories import STORY_FLAGS, EvaluationOptions, StorySuite
+from sprout_hf.evaluation.suite import Suite
+from sprout_hf.inference.served import BASE_URL_HELP
+from sprout_hf.inference.tables import SUFFIXES, TableWriter
+from sprout_hf.keywords import Data, as_data, build_settings, python_call
+from sprout_hf.loading.models import DeviceOptions
+from sprout_hf.loading.tasks import load_task
+from sprout_hf.options import option
+from sprout_hf.scoring.answers import is_right
+from sprout_hf.storage import Json, require_replaceable_file, staged_file
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class ReportOptions:
+    out: str | None = option(None, "The report, as FILE.json, with an HTML page beside it.")
+    wrong_rows: str | None = option(None, "A new spreadsheet of the last model's wrong rows, to correct and train on.")
+    base_url: str | None = option(None, BASE_URL_HELP.format("the last MODEL"))
+
+
+SETTINGS = (EvaluationOptions, ReportOptions, Sampling, DeviceOptions)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Evaluation(Mapping[str, float]):
+    """The last model's scores by name. `report` has all that the report's JSON has, such as intervals and answers."""
+
+    report: Json
+    layout: Layout
+
+    def __getitem__(self, name: str) -> float:
+        score = self.report["models"][-1]["scores"][name]
+        return score["value"] if isinstance(score, dict) else score
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.report["models"][-1]["scores"])
+
+    def __len__(self) -> int:
+        return len(self.report["models"][-1]["scores"])
+
+    def __repr__(self) -> str:
+        last, parts = self.report["models"][-1], [format_table(self.layout.comparison(self.report))]
+        parts.append("Brackets are 95% intervals.")
+        if table := confusion_table(last.get("confusion", {})) or commonest_confusions(last.get("confusion", {}), 5):
+            parts.append(f"The labels of {last['name']}:\n{format_table(table)}")
+        return "\n\n".join([*parts, *self.layout.verdicts(self.report)])
+
+    def _repr_html_(self) -> str:
+        """Show the report's page in a frame, which keeps its style out of the notebook."""
+        page = html.escape(self.layout.render(self.report))
+        return f'<iframe sandbox title="Evaluation" width="100%" height="700" srcdoc="{page}"></iframe>'
+
+
+def evaluate(
+    model: str | Path | Sequence[str | Path], data: Data, *, progress: bool = True, **settings: object
+) -> Evaluation:
+    """Score a model on rows with answers, beside the baselines. In a notebook, the result shows as the report.
+
+    Args:
+        model: A folder, a Hub id or a name on the server at `base_url`, or a list of them to compare.
+        data: A path, a Hub id, a list of rows, a DataFrame or a `Dataset`.
+        progress: Show progress bars, and the messages of `sprout evaluate`.
+        **settings: The flags of `sprout evaluate`, such as `columns`, `out` or `wrong_rows`.
+
+    Example:
+        >>> evaluate("runs/mine", "test.csv")["accuracy"]
+    """
+    with python_call(progress):
+        models = list(model) if isinstance(model, list | tuple) else [model]
+        if not models or not all(isinstance(own, str | Path) for own in models):
+            raise SproutError("model must be a folder or a Hub id, or a list of them; save a model in memory first")
+        given = {key: value for key, value in settings.items() if value is not None} | {"prompts": as_data(data)}
+        return compare(list(map(str, models)), build_settings("evaluate", SETTINGS, given), given)
+
+
+def compare(models: Sequence[str], settings: Sequence, given: Collection[str], config: str | None = None) -> Evaluation:
+    """Evaluate `models` and write what was asked for. `settings` has an instance of each class in `SETTINGS`."""
+    options, outputs, sampling, device_options = settings
+    out, sheet = (Path(name).expanduser() if name else None for name in (outputs.out, outputs.wrong_rows))
+    if out and out.suffix != ".json":
+        raise SproutError("--out must end in .json")
+    if sheet and sheet.suffix.lower() not in SUFFIXES:
+        raise SproutError(f"--wrong_rows must end in {', '.join(SUFFIXES)}")
+    if out:
+        inputs = [options.prompts, options.stories, options.tools, options.schema, options.baseline_data, config]
+        require_writable_report(out, inputs)
+    if sheet:
+        require_replaceable_file(sheet, is_ours=lambda path: False, inputs=())  # it may hold someone's corrections
+    local = models[:-1] if outputs.base_url else models
+    # The last run's task also holds for the models that have none. Loading it first finds a mistyped name at once.
+    task = next((task for task in reversed(list(map(load_task, local))) if task != Task()), Task())
+    options.take_columns(task)
+    if options.is_for_stories():
+        suite: Suite = StorySuite(options, sampling, device_options, task)
+    else:
+        for flag in sorted(set(STORY_FLAGS).intersection(given)):
+            raise SproutError(f"--{flag} is for stories, and these prompts do not ask for any; leave it out")
+        suite = Suite(options, sampling.greedy_by_default(given), device_options, task)
+    if sheet and (isinstance(suite, StorySuite) or not suite.answers):
+        raise SproutError("--wrong_rows needs reference answers, which stories and bare prompts do not have")
+    if options.skip_trained:
+        suite.leave_out_trained(local)
+    served = [suite.evaluate_served(models[-1], outputs.base_url)] if outputs.base_url else []
+    # A server gets no grammar but a stated schema, so a local model beside it decodes in the same way.
+    constrain = not served or bool(options.schema)
+    if local and not constrain and task.constrained:
+        logger.info("No answer is constrained, so that the local and the served model can be compared.")
+    report = suite.report([*(suite.evaluate(model, constrain=constrain) for model in local), *served])
+    if out:
+        logger.info("Wrote %s and %s", out, suite.layout.write(report, out))
+    if sheet:
+        _write_wrong_rows(sheet, suite, report["models"][-1]["samples"], models[-1])
+    return Evaluation(report, suite.layout)
+
+
+def _write_wrong_rows(path: Path, suite: Suite, samples: list[Json], model: str) -> None:
+    """Write the rows that the model got wrong. The most certain come first, since those are often mislabelled."""
+    wrong = [own for own in samples if own["answer"] and not is_right(own["score"], suite.kind)]
+    rows = [
+        correction_row(
+            suite.prompts[own["row"]].for_task(suite.task).row(),
+            {"expected": own["answer"], "predicted": own["prediction"], "probability": own["probability"]},
+            None,
+            model,
+        )
+        for own in sorted(wrong, key=lambda own: -(own["probability"] or 0))
+    ]
+    writer = TableWriter(path.suffix.lower())
+    writer.survey(rows)
+    with staged_file(path) as staging:
+        writer.write(staging, rows)
+    logger.info(
+        "Wrote %d wrong rows to %s. Fill in corrected_answer, and train on it beside your data.", len(rows), path
+    )

@@ -1,0 +1,95 @@
+"""`sprout_hf.predict`, which is `sprout predict` with a DataFrame for its result."""
+
+import json
+import tempfile
+from copy import copy
+from pathlib import Path
+
+import pandas as pd
+from peft import PeftModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from sprout_hf.data.holdout import text_hash
+from sprout_hf.data.sources import SUFFIXES
+from sprout_hf.data.text_files import suffix_of
+from sprout_hf.errors import SproutError
+from sprout_hf.inference.jobs import SETTINGS, PredictionJob
+from sprout_hf.inference.journal import Journal
+from sprout_hf.inference.models import LocalModel
+from sprout_hf.inference.predict import Predictor, added_rows, survey
+from sprout_hf.inference.served import ServedModel
+from sprout_hf.inference.tables import TableWriter
+from sprout_hf.keywords import Data, as_data, build_settings, python_call
+from sprout_hf.loading.models import CausalLM, load_tokenizer
+
+
+def predict(
+    model: str | Path | CausalLM,
+    data: Data,
+    *,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    progress: bool = True,
+    **settings: object,
+) -> pd.DataFrame:
+    """Answer each row, and return the rows with their `prediction` and `probability`. A DataFrame keeps its index.
+
+    Args:
+        model: A folder, a Hub id, a name on the server at `base_url`, or a model that is already loaded.
+        data: A path, a list of rows or of strings, a DataFrame, a Series or a `Dataset`, or a single message.
+        tokenizer: That of a loaded model. The task is read from the folder that it came from.
+        progress: Show a progress bar, and the messages of `sprout predict`.
+        **settings: The flags of `sprout predict`, such as `columns`, `system` or `choices`.
+
+    Example:
+        >>> predict("runs/mine", ["The bath will not drain"]).prediction[0]
+    """
+    with python_call(progress):
+        given = {key for key, value in settings.items() if value is not None}
+        is_named = isinstance(model, str | Path)
+        if is_named and tokenizer is not None:
+            raise SproutError("tokenizer is only for a model that is already loaded")
+        if not is_named and (unused := given & {"device", "dtype", "base_url"}):
+            raise SproutError(f"{min(unused)} has no use, since the model is already loaded")
+        tokenizer = None if is_named else _tokenizer_of(model, tokenizer)
+        is_message = isinstance(data, str) and ("\n" in data or suffix_of(Path(data)) not in SUFFIXES)
+        name, rows = tokenizer.name_or_path if tokenizer else str(model), as_data([data] if is_message else data)
+        job = PredictionJob(name, rows, build_settings("predict", SETTINGS, settings), given)
+        total = survey(job, TableWriter(".jsonl"))
+        if tokenizer is None or isinstance(model, str | Path):
+            cells = _answer(Predictor(job.load(), job), total)
+        else:
+            was_training = model.training
+            try:
+                cells = _answer(
+                    Predictor(LocalModel(model.eval(), tokenizer, job.task, job.options.constrain), job), total
+                )
+            finally:
+                model.train(was_training)
+        frame = data if isinstance(data, pd.DataFrame) else pd.DataFrame(list(job.requests.written()))
+        frame = frame.set_axis(data.index) if isinstance(data, pd.Series) else frame
+        return frame.assign(**{name: column.array for name, column in cells.items()})
+
+
+def _tokenizer_of(model: object, tokenizer: PreTrainedTokenizerBase | None) -> PreTrainedTokenizerBase:
+    if not isinstance(model, PreTrainedModel | PeftModel):
+        raise SproutError(f"model must be a folder, a Hub id or a loaded causal model, not {type(model).__name__}")
+    if tokenizer is None and (hasattr(model, "peft_config") or not model.name_or_path):
+        # An adapter goes by its base's name, where neither its chat template nor its task is.
+        raise SproutError(
+            "this model does not say where its tokenizer is; pass tokenizer=AutoTokenizer.from_pretrained(its folder)"
+        )
+    return copy(tokenizer) if tokenizer else load_tokenizer(str(model.name_or_path))  # its template may be given tools
+
+
+def _answer(predictor: Predictor, total: int) -> pd.DataFrame:
+    """Return the added columns. A server's answers cost money, so until all have come they are kept under runs/."""
+    with tempfile.TemporaryDirectory(prefix="sprout-") as folder:
+        journal = Journal(Path(folder, "predictions"), {})
+        if isinstance(predictor.model, ServedModel):
+            settings = predictor.settings()
+            Path("runs").mkdir(exist_ok=True)
+            journal = Journal(Path("runs", f"predictions-{text_hash(json.dumps(settings)):x}.partial"), settings)
+        predictor.complete(journal, total)
+        cells = pd.DataFrame(list(added_rows(predictor.job, journal)))
+        journal.path.unlink()
+    return cells

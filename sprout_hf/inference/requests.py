@@ -1,0 +1,108 @@
+"""The rows that a model is to answer, from a file or from memory."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+
+from sprout_hf.data.columns import ANSWER_NAMES, Columns, columns_option, guess_prompt_column
+from sprout_hf.data.formats import (
+    REQUEST_KEYS,
+    read_request,
+)
+from sprout_hf.data.holdout import seeded_sample
+from sprout_hf.data.records import (
+    Fields,
+    InMemory,
+    Note,
+    Notes,
+    Row,
+    UnusableRecord,
+    as_text,
+    as_written,
+)
+from sprout_hf.data.settings import DataOptions, FileOptions
+from sprout_hf.data.sources import file_source, memory_source
+from sprout_hf.data.stated import StatedTask
+from sprout_hf.data.task import Task
+from sprout_hf.errors import SproutError
+from sprout_hf.storage import (
+    sha256_of,
+)
+
+_SAMPLED_RECORDS = 200  # in which the columns are looked for
+
+
+class _RequestOptions(DataOptions):
+    for_predictions = True
+
+
+class Requests:
+    """The rows to answer. Iterating yields each with its line number."""
+
+    def __init__(self, name: str, columns: str | None, options: FileOptions, task: Task, stated: StatedTask) -> None:
+        """Check the file. Without `columns`, read those that the `task` was trained on, if the file has any of them."""
+        self._rows, path = name.value if isinstance(name, InMemory) else None, Path(name).expanduser()
+        if self._rows is None and not path.is_file():
+            raise SproutError(f"{path} is a folder; name one file in it" if path.is_dir() else f"{path}: no such file")
+        self.path, self.notes, self.options, self.stated = path, Notes(), options, stated
+        columns, inputs = (only_inputs(mapping) for mapping in (Columns(columns).mapping, task.columns))
+        if not columns and inputs and Columns(inputs).finds_any(self._open(inputs)):
+            columns = inputs
+            self.notes.general.append(f"read with --columns {inputs}, as in training")
+        self.notes = Notes(self.notes.general)
+        sample = self._open(columns)
+        options.require_use(self._source.settings)
+        if not sample:
+            raise SproutError(f"{path} has no rows")
+        keys = ", ".join(islice(dict.fromkeys(key for record in sample for key in record), 20))
+        if absent := self.columns.absent(sample):
+            raise SproutError(f"{path} has no column {absent[0]!r}; its keys are: {keys}")
+        if not any(self.columns.rename(record)[0].keys() & REQUEST_KEYS for record in sample):
+            raise SproutError(
+                f"{path} has no prompt among {keys}; name it with --columns {guess_prompt_column(sample)}"
+            )
+
+    def __iter__(self) -> Iterator[tuple[int, Row | UnusableRecord]]:
+        for record in self._source.read(self.columns.known):
+            if isinstance(record.value, Note):
+                self.notes.add_to_file(record.file, record.value)
+            else:
+                yield record.line, record.value
+
+    def sha256(self) -> str:
+        if self._rows is None:
+            return sha256_of(self.path)
+        return hashlib.sha256(ascii(list(self.written())).encode()).hexdigest()
+
+    def written(self) -> Iterator[Row]:
+        """Yield every row as the file has it, including the unusable ones."""
+        return (as_written(record) for _, record in self)
+
+    def request(self, record: Row | UnusableRecord) -> Row:
+        """Return the record's `prompt`, with any tools and other inputs of the chat template."""
+        if isinstance(record, UnusableRecord):
+            raise record
+        return self.stated.apply(read_request(Fields(self.columns.rename(record)[0], set())), set())
+
+    def _open(self, columns: str | None) -> list[Row]:
+        """Open the file, count its blank rows, and return a sample of its records in which every column appears."""
+        self.columns, self.blank_rows = Columns(columns), 0
+        reading = _RequestOptions(columns=columns, **vars(self.options))
+        self._source = file_source(self.path, reading) if self._rows is None else memory_source(self._rows)
+        first_with: dict[str, Row] = {}
+
+        def records() -> Iterator[Row]:
+            for _, record in self:
+                self.blank_rows += not any(as_text(cell).strip() for cell in as_written(record).values())
+                if isinstance(record, dict) and record:
+                    first_with.update(dict.fromkeys(record.keys() - first_with.keys(), record))
+                    yield record
+
+        sample = seeded_sample(records(), _SAMPLED_RECORDS)
+        return list({id(record): record for record in [*sample, *first_with.values()]}.values())
+
+
+def only_inputs(columns: Mapping[str, str]) -> str | None:
+    """Return `--columns` without the answers, which rows that are still to be answered do not have."""
+    return columns_option({role: column for role, column in columns.items() if role not in ANSWER_NAMES}) or None

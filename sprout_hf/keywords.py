@@ -1,0 +1,122 @@
+"""Turn the keyword arguments of the Python API into the commands' settings, and their messages into Python's words."""
+
+import json
+import logging
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+
+import pandas as pd
+from datasets import Dataset
+
+from sprout_hf.data.columns import columns_option
+from sprout_hf.data.records import InMemory
+from sprout_hf.display import SHOW_PROGRESS, MessageHandler
+from sprout_hf.errors import SproutError, as_sprout_error, if_out_of_memory
+
+Data = str | Path | pd.DataFrame | Dataset | Collection
+
+_DATA_SETTINGS = ("validation", "exclude", "replay_dataset", "examples", "baseline_data", "stories")
+_KEYWORDS = {"use_peft": "lora", "model_name_or_path": "model", "dataset_name": "data", "prompts": "data"}
+_KEYWORDS |= {"num_train_epochs": "epochs", "per_device_train_batch_size": "batch_size"}
+_SWITCHES = ("lora", "resume", "strict", "overwrite", "packing")
+# A flag, with the word after it if that is plainly its value. Within quotes, it is the user's own text.
+_FLAG = re.compile(
+    r"--columns (?P<columns>'\w+=[^']*'|\w+=\S*[^\s,;.])"
+    r"|(?<![\w'\"-])--(?P<name>[a-z]\w+)(?: (?P<value>true|false|\d[\d.e-]*)\b)?"
+)
+
+
+def as_data(data: object, name: str = "the given rows") -> str:
+    """Return a path as text, and rows in memory under `name`. Rows that are strings become prompts."""
+    if isinstance(data, str | Path):
+        return str(data)
+    if isinstance(data, pd.DataFrame):
+        with as_sprout_error("cannot read the DataFrame"):
+            # As in a CSV file, a date has no needless time, and a whole number beside a blank cell is no float.
+            dates = dict.fromkeys(data.select_dtypes(["datetime", "datetimetz"]), "string")
+            text = (
+                data.convert_dtypes().astype(dates).to_json(orient="records", double_precision=15, default_handler=str)
+            )
+        return InMemory.of(name, json.loads(text))
+    if not isinstance(data, Collection) or isinstance(data, Mapping | bytes):
+        raise SproutError(f"data must be a path, a list of rows, a DataFrame or a Dataset, not {type(data).__name__}")
+    if isinstance(data, pd.Series):
+        data = [None if row is pd.NA else row for row in data]
+    is_table = isinstance(data, Dataset)
+    return InMemory.of(
+        name, data if is_table else [row if isinstance(row, dict | list) else {"prompt": row} for row in data]
+    )
+
+
+def as_several(data: object) -> str | list[str]:
+    """Like `as_data`, but a list of paths, frames or datasets stands for all of them."""
+    if (
+        isinstance(data, list | tuple)
+        and data
+        and all(isinstance(own, str | Path | pd.DataFrame | Dataset) for own in data)
+    ):
+        return [as_data(own, f"data[{index}]") for index, own in enumerate(data)]
+    return as_data(data)
+
+
+def build_settings(command: str, classes: Sequence[type], given: Mapping[str, object]) -> list:
+    """Return an instance of each dataclass, from the values that were `given` and are not None."""
+    values = {key: _as_setting(key, value) for key, value in given.items() if value is not None}
+    accepted = {cls: {field.name for field in fields(cls) if field.init} for cls in classes}
+    if unknown := sorted(values.keys() - set().union(*accepted.values())):
+        raise SproutError(f"{command} has no setting {', '.join(map(repr, unknown))}")
+    with as_sprout_error("bad settings"):
+        return [cls(**{key: values[key] for key in names & values.keys()}) for cls, names in accepted.items()]
+
+
+def _as_setting(key: str, value: object) -> object:
+    if key in _DATA_SETTINGS:
+        return as_data(value, f"the rows of {key}")
+    if key == "columns" and not isinstance(value, str):
+        if not isinstance(value, Mapping):
+            raise SproutError('columns must be a dict, such as {"prompt": "Message", "completion": "Team"}')
+        return columns_option(value)
+    if key in ("tools", "schema") and isinstance(value, list | dict):
+        return InMemory.of(f"the given {key}", value)
+    return str(value) if isinstance(value, Path) else value
+
+
+def in_keywords(message: str) -> str:
+    """Rewrite the flags in a message as keyword arguments. A command that it suggests stays as it is."""
+
+    def keyword(flag: re.Match[str]) -> str:
+        if flag["columns"]:
+            pairs = (pair.partition("=") for pair in flag["columns"].strip("'").split(","))
+            return f"columns={ {name: column for name, _, column in pairs} }"
+        name = _KEYWORDS.get(flag["name"], flag["name"])
+        value = flag["value"] or ("true" if name in _SWITCHES else "")
+        return f"{name}={value.capitalize()}" if value else f"`{name}`"
+
+    text, *command = re.split(r"(?=\bsprout [a-z]+ )", message, maxsplit=1)
+    return _FLAG.sub(keyword, text) + "".join(command)
+
+
+@contextmanager
+def python_call(progress: bool = False) -> Iterator[None]:
+    """Raise what the user can fix as a `SproutError` in Python's words. With `progress`, show bars and messages.
+
+    An application that has set up logging gets the messages there.
+    """
+    logger, handler = logging.getLogger("sprout_hf"), MessageHandler(in_keywords)
+    level, speaks, shown = logger.level, progress and not logger.hasHandlers(), SHOW_PROGRESS.set(progress)
+    if speaks:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+    try:
+        with if_out_of_memory("use a smaller model, or dtype='bfloat16'"):
+            yield
+    except (SproutError, OSError) as error:
+        raise SproutError(in_keywords(str(error))) from None
+    finally:
+        SHOW_PROGRESS.reset(shown)
+        if speaks:
+            logger.removeHandler(handler)
+            logger.setLevel(level)

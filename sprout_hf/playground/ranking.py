@@ -1,0 +1,110 @@
+"""Order a file's rows for review: first those whose answer a model disputes, and then the least certain."""
+
+import json
+import logging
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+
+from sprout_hf.data.arrow import in_chunks
+from sprout_hf.data.columns import columns_option
+from sprout_hf.data.corpus import Corpus
+from sprout_hf.data.holdout import text_hash
+from sprout_hf.data.recognition import reference_of
+from sprout_hf.data.records import UnusableRecord
+from sprout_hf.data.settings import DataOptions, FileOptions, TaskOptions
+from sprout_hf.data.task import Task
+from sprout_hf.display import progress_bar
+from sprout_hf.engine.forward import score
+from sprout_hf.engine.sampler import Sampling
+from sprout_hf.errors import SproutError
+from sprout_hf.inference.journal import Journal
+from sprout_hf.inference.models import LocalModel
+from sprout_hf.inference.prompts import Prompt, as_prompt, fitting, read_rows
+from sprout_hf.inference.requests import only_inputs
+from sprout_hf.runs.held_out import was_trained
+from sprout_hf.scoring.answers import is_right, kind_of, score_answer
+from sprout_hf.scoring.baselines import cross_validate
+from sprout_hf.storage import Json
+
+logger = logging.getLogger(__name__)
+
+_CHUNK_ROWS = 128
+
+
+@dataclass(frozen=True)
+class ReviewRow:
+    prompt: Prompt
+    answer: str | None  # the file's
+    prediction: str
+    probability: float  # of the prediction
+    certainty: float  # the probability of the file's answer if there is one, and else of the prediction
+    is_disputed: bool
+    second_opinion: str | None = None  # the label from a classifier that has not seen the row
+
+
+def read_review_rows(
+    name: str, columns: str | None, files: FileOptions, stated: TaskOptions, task: Task
+) -> list[Prompt]:
+    """Read every row. Without `columns`, try those of training, and then those without the answer."""
+    stating = {field.name: getattr(stated, field.name) for field in fields(TaskOptions)}
+    options = DataOptions(validation_fraction=0, columns=columns, **vars(files), **stating)
+    trained = [] if columns or not task.columns else [columns_option(task.columns), only_inputs(task.columns)]
+    corpus = None
+    for choice in trained:
+        with suppress(SproutError):
+            corpus = corpus or Corpus([name], "prompts", replace(options, columns=choice), for_reward=True)
+    # As for a reward, a row is kept even if it has no answer.
+    return list(map(as_prompt, read_rows(corpus or Corpus([name], "prompts", options, for_reward=True), "train")))
+
+
+def rank_rows(
+    prompts: Sequence[Prompt], name: str, model: LocalModel, sampling: Sampling, beside: Path
+) -> list[ReviewRow]:
+    """Return the rows in the order of review. The predictions are kept in a hidden file `beside` the corrections."""
+    prompts = fitting(list(map(model.with_defaults, prompts)), model.model, model.tokenizer)
+    conversations = [prompt.row(completion=prompt.answer or []) for prompt in prompts]
+    answers = list(map(reference_of, conversations))
+    key = text_hash(json.dumps([model.identity(), asdict(sampling), conversations]))
+    beside.parent.mkdir(parents=True, exist_ok=True)
+    journal = Journal(beside.with_name(f".{beside.stem}-{key:x}.predictions"), {})
+    with progress_bar("Predicting", len(prompts), "row", initial=journal.rows) as bar:
+        for numbers in in_chunks(range(journal.rows, len(prompts)), _CHUNK_ROWS):
+            written = model.answer([prompts[number] for number in numbers], sampling, 0, numbers, bar)
+            pairs = zip(numbers, written, strict=True)
+            journal.add([_result(model, prompts[n], own.prediction, own.probability or 0.0) for n, own in pairs])
+    labels = model.task.labels if model.task.kind == "labels" else []
+    kind = kind_of(list(filter(None, answers)), labels, any(prompt.has_calls for prompt in prompts))
+    rows = [
+        ReviewRow(
+            prompt,
+            answer,
+            **result,
+            is_disputed=bool(answer and not is_right(score_answer(result["prediction"], answer, kind), kind)),
+        )
+        for prompt, answer, result in zip(prompts, answers, journal, strict=True)
+    ]
+    if kind.labels and any(was_trained(name, conversations)):
+        # A model may have learnt a wrong label by heart, so a classifier that has not seen the row is asked too.
+        logger.info("The model was trained on rows of this file, so a cross-validated classifier checks them too.")
+        labelled = [number for number, answer in enumerate(answers) if answer]
+        for number, (label, probability) in zip(
+            labelled, cross_validate([conversations[n] for n in labelled]), strict=True
+        ):
+            row = rows[number]
+            is_disputed = row.is_disputed or label != row.answer
+            rows[number] = replace(
+                row, certainty=row.certainty * probability, is_disputed=is_disputed, second_opinion=label
+            )
+    return sorted(rows, key=lambda row: (not row.is_disputed, row.certainty))
+
+
+def _result(model: LocalModel, prompt: Prompt, prediction: str, probability: float) -> Json:
+    row, certainty = prompt.row(completion=prompt.answer or []), probability
+    if reference_of(row) not in (None, prediction):
+        with suppress(UnusableRecord):  # an answer that is too long for the model
+            (logprobs,) = score(model.model, [model.row_tokenizer.row(row)[-1].sequence()], None)
+            certainty = math.exp(logprobs.sum())
+    return {"prediction": prediction, "probability": probability, "certainty": certainty}

@@ -1,0 +1,159 @@
+"""`fit`, `predict` and `evaluate` give what the commands give, from whatever holds the rows."""
+
+import json
+import os
+import shutil
+import sys
+import threading
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from datasets import Dataset
+from helpers import read_jsonl, same_weights, sprout
+from servers import scripted_server
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import sprout_hf
+from sprout_hf import SproutError
+from sprout_hf.keywords import in_keywords
+
+COLUMNS = {"prompt": "Thing", "completion": "Kind"}
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture
+def frame(labeller):
+    return pd.read_csv(labeller.with_name("data.csv")).set_axis([f"row {n // 2}" for n in range(40)])
+
+
+def test_the_three_calls_give_the_commands_numbers(tiny, labeller, frame):
+    before, data = frame.copy(), labeller.with_name("data.csv")
+    run = sprout_hf.fit(tiny, frame, columns=COLUMNS, learning_rate=1e-2, max_steps=60)
+    record = json.loads((labeller / "run.json").read_text())
+    assert run.finished and same_weights(run.path, labeller)
+    assert run.score == record["results"]["held_out"]["score"]["value"]
+
+    sprout("predict", labeller, data, out="out.jsonl")
+    predicted = sprout_hf.predict(run.path, frame)
+    assert predicted.index.equals(frame.index) and list(predicted) == [*frame, "prediction", "probability"]
+    assert predicted[["prediction", "probability"]].to_dict("records") == [
+        {key: row[key] for key in ("prediction", "probability")} for row in read_jsonl("out.jsonl")
+    ]
+
+    sprout("evaluate", labeller, prompts=data, out="report.json")
+    scores, report = sprout_hf.evaluate(run.path, frame), json.loads(Path("report.json").read_text())
+    assert scores.report["models"][0]["scores"] == report["models"][0]["scores"]
+    assert scores["accuracy"] == (predicted.prediction == frame.Kind).mean() and "TF-IDF" in scores._repr_html_()
+    pd.testing.assert_frame_equal(frame, before)
+
+
+def test_predict_takes_any_rows_and_a_loaded_model(labeller, frame):
+    frame, expected = frame[:6], list(sprout_hf.predict(labeller, frame[:6]).prediction)
+    frame.to_csv("rows.csv")
+    model = AutoModelForCausalLM.from_pretrained(labeller).train()
+    for rows in (frame.to_dict("records"), Dataset.from_pandas(frame), "rows.csv", frame.Thing, list(frame.Thing)):
+        assert list(sprout_hf.predict(model, rows, progress=False).prediction) == expected
+    assert model.training and sprout_hf.predict(model, frame.Thing).index.equals(frame.index)
+    assert list(sprout_hf.predict(model, frame.Thing.iloc[1]).prediction) == expected[1:2]
+    blank = sprout_hf.predict(model, pd.DataFrame({"Thing": [None, frame.Thing.iloc[0]]})).prediction
+    assert pd.isna(blank[0]) and blank[1] == expected[0]
+
+
+def test_a_loaded_adapter_needs_its_tokenizer(adapter):
+    model = AutoModelForCausalLM.from_pretrained(adapter)
+    with pytest.raises(SproutError, match="tokenizer="):
+        sprout_hf.predict(model, ["Hi"])
+    loaded = sprout_hf.predict(model, ["Hi"], tokenizer=AutoTokenizer.from_pretrained(adapter), max_new_tokens=8)
+    assert loaded.prediction[0] == sprout_hf.predict(adapter, ["Hi"], max_new_tokens=8).prediction[0]
+
+
+def test_a_frame_reads_as_its_csv_file_does():
+    frame = pd.DataFrame({"Day, or night": pd.to_datetime(["2020-01-02", "2020-01-03", None]), "N": [1, None, 3]})
+    options = sprout_hf.DataOptions(columns="prompt=Day, or night,completion=N")
+    sprout_hf.prepare_dataset(frame, "out", options)
+    (row,) = pd.read_parquet(next(Path("out/data").glob("train*"))).to_dict("records")
+    assert (row["prompt"][0]["content"], row["completion"][0]["content"]) == ("2020-01-02", "1")
+
+
+def test_other_data_and_a_schema_may_be_in_memory_too(tiny, frame):
+    frame, schema = frame.assign(Kind='{"a": 1}'), {"type": "object", "properties": {"a": {"type": "integer"}}}
+    run = sprout_hf.fit(tiny, [frame[:9], frame[9:30]], columns=COLUMNS, validation=frame[30:], schema=schema, max_steps=1)
+    assert len(read_jsonl(run.path / "validation.jsonl")) == 10
+    assert json.loads((run.path / "task.json").read_text())["schema"] == schema
+
+
+def test_a_served_job_resumes(frame):
+    pytest.importorskip("openai")
+    failures = [(402, {}, "No credit.")]
+    with scripted_server(lambda own: failures.pop() if failures and len(requests) == 9 else "plant") as (url, requests):
+        settings = {"base_url": url, "examples": frame[:9], "columns": COLUMNS, "batch_size": 1}
+        with pytest.raises(SproutError, match="No credit"):
+            sprout_hf.predict("big", frame, **settings)
+        assert set(sprout_hf.predict("big", frame, **settings).prediction) == {"plant"} and len(requests) == 41
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda tiny, frame: sprout_hf.fit(tiny, frame), "columns={'prompt': 'Thing', 'completion': 'Kind'}"),
+        (lambda tiny, frame: sprout_hf.fit(tiny, frame, columns=["Thing"]), "columns must be a dict"),
+        (lambda tiny, frame: sprout_hf.fit(tiny, frame, columns=COLUMNS, epochs=0), "`epochs` must be above 0"),
+        (lambda tiny, frame: sprout_hf.fit(tiny, frame, columns=COLUMNS, lora_r=4), "lora=True"),
+        (lambda tiny, frame: sprout_hf.fit(tiny, {"a": [1]}), "not dict"),
+        (lambda tiny, frame: sprout_hf.predict(tiny, frame), "columns={'prompt': 'Thing'}"),
+        (lambda tiny, frame: sprout_hf.predict(tiny, "absent.csv"), "no such file"),
+        (lambda tiny, frame: sprout_hf.predict(tiny, ["Hi"], top=3), "no setting 'top'"),
+        (lambda tiny, frame: sprout_hf.predict(None, ["Hi"]), "not NoneType"),
+        (lambda tiny, frame: sprout_hf.evaluate(tiny, frame, columns={"prompt": "X"}), "no column 'X'"),
+    ],
+)
+def test_mistakes_are_told_in_pythons_words(tiny, frame, call, message):
+    with pytest.raises(SproutError) as error:
+        call(tiny, frame)
+    assert message in str(error.value) and "--" not in str(error.value)
+
+
+def test_a_suggested_command_keeps_its_flags():
+    message = "pass --constrain false for '--mine', or run sprout push run --public"
+    assert in_keywords(message) == "pass constrain=False for '--mine', or run sprout push run --public"
+
+
+def notebook_client(notebook, monkeypatch):
+    nbclient = pytest.importorskip("nbclient")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    return nbclient.NotebookClient(notebook, timeout=600)
+
+
+@pytest.mark.long
+def test_the_quickstart_runs_in_a_kernel(monkeypatch):
+    nbformat = pytest.importorskip("nbformat")
+    text = (EXAMPLES / "quickstart.ipynb").read_text("utf-8")
+    notebook = nbformat.reads(text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "sprout-nano"), 4)
+    for table in EXAMPLES.glob("*.csv"):
+        shutil.copy(table, ".")
+    notebook_client(notebook, monkeypatch).execute()
+    outputs = json.dumps([cell.get("outputs") for cell in notebook.cells])
+    assert all(shown in outputs for shown in ("\\rTraining", "held-out rows", "image/png", "<iframe", "probability"))
+    (merged,) = Path("runs").glob("*-merged")
+    assert AutoModelForCausalLM.from_pretrained(merged).config.model_type == "sprout"
+
+
+@pytest.mark.long
+def test_an_interrupted_kernel_has_saved_its_run_and_goes_on(tiny, labeller, monkeypatch):
+    nbformat = pytest.importorskip("nbformat")
+    call = f"sprout_hf.fit({str(tiny)!r}, {str(labeller.with_name('data.csv'))!r}, columns={COLUMNS}, max_steps=200, output_dir='run'"
+    cells = [f"import sprout_hf\n{call})", f"assert {call}, resume=True).steps == 200"]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    client, done = notebook_client(notebook, monkeypatch), threading.Event()
+    client.allow_error_names = ["KeyboardInterrupt"]
+
+    def interrupt():
+        while not done.wait(0.02) and not (list(Path("run").glob("checkpoint-*/checkpoint.json"))):
+            pass
+        os.kill(client.km.provisioner.pid, 2)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    client.execute()
+    first, second = (json.dumps(cell.outputs) for cell in notebook.cells)
+    assert "KeyboardInterrupt" in first and "continue with resume=True" in first and "Resuming from run" in second
