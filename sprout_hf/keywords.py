@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
+from typing import Literal, cast, get_args, get_origin
 
 import pandas as pd
 from datasets import Dataset
@@ -22,43 +23,40 @@ _DATA_SETTINGS = ("validation", "exclude", "replay_dataset", "examples", "baseli
 _KEYWORDS = {"use_peft": "lora", "model_name_or_path": "model", "dataset_name": "data", "prompts": "data"}
 _KEYWORDS |= {"num_train_epochs": "epochs", "per_device_train_batch_size": "batch_size"}
 _SWITCHES = ("lora", "resume", "strict", "overwrite", "packing")
-# A flag, with the word after it if that is plainly its value. Within quotes, it is the user's own text.
+# A flag, with its value if it has one. A flag directly after a quotation mark is the user's text, and is left alone.
 _FLAG = re.compile(
     r"--columns (?P<columns>'\w+=[^']*'|\w+=\S*[^\s,;.])"
+    r"|--(?P<text_flag>output_dir|split_by) (?P<text>(?!is )\S*[^\s,;.])"
     r"|(?<![\w'\"-])--(?P<name>[a-z]\w+)(?: (?P<value>true|false|\d[\d.e-]*)\b)?"
 )
 
 
-def as_data(data: object, name: str = "the given rows") -> str:
+def as_data(data: object, name: str = "the given data") -> str:
     """Return a path as text, and rows in memory under `name`. Rows that are strings become prompts."""
     if isinstance(data, str | Path):
         return str(data)
     if isinstance(data, pd.DataFrame):
         with as_sprout_error("cannot read the DataFrame"):
-            # As in a CSV file, a date has no needless time, and a whole number beside a blank cell is no float.
-            dates = dict.fromkeys(data.select_dtypes(["datetime", "datetimetz"]), "string")
-            text = (
-                data.convert_dtypes().astype(dates).to_json(orient="records", double_precision=15, default_handler=str)
-            )
+            # As in a CSV file, a date has no needless time, and whole numbers beside a blank cell are no floats.
+            dates = {column: data[column].astype("string") for column in data.select_dtypes(["datetime", "datetimetz"])}
+            floats = data.select_dtypes("float")
+            cells = data.copy(deep=False)
+            for column, values in (dates | dict(floats.loc[:, floats.isna().any()].convert_dtypes().items())).items():
+                cells[column] = values.array
+            text = cells.to_json(orient="records", double_precision=15, date_format="iso", default_handler=str)
         return InMemory.of(name, json.loads(text))
+    if isinstance(data, Dataset):
+        return InMemory.of(name, cast(Collection, data))
     if not isinstance(data, Collection) or isinstance(data, Mapping | bytes):
         raise SproutError(f"data must be a path, a list of rows, a DataFrame or a Dataset, not {type(data).__name__}")
-    if isinstance(data, pd.Series):
-        data = [None if row is pd.NA else row for row in data]
-    is_table = isinstance(data, Dataset)
-    return InMemory.of(
-        name, data if is_table else [row if isinstance(row, dict | list) else {"prompt": row} for row in data]
-    )
+    return InMemory.of(name, [row if isinstance(row, dict | list) else {"prompt": row} for row in data])
 
 
 def as_several(data: object) -> str | list[str]:
-    """Like `as_data`, but a list of paths, frames or datasets stands for all of them."""
-    if (
-        isinstance(data, list | tuple)
-        and data
-        and all(isinstance(own, str | Path | pd.DataFrame | Dataset) for own in data)
-    ):
-        return [as_data(own, f"data[{index}]") for index, own in enumerate(data)]
+    """Like `as_data`, but a list that holds paths, frames or datasets, and no rows, stands for all of its items."""
+    items = data if isinstance(data, list | tuple) else []
+    if any(isinstance(own, str | Path | pd.DataFrame | Dataset) for own in items) and dict not in map(type, items):
+        return [as_data(own, f"data[{index}]") for index, own in enumerate(items)]
     return as_data(data)
 
 
@@ -68,13 +66,17 @@ def build_settings(command: str, classes: Sequence[type], given: Mapping[str, ob
     accepted = {cls: {field.name for field in fields(cls) if field.init} for cls in classes}
     if unknown := sorted(values.keys() - set().union(*accepted.values())):
         raise SproutError(f"{command} has no setting {', '.join(map(repr, unknown))}")
+    for field in (field for cls in classes for field in fields(cls) if field.name in values):
+        literals = [kind for kind in (field.type, *get_args(field.type)) if get_origin(kind) is Literal]
+        if literals and values[field.name] not in (choices := get_args(literals[0])):
+            raise SproutError(f"{field.name} is one of {', '.join(map(repr, choices))}, not {values[field.name]!r}")
     with as_sprout_error("bad settings"):
         return [cls(**{key: values[key] for key in names & values.keys()}) for cls, names in accepted.items()]
 
 
 def _as_setting(key: str, value: object) -> object:
     if key in _DATA_SETTINGS:
-        return as_data(value, f"the rows of {key}")
+        return as_data(value, f"the data of {key}")
     if key == "columns" and not isinstance(value, str):
         if not isinstance(value, Mapping):
             raise SproutError('columns must be a dict, such as {"prompt": "Message", "completion": "Team"}')
@@ -91,6 +93,8 @@ def in_keywords(message: str) -> str:
         if flag["columns"]:
             pairs = (pair.partition("=") for pair in flag["columns"].strip("'").split(","))
             return f"columns={ {name: column for name, _, column in pairs} }"
+        if flag["text_flag"]:
+            return f"{flag['text_flag']}={flag['text']!r}"
         name = _KEYWORDS.get(flag["name"], flag["name"])
         value = flag["value"] or ("true" if name in _SWITCHES else "")
         return f"{name}={value.capitalize()}" if value else f"`{name}`"

@@ -214,7 +214,7 @@ def finetune(
 
 
 def fit(model: str | Path, data: Data, *, progress: bool = True, **settings: Any) -> Result:
-    """Run `finetune` to its end, and return its `Result`. An interrupt saves the run, which `resume=True` continues.
+    """Run `finetune` to its end, and return its `Result`. An interrupt saves the run, and says how to resume it.
 
     Args:
         model, data, **settings: As for `finetune`.

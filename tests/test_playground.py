@@ -2,12 +2,10 @@
 
 import re
 import shutil
-import threading
 import time
 import urllib.error
 import urllib.request
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -52,7 +50,9 @@ def test_votes_are_added_only_to_a_file_of_pairs():
 
 
 def contender(folder, name=None, sampling=GREEDY):
-    return Contender(name or str(folder), LocalModel.load(str(folder), DeviceOptions(), load_task(str(folder))), sampling)
+    return Contender(
+        name or str(folder), LocalModel.load(str(folder), DeviceOptions(), load_task(str(folder))), sampling
+    )
 
 
 def ranked(model, file):
@@ -108,7 +108,9 @@ def browser():
         browser = Browser(playwright.chromium.launch(executable_path=BROWSER, args=offline).new_page())
         cleanup.callback(browser.close)
         yield browser
-    assert browser.address.startswith("http://127.0.0.1:") and all(url.startswith(browser.address) for url in browser.asked)
+    assert browser.address.startswith("http://127.0.0.1:") and all(
+        url.startswith(browser.address) for url in browser.asked
+    )
 
 
 @pytest.fixture
@@ -179,7 +181,11 @@ def test_a_conversation_with_votes_and_a_restart(browser, tiny, script):
     browser.says("Saved vote 2")
     turns = [user("My name is Zoe."), assistant("Hi, Zoe."), user("What is my name?")]
     assert page.locator(".turn").all_text_contents() == [turn["content"] for turn in turns]
-    assert read_jsonl("votes.jsonl")[1] == {"prompt": turns, "chosen": [assistant("Zoe.")], "rejected": [assistant("Bob.")]}
+    assert read_jsonl("votes.jsonl")[1] == {
+        "prompt": turns,
+        "chosen": [assistant("Zoe.")],
+        "rejected": [assistant("Bob.")],
+    }
     sprout("dpo", dataset_name="votes.jsonl", output_dir="out")
     assert losses("out")[-1]["step"] == 1
 
@@ -219,7 +225,9 @@ def test_corrections_reach_training_and_a_review_goes_on_after_a_restart(browser
     page = browser.serve(model, rows=(rows := ranked(model, data)))
     assert (rows[0].prompt.instruction, rows[0].answer, rows[0].prediction) == ("The cat 0", "plant", "animal")
     for done, key in enumerate("aks"):
-        expect(page.locator("#review-row")).to_contain_text(f"{done} of 40 rows reviewed.{rows[done].prompt.instruction}")
+        expect(page.locator("#review-row")).to_contain_text(
+            f"{done} of 40 rows reviewed.{rows[done].prompt.instruction}"
+        )
         page.keyboard.press(key)
     browser.says("Skipped")
     browser.serve(model, rows=ranked(model, data))
@@ -236,7 +244,10 @@ def test_corrections_reach_training_and_a_review_goes_on_after_a_restart(browser
     browser.says("Saved correction 4")
     flags = {"columns": "prompt=Thing,completion=Kind", "max_steps": 1, "validation_fraction": 0, "output_dir": "out"}
     sprout("sft", "--dataset_name", data, "corrections.jsonl", model_name_or_path=tiny, **flags)
-    trained = [(row["prompt"][0]["content"], row["completion"][0]["content"]) for row in read_jsonl("out/training-sample.jsonl")]
+    trained = [
+        (row["prompt"][0]["content"], row["completion"][0]["content"])
+        for row in read_jsonl("out/training-sample.jsonl")
+    ]
     assert {("The cat 0", "animal"), ("The cat on the mat", "plant")} < set(trained)
     assert len(trained) == 41 and data.read_text() == text
 
@@ -255,8 +266,15 @@ def test_json_is_corrected_field_by_field():
     task = Task("json", schema={"properties": fields, "required": ["people", "date", "n"]}, spacing="compact")
     editor, shown = Editor([task]), '{"people":null,"date":"May","n":1}'
     updates = editor.show(task, shown)
-    assert [(updates[box]["label"], updates[box]["value"]) for box in editor.fields[:3]] == [("people", ""), ("date", "May"), ("n", "1")]
-    assert editor.read(task, shown, dict(zip(editor.fields, ["5", "", "2", ""], strict=True))) == '{"people":"5","date":null,"n":2}'
+    assert [(updates[box]["label"], updates[box]["value"]) for box in editor.fields[:3]] == [
+        ("people", ""),
+        ("date", "May"),
+        ("n", "1"),
+    ]
+    assert (
+        editor.read(task, shown, dict(zip(editor.fields, ["5", "", "2", ""], strict=True)))
+        == '{"people":"5","date":null,"n":2}'
+    )
     with pytest.raises(SproutError, match="n must be JSON"):
         editor.read(task, shown, dict(zip(editor.fields, ["", "", "two", ""], strict=True)))
 
@@ -281,3 +299,10 @@ def test_the_page_takes_no_uploads_and_nothing_from_other_sites(tiny, monkeypatc
     served.blocks.close(verbose=False)
     assert [reply.status_code for reply in uploads + pages] == [403, 403, 403, 200, 403, 403]
     assert not [path for path in Path("uploads").rglob("*") if path.is_file()]
+
+
+def test_a_new_label_must_be_meant():
+    editor = Editor([task := Task("labels", ["repairs", "billing"])])
+    assert editor.read(task, "billing", {editor.label: "+spa"}) == "spa"
+    with pytest.raises(SproutError, match="'rep' is no label"):
+        editor.read(task, "billing", {editor.label: "rep"})

@@ -78,7 +78,9 @@ def test_a_frame_reads_as_its_csv_file_does():
 
 def test_other_data_and_a_schema_may_be_in_memory_too(tiny, frame):
     frame, schema = frame.assign(Kind='{"a": 1}'), {"type": "object", "properties": {"a": {"type": "integer"}}}
-    run = sprout_hf.fit(tiny, [frame[:9], frame[9:30]], columns=COLUMNS, validation=frame[30:], schema=schema, max_steps=1)
+    run = sprout_hf.fit(
+        tiny, [frame[:9], frame[9:30]], columns=COLUMNS, validation=frame[30:], schema=schema, max_steps=1
+    )
     assert len(read_jsonl(run.path / "validation.jsonl")) == 10
     assert json.loads((run.path / "task.json").read_text())["schema"] == schema
 
@@ -96,13 +98,14 @@ def test_a_served_job_resumes(frame):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda tiny, frame: sprout_hf.fit(tiny, frame), "columns={'prompt': 'Thing', 'completion': 'Kind'}"),
+        (lambda tiny, frame: sprout_hf.fit(tiny, frame), "columns={'prompt': 'thing', 'completion': 'kind'}"),
         (lambda tiny, frame: sprout_hf.fit(tiny, frame, columns=["Thing"]), "columns must be a dict"),
         (lambda tiny, frame: sprout_hf.fit(tiny, frame, columns=COLUMNS, epochs=0), "`epochs` must be above 0"),
         (lambda tiny, frame: sprout_hf.fit(tiny, frame, columns=COLUMNS, lora_r=4), "lora=True"),
         (lambda tiny, frame: sprout_hf.fit(tiny, {"a": [1]}), "not dict"),
-        (lambda tiny, frame: sprout_hf.predict(tiny, frame), "columns={'prompt': 'Thing'}"),
-        (lambda tiny, frame: sprout_hf.predict(tiny, "absent.csv"), "no such file"),
+        (lambda tiny, frame: sprout_hf.predict(tiny, frame), "columns={'prompt': 'thing'}"),
+        (lambda tiny, frame: sprout_hf.predict(tiny, "absent.cvs"), "no such file"),
+        (lambda tiny, frame: sprout_hf.evaluate(tiny, frame, half="First"), "half is one of 'first', 'second'"),
         (lambda tiny, frame: sprout_hf.predict(tiny, ["Hi"], top=3), "no setting 'top'"),
         (lambda tiny, frame: sprout_hf.predict(None, ["Hi"]), "not NoneType"),
         (lambda tiny, frame: sprout_hf.evaluate(tiny, frame, columns={"prompt": "X"}), "no column 'X'"),
@@ -142,7 +145,8 @@ def test_the_quickstart_runs_in_a_kernel(monkeypatch):
 @pytest.mark.long
 def test_an_interrupted_kernel_has_saved_its_run_and_goes_on(tiny, labeller, monkeypatch):
     nbformat = pytest.importorskip("nbformat")
-    call = f"sprout_hf.fit({str(tiny)!r}, {str(labeller.with_name('data.csv'))!r}, columns={COLUMNS}, max_steps=200, output_dir='run'"
+    data = str(labeller.with_name("data.csv"))
+    call = f"sprout_hf.fit({str(tiny)!r}, {data!r}, columns={COLUMNS}, max_steps=200, output_dir='run'"
     cells = [f"import sprout_hf\n{call})", f"assert {call}, resume=True).steps == 200"]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     client, done = notebook_client(notebook, monkeypatch), threading.Event()

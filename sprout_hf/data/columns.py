@@ -94,9 +94,9 @@ class Columns:
     def finds_any(self, records: Sequence[Row]) -> bool:
         return len(self.absent(records)) < len(self._paths(records))
 
-    def _paths(self, records: Sequence[Row], but: Container[str] = ()) -> list[str]:
+    def _paths(self, records: Sequence[Row], skipped: Container[str] = ()) -> list[str]:
         keys = {key: None for record in records for key in record}
-        return [path for name, column in self.mapping.items() if name not in but for path in _parts(column, keys)]
+        return [path for name, column in self.mapping.items() if name not in skipped for path in _parts(column, keys)]
 
     def rename(self, row: Row) -> tuple[Row, Row]:
         """Split a row into the columns that may be read, under their standard names, and the others."""

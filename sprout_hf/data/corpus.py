@@ -62,6 +62,7 @@ from sprout_hf.storage import Json
 logger = logging.getLogger(__name__)
 
 _SAMPLED_RECORDS = 200  # how many records are drawn to recognise a file's format
+_NOTHING_HELD_OUT = Holdout()
 _LISTED_DROPS = 1_000_000  # further dropped records are only counted
 
 
@@ -179,14 +180,14 @@ class Corpus:
                     continue
                 if unused and (self.options.columns or not self._prepared):  # `prepare` adds columns for people to read
                     self.notes.add_unused(record.file, unused)
-                rule = Holdout() if self.precedence.is_only_trained(whole) else holdout
+                rule = _NOTHING_HELD_OUT if self.precedence.is_never_held_out(whole) else holdout
                 for split in splits if holdout else (file_split,):
                     if (part := rule.part(whole, split) if holdout else whole) is not None:
                         yield from ((split, record, row) for row in self._accept(record, whole, part, split))
 
     def drop(self, drop: Drop) -> None:
-        """Count a dropped record. Under `--strict`, raise instead, unless its answer is labelled false or overruled."""
-        if self.options.strict and drop.reason not in ("labelled_false", "overruled"):
+        """Count a dropped record. Under `--strict`, raise instead, unless the user meant it to be left out."""
+        if self.options.strict and drop.reason not in ("labelled_false", "overruled", "undecided"):
             raise SproutError(f"{drop} (--strict)")
         self.counts[drop.split].reasons[drop.reason] += 1
         self.counts[drop.split].first_drops.setdefault(drop.reason, drop)
@@ -345,7 +346,7 @@ class Corpus:
             CORRECTED in own or self.columns.is_predicted(own) for own in sample
         )
         rows = self._usable_rows(self.sources["train"]) if has_rivals else ()
-        return Precedence(rows, self.columns.is_predicted, self._prompt_key, bool(self.stated.system))
+        return Precedence(rows, self.columns.is_predicted, self._prompt_key, self.stated.to_prompt)
 
     def _prompt_key(self, row: Row) -> int:
         return prompt_hash(row, self._common_openings) if "prompt" in row else _content_hash(row)
@@ -353,7 +354,9 @@ class Corpus:
     @cached_property
     def _holdout(self) -> Holdout:
         options, fraction = self.options, self.options.validation_fraction
-        rows = (row for _, row in self._usable_rows(self.sources["train"]) if not self.precedence.is_only_trained(row))
+        rows = (
+            row for _, row in self._usable_rows(self.sources["train"]) if not self.precedence.is_never_held_out(row)
+        )
         keeps_splits = self._prepared and not (fraction and options.reader_version > 1)
         if self.sources["validation"] or keeps_splits or fraction == 0:
             return Holdout()
@@ -393,7 +396,7 @@ class Corpus:
             if self.excluded and self._split_key(whole) in self.excluded:
                 raise UnusableRecord("it is in the excluded file", "excluded")
             if split == "train" or not self.sources["validation"]:  # a validation file keeps its own answers
-                self.precedence.require_standing(record, whole)
+                self.precedence.refuse_if_overruled(record, whole)
             is_text = "text" in source_story(part)
             if "completion" in part and self.purpose in ("any", "supervised", "unpaired") and not is_text:
                 self._conflicts.add(*prompt_and_answer(part))

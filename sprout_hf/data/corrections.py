@@ -12,6 +12,9 @@ from sprout_hf.data.exports import unguarded
 from sprout_hf.data.formats import TEMPLATE_COLUMNS
 from sprout_hf.data.holdout import loose_hash
 from sprout_hf.data.records import Record, Row, UnusableRecord, as_text
+from sprout_hf.data.tools import argument_schemas, as_tool
+
+Setting = tuple[str | None, list[str] | None]  # a system message and the names of tools; None matches any
 
 CORRECTED = "corrected_answer"  # a file with this column holds corrections, and is read whatever `--columns` says
 
@@ -29,7 +32,7 @@ def correction_row(request: Row, shown: Row, answer: str | None, model: str) -> 
 def read_correction(record: Row) -> Row:
     """Return a row of a corrections file under the standard names."""
     cells = {name: unguarded(cell) if isinstance(cell, str) else cell for name, cell in record.items()}
-    answer = as_text(cells[CORRECTED]).strip() or UnusableRecord(f"its {CORRECTED} is blank")
+    answer = as_text(cells[CORRECTED]).strip() or UnusableRecord(f"its {CORRECTED} is blank", "undecided")
     return {name: cells[name] for name in ("prompt", "system", *TEMPLATE_COLUMNS) if name in cells} | {
         "completion": answer
     }
@@ -37,11 +40,13 @@ def read_correction(record: Row) -> Row:
 
 def dialogue_key(row: Row) -> int:
     """Hash a row's prompt without its system message, which `--system` or a model's default may have added."""
-    return loose_hash([turn["content"] for turn in row.get("prompt", ()) if turn["role"] != "system"])
+    turns = [turn["content"] for turn in row.get("prompt", ()) if turn["role"] != "system"]
+    return loose_hash([*turns, as_text(row.get("documents"))])
 
 
-def _system_of(row: Row) -> str | None:
-    return next((turn["content"].strip() for turn in row.get("prompt", ()) if turn["role"] == "system"), None)
+def _setting_of(row: Row) -> Setting:
+    system = next((turn["content"].strip() for turn in row.get("prompt", ()) if turn["role"] == "system"), None)
+    return system, sorted(map(str, argument_schemas(list(map(as_tool, row.get("tools") or ()))))) or None
 
 
 class Precedence:
@@ -51,7 +56,7 @@ class Precedence:
         rows: Each usable record with its row.
         is_predicted: Says whether a record's answer is a model's.
         prompt_key: Gives rows that belong in one split the same hash.
-        has_one_system: Whether `--system` replaces every row's own system message.
+        with_stated: Gives a row the system message and tools that the user has stated.
     """
 
     def __init__(
@@ -59,30 +64,37 @@ class Precedence:
         rows: Iterable[tuple[Record, Row]],
         is_predicted: Callable[[Row], bool],
         prompt_key: Callable[[Row], int],
-        has_one_system: bool,
+        with_stated: Callable[[Row], Row],
     ) -> None:
-        self._is_predicted, self._prompt_key, self._has_one_system = is_predicted, prompt_key, has_one_system
+        self._is_predicted, self._prompt_key, self._with_stated = is_predicted, prompt_key, with_stated
         self.corrected_model: str | None = None
         self._labelled, self._has_teacher = set[int](), False
-        self._corrections = defaultdict[int, list[tuple[str | None, str, int]]](list)  # system message, file and line
+        self._corrections = defaultdict[int, list[tuple[Setting, str, int]]](list)  # with their file and line
         for record, row in rows:
             if CORRECTED in (cells := cast(Row, record.value)):
-                self._corrections[dialogue_key(row)].append((_system_of(row), record.file, record.line))
+                self._corrections[dialogue_key(row)].append((_setting_of(with_stated(row)), record.file, record.line))
                 self.corrected_model = as_text(cells.get("model")) or self.corrected_model
             elif is_predicted(cells):
                 self._has_teacher = True
             else:
                 self._labelled.add(prompt_key(row))
 
-    def is_only_trained(self, row: Row) -> bool:
+    @property
+    def has_only_predictions(self) -> bool:
+        return self._has_teacher and not self._labelled
+
+    def is_never_held_out(self, row: Row) -> bool:
         """Return whether a row is never held out. Beside a teacher's rows, only prompts that were labelled are."""
         return self._has_teacher and bool(self._labelled) and self._prompt_key(row) not in self._labelled
 
-    def require_standing(self, record: Record, row: Row) -> None:
+    def refuse_if_overruled(self, record: Record, row: Row) -> None:
         """Refuse a record whose answer is overruled. Of several corrections, the last counts."""
-        system = None if self._has_one_system else _system_of(row)
-        candidates = self._corrections.get(dialogue_key(row), ()) if self._corrections else ()
-        places = [(file, line) for own, file, line in candidates if None in (own, system) or own == system]
+        setting = _setting_of(self._with_stated(row)) if self._corrections else ()
+        places = [
+            (file, line)
+            for other, file, line in (self._corrections.get(dialogue_key(row), ()) if setting else ())
+            if all(None in pair or pair[0] == pair[1] for pair in zip(setting, other, strict=True))
+        ]
         if places and places[-1] != (record.file, record.line):
             raise UnusableRecord("{}, line {} corrects it".format(*places[-1]), "overruled")
         if (

@@ -301,7 +301,7 @@ class Counts:
 
     def stats(self) -> dict[str, int | None]:
         """Return the original Sprout's six counts, which group drops into three reasons, and any unwanted rows."""
-        duplicate = self.reasons["duplicate"] + self.reasons["excluded"] + self.reasons["overruled"]
+        duplicate = sum(self.reasons[reason] for reason in ("duplicate", "excluded", "overruled", "undecided"))
         unwanted = {
             reason: self.reasons[reason] for reason in ("labelled_false", "untrained") if reason in self.reasons
         }

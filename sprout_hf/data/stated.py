@@ -54,6 +54,10 @@ class StatedTask:
                 row = row | {key: [*row[key][:-1], self._in_schema_order(row[key][-1], self.schema)]}
         return row
 
+    def to_prompt(self, row: Row) -> Row:
+        """Return only a row's prompt and tools, with what was stated."""
+        return self.apply({"prompt": row["prompt"], "tools": row.get("tools")}, set()) if "prompt" in row else row
+
     def _in_schema_order(self, turn: Message, schema: Json) -> Message:
         answer = turn["content"].rpartition("</think>")[2].lstrip()
         thought = turn["content"].removesuffix(answer).lstrip()

@@ -27,7 +27,7 @@ _ANSWERS: Rows = {
         for share in CERTAIN_PERCENTAGES
         for name, row in (
             (f"most_certain_{share}", (f"right in the most certain {share}%", _SHARE)),
-            (f"threshold_{share}", ("  lowest probability there", "{:.3g}")),
+            (f"threshold_{share}", ("  lowest probability there", "{:.4g}")),
         )
     },
     "ended": ("ended", _SHARE),

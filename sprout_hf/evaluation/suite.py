@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal, TypeVar
 
-from sprout_hf.data.columns import columns_option
+from sprout_hf.data.columns import Columns, columns_hint, columns_option
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.holdout import seeded_sample
 from sprout_hf.data.recognition import AnswerKind, reference_of
@@ -88,7 +88,7 @@ class SuiteOptions(FileOptions, AnswerOptions, RewardOptions):
             with suppress(SproutError):
                 trained.open_prompts(self.prompts, keep_duplicates=True)
                 self.columns = trained.columns
-                logger.info("Reading %s with --columns %s, as in training.", self.prompts, self.columns)
+                logger.info("Reading %s with --columns %s, as in training.", self.prompts, columns_hint(task.columns))
 
     def open_prompts(self, name: str, keep_duplicates: bool, split: str = "validation") -> Corpus:
         names = ("columns", "dataset_config", "dataset_test_split", "sheet", "encoding", "quoting")
@@ -115,6 +115,8 @@ class Suite:
             raise SproutError("--num_prompts must be at least 1")
         self.options, self.sampling, self.device_options = options, sampling, device_options or DeviceOptions()
         self.source, corpus = self.open()
+        if not options.named_rewards and not options.columns:
+            _refuse_predictions_as_answers(corpus)
         self.task, self.schema = task or Task(), corpus.stated.schema
         corpus.stated.model_tools = corpus.stated.override(self.task).tools
         labels = self.task.labels if self.task.kind == "labels" else []
@@ -246,7 +248,11 @@ class Suite:
         )
         logger.info("Evaluating %s at %s on %d prompts.", name, served.host, len(self.prompts))
         prompts, rows = list(map(served.with_defaults, self.prompts)), range(len(self.prompts))
-        entry = self._entry(prompts, rows, served.answer(prompts, self.sampling, self.options.seed, rows))
+        written = served.answer(prompts, self.sampling, self.options.seed, rows)
+        for prompt, answer in zip(prompts, written, strict=True):
+            if answer.refusal:
+                raise SproutError(f"{prompt.instruction[:40]!r} has no answer, since {answer.refusal}")
+        entry = self._entry(prompts, rows, written)
         return {"name": f"{name} (served)", "sha256": None, "trained_on": None, "curves": {}, **entry, "served": True}
 
     def _entry(self, prompts: Sequence[Prompt], rows: Sequence[int], written: Sequence[Answer]) -> Json:
@@ -310,6 +316,17 @@ class Suite:
 
 def content_hash(content: object) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def _refuse_predictions_as_answers(corpus: Corpus) -> None:
+    """Refuse the unreviewed output of `sprout predict`, on which a model would be scored against itself."""
+    is_predicted = Columns(None, reads_predictions=True).is_predicted
+    for name, reading in corpus.readings.items():
+        if all(is_predicted(record) and "correction" not in record for record in reading.sample):
+            raise SproutError(
+                f"the only answers in {name} are a model's predictions; "
+                "to measure agreement with them, pass --columns prompt=A,completion=prediction"
+            )
 
 
 def _mean_reward(values: Sequence[float | None]) -> Estimate | None:

@@ -60,7 +60,7 @@ def read_examples(
 
 
 def _are_labels(name: str, rows: Sequence[Row], constrain: bool | None) -> bool:
-    """Decide for answers that repeat too seldom for a run to tell, since a teacher often gets one row of each label."""
+    """Return whether the answers are labels. A teacher may get one row of each, so snake_case counts as a sign too."""
     stats = FieldStats()
     for row in rows:
         stats.add(reference_of(row), row["prompt"][-1]["content"])

@@ -1,6 +1,7 @@
 """`sprout_hf.predict`, which is `sprout predict` with a DataFrame for its result."""
 
 import json
+import re
 import tempfile
 from copy import copy
 from pathlib import Path
@@ -18,7 +19,7 @@ from sprout_hf.inference.journal import Journal
 from sprout_hf.inference.models import LocalModel
 from sprout_hf.inference.predict import Predictor, added_rows, survey
 from sprout_hf.inference.served import ServedModel
-from sprout_hf.inference.tables import TableWriter
+from sprout_hf.inference.tables import TableWriter, plain
 from sprout_hf.keywords import Data, as_data, build_settings, python_call
 from sprout_hf.loading.models import CausalLM, load_tokenizer
 
@@ -51,7 +52,7 @@ def predict(
         if not is_named and (unused := given & {"device", "dtype", "base_url"}):
             raise SproutError(f"{min(unused)} has no use, since the model is already loaded")
         tokenizer = None if is_named else _tokenizer_of(model, tokenizer)
-        is_message = isinstance(data, str) and ("\n" in data or suffix_of(Path(data)) not in SUFFIXES)
+        is_message = isinstance(data, str) and not _is_like_a_path(data)
         name, rows = tokenizer.name_or_path if tokenizer else str(model), as_data([data] if is_message else data)
         job = PredictionJob(name, rows, build_settings("predict", SETTINGS, settings), given)
         total = survey(job, TableWriter(".jsonl"))
@@ -65,9 +66,14 @@ def predict(
                 )
             finally:
                 model.train(was_training)
-        frame = data if isinstance(data, pd.DataFrame) else pd.DataFrame(list(job.requests.written()))
+        frame = data if isinstance(data, pd.DataFrame) else pd.DataFrame(plain(list(job.requests.written())))
         frame = frame.set_axis(data.index) if isinstance(data, pd.Series) else frame
         return frame.assign(**{name: column.array for name, column in cells.items()})
+
+
+def _is_like_a_path(text: str) -> bool:
+    """A mistyped path must be refused, and not answered."""
+    return bool(re.fullmatch(r"\S*([/\\]\S*|\.\w+)", text)) or ("\n" not in text and suffix_of(Path(text)) in SUFFIXES)
 
 
 def _tokenizer_of(model: object, tokenizer: PreTrainedTokenizerBase | None) -> PreTrainedTokenizerBase:
@@ -90,6 +96,6 @@ def _answer(predictor: Predictor, total: int) -> pd.DataFrame:
             Path("runs").mkdir(exist_ok=True)
             journal = Journal(Path("runs", f"predictions-{text_hash(json.dumps(settings)):x}.partial"), settings)
         predictor.complete(journal, total)
-        cells = pd.DataFrame(list(added_rows(predictor.job, journal)))
+        cells = pd.DataFrame(plain(list(added_rows(predictor.job, journal))))
         journal.path.unlink()
     return cells

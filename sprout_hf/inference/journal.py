@@ -24,7 +24,7 @@ class Journal:
 
     def __init__(self, path: Path, settings: Json) -> None:
         self.path, self.rows, self._lock = path, 0, threading.Lock()
-        self.early: dict[int, Json] = {}  # results by row number, of the chunk that is not yet complete
+        self.single_results: dict[int, Json] = {}  # results by row number, that no complete chunk holds yet
         self._header = json.dumps({"format_version": FORMAT_VERSION, "predicting": settings}) + "\n"
         if not path.exists():
             return
@@ -49,9 +49,10 @@ class Journal:
 
     def _take(self, results: list[Json] | Json) -> None:
         if isinstance(results, dict):
-            self.early[results["row"]] = results["result"]
+            self.single_results[results["row"]] = results["result"]
         else:
-            self.rows, self.early = self.rows + len(results), {}
+            self.rows += len(results)
+            self.single_results = {row: result for row, result in self.single_results.items() if row >= self.rows}
 
     def __iter__(self) -> Iterator[Json]:
         with self.path.open("rb") as file:

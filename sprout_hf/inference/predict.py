@@ -46,6 +46,7 @@ from sprout_hf.storage import (
 logger = logging.getLogger(__name__)
 
 _CHUNK_ROWS = 128  # the journal is saved after this many rows
+_FEW_REFUSALS = 10  # if a server refuses more rows of a chunk, the fault is not theirs
 _CUT = "the answer did not end, and is cut off"
 _INVALID = "no prediction, since the answer does not fit the labels or the schema"
 
@@ -87,7 +88,7 @@ def predict_file(job: PredictionJob, out: Path) -> int:
         has_prediction = any("text" in result for result in journal)
         journal.path.unlink()
     if not has_prediction:
-        raise SproutError(f"no answer fits the labels or the schema; {out} has them under {job.column}_invalid")
+        raise SproutError(f"every answer failed the labels or the schema; see the column {job.column}_invalid in {out}")
     return total
 
 
@@ -199,7 +200,7 @@ class Predictor:
         for number, (_, record) in islice(enumerate(self.requests), journal.rows, None):
             with suppress(UnusableRecord):
                 self._prompt(record)
-                count += number not in journal.early
+                count += number not in journal.single_results
         return count
 
     def _prompt(self, record: Row | UnusableRecord) -> Prompt:
@@ -209,7 +210,7 @@ class Predictor:
 
     def _answer(self, records: list[tuple[int, Row | UnusableRecord]], journal: Journal, bar: tqdm) -> list[Json]:
         """Return a result for each record of the `journal`'s next chunk. Seeds come from row numbers."""
-        job, lines, results = self.job, {}, dict(journal.early)
+        job, lines, results = self.job, {}, dict(journal.single_results)
         prompts, choice_tokens = dict[int, Prompt](), []
         for number, (line, record) in enumerate(records, journal.rows):
             lines[number] = line
@@ -221,7 +222,8 @@ class Predictor:
                 results[number] = {"remark": "no prediction", "where": f"line {line}: {problem.cause}"}
 
         def keep(number: int, answer: Answer) -> None:
-            journal.add({"row": number, "result": _result(answer)})
+            if not answer.refusal:
+                journal.add({"row": number, "result": _result(answer)})
 
         if job.choices:
             predictions = self._choose(choice_tokens)
@@ -230,7 +232,12 @@ class Predictor:
             predictions = list(
                 map(_result, answer(list(prompts.values()), job.sampling, job.options.seed, list(prompts), bar))
             )
-        results |= dict(zip(prompts, predictions, strict=True))
+        for number, result in zip(prompts, predictions, strict=True):
+            if "refusal" in result:
+                result = {"remark": "no prediction", "where": f"line {lines[number]}: {result['refusal']}"}
+            results[number] = result
+        if len(refusals := [own["refusal"] for own in predictions if "refusal" in own]) > _FEW_REFUSALS:
+            raise SproutError(f"{len(refusals)} of {len(records)} rows have no answer, since {refusals[0]}")
         return [({"where": f"line {line}"} if "remark" in results[n] else {}) | results[n] for n, line in lines.items()]
 
     def _tokenize_choices(self, prompt: Prompt) -> list[tuple[list[int], list[int]]]:
@@ -259,9 +266,11 @@ class Predictor:
 
 
 def _result(answer: Answer) -> Json:
+    if answer.refusal:
+        return {"refusal": answer.refusal}
     usage = {"usage": answer.usage} if answer.usage else {}
     if answer.ended and not answer.is_valid:
-        return usage | {"invalid": answer.text, "remark": _INVALID}
+        return usage | {"invalid": answer.prediction, "remark": _INVALID}
     probability = answer.probability and float(f"{answer.probability:.4g}")
     result = usage | {"text": answer.prediction, "probability": probability, "calls": answer.calls}
     return result if answer.ended else result | {"remark": _CUT}

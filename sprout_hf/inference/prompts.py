@@ -78,6 +78,7 @@ class Answer:
     probability: float | None = None  # that the model gave the whole answer, before any constraint
     calls: list[Row] = field(default_factory=list)  # the name and arguments of each tool that it calls
     is_valid: bool = True  # a server may ignore the labels or the schema that it was asked for
+    refusal: str = ""  # why a server gave no answer to this prompt
     usage: list[int] = field(default_factory=list)  # the tokens that a server counted, in the prompt and the answer
 
     @property

@@ -1,6 +1,7 @@
 """The rows that a model is to answer, from a file or from memory."""
 
 import hashlib
+import shlex
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -49,7 +50,7 @@ class Requests:
         columns, inputs = (only_inputs(mapping) for mapping in (Columns(columns).mapping, task.columns))
         if not columns and inputs and Columns(inputs).finds_any(self._open(inputs)):
             columns = inputs
-            self.notes.general.append(f"read with --columns {inputs}, as in training")
+            self.notes.general.append(f"read with --columns {shlex.quote(inputs)}, as in training")
         self.notes = Notes(self.notes.general)
         sample = self._open(columns)
         options.require_use(self._source.settings)

@@ -14,10 +14,10 @@ from urllib.parse import urlsplit
 from tqdm import tqdm
 
 from sprout_hf.data.recognition import as_json, strip_reasoning
-from sprout_hf.data.records import Message, UnusableRecord, as_text
-from sprout_hf.data.schemas import acceptor
+from sprout_hf.data.records import Message, Row, UnusableRecord, as_text
+from sprout_hf.data.schemas import acceptor, in_schema_order
 from sprout_hf.data.task import Task
-from sprout_hf.data.tools import calls_of, find_calls
+from sprout_hf.data.tools import argument_schemas, arguments_grammar, calls_of, find_calls
 from sprout_hf.display import progress_bar
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling
 from sprout_hf.errors import SproutError, as_sprout_error, first_line
@@ -33,7 +33,8 @@ BASE_URL_HELP = "The address of a server with OpenAI's API, such as http://127.0
 _KEY_VARIABLE = "SPROUT_API_KEY"  # not OPENAI_API_KEY, which must not go to whichever server is named
 _REQUESTS_AT_ONCE = 4
 _RETRIES = 5  # after a 429, a server's error or a lost connection; the client waits as long as `Retry-After` says
-_OPTIONAL = ("logprobs", "seed")  # a server that refuses one of these is asked without it
+_OPTIONAL = ("logprobs", "seed", "top_k", "max_tokens")  # a server that refuses one of these is asked without it
+_REFUSED_ROW = (400, 413, 422)  # the statuses for a prompt that is too long or filtered
 
 
 class ServedModel:
@@ -58,6 +59,7 @@ class ServedModel:
         }
         self._client = openai.OpenAI(base_url=base_url, api_key="unused", max_retries=_RETRIES)
         self.constrained = constrain and task.constrained and task.kind in ("labels", "json")
+        self._checks_calls = constrain
         self._accepts = acceptor(task.answer_grammar()) if self.constrained else None
 
     def identity(self) -> list[object]:
@@ -116,8 +118,13 @@ class ServedModel:
             text, calls = choice.message.content or "", calls_of(choice.message.model_dump())
         except Exception as error:
             cause = first_line(error).replace(self._key, "***") if self._key else first_line(error)  # servers echo keys
+            if getattr(error, "status_code", None) in _REFUSED_ROW:
+                return Answer("", False, [seed], refusal=f"{self.host} refused it: {cause}")
             raise SproutError(f"{self.host} gave no answer to {prompt.instruction[:40]!r}: {cause}") from None
-        ended, calls = choice.finish_reason != "length", [c | {"arguments": as_json(c["arguments"])} for c in calls]
+        ended, calls = (
+            choice.finish_reason not in ("length", "content_filter"),
+            [c | {"arguments": as_json(c["arguments"])} for c in calls],
+        )
         if not calls and ended and ("tools" in request or "<tool_call>" in text):  # a server parses only with `tools`
             calls = find_calls(strip_reasoning(text))[0]
         text = self._as_trained(strip_reasoning(text)) if self.constrained else text
@@ -128,7 +135,7 @@ class ServedModel:
             [seed],
             probability=math.exp(sum(token.logprob for token in tokens)) if tokens else None,
             calls=calls,
-            is_valid=not self._accepts or self._accepts(text),
+            is_valid=self._is_valid(text, calls, request.get("tools") or []),
             usage=[usage.prompt_tokens or 0, usage.completion_tokens or 0] if usage else [],
         )
 
@@ -136,6 +143,8 @@ class ServedModel:
         from openai import APIStatusError
 
         body = {name: value for name, value in request.items() if name not in self._refused}
+        if "max_tokens" in self._refused:  # OpenAI's newer models have another name for it
+            body["max_completion_tokens"] = request["max_tokens"]
         try:
             create = self._client.chat.completions.create
             return create(model=self.name, messages=messages, extra_body=body, extra_headers=self._headers)
@@ -145,6 +154,17 @@ class ServedModel:
                 raise
             self._refused.update(refused)
             return self._create(messages, request)
+
+    def _is_valid(self, text: str, calls: list[Row], tools: list[Json]) -> bool:
+        if self._accepts or not (self._checks_calls and tools):
+            return not self._accepts or self._accepts(text)
+        schemas = argument_schemas(tools)
+        for call in calls:
+            if (schema := schemas.get(call["name"])) is None:
+                return False
+            if not acceptor(arguments_grammar(schema))(as_text(in_schema_order(call["arguments"], schema, schema))):
+                return False
+        return True
 
     def _response_format(self) -> Json:
         """Return the request's schema. OpenAI takes only an object, so a label goes inside one."""

@@ -36,7 +36,7 @@ class TableWriter:
         for name in dict.fromkeys(key for row in rows for key in row):
             known = self.types.setdefault(name, pa.null())
             if self.suffix == ".parquet" and known is not None:
-                self.types[name] = _widened(known, [_plain(row.get(name)) for row in rows])
+                self.types[name] = _widened(known, [plain(row.get(name)) for row in rows])
 
     def require_room(self, rows: int) -> None:
         if self.suffix == ".xlsx" and rows > _SHEET_ROWS:
@@ -80,7 +80,7 @@ class TableWriter:
         schema = pa.schema((name, pa.string() if name in mixed else kind) for name, kind in self.types.items())
 
         def stored(name: str, value: object) -> object:
-            return _plain(as_text(value) if name in mixed and not is_missing(value) else value)
+            return plain(as_text(value) if name in mixed and not is_missing(value) else value)
 
         with pq.ParquetWriter(path, schema) as writer:
             for chunk in in_chunks(rows, _ROW_GROUP_ROWS):
@@ -90,7 +90,7 @@ class TableWriter:
 
 def _workbook_cell(sheet: Worksheet, value: object) -> Cell | float | None:
     """Return a number as it is, unless it is a whole one that would lose digits, and anything else as a text cell."""
-    if is_missing(value := _plain(value)):
+    if is_missing(value := plain(value)):
         return None
     if isinstance(value, float) or (isinstance(value, int) and abs(value) < 10**_NUMBER_DIGITS):
         return value
@@ -99,15 +99,15 @@ def _workbook_cell(sheet: Worksheet, value: object) -> Cell | float | None:
     return cell
 
 
-def _plain(value: object) -> object:
+def plain(value: object) -> object:
     """Return `value` as Arrow can store it, with `Number`s parsed and lone surrogates escaped."""
     if isinstance(value, Number):
         return json.loads(value)
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list) else value
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list) else value
 
 
 def _widened(known: pa.DataType, values: list[object]) -> pa.DataType | None:

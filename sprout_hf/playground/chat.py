@@ -192,7 +192,9 @@ class ChatTab:
             answer = self.editor.read(author.model.task, shown := strip_reasoning(stream.text), values)
             if answer == shown and not stream.ended:
                 raise SproutError("that answer was cut off; finish it first")
-            request = author.model.with_defaults(Prompt(exchange.prompt)).row()
+            # Nobody has vouched for the earlier answers, so they are not trained on.
+            turns = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in exchange.prompt]
+            request = author.model.with_defaults(Prompt(turns)).row()
             count = self.corrections.add(request, {"predicted": shown}, answer, author.name)
         except SproutError as error:
             return {self.status: notice(f"Not saved: {error}.")}

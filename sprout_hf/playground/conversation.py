@@ -72,7 +72,7 @@ class Conversation:
         turns, last = self.turns, self.exchange
         if last and (answer := last.preferred or last.streams[0].text).strip():
             turns = [*turns, last.prompt[-1], message("assistant", answer)]
-        turns = [] if alone or all(author.model.task.one_turn for author in authors) else turns
+        turns = [] if alone or any(author.model.task.one_turn for author in authors) else turns
         prompt = whole = [*([message("system", system)] if system.strip() else []), *turns, message("user", text)]
         for author in authors:
             prompt = author.model.within_context(prompt, author.sampling)

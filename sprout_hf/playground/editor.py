@@ -55,6 +55,10 @@ class Editor:
             answer = (values[self.label if task.kind == "labels" else self.text] or "").strip()
             if not answer:
                 raise SproutError("the answer is empty")
+            if task.kind == "labels" and answer not in (*task.labels, shown):
+                if not answer.removeprefix("+").strip() or not answer.startswith("+"):
+                    raise SproutError(f"{answer!r} is no label; to add it, type +{answer}")
+                return answer[1:].strip()
             must_parse = (
                 answer not in task.labels if task.kind == "json" else bool(as_calls(shown)) and answer[0] == "["
             )
@@ -85,4 +89,4 @@ def _field_value(key: str, text: str, schema: Json) -> object:
     if not text:
         return "" if "string" in types and "null" not in types else None
     with as_sprout_error(f"{key} must be JSON, such as 3, true or [1, 2]"):
-        return text if "string" in types or not types else json.loads(text)
+        return text if "string" in types or not (types or text.startswith(("{", "["))) else json.loads(text)

@@ -22,7 +22,7 @@ from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
 from sprout_hf.inference.journal import Journal
 from sprout_hf.inference.models import LocalModel
-from sprout_hf.inference.prompts import Prompt, as_prompt, fitting, read_rows
+from sprout_hf.inference.prompts import Answer, Prompt, as_prompt, fitting, read_rows
 from sprout_hf.inference.requests import only_inputs
 from sprout_hf.runs.held_out import was_trained
 from sprout_hf.scoring.answers import is_right, kind_of, score_answer
@@ -40,7 +40,8 @@ class ReviewRow:
     answer: str | None  # the file's
     prediction: str
     probability: float  # of the prediction
-    certainty: float  # the probability of the file's answer if there is one, and else of the prediction
+    ended: bool  # false if the prediction was cut off
+    rank_score: float  # the probability of the file's answer or else the prediction, times that of any classifier
     is_disputed: bool
     second_opinion: str | None = None  # the label from a classifier that has not seen the row
 
@@ -74,7 +75,7 @@ def rank_rows(
         for numbers in in_chunks(range(journal.rows, len(prompts)), _CHUNK_ROWS):
             written = model.answer([prompts[number] for number in numbers], sampling, 0, numbers, bar)
             pairs = zip(numbers, written, strict=True)
-            journal.add([_result(model, prompts[n], own.prediction, own.probability or 0.0) for n, own in pairs])
+            journal.add([_result(model, prompts[n], own) for n, own in pairs])
     labels = model.task.labels if model.task.kind == "labels" else []
     kind = kind_of(list(filter(None, answers)), labels, any(prompt.has_calls for prompt in prompts))
     rows = [
@@ -96,15 +97,16 @@ def rank_rows(
             row = rows[number]
             is_disputed = row.is_disputed or label != row.answer
             rows[number] = replace(
-                row, certainty=row.certainty * probability, is_disputed=is_disputed, second_opinion=label
+                row, rank_score=row.rank_score * probability, is_disputed=is_disputed, second_opinion=label
             )
-    return sorted(rows, key=lambda row: (not row.is_disputed, row.certainty))
+    return sorted(rows, key=lambda row: (not row.is_disputed, row.rank_score))
 
 
-def _result(model: LocalModel, prompt: Prompt, prediction: str, probability: float) -> Json:
-    row, certainty = prompt.row(completion=prompt.answer or []), probability
+def _result(model: LocalModel, prompt: Prompt, answer: Answer) -> Json:
+    prediction, probability = answer.prediction, answer.probability or 0.0
+    row, rank_score = prompt.row(completion=prompt.answer or []), probability
     if reference_of(row) not in (None, prediction):
         with suppress(UnusableRecord):  # an answer that is too long for the model
             (logprobs,) = score(model.model, [model.row_tokenizer.row(row)[-1].sequence()], None)
-            certainty = math.exp(logprobs.sum())
-    return {"prediction": prediction, "probability": probability, "certainty": certainty}
+            rank_score = math.exp(logprobs.sum())
+    return {"prediction": prediction, "probability": probability, "ended": answer.ended, "rank_score": rank_score}

@@ -6,6 +6,7 @@ from functools import partial
 import gradio as gr
 
 from sprout_hf.data.corrections import CORRECTED, correction_row
+from sprout_hf.data.formats import TEMPLATE_COLUMNS, message
 from sprout_hf.data.records import Row, as_text
 from sprout_hf.data.task import Task
 from sprout_hf.errors import SproutError
@@ -21,11 +22,11 @@ document.addEventListener("keydown", (event) => {
   if (button?.offsetParent && !isBusy && !event.repeat) button.click();
 });
 </script>"""
-_BUTTONS = {"a": "Accept (A)", "k": "Keep the file's (K)", "s": "Skip (S)", "b": "Back (B)"}
+_BUTTONS = {"a": "Accept (A)", "k": "Keep the file's answer (K)", "s": "Skip (S)", "b": "Back (B)"}
 
 
-def _key_of(correction: Row) -> tuple[str, str]:
-    return as_text(correction["prompt"]), as_text(correction.get("system"))
+def _key_of(correction: Row) -> str:
+    return as_text([correction.get(name) for name in ("prompt", "system", *TEMPLATE_COLUMNS)])
 
 
 class ReviewTab:
@@ -51,7 +52,7 @@ class ReviewTab:
             button.click(partial(self._decide, key), {self.place, *self.editor.widgets}, outputs, **QUIET)
         blocks.load(lambda: self._view(self._next_open(0)), None, outputs, **QUIET)
 
-    def _decisions(self) -> dict[tuple[str, str], str | None]:
+    def _decisions(self) -> dict[str, str | None]:
         return {_key_of(row): row[CORRECTED] for row in self.corrections.rows}
 
     def _next_open(self, start: int) -> int:
@@ -73,18 +74,26 @@ class ReviewTab:
         number, suggestion, shown_key = (values[self.place][name] for name in ("number", "suggestion", "key"))
         if key == "b":
             return self._view(min(number, len(self.rows)) - 1)
-        if tuple(shown_key or ()) not in self._keys[number : number + 1]:
+        if shown_key not in self._keys[number : number + 1]:
             return self._view(self._next_open(0), "Not saved: the server was restarted with other rows.")
-        row = self.rows[number]
+        row, earlier = self.rows[number], self._decisions().get(shown_key)
         try:
             answer = (
                 self.editor.read(self.task, suggestion, values) if key == "a" else row.answer if key == "k" else None
             )
-            shown = {"expected": row.answer, "predicted": row.prediction}
-            self.corrections.add(row.prompt.row(), shown, answer, self.model)
+            if answer == row.prediction and not row.ended:
+                raise SproutError("the model's answer was cut off; finish it first")
+            # The file's answer may have reasoning or more turns, which a correction with only its text would replace.
+            if answer and answer == row.answer and not earlier and row.prompt.answer != [message("assistant", answer)]:
+                answer = None
+            if answer or not earlier:  # a skip leaves an earlier decision as it is
+                shown = {"expected": row.answer, "predicted": row.prediction}
+                self.corrections.add(row.prompt.row(), shown, answer, self.model)
         except SproutError as error:
             return {self.status: notice(f"Not saved: {error}.")}
-        return self._view(self._next_open(number + 1), f"Saved to {self.corrections.path}." if answer else "Skipped.")
+        return self._view(
+            self._next_open(number + 1), "Skipped." if key == "s" else f"Saved to {self.corrections.path}."
+        )
 
 
 def _as_html(row: ReviewRow) -> str:

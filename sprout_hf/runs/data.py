@@ -136,6 +136,7 @@ class Examples:
     notes: list[str] = field(default_factory=list)
     given_task: Task = field(default_factory=Task)  # the user's `--columns` and `--schema`
     corrected_model: str | None = None  # whose answers the data's corrections were made to
+    is_model_labelled: bool = False  # whether the held-out answers are a model's predictions
     conflicts: list[Json] = field(default_factory=list)
     options: DataOptions = field(default_factory=DataOptions)
 
@@ -249,6 +250,7 @@ def _read_splits(examples: Examples, corpus: Corpus, tokenizing: DatasetTokenize
         setattr(examples, split, rows)
         examples.hashes[split] = sha256
     examples.conflicts, examples.corrected_model = corpus.list_conflicts(), corpus.precedence.corrected_model
+    examples.is_model_labelled = corpus.precedence.has_only_predictions and not corpus.sources["validation"]
     examples.counts, examples.drops, examples.notes = corpus.counts, corpus.drops, corpus.notes.lines()
     examples.given_task, examples.fraction_read = Task.from_json(corpus.columns_and_schema), corpus.fraction_read
     examples.read_as = ", ".join(dict.fromkeys(reading.name for reading in corpus.readings.values()))

@@ -61,7 +61,12 @@ def score_held_out(trainer: SproutTrainer, examples: Examples, task: Task) -> Js
     )
     best, *_ = score_baselines(rows, _sample(examples.train, FITTED_ROWS), kind, scores, name)
     baseline = {"name": best["name"], "score": best["scores"][name], "lead": best["lead"]}
-    return {"main_score": name, "score": result["scores"][name], "baseline": baseline}
+    return {
+        "main_score": name,
+        "score": result["scores"][name],
+        "baseline": baseline,
+        "model_labelled": examples.is_model_labelled,
+    }
 
 
 def save_evaluation_rows(folder: Path, examples: Examples, base: str | None) -> None:

@@ -282,7 +282,7 @@ class Run:
                 del os.environ[name]
 
     def _score(self, examples: Examples) -> None:
-        """Score an SFT run on its held-out rows. The model is already saved, so a failure here loses nothing."""
+        """Score an SFT run on its held-out rows. The model is already saved, so that an interrupt here keeps it."""
         trainer, task = self.trainer, Task.from_json(self.record["task"] or {})
         is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
         # Stories have scores of their own, which take minutes.

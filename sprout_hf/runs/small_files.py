@@ -37,7 +37,7 @@ def fit_defaults(args: RecipeConfig, rows: Dataset, tokens: Dataset, model: Caus
         own_tokens = max(1, sum(len(sequence) - prefix for sequence in sequences))
         batch_size = args.per_device_train_batch_size
         if args.is_unset("per_device_train_batch_size"):
-            batch_size = _SMALL_BATCH
+            batch_size = _SMALL_BATCH  # epochs are counted for this size, so that a larger batch does not add any
             fitted["per_device_train_batch_size"] = _batch_size(len(rows), prefix * len(rows) / own_tokens)
         if args.is_unset("num_train_epochs"):
             steps = math.ceil(len(rows) / (batch_size * args.gradient_accumulation_steps * args.world_size))
@@ -55,7 +55,7 @@ def fit_defaults(args: RecipeConfig, rows: Dataset, tokens: Dataset, model: Caus
 
 
 def _batch_size(rows: int, rows_per_prefix: float) -> int:
-    """Return a larger batch once there are enough steps, and a still larger one if its rows cost less than a prefix."""
+    """Return 4 for very few rows, and else 8, or 16 if the prefix that they share is longer than eight of them."""
     if rows < _ROWS_FOR_LARGE_BATCH:
         return _SMALL_BATCH
     return _LARGEST_BATCH if rows_per_prefix > _LARGE_BATCH else _LARGE_BATCH

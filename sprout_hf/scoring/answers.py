@@ -2,13 +2,13 @@
 
 import json
 import math
-import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import regex
 from scipy.optimize import linear_sum_assignment
 
 from sprout_hf.data.recognition import AnswerKind, as_calls, as_json
@@ -41,8 +41,9 @@ CERTAIN_PERCENTAGES = (50, 75, 90)
 _IS_RIGHT = {"labels": "accuracy", "json": "json_equal", "tool_calls": "calls_equal"}
 _SHORT_ANSWER = 5  # words
 _NO_LABEL = "(other)"
-# A token is a word, or a single character of Japanese or Chinese, which are written without spaces.
-_TOKEN = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
+# A token is a word, or a single character of Japanese or Chinese, which are written without spaces. Unlike
+# that of `re`, this module's \w has the vowel signs of scripts such as Hindi's.
+_TOKEN = regex.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
 
 
 def kind_of(answers: Sequence[str], trained_labels: Sequence[str] = (), has_calls: bool = False) -> AnswerKind:
@@ -94,7 +95,8 @@ def score_answer(prediction: str, answer: str, kind: AnswerKind) -> Json:
     if kind.name == "json":
         return scores | _score_json(prediction, answer, kind.keys)
     if kind.name == "tool_calls":
-        scores |= _score_calls(as_calls(prediction), as_calls(answer))
+        broken = [{"name": "", "arguments": {}}] * ("<tool_call>" in prediction)  # which is not the same as no call
+        scores |= _score_calls(as_calls(prediction) or broken, as_calls(answer))
     if kind.name == "text" or not as_calls(answer):
         scores |= _rouge(prediction, answer) | {"token_f1": token_f1(prediction, answer)}
     return scores

@@ -1,5 +1,6 @@
 """What the rows would score without a language model, and whether a model does better."""
 
+import os
 import re
 import warnings
 from collections import Counter
@@ -29,11 +30,16 @@ _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?![a-z])|(?<=[。！？])")
 def baseline_predictions(rows: Sequence[Row], training: Sequence[Row], kind: AnswerKind) -> dict[str, list[str]]:
     """Return each baseline's predictions for `rows`. They and the `training` rows are conversations in TRL's format."""
     answers = [answer for answer in map(reference_of, rows) if answer]
-    if kind.name == "tool_calls":  # all answers without a call count as one
-        answers = [answer if as_calls(answer) else "" for answer in answers]
+    if kind.name == "tool_calls":  # among the answers with the commonest tools, where all without a call count as one
+        tools = {answer: [call["name"] for call in as_calls(answer)] for answer in answers}
+        ((commonest, _),) = Counter(tuple(tools[answer]) for answer in answers).most_common(1)
+        answers = [answer if commonest else "" for answer in answers if tuple(tools[answer]) == commonest]
     predictions = {"commonest answer": [Counter(answers).most_common(1)[0][0]] * len(rows)}
     if kind.name == "text":
-        messages = (row["prompt"][-1]["content"].strip() for row in rows)
+        messages = [row["prompt"][-1]["content"].strip() for row in rows]
+        start = os.path.commonprefix(messages)  # noqa: RUF071 - these are texts, not paths
+        shared = re.match(r"(?s).*[.!?:]\s+", start)  # an instruction that all begin with
+        messages = [text[shared.end() :] for text in messages] if shared and len(set(messages)) > 1 else messages
         predictions["first sentence"] = [_SENTENCE_END.split(text, maxsplit=1)[0] for text in messages]
     known = [(text, answer) for row in training if (text := _text_of(row)).strip() and (answer := reference_of(row))]
     if len({answer for _, answer in known}) > 1:
@@ -115,6 +121,7 @@ def describe_held_out(held_out: Json) -> str:
     """Describe a run's score on its held-out rows, as its record has it."""
     score, baseline = held_out["score"], held_out["baseline"]
     own = f"{SCORE_NAMES[held_out['main_score']]} {format_estimate(score)} on {score['n']:,} held-out rows"
+    own += " that a model labelled" if held_out.get("model_labelled") else ""
     return f"{own}, which {_standing(baseline['lead'])} the {baseline['name']} at {baseline['score']['value']:.0%}"
 
 

@@ -26,7 +26,9 @@ def corrections(*rows):
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_last_correction_overrules_every_other_answer(order):
     Path("data.csv").write_text("Thing,Kind\nA cat,plant\nA rose,plant\na  CAT,thing\n")
-    fixed = corrections(([user("A cat")], "thing"), ([user("A cat")], "animal"), ([user("A rose")], None), ([user("New")], "x"))
+    fixed = corrections(
+        ([user("A cat")], "thing"), ([user("A cat")], "animal"), ([user("A rose")], None), ([user("New")], "x")
+    )
     expected = [("A cat", "animal"), ("A rose", "plant"), ("New", "x")]
     assert sorted(answers(*["data.csv", fixed][::order], columns=COLUMNS)) == expected
 
@@ -35,15 +37,23 @@ def test_a_correction_is_for_its_own_system_message_and_history():
     def system(text):
         return {"role": "system", "content": text}
 
-    prompts = [[system("A"), user("Hi")], [system("B"), user("Hi")], [system("A"), user("1"), assistant("2"), user("Hi")]]
-    data = write_jsonl("a.jsonl", [{"prompt": own, "completion": [assistant(f"old {n}")]} for n, own in enumerate(prompts)])
+    prompts = [
+        [system("A"), user("Hi")],
+        [system("B"), user("Hi")],
+        [system("A"), user("1"), assistant("2"), user("Hi")],
+    ]
+    data = write_jsonl(
+        "a.jsonl", [{"prompt": own, "completion": [assistant(f"old {n}")]} for n, own in enumerate(prompts)]
+    )
     assert [answer for _, answer in answers(data, corrections((prompts[0], "new")))] == ["old 1", "old 2", "new"]
     assert [answer for _, answer in answers(data, corrections((prompts[2], "new")))] == ["old 0", "old 1", "new"]
 
 
 def test_a_corrected_sheet_trains_and_the_run_is_compared_with_the_one_before(tiny, labeller, capsys, refused):
     data = Path("data.csv")
-    data.write_text(labeller.with_name("data.csv").read_text().replace("The cat 0,animal", "The cat 0,plant") + "\n99,=1+1,odd")
+    data.write_text(
+        labeller.with_name("data.csv").read_text().replace("The cat 0,animal", "The cat 0,plant") + "\n99,=1+1,odd"
+    )
     sprout("evaluate", labeller, prompts=data, wrong_rows="wrong.xlsx")
     assert "wrong.xlsx" in refused("evaluate", labeller, prompts=data, wrong_rows="wrong.xlsx")
     book = openpyxl.load_workbook("wrong.xlsx")
@@ -63,5 +73,19 @@ def test_a_corrected_sheet_trains_and_the_run_is_compared_with_the_one_before(ti
     sprout(*words)
     seen = {row["prompt"][0]["content"] for row in read_jsonl(labeller / "training-sample.jsonl")}
     unseen = [row for row in read_jsonl("new/validation.jsonl") if row["prompt"][0]["content"] not in seen]
-    assert f"Leaving out {len(read_jsonl('new/validation.jsonl')) - len(unseen)} rows" in (output := capsys.readouterr()).out
+    assert (
+        f"Leaving out {len(read_jsonl('new/validation.jsonl')) - len(unseen)} rows"
+        in (output := capsys.readouterr()).out
+    )
     assert "was trained on" not in output.err
+
+
+def test_rows_with_other_documents_stay_and_a_skipped_row_is_no_error():
+    rows = [
+        {"prompt": [user("Sum up")], "documents": [{"text": text}], "completion": [assistant(text)]} for text in "ab"
+    ]
+    fixed = [correction_row(rows[0], {}, "new", "m"), correction_row(rows[1], {}, None, "m")]
+    assert answers(write_jsonl("a.jsonl", rows), write_jsonl("b.jsonl", fixed), strict=True) == [
+        ("Sum up", "b"),
+        ("Sum up", "new"),
+    ]

@@ -163,3 +163,34 @@ def test_a_teachers_file_trains_beside_the_labelled_one_which_alone_is_validated
     assert json.loads(Path("run/run.json").read_text())["data"]["train"]["kept"] == 30 - len(held_out) + 60
     assert "Kind" in refused("evaluate", tiny, prompts="taught.csv", columns=COLUMNS) or len(header) == 2
     assert "no column 'Kinds'" in refused("sft", dataset_name="taught.csv", columns="prompt=Thing,completion=Kinds")
+
+
+def test_a_row_that_the_server_refuses_does_not_hold_up_the_others(files, capsys, refused):
+    def answer(request):
+        if "max_tokens" in request:
+            return 400, {}, "Use max_completion_tokens in place of max_tokens."
+        return (400, {}, "Too long.") if request["messages"][-1]["content"].endswith("125") else label(request)
+
+    with scripted_server(answer) as (address, requests):
+        sprout("predict", "big", "new.csv", **flags(address))
+    assert [n for n, row in enumerate(read_jsonl("out.jsonl")) if not row["prediction"]] == [25]
+    assert "Too long" in capsys.readouterr().err and requests[-1]["max_completion_tokens"] == 1024
+    with scripted_server(lambda request: (400, {}, "No such schema.")) as (address, _):
+        assert "No such schema" in refused("predict", "big", "new.csv", **flags(address, out="other.csv"))
+
+
+def test_a_call_that_does_not_fit_its_tool_is_invalid():
+    tool = {"name": "add", "parameters": {"type": "object", "properties": {"n": {"type": "integer"}}}}
+    Path("tools.json").write_text(json.dumps([tool]))
+    calls = [json.dumps({"name": name, "arguments": {"n": n}}) for name, n in (("add", 1), ("add", "1"), ("sub", 1))]
+    with scripted_server(lambda request: request["messages"][-1]["content"].removeprefix("Say ")) as (address, _):
+        new = write_jsonl("new.jsonl", [{"prompt": f"Say {call}"} for call in calls])
+        sprout("predict", "big", new, base_url=address, tools="tools.json", out="out.jsonl")
+    assert [bool(row["prediction_invalid"]) for row in read_jsonl("out.jsonl")] == [False, True, True]
+
+
+def test_predictions_are_not_passed_off_as_answers(tiny, refused, capsys):
+    data = write_jsonl("a.jsonl", [{"prompt": thing, "prediction": kind} for thing, kind in things(range(40))])
+    assert "a model's predictions" in refused("evaluate", tiny, prompts=data)
+    sprout("sft", model_name_or_path=tiny, dataset_name=data, max_steps=1, output_dir="run")
+    assert "rows that a model labelled" in Path("run/README.md").read_text("utf-8")

@@ -51,6 +51,7 @@ def test_calls_are_scored_in_any_order():
     scores = values(*zip(*pairs, strict=True), AnswerKind("tool_calls"))
     assert (scores["right_tool"], scores["calls_equal"]) == (3 / 5, 2 / 5)
     assert (scores["argument_precision"], scores["argument_recall"], scores["argument_f1"]) == (3 / 6, 3 / 5, 6 / 11)
+    assert values(['<tool_call>{"name": "a"'], ["Hi."], AnswerKind("tool_calls"))["calls_equal"] == 0
 
 
 def test_rouge_equals_the_librarys_and_reads_other_scripts():
@@ -60,6 +61,7 @@ def test_rouge_equals_the_librarys_and_reads_other_scripts():
         own = [scorer.score(*pair)[name].fmeasure for pair in zip(answers, predictions, strict=True)]
         assert scores[name] == pytest.approx(np.mean(own))
     assert values(["кот спит"], ["Кот ест"], AnswerKind())["rouge1"] == 0.5
+    assert values(["दिन"], ["दान"], AnswerKind())["rouge1"] == 0
 
 
 def test_labels_and_what_their_probability_is_worth():
@@ -94,6 +96,8 @@ def test_the_baselines():
     }
     for_text = baseline_predictions(asked, training, AnswerKind())
     assert for_text["first sentence"][0] == "Invoices, e.g. mine."
+    told = rows(("Summarise this. One. Two.", "1"), ("Summarise this. Other text. More.", "2"))
+    assert baseline_predictions(told, [], AnswerKind())["first sentence"] == ["One.", "Other text."]
     assert for_text["nearest training row"] == ["billing", "repairs", "repairs"]
 
 
