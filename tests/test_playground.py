@@ -24,6 +24,7 @@ from sprout_hf.loading.models import DeviceOptions
 from sprout_hf.loading.tasks import load_task
 
 pytest.importorskip("gradio")
+import gradio as gr
 from playwright.sync_api import expect, sync_playwright
 
 from sprout_hf.playground.conversation import Contender, Conversation
@@ -264,7 +265,9 @@ def test_json_is_corrected_field_by_field():
     text_or_null = {"anyOf": [{"type": "null"}, {"type": "string"}]}
     fields = {"people": text_or_null, "date": text_or_null, "n": {"type": "integer"}, "note": {"type": "string"}}
     task = Task("json", schema={"properties": fields, "required": ["people", "date", "n"]}, spacing="compact")
-    editor, shown = Editor([task]), '{"people":null,"date":"May","n":1}'
+    with gr.Blocks(analytics_enabled=False):
+        editor = Editor([task])
+    shown = '{"people":null,"date":"May","n":1}'
     updates = editor.show(task, shown)
     assert [(updates[box]["label"], updates[box]["value"]) for box in editor.fields[:3]] == [
         ("people", ""),
@@ -302,7 +305,8 @@ def test_the_page_takes_no_uploads_and_nothing_from_other_sites(tiny, monkeypatc
 
 
 def test_a_new_label_must_be_meant():
-    editor = Editor([task := Task("labels", ["repairs", "billing"])])
+    with gr.Blocks(analytics_enabled=False):
+        editor = Editor([task := Task("labels", ["repairs", "billing"])])
     assert editor.read(task, "billing", {editor.label: "+spa"}) == "spa"
     with pytest.raises(SproutError, match="'rep' is no label"):
         editor.read(task, "billing", {editor.label: "rep"})
