@@ -92,11 +92,12 @@ def main() -> None:
     parser.add_argument("run", help="A run on labels, JSON or tool calls.")
     parser.add_argument("test", help="Its test file.")
     parser.add_argument("--rounds", type=int, default=2, help="How often each way of decoding is timed.")
+    parser.add_argument("--rows", type=int, default=1000, help="The most rows of the test file to draw.")
     args = parser.parse_args()
     tune_process()
     task = load_task(args.run)
     options = DataOptions(columns=columns_option(task.columns), validation_fraction=0)
-    rows = list(Corpus([args.test], "supervised", options).rows("train"))
+    rows = seeded_sample(Corpus([args.test], "supervised", options).rows("train"), args.rows)
     messages, expected = [row["prompt"][-1:] for row in rows], [value_of(reference_of(row)) for row in rows]
 
     ways = {"constrained": True, "free": False}
