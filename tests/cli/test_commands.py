@@ -59,6 +59,7 @@ def test_each_command_has_help_and_refuses_an_unknown_flag(name, capsys, refused
         "pairs": ["--prompts", "a.csv", "--out", "out"],
         "chain": ["a.txt", "--output_dir", "out"],
         "evaluate": ["model"],
+        "review": ["model", "a.csv"],
         "predict": ["model", "a.csv", "--out", "out.csv"],
         **dict.fromkeys(["convert", "export", "push"], ("from", "to")),
     }
