@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+EVERYTHING := --editable '.[bitsandbytes,gguf,openai,playground,tinker,dev]'
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-all lint bench gpu
+.PHONY: demo test test-all test-oldest lint bench gpu
 
 demo: .venv/.package
 	$(BIN)/sprout demo
@@ -13,6 +14,9 @@ test: .venv/.dev
 
 test-all: test
 	$(PYTEST) -m long
+
+test-oldest: .venv-oldest/.dev
+	OMP_NUM_THREADS=1 $(PYTEST:.venv/%=.venv-oldest/%) -m "not long"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -33,5 +37,10 @@ gpu: .venv/.dev
 
 .venv/.dev: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bitsandbytes,gguf,openai,playground,tinker,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt $(EVERYTHING)
 	touch $@ .venv/.package
+
+.venv-oldest/.dev: pyproject.toml constraints-oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	$(BIN:.venv/%=.venv-oldest/%)/pip install --quiet --constraint constraints-oldest.txt $(EVERYTHING)
+	touch $@

@@ -56,14 +56,26 @@ def engine_paths(bench: Bench) -> Table:
     """Each second implementation in the engine, with and without, on a job that it is meant for."""
     work, rows = bench.work, BATCH * STEPS
     under_one_prompt = ("sft", nano_path(), work.under_system_prompts(rows, shared=True))
-    few_under_one_prompt = work.under_system_prompts(4 * STEPS, shared=True)
     four_rows = ("--per_device_train_batch_size", 4)
     jobs = {
         "shared prefixes": under_one_prompt,
-        "layer loop": under_one_prompt,
-        "layer loop, SmolLM2 with LoRA": ("sft", SMOLLM2, few_under_one_prompt, "--use_peft", *four_rows),
+        "layer loop, SmolLM2 with LoRA": (
+            "sft",
+            SMOLLM2,
+            work.under_system_prompts(4 * STEPS, shared=True),
+            "--use_peft",
+            *four_rows,
+        ),
+        "onednn, 29M in float32": (
+            "sft",
+            work.sprout("29M"),
+            work.conversations(4 * STEPS),
+            *four_rows,
+            "--bf16",
+            "false",
+        ),
         "second worker": ("sft", nano_path(), work.conversations(rows)),
-        "fused step": ("grpo", nano_path(), work.prompts(2 * STEPS), "--max_completion_length", 256, *_REWARD),
+        "layer loop, GRPO": ("grpo", nano_path(), work.prompts(2 * STEPS), "--max_completion_length", 256, *_REWARD),
     }
     table = [["seconds a step", "with", "without", "ratio", "peak memory"]]
     for name, job in jobs.items():

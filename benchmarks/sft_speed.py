@@ -1,14 +1,12 @@
 """SFT and pretraining."""
 
-import time
+from pathlib import Path
 
-import torch
 from bench import BATCH, SMOLLM2, STEPS, Bench, Table, speeds
 from watch import Contender, race, watch
 
 from sprout_hf import nano_path
-from sprout_hf.engine.linear import onednn_linear, prefers_onednn
-from sprout_hf.loading.models import cpu_has_bfloat16
+from sprout_hf.loading.models import cpu_has_bfloat16, gains_from_bfloat16, load_config
 
 LORA_BATCH = 4
 PRETRAIN_STEPS = 80
@@ -27,45 +25,34 @@ def sft(bench: Bench, size: str) -> Table:
         "stock TRL": bench.script(*stock),
     }
     ours = _ours(bench, work.sprout(size), work.conversations(count))
-    return _with_limit(f"SFT, {size}", ours | peers, work.flops_per_token(work.sprout(size), count))
+    return speeds(f"SFT, {size}", race(ours | peers))
 
 
 def smollm2(bench: Bench) -> Table:
-    data = bench.work.conversations(count := LORA_BATCH * STEPS)
-    ours = _ours(bench, SMOLLM2, data, "--use_peft", "--per_device_train_batch_size", LORA_BATCH)
-    peer = bench.script("stock_trl", SMOLLM2, data, "--lora", "--batch", LORA_BATCH, "--micro_batch", 1, tuned=True)
-    flops = bench.work.flops_per_token(SMOLLM2, count, lora=True)
-    return _with_limit("SFT, SmolLM2-135M with LoRA", ours | {"TRL, micro-batches of 1": peer}, flops)
+    return _lora(bench, "SmolLM2-135M", SMOLLM2)
 
 
-def _ours(bench: Bench, *recipe: object) -> dict[str, Contender]:
-    ours = {"`recipes/sft.py`": bench.tune("sft", *recipe)}
+def gemma(bench: Bench) -> Table:
+    return _lora(bench, "a random model of Gemma 3 270M's shape", bench.work.gemma())
+
+
+def _lora(bench: Bench, title: str, model: str | Path) -> Table:
+    data = bench.work.conversations(LORA_BATCH * STEPS)
+    contenders = _ours(bench, model, data, "--use_peft", "--per_device_train_batch_size", LORA_BATCH)
+    peer = ("stock_trl", model, data, "--lora", "--batch", LORA_BATCH, "--micro_batch", 1)
+    contenders["TRL, micro-batches of 1"] = bench.script(*peer, tuned=True)
     if cpu_has_bfloat16():
-        ours["the same, `--bf16`"] = bench.tune("sft", *recipe, "--bf16")
-    if prefers_onednn():
-        ours["the same, on the others' MKL"] = bench.tune("sft", *recipe, without="onednn")
+        contenders["the same TRL, in bfloat16"] = bench.script(*peer, "--bf16", tuned=True)
+    return speeds(f"LoRA SFT, {title}", race(contenders))
+
+
+def _ours(bench: Bench, model: str | Path, *recipe: object) -> dict[str, Contender]:
+    ours = {"`recipes/sft.py`": bench.tune("sft", model, *recipe)}
+    if gains_from_bfloat16(load_config(model)):
+        ours["the same, `--bf16 false`"] = bench.tune("sft", model, *recipe, "--bf16", "false")
+    elif cpu_has_bfloat16():
+        ours["the same, `--bf16`"] = bench.tune("sft", model, *recipe, "--bf16")
     return ours
-
-
-def _with_limit(title: str, contenders: dict[str, Contender], flops_per_token: float) -> Table:
-    rates: list[float] = []
-    results = race(contenders, lambda: rates.append(matmul_rate()))
-    limit = max(rates) / flops_per_token
-    share = next(iter(results.values())).tokens_per_second / limit
-    return [
-        *speeds(title, results),
-        [f"the limit, at {max(rates) / 1e9:.0f} GFLOP/s", f"{limit:,.0f}", f"{share:.0%}", "", ""],
-    ]
-
-
-def matmul_rate() -> float:
-    """The best float32 FLOP/s of a few large matmuls, from either library where we use oneDNN."""
-    matrix, fastest = torch.randn(2048, 2048), float("inf")
-    for matmul in [torch.mm, onednn_linear if prefers_onednn() else torch.mm] * 2:
-        started = time.perf_counter()
-        matmul(matrix, matrix)
-        fastest = min(fastest, time.perf_counter() - started)
-    return 2 * 2048**3 / fastest
 
 
 def system_prompt(bench: Bench) -> Table:
@@ -116,7 +103,7 @@ def optimizers(bench: Bench) -> Table:
 
 def quantized(bench: Bench) -> Table:
     common = (bench.work.sprout("29M"), bench.work.conversations(LORA_BATCH * STEPS), "--use_peft")
-    kinds = {"float32": [], "8-bit": ["--load_in_8bit"], "4-bit": ["--load_in_4bit"]}
+    kinds = {"the default": [], "8-bit": ["--load_in_8bit"], "4-bit": ["--load_in_4bit"]}
     batch = ("--per_device_train_batch_size", LORA_BATCH)
     return speeds(
         "LoRA SFT, 29M", race({name: bench.tune("sft", *common, *batch, *own) for name, own in kinds.items()})

@@ -9,7 +9,7 @@ from pathlib import Path
 from bench import Bench, Table
 from inference_speed import predict_labels, predict_text, sampling
 from method_speed import against, engine_paths, grpo, grpo_smollm2, preference, tinker
-from sft_speed import drop_in, optimizers, quantized, second_run, sft, smollm2, system_prompt
+from sft_speed import drop_in, gemma, optimizers, quantized, second_run, sft, smollm2, system_prompt
 from workload import SIZES, Workload
 
 from sprout_hf.cli.console import command
@@ -17,7 +17,9 @@ from sprout_hf.display import table
 
 METHODS = ["sft", "dpo", "orpo", "grpo", "predict"]
 FOR_EACH_SIZE = {own.__name__: own for own in (sft, sampling)}
-ONCE = {own.__name__: own for own in (smollm2, system_prompt, drop_in, second_run, preference, grpo, grpo_smollm2)}
+ONCE = {
+    own.__name__: own for own in (smollm2, gemma, system_prompt, drop_in, second_run, preference, grpo, grpo_smollm2)
+}
 ONCE |= {own.__name__: own for own in (tinker, predict_labels, predict_text, optimizers, quantized, engine_paths)}
 
 

@@ -16,13 +16,15 @@ from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.formats import message
 from sprout_hf.data.records import Message, Row, UnusableRecord
 from sprout_hf.data.tokenization import RowTokenizer, Tokens
-from sprout_hf.interop.export import export
+from sprout_hf.interop.export import export, stock_tokenizer
 from sprout_hf.loading.models import load_tokenizer
 
 SIZES = {
     "1.6M": {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4},
     "29M": {"hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8},
 }
+GEMMA_3_270M = {"vocab_size": 262_144, "hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 18}
+GEMMA_3_270M |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256, "sliding_window": 512}
 CONTEXT = 512
 
 
@@ -53,6 +55,14 @@ class Workload:
 
     def llama(self, size: str) -> Path:
         return self.folder / f"llama-{size}"
+
+    def gemma(self) -> Path:
+        """Random weights in the shape of Gemma 3 270M. The benchmark's tokenizer uses few of its embeddings."""
+        torch.manual_seed(0)
+        config = AutoConfig.for_model("gemma3_text", eos_token_id=self.tokenizer.eos_token_id, **GEMMA_3_270M)
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder := self.folder / "gemma")
+        stock_tokenizer(self.tokenizer).save_pretrained(folder)
+        return folder
 
     def conversations(self, count: int) -> Path:
         rows = ({key: example.row[key] for key in ("prompt", "completion")} for example in self.examples)
@@ -103,14 +113,6 @@ class Workload:
             for _ in range(count)
         )
         return self._write(f"{'shared' if shared else 'own'}-system-prompts", rows, count)
-
-    def flops_per_token(self, model: str | Path, count: int, lora: bool = False) -> float:
-        """The useful work of a training step on the first `count` rows."""
-        config, row_tokenizer = AutoConfig.from_pretrained(model), RowTokenizer(load_tokenizer(str(model)), 2 * CONTEXT)
-        with torch.device("meta"):
-            dense = (4 if lora else 6) * AutoModelForCausalLM.from_config(config).num_parameters()
-        lengths = [len(row_tokenizer.row(example.row)[0].ids) - 1 for example in self.examples[:count]]
-        return sum(dense * n + 6 * config.num_hidden_layers * config.hidden_size * n**2 for n in lengths) / sum(lengths)
 
     def _write(self, kind: str, rows: Iterable[dict], count: int) -> Path:
         lines = [json.dumps(row) + "\n" for row in islice(rows, count)]

@@ -61,7 +61,7 @@ def staged_file(target: Path) -> Iterator[Path]:
 
 def write_text(target: Path, text: str) -> None:
     with staged_file(target) as staging:
-        staging.write_text(text, encoding="utf-8")
+        staging.write_text(text, encoding="utf-8", newline="\n")  # on Windows, CRLF would change a template
 
 
 def write_json(target: Path, content: Json) -> None:

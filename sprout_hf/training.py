@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from accelerate.state import AcceleratorState, GradientState, PartialState
@@ -26,15 +26,17 @@ from sprout_hf.runs.callbacks import summarise_epoch
 from sprout_hf.runs.checkpoints import list_checkpoints
 from sprout_hf.runs.data import DataArguments, load_examples
 from sprout_hf.runs.models import ArchitectureArguments, ModelArguments, load_policy, new_policy
-from sprout_hf.runs.run import RECIPES, Run, build_trainer
+from sprout_hf.runs.run import METHODS, Run, build_trainer, method_classes, recipe_settings
 from sprout_hf.storage import Json
 from sprout_hf.trainers.base import SproutTrainer, speed_up
 from sprout_hf.trainers.configs import ends_epoch
-from sprout_hf.trainers.dpo import DPOArguments, SproutDPOTrainer
-from sprout_hf.trainers.grpo import GRPOArguments, SproutGRPOTrainer
-from sprout_hf.trainers.kto import KTOArguments, SproutKTOTrainer
-from sprout_hf.trainers.orpo import ORPOArguments, SproutORPOTrainer
 from sprout_hf.trainers.sft import PretrainArguments, SFTArguments, SproutSFTTrainer
+
+if TYPE_CHECKING:  # `__getattr__` imports these on first use
+    from sprout_hf.trainers.dpo import DPOArguments, SproutDPOTrainer
+    from sprout_hf.trainers.grpo import GRPOArguments, SproutGRPOTrainer
+    from sprout_hf.trainers.kto import KTOArguments, SproutKTOTrainer
+    from sprout_hf.trainers.orpo import ORPOArguments, SproutORPOTrainer
 
 __all__ = [
     "ArchitectureArguments",
@@ -62,6 +64,13 @@ Cancel = threading.Event | asyncio.Event | None
 
 _METHODS = ("sft", "dpo", "orpo", "kto", "grpo")
 _ACCELERATE_STATES = [cls._shared_state for cls in (PartialState, AcceleratorState, GradientState)]
+
+
+def __getattr__(name: str) -> type:
+    for method, (_, *names) in METHODS.items():
+        if name in names:
+            return method_classes(method)[names.index(name)]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 class _ProcessState:
@@ -209,7 +218,7 @@ def finetune(
     }
     process_state = _ProcessState()
     with process_state.held(), python_call():
-        arguments = build_settings(method, RECIPES[method], given | settings)
+        arguments = build_settings(method, recipe_settings(method), given | settings)
     return FineTuning(arguments, rows, cancel, on_progress, process_state)
 
 

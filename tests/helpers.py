@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 from sprout_hf import SproutConfig, SproutForCausalLM
 from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.cli import main
-from sprout_hf.runs.run import RECIPES, build_trainer
+from sprout_hf.runs.run import build_trainer, recipe_settings
 from sprout_hf.training import DataArguments, ModelArguments
 
 ROOT = Path(__file__).parent.parent
@@ -84,7 +84,7 @@ def read_jsonl(path):
 
 
 def trainer_for(method, model, rows, model_settings=None, data_settings=None, **settings):
-    cls = RECIPES[method][-1]
+    cls = recipe_settings(method)[-1]
     model_args = ModelArguments(str(model), **model_settings or {})
     data_args = DataArguments(**{"validation_fraction": 0} | (data_settings or {}))
     return build_trainer(model_args, data_args, cls(use_cpu=True, **settings), rows=rows)

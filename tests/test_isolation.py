@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from sprout_hf import SproutError, finetune
 from sprout_hf.client import ServiceClient
-from sprout_hf.engine.patch import close_workers
+from sprout_hf.engine.workers import close_workers
 
 SETTINGS = {"epochs": 2, "batch_size": 3, "learning_rate": 1e-2, "lora": True, "lora_dropout": 0.2}
 

@@ -1,10 +1,9 @@
-"""Stock TRL in float32 and without activation checkpointing, whose defaults are far slower."""
+"""Stock TRL without activation checkpointing, and in float32 unless asked."""
 
 import argparse
 import json
 from pathlib import Path
 
-import torch
 from datasets import Dataset
 from peft import LoraConfig
 from reward import variety
@@ -13,6 +12,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, KTOConfig, KTOTr
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 import sprout_hf
+from sprout_hf.loading.models import best_device, has_bfloat16
 
 METHODS = {"sft": (SFTTrainer, SFTConfig), "dpo": (DPOTrainer, DPOConfig), "orpo": (ORPOTrainer, ORPOConfig)}
 METHODS |= {"kto": (KTOTrainer, KTOConfig), "grpo": (GRPOTrainer, GRPOConfig)}
@@ -38,6 +38,7 @@ def main() -> None:
     parser.add_argument("--micro_batch", type=int)
     parser.add_argument("--packing", action="store_true")
     parser.add_argument("--max_completion_length", type=int)
+    parser.add_argument("--bf16", action="store_true", help="Mixed precision, with a LoRA's base in bfloat16.")
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--drop_in", action="store_true", help="Swap the trainer's class, and nothing else.")
     parser.add_argument("--gpu", action="store_true", help="And bfloat16, if it has that.")
@@ -55,14 +56,16 @@ def main() -> None:
         if args.method == "grpo"
         else {"max_length": 512 if args.packing or args.method == "kto" else 1024},
         use_cpu=not args.gpu,
-        bf16=args.gpu and torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False),
+        bf16=args.bf16 or (args.gpu and has_bfloat16(best_device())),
         activation_checkpointing=False,
         logging_steps=1,
         save_strategy="no",
         **{"packing": True} if args.packing else {},
     )
     trainer = trainer_class(
-        model=AutoModelForCausalLM.from_pretrained(args.model, dtype="float32"),
+        model=AutoModelForCausalLM.from_pretrained(
+            args.model, dtype="bfloat16" if args.bf16 and args.lora else "float32"
+        ),
         args=config,
         processing_class=AutoTokenizer.from_pretrained(args.model),
         train_dataset=Dataset.from_list([json.loads(line) for line in Path(args.data).read_text().splitlines()]),

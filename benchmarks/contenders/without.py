@@ -1,6 +1,5 @@
 """A recipe with one of the engine's optimizations turned off: `without.py NAME RECIPE FLAGS...`."""
 
-import math
 import sys
 
 from sprout_hf.cli import main
@@ -10,10 +9,9 @@ from sprout_hf.trainers import updates
 # For each, the modules that ask whether to use it, the function that they ask, and the answer that means no.
 SWITCHES = {
     "onednn": ([linear], "prefers_onednn", False),
-    "layer loop": ([forward], "has_llama_layers", False),
+    "layer loop": ([forward, kv_cache], "has_stock_layers", False),
     "shared prefixes": ([forward, updates], "shares_prefixes", False),
-    "second worker": ([patch, updates], "count_workers", 1),
-    "fused step": ([kv_cache], "steps_before_fusing", math.inf),
+    "second worker": ([patch, updates, kv_cache], "count_workers", 1),
 }
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ COMMANDS = {
     "grpo": ("recipes.grpo:main", "train against a reward with GRPO"),
     "rounds": ("cli.workflows:rounds_command", "run several rounds of pairs and DPO"),
     "chain": ("cli.workflows:chain_command", "train a story model from scratch, stage by stage"),
-    "evaluate": ("cli.workflows:evaluate_command", "measure and compare models"),
+    "evaluate": ("cli.inference:evaluate_command", "measure and compare models"),
     "predict": ("cli.inference:predict_command", "answer every row of a file"),
     "chat": ("cli.inference:chat_command", "talk to a model"),
     "playground": ("cli.inference:playground_command", "talk to models in a web page, vote and correct"),

@@ -1,4 +1,4 @@
-"""The commands that run a model: generate, chat, predict, playground and tinker-server. None imports TRL."""
+"""The commands that run a model: generate, chat, predict, evaluate, playground and tinker-server. None imports TRL."""
 
 import logging
 import os
@@ -143,6 +143,18 @@ def predict_command(argv: Sequence[str]) -> None:
     tune_process()
     count = predict_file(job, args.out)
     show(f"Wrote {count:,} row{'s' * (count > 1)} to {args.out}")
+
+
+@command
+def evaluate_command(argv: Sequence[str]) -> None:
+    """Measure models side by side, with the scores that suit the data: labels, JSON, text, pairs or stories."""
+    from sprout_hf.evaluation import compare  # `predict` and `chat` need none of it
+
+    parser = Parser("evaluate", evaluate_command.__doc__, *compare.SETTINGS)
+    parser.add_argument("models", nargs="*", default=[NANO], metavar="MODEL", help="Models or adapters.")
+    *settings, args = parser.parse(argv)
+    tune_process()
+    show(f"\n{compare.compare(args.models, settings, parser.given, args.config)!r}")
 
 
 @command

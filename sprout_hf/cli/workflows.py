@@ -1,4 +1,4 @@
-"""The commands around the recipes: check, evaluate, pairs, rounds, demo and chain."""
+"""The commands around the recipes: check, pairs, rounds, demo and chain."""
 
 import shlex
 import sys
@@ -24,7 +24,6 @@ from sprout_hf.data.tokenization import Tokens
 from sprout_hf.display import format_table, printable
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, if_out_of_memory
-from sprout_hf.evaluation.compare import SETTINGS, compare
 from sprout_hf.evaluation.pairs import PairOptions, RoundOptions, make_pairs, run_rounds
 from sprout_hf.evaluation.stories import EvaluationOptions, StorySuite
 from sprout_hf.loading.models import DeviceOptions
@@ -32,7 +31,7 @@ from sprout_hf.preparation import prepare
 from sprout_hf.runs.callbacks import log_run_summary, memory_advice
 from sprout_hf.runs.check import Check, Cost, estimate_cost, row_sequences, run_checks, run_grpo_trial, sequence_lengths
 from sprout_hf.runs.data import Examples
-from sprout_hf.runs.run import RECIPES, build_trainer
+from sprout_hf.runs.run import METHODS, build_trainer, recipe_settings
 from sprout_hf.storage import new_folder_name, public_name, read_json, require_free, sha256_of, write_json
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.grpo import SproutGRPOTrainer
@@ -55,8 +54,8 @@ _VALIDATION_FRACTION = 0.04  # of 10,000 stories: 200 to choose on and 200 to re
 @command
 def check_command(argv: Sequence[str]) -> None:
     """Check a run before it starts: `sprout check [sft|dpo|orpo|kto|grpo|pretrain]`, then the recipe's arguments."""
-    recipe, argv = (argv[0], argv[1:]) if argv and argv[0] in RECIPES else ("sft", argv)
-    model_args, data_args, args = parse_recipe(f"check {recipe}", check_command.__doc__, argv, *RECIPES[recipe])
+    recipe, argv = (argv[0], argv[1:]) if argv and argv[0] in METHODS else ("sft", argv)
+    model_args, data_args, args = parse_recipe(f"check {recipe}", check_command.__doc__, argv, *recipe_settings(recipe))
     output_dir, args.report_to, args.push_to_hub = args.output_dir, [], False
     with tempfile.TemporaryDirectory(prefix="sprout-") as args.output_dir:  # the trainer creates its folder
         trainer, examples = build_trainer(model_args, data_args, args, limit=_RECORDS)
@@ -128,16 +127,6 @@ def _histogram(lengths: np.ndarray) -> str:
         + "#" * int(np.ceil(40 * count / counts.max()))
         for index, count in enumerate(counts)
     )
-
-
-@command
-def evaluate_command(argv: Sequence[str]) -> None:
-    """Measure models side by side, with the scores that suit the data: labels, JSON, text, pairs or stories."""
-    parser = Parser("evaluate", evaluate_command.__doc__, *SETTINGS)
-    parser.add_argument("models", nargs="*", default=[NANO], metavar="MODEL", help="Models or adapters.")
-    *settings, args = parser.parse(argv)
-    tune_process()
-    show(f"\n{compare(args.models, settings, parser.given, args.config)!r}")
 
 
 @command

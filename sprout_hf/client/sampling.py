@@ -115,7 +115,7 @@ class SamplingClient(Created):
             self._model,
             [ids.tolist()] * count,
             [[seed, index] for index in range(count)],
-            Sampling(params.temperature, max(params.top_k, 0), params.top_p, params.max_tokens),
+            Sampling(params.temperature, max(params.top_k, 0), params.top_p, params.max_tokens, repetition_penalty=1),
             {int(item) for item in stops if not isinstance(item, str)},
             at_stop_text,
         )

@@ -1,40 +1,23 @@
 """Attention without padding: over sequences that lie end to end, and over sequences that share a prefix."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import Any, cast
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from sprout_hf.engine.batching import PrefixTree
-from sprout_hf.engine.linear import fast_matmul
-from sprout_hf.loading.models import CausalLM, without_peft
+from sprout_hf.engine.families import family_of
+from sprout_hf.loading.models import CausalLM
 
-# Takes (layer, query, key, value, scale), with states of shape (batch, heads, length, head_dim).
-# Returns a tensor of shape (batch, length, heads, head_dim).
-Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
-
-# The supported model types, each of which is tested. Their tokens interact only through plain softmax attention, so
-# replacing it isolates sequences. A string means that the layers are exactly Llama's, so the engine may compute them
-# itself; it is the prefix of their class names, as in `Qwen2MLP`. None means that the model's own layers always run.
-LLAMA_STYLE: dict[str, str | None] = {
-    "sprout": "Sprout",
-    "llama": "Llama",
-    "mistral": "Mistral",
-    "qwen2": "Qwen2",
-    "qwen3": None,
-    "olmo2": None,
-    "granite": None,
-    "smollm3": None,
-}
+# Takes (layer, query, key, value, scale, sliding window). States and the result have the shape (rows, heads, head_dim).
+Attend = Callable[[int, Tensor, Tensor, Tensor, float, int | None], Tensor]
 
 _NAME = "sprout_unpadded"
 _BLOCK = 96  # the most queries in one block of `TreeAttention`
@@ -54,90 +37,36 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if attend is None:  # an ordinary call, such as `generate`
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
-    return attend(module.layer_idx, query, key, value, kwargs["scaling"]), None
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    output = attend(module.layer_idx, query, key, value, kwargs["scaling"], kwargs.get("sliding_window"))
+    return output[None].to(value.dtype), None
 
 
 AttentionInterface.register(_NAME, _attention)
 AttentionMaskInterface.register(_NAME, sdpa_mask)
 
 
-def unsupported_reason(model: CausalLM) -> str | None:
-    """Return the reason why `model` cannot use unpadded attention, or None if it can."""
-    config = model.config
-    if config.model_type not in LLAMA_STYLE:
-        return f"the architecture {config.model_type}"
-    if config._attn_implementation not in (_NAME, "sdpa"):
-        return f"the attention implementation {config._attn_implementation}"
-    if getattr(config, "sliding_window", None):
-        return "sliding-window attention"
-    if getattr(config, "attention_dropout", 0):
-        return "attention dropout"
-    if (rope := (getattr(config, "rope_parameters", None) or {}).get("rope_type")) in ("dynamic", "longrope"):
-        return f"{rope} RoPE, which depends on the longest row of a batch"
-    return None
+def has_length_dependent_rope(config: PreTrainedConfig) -> bool:
+    """Return whether the longest row of a batch changes the positions of all its rows."""
+    parameters = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
+    return any(rope.get("rope_type") in ("dynamic", "longrope") for rope in (parameters, *by_layer_type))
 
 
 def enable_unpadded(model: CausalLM) -> bool:
     """Switch `model` to unpadded attention if possible, and return whether it has it. Ordinary calls are unchanged."""
-    if model.config._attn_implementation != _NAME and not unsupported_reason(model):
+    config = model.config
+    possible = (
+        family_of(config.model_type).unpadded
+        and model.device.type == "cpu"
+        and config._attn_implementation in (_NAME, "sdpa")
+        and not getattr(config, "attention_dropout", 0)
+        and not getattr(config, "use_bidirectional_attention", False)
+        and not has_length_dependent_rope(config)
+    )
+    if possible and config._attn_implementation != _NAME:
         model.set_attn_implementation(_NAME)
-    return model.config._attn_implementation == _NAME
-
-
-def hidden_states(model: CausalLM, attend: Attend, input_ids: Tensor, position_ids: Tensor) -> Tensor:
-    """Return the last hidden states, computed with `attend` in place of the model's attention."""
-    model = without_peft(model)
-    with fast_matmul(model, input_ids.numel()):
-        return model.base_model(**backbone_inputs(attend, input_ids, position_ids), use_cache=False).last_hidden_state
-
-
-def backbone_inputs(attend: Attend, input_ids: Tensor, position_ids: Tensor) -> dict[str, Tensor | Attend]:
-    no_mask = input_ids.new_empty((1, 1, 0, 0), dtype=torch.bool)  # a 4-D mask stops the model from building its own
-    return {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": no_mask, "attend": attend}
-
-
-def has_flash(device: torch.device) -> bool:
-    """Return whether `device` can run FlashAttention. PyTorch's Windows builds lack it, whatever the GPU."""
-    built_in = device.type == "cuda" and torch.backends.cuda.is_flash_attention_available()
-    return built_in and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
-def flatten(sequences: Sequence[Sequence[int] | np.ndarray], device: torch.device) -> Tensor:
-    """Concatenate `sequences` into a batch of one row."""
-    return torch.from_numpy(np.concatenate(sequences)).to(device)[None]
-
-
-class PackedAttention:
-    """Causal attention inside each sequence. The lengths stay on the host, so nothing waits for the device."""
-
-    def __init__(self, lengths: list[int], device: torch.device) -> None:
-        self.lengths = lengths
-        starts = [0, *accumulate(lengths)]
-        self.bounds = torch.tensor(starts, dtype=torch.int32, device=device) if has_flash(device) else None
-
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        groups, backend = query.shape[1] // key.shape[1], query.device.type
-        options: dict = {"scale": scale, "enable_gqa": groups > 1}
-        # Autocast's dtype comes first, because bitsandbytes returns float32 even under autocast.
-        autocast = backend != "meta" and torch.is_autocast_enabled(backend)
-        dtype = torch.get_autocast_dtype(backend) if autocast else value.dtype
-        if self.bounds is not None and dtype != torch.float32 and query.shape[-1] in range(8, 257, 8):
-            q, k, v = (states[0].transpose(0, 1).to(dtype) for states in (query, key, value))
-            longest = max(self.lengths)
-            flat = varlen_attn(q, k, v, self.bounds, self.bounds, longest, longest, window_size=(-1, 0), **options)
-            return cast(Tensor, flat)[None]
-        if groups > 1 and backend != "cpu":  # without Flash, shared heads would get a kernel with quadratic memory
-            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-            options["enable_gqa"] = False
-        # Split in the projections' own layout, so that the backward pass joins the gradients with one plain copy.
-        sequences = zip(*(states.transpose(1, 2).split(self.lengths, 1) for states in (query, key, value)), strict=True)
-        outputs = [
-            scaled_dot_product_attention(
-                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True, **options
-            ).transpose(1, 2)
-            for q, k, v in sequences
-        ]
-        return torch.cat(outputs, 1)
+    return possible
 
 
 @dataclass(frozen=True)
@@ -176,11 +105,13 @@ class TreeAttention:
             count += ends[-1]
         self.rows = np.concatenate(rows) if rows else np.empty(0, int)
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
         # Compute in float32, because in bfloat16 each new shape would compile a kernel.
         with torch.autocast("cpu", enabled=False):
-            states = (tensor.squeeze(0).transpose(0, 1).float() for tensor in (query, key, value))
-            return _Attention.apply(*states, scale, self.branches, torch.is_grad_enabled())[None].to(value.dtype)
+            states = (tensor.float() for tensor in (query, key, value))
+            return _Attention.apply(*states, scale, window, self.branches, torch.is_grad_enabled())
 
 
 class _Attention(torch.autograd.Function):
@@ -188,17 +119,24 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, branches: list[_Branch], keep: bool
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        branches: list[_Branch],
+        keep: bool,
     ) -> Tensor:
         output, kept = query.new_zeros(query.shape), []
         queries, outputs = _by_key_head(query, key).contiguous(), _by_key_head(output, key)
         for branch in branches:
             keys, values = _take(key, branch), _take(value, branch)
             for block in branch.blocks:
-                weights = _weights(queries[:, block.queries], keys[:, : block.keys], scale)
+                weights = _weights(queries[:, block.queries], keys[:, : block.keys], scale, window)
                 _put(outputs[:, block.queries], weights.bmm(values[:, : block.keys]))
                 kept.append(weights if keep and block.keys <= _KEPT_KEYS else None)
-        ctx.scale, ctx.branches = scale, branches
+        ctx.scale, ctx.window, ctx.branches = scale, window, branches
         ctx.save_for_backward(queries, key, value, *kept)
         return output
 
@@ -216,7 +154,7 @@ class _Attention(torch.autograd.Function):
                 block_queries, seen = queries[:, block.queries], block.keys
                 grad_block = grad_outputs[:, block.queries].flatten(1, 2)
                 if (weights := next(saved)) is None:
-                    weights = _weights(block_queries, keys[:, :seen], ctx.scale)
+                    weights = _weights(block_queries, keys[:, :seen], ctx.scale, ctx.window)
                 grad_weights = _scaled_bmm(grad_block, values[:, :seen].mT, ctx.scale)
                 grad_scores = torch.ops.aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
                 _put(grad_queries[:, block.queries], grad_scores.bmm(keys[:, :seen]))
@@ -227,12 +165,17 @@ class _Attention(torch.autograd.Function):
                     total[branch.keys].add_(grad_branch.transpose(0, 1))
                 else:
                     total.index_add_(0, branch.keys, grad_branch.transpose(0, 1))
-        return grad_query, grad_key, grad_value, None, None, None
+        return grad_query, grad_key, grad_value, None, None, None, None
 
 
-def _weights(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
-    scores, count = _scaled_bmm(queries.flatten(1, 2), keys.mT, scale), queries.shape[1]
-    scores.view(*queries.shape[:3], -1)[..., -count:].add_(_FUTURE[:count, :, :count])
+def _weights(queries: Tensor, keys: Tensor, scale: float, window: int | None) -> Tensor:
+    scores, count, seen = _scaled_bmm(queries.flatten(1, 2), keys.mT, scale), queries.shape[1], keys.shape[1]
+    by_query = scores.view(*queries.shape[:3], -1)
+    by_query[..., -count:].add_(_FUTURE[:count, :, :count])
+    if window and seen > window:
+        by_query.masked_fill_(
+            torch.arange(seen - count, seen)[:, None, None] - torch.arange(seen) >= window, -torch.inf
+        )
     return scores.softmax(-1)
 
 

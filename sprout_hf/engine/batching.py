@@ -41,7 +41,6 @@ class PrefixTree:
     """Sequences laid out as one row per token. With `share`, a common prefix appears only once."""
 
     def __init__(self, sequences: Sequence[TokenSequence], share: bool) -> None:
-        self.shares = share
         self.paths = [np.empty(0, int)] * len(sequences)  # the rows of each sequence
         self.branches: list[tuple[np.ndarray, int]] = []  # a path, and how many of its rows belong to earlier ones
         columns, path, rows = [], np.empty(0, int), 0

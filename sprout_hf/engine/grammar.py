@@ -19,32 +19,42 @@ from sprout_hf.data.chat import ChatFormat
 from sprout_hf.data.records import Row
 from sprout_hf.data.task import Task
 from sprout_hf.data.tools import argument_schemas, arguments_grammar
-from sprout_hf.engine.sampler import Sampling
+from sprout_hf.engine.linear import argmax
+from sprout_hf.engine.sampler import Processor, Sampling
 from sprout_hf.errors import SproutError, as_sprout_error
 
 _END_OF_REASONING = "</think>"
 _CANNOT = "cannot constrain this model's answers, which --constrain false leaves free"
 
 
-class Constraint:
+class Constraint(Processor):
     """Holds one answer to a grammar. With a `trigger`, the grammar begins only where the answer has that text."""
 
     def __init__(self, matcher: LLMatcher, vocabulary: LLTokenizer, trigger: str, greedy: bool) -> None:
         self.matcher, self.vocabulary, self.trigger, self.greedy = matcher, vocabulary, trigger, greedy
-        self._started = not trigger
+        self._started, self._consumed = not trigger, 0
 
-    def __call__(self, tokens: list[int], scores: Tensor) -> None:
-        """Rule out the `scores` of the tokens that cannot follow the answer's `tokens`. Call it once a token."""
+    def _follow(self, tokens: list[int]) -> bool:
+        """Give the matcher those of the answer's `tokens` that are new, and return whether the grammar has begun."""
+        new, self._consumed = tokens[self._consumed :], len(tokens)
         if self._started:
-            self.matcher.consume_tokens(tokens[-1:])
-        else:
+            self.matcher.consume_tokens(new)
+        elif new:
             _, found, rest = self.vocabulary.decode_str(tokens[-len(self.trigger) :]).partition(self.trigger)
             begun = self.vocabulary.tokenize_str(found + rest, parse_special=True)
-            if not found or self.matcher.validate_tokens(begun) < len(begun):
-                return
-            self._started = self.matcher.consume_tokens(begun)
+            if found and self.matcher.validate_tokens(begun) == len(begun):
+                self._started = self.matcher.consume_tokens(begun)
+        return self._started
+
+    def forced_tokens(self, tokens: list[int]) -> list[int]:
+        return self.matcher.compute_ff_tokens() if self._follow(tokens) else []
+
+    def __call__(self, tokens: list[int], scores: Tensor) -> None:
+        """Rule out the `scores` of the tokens that cannot follow the answer's `tokens`."""
+        if not self._follow(tokens):
+            return
         # A trained model nearly always wants an allowed token, and checking one costs far less than masking all.
-        if not self.greedy or not self.matcher.validate_tokens([int(scores.argmax())]):
+        if not self.greedy or not self.matcher.validate_tokens([int(argmax(scores[None]))]):
             allowed = torch.frombuffer(bytearray(self.matcher.compute_logit_bias()), dtype=torch.uint8)
             scores.masked_fill_(allowed[: len(scores)].to(scores.device) == 0, -torch.inf)
         if self.matcher.is_error():

@@ -1,104 +1,29 @@
-"""The sampler's decoders and their key-value caches. `start` reads the prompts, and `step` one token for each row."""
+"""The sampler's decoders and their key-value caches. `add` reads new rows' prompts, and `step` continues every row."""
 
-import math
-from collections.abc import Callable, Sequence
-from itertools import accumulate
-from typing import Any, cast
+import inspect
+from collections.abc import Sequence
+from functools import cache, partial
+from itertools import accumulate, chain
+from typing import cast
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention, silu
-from transformers import GenerationMixin, PreTrainedConfig
+from torch.nn.utils.rnn import pad_sequence
+from transformers import Cache, GenerationMixin, PreTrainedConfig
 
-from sprout_hf.engine.attention import PackedAttention, flatten, hidden_states
-from sprout_hf.engine.batching import balanced_groups, common_prefix_length, similar_groups
-from sprout_hf.engine.forward import (
-    adapters_of,
-    embed,
-    has_llama_layers,
-    is_plain_linear,
-    micro_batch_tokens,
-    only_last_logits,
-)
-from sprout_hf.engine.linear import frozen_linear, logits_of
-from sprout_hf.loading.models import CausalLM, without_peft
+from sprout_hf.engine.attention import has_length_dependent_rope
+from sprout_hf.engine.batching import common_prefix_length, similar_groups
+from sprout_hf.engine.forward import micro_batch_tokens
+from sprout_hf.engine.layers import Layers, has_stock_layers, module_states
+from sprout_hf.engine.linear import Head, downcasting_into, logits_of
+from sprout_hf.engine.workers import count_workers, map_on_workers
+from sprout_hf.loading.models import CausalLM, spare_memory, without_peft
 
-# Maps (layer, query, key, value), with states of shape (rows, heads, head_dim), to (rows, heads * head_dim).
-AttendOne = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+Tokens = Sequence[int]
 
-_MOST_PARAMETERS = 500_000_000  # `FusedStep` holds a second copy of them
-_PARAMETERS_PER_STEP = 10_000_000  # this many can be copied in the time that one fused step saves
-
-_GROWTH = 128  # the cache grows by at least this many positions
-_LEAST_SHARED = 16  # the shortest common prefix of the prompts that is computed only once
-_LONGEST_REST = 1024  # the most tokens after that prefix, since their mask grows with the square of their number
-
-
-def steps_before_fusing(model: CausalLM) -> float:
-    """Return how many steps to decode before copying the weights into a `FusedStep`, or infinity for never.
-
-    A short job would not repay the copy, and some models are too large or would not be reproduced by it.
-    """
-    parameters = list(model.parameters())
-    projections = (module for name, module in model.named_modules() if name.endswith(("_proj", "lm_head")))
-    supported = (
-        has_llama_layers(model)
-        and all(param.is_cpu and param.dtype == torch.float32 for param in parameters)
-        and not torch.is_autocast_enabled("cpu")
-        and all(map(is_plain_linear, projections))
-    )
-    count = sum(param.numel() for param in parameters)
-    return count // _PARAMETERS_PER_STEP if supported and count <= _MOST_PARAMETERS else math.inf
-
-
-class FusedStep:
-    """A decoding step for a small Llama-shaped model on a CPU, where calling modules takes longer than the arithmetic.
-
-    It works on a copy of the weights: any LoRA is merged in, each norm's scale is folded into the next matrix, and
-    matrices that read the same input are joined. So the model must not change while this is in use.
-    """
-
-    def __init__(self, model: Any) -> None:
-        self.backbone, self.heads = model.base_model, model.config.num_attention_heads
-        self.head_dim = self.backbone.layers[0].self_attn.head_dim
-        width, size = model.config.hidden_size, sum(param.numel() for param in model.parameters())
-        self.floor = torch.tensor(math.sqrt(width * model.config.rms_norm_eps))
-
-        def joined(*layers: Any, after: Any = None) -> Callable[[Tensor], Tensor]:
-            weight = torch.cat([_merged(layer) for layer in layers])
-            bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-            return frozen_linear(weight if after is None else weight.mul_(after.weight * math.sqrt(width)), bias, size)
-
-        self.layers = []
-        for layer in self.backbone.layers:
-            attention, mlp = layer.self_attn, layer.mlp
-            attention_in = joined(attention.q_proj, attention.k_proj, attention.v_proj, after=layer.input_layernorm)
-            attention_out = joined(attention.o_proj)
-            mlp_in = joined(mlp.gate_proj, mlp.up_proj, after=layer.post_attention_layernorm)
-            self.layers.append((attention_in, attention_out, mlp_in, joined(mlp.down_proj)))
-        self.head = joined(model.get_output_embeddings(), after=self.backbone.norm)
-
-    def __call__(self, ids: Tensor, positions: Tensor, attend: AttendOne) -> Tensor:
-        """Return each row's next-token logits."""
-        hidden, rotation = embed(self.backbone, ids, positions)
-        for index, (attention_in, attention_out, mlp_in, mlp_out) in enumerate(self.layers):
-            states = attention_in(self._unit(hidden)).view(len(ids), -1, self.head_dim)
-            query_key, value = states.tensor_split([(states.shape[1] + self.heads) // 2], 1)
-            if rotation is not None:
-                query_key = (query_key * rotation[0]).addcmul_(query_key.roll(self.head_dim // 2, -1), rotation[1])
-            query, key = query_key.tensor_split([self.heads], 1)
-            hidden = attention_out(attend(index, query, key, value)).add_(hidden)
-            gate, up = mlp_in(self._unit(hidden)).chunk(2, 1)
-            hidden = mlp_out(silu(gate).mul_(up)).add_(hidden)
-        return self.head(self._unit(hidden))
-
-    def _unit(self, hidden: Tensor) -> Tensor:
-        return hidden / torch.linalg.vector_norm(hidden, dim=1, keepdim=True).hypot_(self.floor)
-
-
-def _merged(layer: Any) -> Tensor:
-    """Return the weight with its LoRA added. PEFT's merge and unmerge would leave rounding errors in the base."""
-    return sum((layer.get_delta_weight(name) for name in adapters_of(layer)), layer.weight)
+_GROWTH = 32  # the cache grows by at least this many positions
+_LEAST_SHARED = 16  # the shortest common prefix of the prompts that is kept only once
+_MASKED = -1e30  # finite, since a sliding window may hide every key of the shared prefix
 
 
 def cache_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
@@ -108,157 +33,200 @@ def cache_shape(config: PreTrainedConfig) -> tuple[int, int, int]:
     return config.num_hidden_layers, heads, head_dim
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    """Compute attention, with the query heads that share a key head as the rows of one matmul."""
-    grouped = query.reshape(*keys.shape[:2], -1, query.shape[-1]).to(keys.dtype)
-    if mask is not None and mask.shape[-2] > 1:
-        mask = mask.repeat(query.shape[1] // keys.shape[1], 1)
-    return scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale).reshape(query.shape)
+def _rows_that_fit(model: CausalLM, length: int, itemsize: int, most: int) -> int:
+    layers, heads, head_dim = cache_shape(model.config.get_text_config())
+    return max(1, min(most, spare_memory(model.device) // (2 * layers * heads * head_dim * length * itemsize)))
 
 
-def _shared_length(prompts: Sequence[Sequence[int]]) -> int:
-    """Return the length of a common prefix that is worth computing only once, such as a system prompt, or 0."""
-    shared = min(common_prefix_length(prompts), min(map(len, prompts)) - 1)
-    worth_it = len(prompts) > 1 and shared >= _LEAST_SHARED and max(map(len, prompts)) - shared <= _LONGEST_REST
-    return shared if worth_it else 0
+class UnpaddedDecoder:
+    """Decodes on a CPU. Rows may join at any time, and read several tokens in a step.
+
+    The prefix that all `prompts` share, such as a list of tools, is computed and cached once. No row grows beyond
+    `longest` tokens, and at most `size` rows run at once.
+    """
+
+    most_forced = 7  # tokens that a step reads after the sampled one; attention pads every row to the longest
+
+    def __init__(self, model: CausalLM, prompts: Sequence[Tokens], longest: int, size: int | None) -> None:
+        self.model = model = without_peft(model)
+        self.layers = Layers(model) if has_stock_layers(model) else partial(module_states, model)
+        self.budget, self.workers = micro_batch_tokens(model), count_workers(model)
+        self._copies: dict[Tensor, Tensor] = {}  # of float32 weights, under autocast
+        layers, heads, head_dim = cache_shape(model.config)
+        # Both hold keys and values, in the shape (layers, 2, rows, positions, heads, head_dim).
+        self.cache = self.prefix = empty = torch.zeros(layers, 2, 0, 0, heads, head_dim)
+        self.lengths: list[int] = []  # each row's positions in `cache`
+        shared = min(common_prefix_length(prompts), min(map(len, prompts)) - 1)
+        self.shared, self.longest = 0, shared
+        if len(prompts) > 1 and shared >= _LEAST_SHARED:
+            self.add([prompts[0][:shared]])
+            self.shared, self.prefix, self.cache, self.lengths = shared, self.cache, empty, []
+        self.longest = longest - self.shared
+        self.size = size or _rows_that_fit(model, self.longest, 4, 256)
+
+    def room(self) -> int:
+        """Return how many rows to add now. They wait for a quarter of the batch, so that each pass has enough work."""
+        free = self.size - len(self.lengths)
+        return free if 4 * free >= self.size else 0
+
+    def add(self, prompts: Sequence[Tokens]) -> Tensor:
+        """Add a row for each prompt, and return its next-token logits. A repeated prompt is read once."""
+        rests = [tuple(prompt[self.shared :]) for prompt in prompts]
+        first_rows: dict[Tokens, int] = {}
+        originals = [first_rows.setdefault(rest, row) for row, rest in enumerate(rests, len(self.lengths))]
+        distinct, states = list(first_rows), dict[int, Tensor]()
+        self.lengths += [0] * len(rests)
+        self._reserve(max(map(len, rests)))
+
+        def read(groups: list[list[int]]) -> None:
+            for group in groups:
+                tokens = [distinct[index] for index in group]
+                rows = [first_rows[rest] for rest in tokens]
+                for start in range(0, len(tokens[0]), self.budget):  # only a row that is alone exceeds the budget
+                    pieces = [rest[start : start + self.budget] for rest in tokens]
+                    hidden = self._read(rows, pieces)
+                states.update(zip(rows, hidden[_last_indices(pieces)], strict=True))
+
+        groups = similar_groups(list(map(len, distinct)), self.budget)
+        map_on_workers(read, [groups[worker :: self.workers] for worker in range(min(self.workers, len(groups)))])
+        self._copy_rows([*range(len(self.lengths) - len(rests)), *originals])
+        with downcasting_into(self._copies):
+            return logits_of(self.model, torch.stack([states[row] for row in originals]))
+
+    def step(self, tokens: Sequence[Tokens]) -> tuple[Tensor, list[float]]:
+        """Continue each row by its `tokens`. Return the next logits, and log-probabilities for all but its first."""
+        self._reserve(max(length + len(new) for length, new in zip(self.lengths, tokens, strict=True)))
+        hidden, last = self._read(list(range(len(tokens))), tokens), _last_indices(tokens)
+        with downcasting_into(self._copies):
+            if not (forced := [token for new in tokens for token in new[1:]]):
+                return logits_of(self.model, hidden), []
+            before = hidden[torch.ones(len(hidden), dtype=torch.bool).index_fill_(0, last, False)]
+            scores = Head(self.budget)(self.model, before, torch.tensor(forced))
+            return logits_of(self.model, hidden[last]), scores["log_probs"].tolist()
+
+    def keep(self, rows: list[int]) -> None:
+        """Keep only these rows, in this order."""
+        self._copy_rows(rows)
+
+    def _copy_rows(self, sources: list[int]) -> None:
+        for row, source in enumerate(sources):
+            if row != source:
+                self.cache[:, :, row, : self.lengths[source]] = self.cache[:, :, source, : self.lengths[source]]
+        self.lengths = [self.lengths[source] for source in sources]
+
+    def _reserve(self, positions: int) -> None:
+        """Grow the cache to hold every row, with this many positions."""
+        old, (layers, _, rows, length, *head_shape) = self.cache, self.cache.shape
+        if len(self.lengths) > rows or positions > length:
+            grown = length if positions <= length else min(max(positions * 5 // 4, positions + _GROWTH), self.longest)
+            self.cache = old.new_zeros(layers, 2, len(self.lengths), grown, *head_shape)
+            self.cache[:, :, :rows, :length] = old[:, :, : len(self.lengths)]
+
+    def _read(self, rows: list[int], tokens: Sequence[Tokens]) -> Tensor:
+        """Append `tokens` to `rows`, and return their last hidden states, end to end."""
+        counts, starts = torch.tensor(list(map(len, tokens))), torch.tensor([self.lengths[row] for row in rows])
+        width, groups = int(counts.max()), self.model.config.num_attention_heads // self.cache.shape[4]
+        # Attention takes the queries as a padded grid of rows by `width`. `cells` are the places of the real ones.
+        grid = starts[:, None] + torch.arange(width)
+        cells = (torch.arange(width) < counts[:, None]).flatten().nonzero()[:, 0]
+        places, is_padded = grid.flatten()[cells], len(cells) < grid.numel()
+        slots = torch.tensor(rows).repeat_interleave(counts) * self.cache.shape[3] + places
+        reach, batch = int(places.max()) + 1, slice(len(rows)) if rows == list(range(len(rows))) else rows
+
+        @cache
+        def masks(window: int | None) -> tuple[Tensor, Tensor | None]:
+            prefix = _mask(places[None] + self.shared, self.shared, window, groups) if window and self.shared else None
+            return _mask(grid, reach, window, groups), prefix
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+            query, (keys, values) = query.float(), self.cache[layer]
+            keys.flatten(0, 1).index_copy_(0, slots, key.float())
+            values.flatten(0, 1).index_copy_(0, slots, value.float())
+            queries = (
+                query.new_zeros(grid.numel(), *query.shape[1:]).index_copy_(0, cells, query) if is_padded else query
+            )
+            row_mask, prefix_mask = masks(window)
+            results = _attend(queries, keys[batch, :reach], values[batch, :reach], row_mask, scale)
+            output, log_total = (result.index_select(0, cells) if is_padded else result for result in results)
+            if not self.shared:
+                return output
+            keys, values = self.prefix[layer]
+            prefix_output, prefix_log_total = _attend(query, keys, values, prefix_mask, scale)
+            return output.lerp_(prefix_output, (prefix_log_total - log_total).sigmoid_())
+
+        for row, new in zip(rows, tokens, strict=True):
+            self.lengths[row] += len(new)
+        with downcasting_into(self._copies):
+            return self.layers(torch.tensor(list(chain(*tokens))), places + self.shared, attend)
 
 
-class BatchDecoder:
-    """A decoder with one growing cache for all rows. Each row starts at position 0, and running rows come first."""
-
-    def __init__(self, model: CausalLM, longest: int) -> None:
-        self.model, self.device, self.longest = model, model.device, longest
-        self.lengths: list[int] = []
-        self._fused: FusedStep | None = None
-        self._plain_steps = steps_before_fusing(without_peft(model))
-
-    def _allocate(self, needed: int) -> Tensor:
-        layers, heads, head_dim = cache_shape(self.model.config)
-        length = min(max(needed * 3 // 2, needed + _GROWTH), self.longest)
-        shape = (layers, len(self.lengths), heads, length, head_dim)
-        return torch.empty(shape, dtype=self.model.dtype, device=self.device)
-
-    def _grown(self, cache: Tensor, needed: int) -> Tensor:
-        larger = self._allocate(needed)
-        larger[..., : cache.shape[3], :] = cache[:, : len(self.lengths)]
-        return larger
-
-    def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        self.lengths = [len(prompt) for prompt in prompts]
-        self.keys, self.values = (self._allocate(max(self.lengths)) for _ in range(2))
-        # Masked positions still enter the matmuls, so they must be finite. `step` zeroes each further position.
-        self.keys[..., : max(self.lengths), :] = 0
-        self.values[..., : max(self.lengths), :] = 0
-        first_rows: dict[tuple[int, ...], int] = {}
-        originals = [first_rows.setdefault(tuple(prompt), row) for row, prompt in enumerate(prompts)]
-        distinct, rows = list(first_rows), list(first_rows.values())
-        if shared := _shared_length(distinct):
-            self._prefill([distinct[0][:shared]], [0])
-            for cache in (self.keys, self.values):
-                cache[:, 1:, :, :shared] = cache[:, :1, :, :shared]
-        logits: dict[int, Tensor] = {}
-        make_groups = similar_groups if shared else balanced_groups
-        for group in make_groups([len(prompt) - shared for prompt in distinct], micro_batch_tokens(self.model)):
-            group_rows = [rows[index] for index in group]
-            group_logits = self._prefill([distinct[index] for index in group], group_rows, shared)
-            logits.update(zip(group_rows, group_logits, strict=True))
-        for row, original in enumerate(originals):
-            if row != original:
-                for cache in (self.keys, self.values):
-                    cache[:, row, :, shared : self.lengths[row]] = cache[:, original, :, shared : self.lengths[row]]
-        return torch.stack([logits[original] for original in originals])
-
-    def _prefill(self, prompts: list[tuple[int, ...]], rows: list[int], start: int = 0) -> Tensor:
-        """Cache the prompts after their first `start` positions, which are cached, and return next-token logits."""
-        lengths = [len(prompt) - start for prompt in prompts]
-        within, longest = PackedAttention(lengths, self.device), max(lengths)
-        ids = flatten([prompt[start:] for prompt in prompts], self.device)
-        positions = flatten([range(start, len(prompt)) for prompt in prompts], self.device)
-        owners = flatten([[index] * length for index, length in enumerate(lengths)], self.device)[0]
-        places, cached = positions[0], torch.tensor(rows, device=self.device)
-
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            for cache, states in ((self.keys[layer], key), (self.values[layer], value)):
-                cache[cached[owners], :, places] = states[0].transpose(0, 1).to(cache.dtype)
-            if not start:
-                return within(layer, query, key, value, scale)
-            padded = self.keys.new_zeros(len(rows), query.shape[1], longest, query.shape[-1])
-            padded[owners, :, places - start] = query[0].transpose(0, 1).to(padded.dtype)
-            keys, values = (cache[layer, cached, :, : start + longest] for cache in (self.keys, self.values))
-            seen = torch.ones(longest, start + longest, dtype=torch.bool, device=self.device).tril(start)
-            return _attend(padded, keys, values, seen, scale)[owners, :, places - start][None]
-
-        last = torch.tensor(list(accumulate(lengths)), device=self.device) - 1
-        return logits_of(self.model, hidden_states(self.model, attend, ids, positions)[0, last])
-
-    def step(self, tokens: list[int]) -> Tensor:
-        count, reach = len(tokens), max(self.lengths) + 1
-        if reach > self.keys.shape[3]:
-            self.keys = self._grown(self.keys, reach)
-            self.values = self._grown(self.values, reach)
-        rows = torch.arange(count, device=self.device)
-        positions = torch.tensor(self.lengths, device=self.device)
-        self.keys[:, :count, :, reach - 1] = 0
-        self.values[:, :count, :, reach - 1] = 0
-        mask = None
-        if min(self.lengths) + 1 < reach:
-            masked = torch.arange(reach, device=self.device) > positions[:, None, None, None]
-            mask = self.keys.new_zeros(masked.shape).masked_fill_(masked, -torch.inf)
-
-        keys, values = (cache[:, :count, :, :reach].unbind() for cache in (self.keys, self.values))
-
-        def attend_one(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
-            keys[layer][rows, :, positions] = key.to(self.keys.dtype)
-            values[layer][rows, :, positions] = value.to(self.keys.dtype)
-            return _attend(query, keys[layer], values[layer], mask, scale).flatten(1)
-
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            output = attend_one(layer, query[:, :, 0], key[:, :, 0], value[:, :, 0], scale)
-            return output.view(count, 1, -1, key.shape[-1])
-
-        self.lengths = [length + 1 for length in self.lengths]
-        ids = torch.tensor(tokens, device=self.device)
-        self._plain_steps -= 1
-        if self._plain_steps < 0:
-            self._fused = self._fused or FusedStep(without_peft(self.model))
-            return self._fused(ids, positions, attend_one)
-        return logits_of(self.model, hidden_states(self.model, attend, ids[:, None], positions[:, None])[:, 0])
-
-    def remove(self, row: int) -> None:
-        """Drop a row, and move the last row into its place."""
-        last, reach = len(self.lengths) - 1, max(self.lengths)
-        if row != last:
-            self.keys[:, row, :, :reach] = self.keys[:, last, :, :reach]
-            self.values[:, row, :, :reach] = self.values[:, last, :, :reach]
-        self.lengths[row] = self.lengths[last]
-        self.lengths.pop()
+def _last_indices(rows: Sequence[Tokens]) -> Tensor:
+    return torch.tensor(list(accumulate(map(len, rows)))) - 1
 
 
-class SingleDecoder:
-    """A decoder of one row through the model's own cache, for a model that cannot use unpadded attention."""
+def _mask(query_positions: Tensor, keys: int, window: int | None, groups: int) -> Tensor:
+    distances = query_positions.repeat_interleave(groups, 1)[:, None, :, None] - torch.arange(keys)
+    return torch.where((distances < 0) | (distances >= window) if window else distances < 0, _MASKED, 0.0)
 
-    def __init__(self, model: CausalLM) -> None:
-        self.model, self.cache = model, None
-        self._options = {"use_cache": True, **only_last_logits(model, 1)}
-        self._ids: list[int] = []
 
-    def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        self._ids = list(prompts[0])
+def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> list[Tensor]:
+    """Return the attention's output, and the log of its softmax's denominator, by which two outputs can be joined.
+
+    `keys` has the shape (rows, positions, heads, head_dim), and `query` has the same number of queries for each row.
+    The query heads that share a key head become the rows of one matmul.
+    """
+    rows, _, key_heads, head_dim = keys.shape
+    grouped = query.reshape(rows, len(query) // rows, key_heads, -1, head_dim).transpose(1, 2)
+    results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        grouped.flatten(2, 3), keys.transpose(1, 2), values.transpose(1, 2), attn_mask=mask, scale=scale
+    )
+    return [result.unflatten(2, grouped.shape[2:4]).transpose(1, 2).reshape(*query.shape[:2], -1) for result in results]
+
+
+class PaddedDecoder:
+    """Decodes a left-padded batch through the model's own cache, as `generate` does, for any model and device."""
+
+    most_forced = 0
+
+    def __init__(self, model: CausalLM, prompts: Sequence[Tokens], longest: int, size: int | None) -> None:
+        accepted = inspect.signature(without_peft(model).forward).parameters
+        self.model, self._options = model, {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        # Otherwise padding, or a longer neighbour, would change a row's answer.
+        self._batches = "position_ids" in accepted and not has_length_dependent_rope(model.config)
+        self.size = (size or _rows_that_fit(model, longest, model.dtype.itemsize, 64)) if self._batches else 1
+        self.cache: Cache | None = None
+
+    def room(self) -> int:
+        return self.size if self.cache is None else 0
+
+    def add(self, prompts: Sequence[Tokens]) -> Tensor:
+        rows = [torch.tensor(prompt) for prompt in prompts]
+        self.ids, self.mask = (
+            pad_sequence(values, batch_first=True, padding_side="left").to(self.model.device)
+            for values in (rows, list(map(torch.ones_like, rows)))
+        )
         return self._forward(new_tokens=None)
 
-    def step(self, tokens: list[int]) -> Tensor:
-        self._ids += tokens
-        return self._forward(new_tokens=1)
+    def step(self, tokens: Sequence[Tokens]) -> tuple[Tensor, list[float]]:
+        new = self.ids.new_tensor(tokens)
+        self.ids, self.mask = torch.cat([self.ids, new], 1), torch.cat([self.mask, torch.ones_like(new)], 1)
+        return self._forward(new_tokens=1), []
+
+    def keep(self, rows: list[int]) -> None:
+        if not rows:
+            self.cache = None
+        elif self.cache is not None and len(rows) < len(self.ids):
+            kept = cast(torch.LongTensor, self.ids.new_tensor(rows))
+            self.ids, self.mask = self.ids[kept], self.mask[kept]
+            self.cache.reorder_cache(kept)
 
     def _forward(self, new_tokens: int | None) -> Tensor:
-        """Let the model prepare its inputs, as `generate` does, since Phi-3 drops its cache when its RoPE changes."""
-        ids = cast(torch.LongTensor, torch.tensor([self._ids], device=self.model.device))
+        """Let the model prepare its inputs, since Phi-3 drops its cache when its RoPE changes."""
+        padding = {"attention_mask": self.mask, "position_ids": (self.mask.cumsum(1) - 1).clamp(min=0)}
+        options: dict = {"cache": self.cache, "use_cache": True, **self._options, **(padding if self._batches else {})}
         inputs = cast(GenerationMixin, without_peft(self.model)).prepare_inputs_for_generation(
-            ids, next_sequence_length=new_tokens, cache=self.cache, **self._options
+            cast(torch.LongTensor, self.ids), next_sequence_length=new_tokens, **options
         )
         output = self.model(**inputs)
         self.cache = output.cache
         return output.logits[:, -1]
-
-    def remove(self, row: int) -> None:
-        self.cache = None

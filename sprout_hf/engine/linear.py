@@ -26,9 +26,8 @@ Scores = dict[str, Tensor]  # `log_probs` and any metrics, under TRL's names, wi
 
 _MIN_ROWS = 16  # with fewer rows, a matmul spends its time reading the weights
 _NARROW, _ROUND_ROWS = 256, 64  # for a model up to this width, `pad_rows` pads to a multiple of this many rows
-_PACKED_ROWS = 128  # the batch size for which oneDNN packs a frozen weight
-_PACKED_PARAMETERS = 10_000_000  # in a smaller model, calling oneDNN takes longer than the matmul
 
+_LOGIT_SCALES = ("logit_scale", "output_multiplier", "lm_head_multiplier")
 _LN_2 = math.log(2)
 _REUSED_BYTES = 31 << 20  # glibc maps a larger tensor afresh each time, and every page of it faults
 _MIN_CHUNK_TOKENS = 128  # with fewer tokens, the head spends its time reading its weights
@@ -84,12 +83,14 @@ def _downcast(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `torch.nn.functional.linear` on a CPU."""
-    if torch.is_autocast_enabled("cpu"):
-        return _Linear.apply(inputs.to(torch.get_autocast_dtype("cpu")), weight, bias)
-    return _Linear.apply(inputs, weight, bias)
+    inputs = inputs.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else inputs
+    if torch.is_grad_enabled():
+        return _Linear.apply(inputs, weight, bias)
+    return _times_transposed(inputs, _downcast(weight, inputs.dtype), bias)
 
 
 def _times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    bias = bias if bias is None else bias.to(left.dtype)
     if prefers_onednn() and left.dtype == torch.float32 and min(left.shape) >= _MIN_ROWS:
         return onednn_linear(left, right, bias)
     return left.mm(right.T) if bias is None else torch.addmm(bias, left, right.T)
@@ -102,7 +103,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.parameter, weight = weight, _downcast(weight, inputs.dtype)
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return _times_transposed(inputs, weight, bias if bias is None else bias.to(inputs.dtype))
+        return _times_transposed(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
@@ -131,18 +132,6 @@ class _FastLinearMode(TorchFunctionMode):
             if agree and weight.dtype == torch.float32 and inputs.ndim > 1:
                 return linear(inputs.flatten(0, -2), weight, *bias).unflatten(0, inputs.shape[:-1])
         return func(*args, **kwargs or {})
-
-
-def frozen_linear(weight: Tensor, bias: Tensor | None, model_parameters: int) -> Callable[[Tensor], Tensor]:
-    """Return a linear function with its weight rearranged once. In decoding, that takes as long as the matmul."""
-    can_pack = torch.cpu.get_capabilities().get("avx512_f", False) or _is_amd_with("avx2")
-    if can_pack and model_parameters >= _PACKED_PARAMETERS and hasattr(torch.ops.mkldnn, "_reorder_linear_weight"):
-        return partial(onednn_linear, weight=torch.ops.mkldnn._reorder_linear_weight(weight, _PACKED_ROWS), bias=bias)
-    if _is_amd_with("avx2") and bias is None and len(weight) % 2 == 0:  # there, MKL is faster on a batch of halves
-        halves = weight.unflatten(0, (2, -1)).mT.contiguous()
-        return lambda inputs: torch.bmm(inputs.expand(2, -1, -1), halves).transpose(0, 1).flatten(1)
-    columns = weight.T.contiguous()
-    return partial(torch.mm, mat2=columns) if bias is None else partial(torch.addmm, bias, mat2=columns)
 
 
 def fast_matmul(model: PreTrainedModel, rows: int) -> AbstractContextManager:
@@ -175,20 +164,26 @@ class Head:
         score, head = partial(self._chunk, model), without_peft(model).get_output_embeddings().weight
         if torch.is_grad_enabled() and (count > 1 or not keep_probs):
             score = partial(checkpoint, score, use_reentrant=False, preserve_rng_state=False)
-        if hidden.is_cpu and not head.requires_grad:  # a trained head would make a whole gradient for each piece
+        if not (head.requires_grad and torch.is_grad_enabled()):  # it would make a whole gradient for each piece
             count = max(count, -(-len(hidden) // max(_REUSED_BYTES // (4 * len(head)), _MIN_CHUNK_TOKENS)))
         return join(list(map(score, hidden.tensor_split(count), targets.tensor_split(count))))
 
     def _chunk(self, model: CausalLM, hidden: Tensor, targets: Tensor) -> Scores:
-        logits = logits_of(model, hidden).float()
+        logits = logits_of(model, hidden)
         return score_logits(logits if self.temperature == 1 else logits / self.temperature, targets, self.metrics)
 
 
 def logits_of(model: CausalLM, hidden: Tensor) -> Tensor:
+    """Return the float32 logits, scaled and capped as the config says. TRL's head reads the same settings."""
     model = without_peft(model)
+    head, config = model.get_output_embeddings(), model.config.get_text_config()
     with fast_matmul(model, len(hidden)):
-        logits = model.get_output_embeddings()(hidden)
-    return logits / model.config.logits_scaling if model.config.model_type == "granite" else logits
+        logits = head(hidden if torch.is_autocast_enabled("cpu") else hidden.to(head.weight.dtype)).float()
+    scales = [scale for name in _LOGIT_SCALES if (scale := getattr(config, name, None)) is not None]
+    if scaling := getattr(config, "logits_scaling", None):
+        scales.append(scaling if config.model_type == "hyperclovax" else 1 / scaling)
+    logits = logits * scales[0] if scales else logits
+    return cap * (logits / cap).tanh() if (cap := getattr(config, "final_logit_softcapping", None)) else logits
 
 
 def score_logits(logits: Tensor, targets: Tensor, metrics: tuple[str, ...] = ()) -> Scores:
@@ -210,7 +205,7 @@ class _TargetLogprobs(torch.autograd.Function):
         if "mean_logits" in metrics:
             metric_values["mean_logits"] = logits.mean(1)
         if "is_top1" in metrics:
-            metric_values["is_top1"] = _argmax(logits) == targets
+            metric_values["is_top1"] = argmax(logits) == targets
         top = logits.amax(1, keepdim=True)
         picked = (logits.gather(1, targets[:, None]) - top)[:, 0]
         # Work in base 2, since on a CPU `exp2` is several times as fast as `exp`.
@@ -231,6 +226,6 @@ class _TargetLogprobs(torch.autograd.Function):
         return gradient, None, None, None
 
 
-def _argmax(logits: Tensor) -> Tensor:
+def argmax(logits: Tensor) -> Tensor:
     """Return each row's argmax. On a CPU, NumPy's is vectorised and PyTorch's is not."""
     return torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor, PreTrainedTokenizerBase
 
+from sprout_hf.engine.sampler import Processor
 from sprout_hf.errors import SproutError
 
 WITHIN = 120  # the number of tokens over which the boost grows from its first value to its last
@@ -77,7 +78,7 @@ class _Text:
         return [spelling for spelling in spellings if spelling.opens_sentence in (None, opens_sentence)]
 
 
-class Guide:
+class Guide(Processor):
     """Guided decoding for one answer. It holds no state, so beams and retries may share it."""
 
     def __init__(

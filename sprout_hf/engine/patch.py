@@ -1,40 +1,34 @@
 """Patch `model(..., fused_lm_head=True)`, the one call from which TRL's trainers get their log-probabilities.
 
-The patch runs the batch faster, as unpadded micro-batches. The call is TRL's convention and not a promised API, so
+The patch runs the batch faster on a CPU, as micro-batches. The call is TRL's convention and not a promised API, so
 anything that is not known here falls back to TRL's own head.
 """
 
 import logging
-import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from itertools import accumulate
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
-from transformers.utils import ModelOutput, is_triton_available
 from trl.trainer.utils import FusedCausalLMOutput
 
 from sprout_hf.data.tokenization import IGNORE, TokenSequence
-from sprout_hf.engine.attention import enable_unpadded, unsupported_reason
-from sprout_hf.engine.forward import held_tokens, scores_from_trl, unpadded_groups, unpadded_scores
+from sprout_hf.engine.forward import held_tokens, micro_batch_scores, micro_batches_of
 from sprout_hf.engine.linear import Head, Scores, adding_to, downcasting_into, join
-from sprout_hf.loading.models import CausalLM, context_length
+from sprout_hf.engine.workers import count_workers, map_on_workers
+from sprout_hf.loading.models import context_length
 
 logger = logging.getLogger(__name__)
 
-Share = TypeVar("Share")
-Result = TypeVar("Result")
 Gradients = list[Tensor | None]  # one for each parameter
 # Maps the tokens' log-probabilities and weights to the loss's gradient in each log-probability, up to a common factor.
 GradOutputFunction = Callable[[Tensor, Tensor], Tensor]
@@ -43,10 +37,6 @@ _BATCH = ("input_ids", "labels", "attention_mask", "position_ids")
 # The packing collator adds these for other kernels. They only repeat what `position_ids` says.
 _PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 _KNOWN = {*_BATCH, *_PACKING, "fused_lm_head", "use_cache", "num_items_in_batch"}
-
-_WORKERS = 2
-_MAX_TRAINABLE = 200_000_000  # more parameters get one worker thread, since each worker holds its own gradients
-_thread_state = threading.local()
 
 
 def to_sequences(
@@ -84,58 +74,6 @@ def to_sequences(
     ]
 
 
-def count_workers(model: CausalLM) -> int:
-    """Return how many micro-batches to run side by side, each on a worker thread.
-
-    On a CPU, a small model's operations are too short to share well between threads. So two micro-batches on half of
-    the threads each finish sooner than one after the other on all of them.
-    """
-    parallel = (
-        model.device.type == "cpu"
-        and torch.get_num_threads() % _WORKERS == 0
-        and not torch.distributed.is_initialized()  # ranks already share the cores
-        and not getattr(model, "is_quantized", False)  # bitsandbytes keeps state on its layers
-        # With dropout, the workers would draw from one RNG in no fixed order.
-        and not any(isinstance(module, nn.Dropout) and module.training and module.p for module in model.modules())
-        and sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad) <= _MAX_TRAINABLE
-    )
-    return _WORKERS if parallel else 1
-
-
-def map_on_workers(work: Callable[[Share], Result], shares: Sequence[Share]) -> list[Result]:
-    """Run `work` on all `shares` in parallel. Each worker's share is fixed, so results do not depend on timing."""
-    if len(shares) == 1:
-        return [work(shares[0])]
-    workers = _workers_of_this_thread(torch.get_num_threads())
-    autocast = partial(torch.autocast, "cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
-    futures = [worker.submit(autocast()(work), share) for worker, share in zip(workers, shares, strict=True)]
-    wait(futures)
-    return [future.result() for future in futures]
-
-
-def close_workers() -> None:
-    """Shut down the calling thread's worker threads."""
-    for worker in vars(_thread_state).pop("workers", ()):
-        worker.shutdown()
-    _thread_state.key = None
-
-
-def _workers_of_this_thread(threads: int) -> list[ThreadPoolExecutor]:
-    """Return long-lived workers, which reuse the memory they free. New threads would swap heaps, and grow both."""
-    if getattr(_thread_state, "key", None) != (threads, os.getpid()):
-        _thread_state.key = (threads, os.getpid())
-        _thread_state.workers = [ThreadPoolExecutor(1, "sprout-worker") for _ in range(_WORKERS)]
-        for worker in _thread_state.workers:
-            worker.submit(_use_threads, threads // _WORKERS).result()
-        torch.set_num_threads(threads)  # the workers' calls also changed the default for new threads
-    return _thread_state.workers
-
-
-def _use_threads(count: int) -> None:
-    torch.get_num_threads()  # a thread takes the default on first use, which must not come after our setting
-    torch.set_num_threads(count)
-
-
 @dataclass
 class _Worker:
     groups: list[list[int]]  # the indices of the sequences in each micro-batch
@@ -149,7 +87,7 @@ class MicroBatches:
 
     With `grad_output`, each micro-batch's backward pass directly follows its forward pass, and frees its activations.
     Otherwise the activations wait for `backward`, which recomputes those beyond `held_tokens`. With no `parameters`,
-    nothing is differentiated. With `trl_forward`, TRL's head computes the scores.
+    nothing is differentiated.
     """
 
     def __init__(
@@ -160,18 +98,17 @@ class MicroBatches:
         parameters: Sequence[Tensor],
         grad_output: GradOutputFunction | None,
         before_each: Callable[[], None],
-        trl_forward: Callable[..., ModelOutput] | None = None,
     ) -> None:
-        self.trl_forward, self.before_each = trl_forward, before_each
+        self.before_each = before_each
         self.model, self.sequences, self.head, self.parameters = model, sequences, head, parameters
         self.grad_output = grad_output if parameters else None
         count = count_workers(model)
-        groups = unpadded_groups(model, sequences, head.chunk_tokens, count)
+        groups = micro_batches_of(model, sequences, head.chunk_tokens, count)
         starts = [0, *accumulate(len(sequence.weights) for sequence in sequences)]
         spans = [np.concatenate([np.arange(starts[i], starts[i + 1]) for i in group]) for group in groups]
-        places = [torch.from_numpy(span).to(model.device) for span in spans]
+        places = [torch.from_numpy(span) for span in spans]
         self._held = max(1, held_tokens(model) // head.chunk_tokens // count)  # micro-batches for each worker
-        self._weights = torch.from_numpy(np.concatenate([sequence.weights for sequence in sequences])).to(model.device)
+        self._weights = torch.from_numpy(np.concatenate([sequence.weights for sequence in sequences]))
         self._workers = [
             _Worker(groups[worker::count], places[worker::count]) for worker in range(min(count, len(groups)))
         ]
@@ -220,15 +157,13 @@ class MicroBatches:
             worker.scores.append(scores)
 
     def _score(self, sequences: list[TokenSequence], keep_probs: bool) -> Scores:
-        if self.trl_forward:
-            return scores_from_trl(self.trl_forward, sequences, self.head, self.model.device)
-        return unpadded_scores(self.model, sequences, self.head, keep_probs)
+        return micro_batch_scores(self.model, sequences, self.head, keep_probs)
 
     def _differentiate(self, worker: _Worker, scores: list[Scores], grad_output: list[Tensor]) -> None:
         pairs = zip(self.parameters, worker.gradients, strict=False)
         totals = {param: total for param, total in pairs if total is not None}
         outputs = [micro_batch["log_probs"] for micro_batch in scores]
-        with adding_to(totals), torch.autocast(self.model.device.type, enabled=False):  # backward is never autocast
+        with adding_to(totals), torch.autocast("cpu", enabled=False):  # backward is never autocast
             gradients = torch.autograd.grad(outputs, self.parameters, grad_output, allow_unused=True)
         worker.gradients = _add(worker.gradients, gradients) if worker.gradients else list(gradients)
 
@@ -275,8 +210,6 @@ class ForwardPatch:
 
     def attach(self, model: PreTrainedModel) -> None:
         """Patch the `forward` of `model`, which must already have TRL's head."""
-        if not self.fallback_reason and not enable_unpadded(model):
-            self.fall_back(str(unsupported_reason(model)))
         trl_forward: Any = model.forward
 
         @wraps(type(model).forward)  # `generate` and `Trainer` read the signature
@@ -326,12 +259,9 @@ class ForwardPatch:
             return list(torch.autograd.grad(outputs, parameters, list(grad_output.values()), allow_unused=True))
 
         with self.autocast():
-            kernel = trl_forward if trl_has_kernel(model.device) else None
-            work = MicroBatches(
-                model, sequences, self.head, parameters, self.grad_output, self.before_micro_batch, kernel
-            )
+            work = MicroBatches(model, sequences, self.head, parameters, self.grad_output, self.before_micro_batch)
             flat = _OneNode.apply(work, redo, *parameters)
-        mask = (given["labels"][:, 1:] != IGNORE).to(model.device)
+        mask = given["labels"][:, 1:] != IGNORE
         names = ("log_probs", *self.head.metrics)
         scores = {
             name: values.new_zeros(mask.shape).masked_scatter(mask, values)
@@ -339,10 +269,6 @@ class ForwardPatch:
         }
         loss = -flat[0].sum() / given.get("num_items_in_batch", len(flat[0]))
         return FusedCausalLMOutput(loss=loss, label_mask=mask, **scores)
-
-
-def trl_has_kernel(device: torch.device) -> bool:
-    return device.type == "cuda" and is_triton_available()
 
 
 class _OneNode(torch.autograd.Function):

@@ -3,26 +3,48 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from sprout_hf.display import progress_bar
 from sprout_hf.engine.attention import enable_unpadded
-from sprout_hf.engine.kv_cache import BatchDecoder, SingleDecoder, cache_shape
+from sprout_hf.engine.kv_cache import PaddedDecoder, UnpaddedDecoder
+from sprout_hf.engine.linear import argmax
 from sprout_hf.errors import SproutError, if_out_of_memory
 from sprout_hf.loading.models import CausalLM, context_length
 from sprout_hf.options import option
 
 DEFAULT_NEW_TOKENS = 1024
-_CACHE_BYTES = 2 << 30  # the default batch size keeps the key-value cache within this
-_MAX_ROWS = 256
 _TOKENS_SHOWN = 500  # the progress bar updates its token count this often
 
-Processor = Callable[[list[int], Tensor], None]  # takes an answer's tokens, and changes the scores of its next one
+
+class Processor:
+    """Steers one answer."""
+
+    def __call__(self, tokens: list[int], scores: Tensor) -> None:
+        """Change the `scores` of the token that follows the answer's `tokens`."""
+        raise NotImplementedError
+
+    def forced_tokens(self, tokens: list[int]) -> Sequence[int]:
+        """Return the tokens that must follow the answer's `tokens`. The model reads them in one pass."""
+        return ()
+
+
+@dataclass
+class _Continuation(Processor):
+    wanted: Sequence[int]
+
+    def __call__(self, tokens: list[int], scores: Tensor) -> None:
+        scores[self.wanted[len(tokens)]] = torch.inf
+
+    def forced_tokens(self, tokens: list[int]) -> Sequence[int]:
+        return self.wanted[len(tokens) : -1]  # the last token is only scored, and need not be read
 
 
 @dataclass(frozen=True)
@@ -34,7 +56,10 @@ class Sampling:
     top_p: float = option(1.0, "Sample among the likeliest tokens that add up to this probability.")
     max_new_tokens: int | None = option(None, f"By default {DEFAULT_NEW_TOKENS:,}, or up to the end of the context.")
     batch_size: int | None = option(
-        None, "Answers written at once. By default as many as fit in 2 GB, or 4 on a server."
+        None, "Answers written at once. By default as many as fit in memory, or 4 on a server."
+    )
+    repetition_penalty: float | None = option(
+        None, "By default that of the model's generation config, but none for labels, JSON and tool calls."
     )
 
     def __post_init__(self) -> None:
@@ -44,6 +69,8 @@ class Sampling:
             raise SproutError("the number of new tokens must be at least 1")
         if self.batch_size is not None and self.batch_size < 1:
             raise SproutError("--batch_size must be at least 1")
+        if self.repetition_penalty is not None and not 0 < self.repetition_penalty < float("inf"):
+            raise SproutError("--repetition_penalty must be above 0")
 
     def greedy_by_default(self, given: Collection[str]) -> Self:
         """Return greedy settings, unless one for sampling is among those that the user has `given`."""
@@ -93,9 +120,12 @@ def continuation_logprobs(
     model: CausalLM, prompts: Sequence[Sequence[int]], continuations: Sequence[Sequence[int]], batch_size: int | None
 ) -> list[float]:
     """Return each continuation's total log-probability. A prompt that several of them share is computed once."""
-    steps = decode(model, prompts, [0] * len(prompts), Sampling(batch_size=batch_size), (), continuations)
-    totals = {row: sum(completion.logprobs) for row, completion in steps if completion.done}
-    return [totals[row] for row in range(len(prompts))]
+    sampling = Sampling(0, max_new_tokens=max(map(len, continuations), default=1), batch_size=batch_size)
+    totals, guides = [0.0] * len(prompts), list(map(_Continuation, continuations))
+    for row, completion in decode(model, prompts, [0] * len(prompts), sampling, (), guides):
+        completion.stopped = len(completion.tokens) == len(continuations[row])
+        totals[row] += completion.logprobs[-1]
+    return totals
 
 
 @torch.inference_mode()
@@ -105,79 +135,96 @@ def decode(
     seeds: Sequence[int | Sequence[int]],
     sampling: Sampling,
     stop_tokens: Collection[int],
-    forced: Sequence[Sequence[int]] | None = None,
     guides: Sequence[Processor | None] = (),
 ) -> Iterator[tuple[int, Completion]]:
-    """Yield a row's index and its completion after each new token. The caller may set `stopped` to end the row.
-
-    With `forced`, each row takes the given tokens instead of sampling.
-    """
+    """Yield a row's index and its completion after each new token. The caller may set `stopped` to end the row."""
     context = context_length(model.config)
     for prompt in prompts:
         if not 0 < len(prompt) < context:
             raise SproutError(f"a prompt has {len(prompt)} tokens; this model can continue 1 to {context - 1}")
     if any(np.min(seed) < 0 for seed in seeds):
         raise SproutError("a seed cannot be negative")
-    limits = [tokens_left(model, prompt, sampling) for prompt in prompts]
-    completions = list(map(Completion, map(len, forced) if forced else limits))
-    pairs = zip(prompts, completions, strict=True)
-    length = max((len(prompt) + completion.max_tokens for prompt, completion in pairs), default=1)
-    batched = enable_unpadded(model)
-    size = (sampling.batch_size or _batch_size(model, length)) if batched else 1
-    streams = [np.random.default_rng(seed) for seed in seeds]
-    by_length = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
-    at_once = min(size, len(prompts))
-    with if_out_of_memory(f"lower --batch_size, now {at_once}" if at_once > 1 else "lower --max_new_tokens"):
-        decoder = BatchDecoder(model, length) if batched else SingleDecoder(model)
-        for first in range(0, len(prompts), size):
-            running = by_length[first : first + size]
-            logits = decoder.start([prompts[row] for row in running])
-            while running:
-                given = [forced[row][len(completions[row].tokens)] for row in running] if forced else None
-                guided = [(guides[row], completions[row].tokens) for row in running] if any(guides) else []
-                tokens, logprobs = _choose(logits, sampling, [streams[row].random() for row in running], given, guided)
-                for slot in reversed(range(len(running))):
-                    completion = completions[running[slot]]
-                    completion.tokens.append(tokens[slot])
-                    completion.logprobs.append(logprobs[slot])
-                    completion.stopped = tokens[slot] in stop_tokens
-                    yield running[slot], completion
-                    if completion.done:
-                        decoder.remove(slot)
-                        running[slot] = running[-1]
-                        running.pop()
-                if running:
-                    logits = decoder.step([completions[row].tokens[-1] for row in running])
+    if not prompts:
+        return
+    rows = [
+        _Row(index, prompt, Completion(tokens_left(model, prompt, sampling)), np.random.default_rng(seed), guide)
+        for index, (prompt, seed, guide) in enumerate(zip(prompts, seeds, guides or [None] * len(prompts), strict=True))
+    ]
+    penalty = sampling.repetition_penalty or model.generation_config.repetition_penalty or 1
+    with if_out_of_memory("lower --batch_size or --max_new_tokens" if len(rows) > 1 else "lower --max_new_tokens"):
+        longest = max(len(row.prompt) + row.completion.max_tokens for row in rows)
+        decoder_class = UnpaddedDecoder if enable_unpadded(model) else PaddedDecoder
+        decoder = decoder_class(model, prompts, longest, sampling.batch_size)
+        # Rows of one length run together, and so do repeats of a prompt.
+        waiting = iter(sorted(rows, key=lambda row: (len(row.prompt), tuple(row.prompt))))
+        running: list[_Row] = []
+        while (joining := list(islice(waiting, decoder.room()))) or running:
+            logits = []
+            if running:
+                new = [[row.completion.tokens[-1], *row.forced_tokens(decoder.most_forced)] for row in running]
+                next_logits, forced_logprobs = decoder.step(new)
+                logits.append(next_logits)
+                forced = ((row, token) for row, tokens in zip(running, new, strict=True) for token in tokens[1:])
+                for (row, token), logprob in zip(forced, forced_logprobs, strict=True):
+                    row.rng.random()  # each token takes one draw, so that forcing it changes no later token
+                    yield from row.write(token, logprob, stop_tokens)
+            if joining:
+                logits.append(decoder.add([row.prompt for row in joining]))
+                running += joining
+            chosen = _choose(torch.cat(logits) if len(logits) > 1 else logits[0], running, sampling, penalty)
+            for row, token, logprob in zip(running, *chosen, strict=True):
+                yield from row.write(token, logprob, stop_tokens)
+            kept = _fill_gaps([not row.completion.done for row in running])
+            decoder.keep(kept)
+            running = [running[slot] for slot in kept]
+
+
+@dataclass
+class _Row:
+    index: int
+    prompt: Sequence[int]
+    completion: Completion
+    rng: np.random.Generator
+    guide: Processor | None
+
+    def forced_tokens(self, most: int) -> Sequence[int]:
+        most = min(most, self.completion.max_tokens - len(self.completion.tokens) - 1)
+        return self.guide.forced_tokens(self.completion.tokens)[:most] if self.guide and most else ()
+
+    def write(self, token: int, logprob: float, stop_tokens: Collection[int]) -> Iterator[tuple[int, Completion]]:
+        if not (completion := self.completion).done:
+            completion.tokens.append(token)
+            completion.logprobs.append(logprob)
+            completion.stopped = token in stop_tokens
+            yield self.index, completion
+
+
+def _fill_gaps(is_running: list[bool]) -> list[int]:
+    """Return the running rows' places, with the last rows in those of the finished ones, so that few have to move."""
+    count = sum(is_running)
+    movers = (slot for slot in range(count, len(is_running)) if is_running[slot])
+    return [slot if is_running[slot] else next(movers) for slot in range(count)]
 
 
 def tokens_left(model: CausalLM, prompt: Sequence[int], sampling: Sampling) -> int:
     return min(context_length(model.config) - len(prompt), sampling.max_new_tokens or DEFAULT_NEW_TOKENS)
 
 
-def _batch_size(model: CausalLM, length: int) -> int:
-    row_bytes = 2 * int(np.prod(cache_shape(model.config))) * length * model.dtype.itemsize
-    return int(np.clip(_CACHE_BYTES // row_bytes, 1, _MAX_ROWS))
-
-
-def _choose(
-    logits: Tensor,
-    sampling: Sampling,
-    uniforms: list[float],
-    given: list[int] | None,
-    guided: Sequence[tuple[Processor | None, list[int]]] = (),
-) -> tuple[list[int], list[float]]:
-    """Return each row's next token and its log-probability. Sampling looks up `uniforms` in the cumulative sums."""
-    logprobs = torch.log_softmax(logits, -1, dtype=torch.float32)
-    if logprobs[:, 0].isnan().any():
+def _choose(logits: Tensor, rows: list[_Row], sampling: Sampling, penalty: float) -> tuple[list[int], list[float]]:
+    """Return each row's next token, and the log-probability that the model gave it."""
+    logits = logits.float()
+    scores = logits.log_softmax(-1)
+    log_totals = logits.amax(-1) - scores.amax(-1)
+    if log_totals.isnan().any():
         raise SproutError("the model gave non-finite logits; its weights are damaged")
-    scores = logprobs.clone() if guided else logprobs
-    for row, (guide, written) in enumerate(guided):
-        if guide:
-            guide(written, scores[row])
-    if given:
-        tokens = torch.tensor(given, device=logits.device)[:, None]
-    elif sampling.temperature == 0:
-        tokens = (scores if guided else logits).argmax(-1, keepdim=True)
+    for slot, row in enumerate(rows):
+        if penalty != 1:
+            seen = torch.tensor([[*row.prompt, *row.completion.tokens]], device=logits.device)
+            scores[slot] = RepetitionPenaltyLogitsProcessor(float(penalty))(seen, logits[slot, None]).log_softmax(-1)
+        if row.guide and not row.completion.done:
+            row.guide(row.completion.tokens, scores[slot])
+    if sampling.temperature == 0:
+        tokens = argmax(scores)[:, None]
     else:
         ranked, order = scores, None
         if sampling.top_k or sampling.top_p < 1:
@@ -187,7 +234,7 @@ def _choose(
             probabilities.masked_fill_(probabilities.cumsum(-1) - probabilities >= sampling.top_p, 0)
         cumulative = probabilities.cumsum(-1)
         # Thresholds lie in (0, 1], so that the first token to reach the threshold has a probability above zero.
-        thresholds = torch.tensor([1 - uniform for uniform in uniforms], device=logits.device)[:, None]
+        thresholds = torch.tensor([1 - row.rng.random() for row in rows], device=logits.device)[:, None]
         tokens = torch.searchsorted(cumulative, thresholds * cumulative[:, -1:])
         tokens = tokens if order is None else order.gather(1, tokens)
-    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+    return tokens[:, 0].tolist(), (logits.gather(1, tokens)[:, 0] - log_totals).tolist()

@@ -21,7 +21,7 @@ from sprout_hf.options import option
 
 logger = logging.getLogger(__name__)
 
-_SAMPLING_FLAGS = ("temperature", "top_k", "top_p", "max_new_tokens", "seed")
+_SAMPLING_FLAGS = ("temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens", "seed")
 
 
 @dataclass(kw_only=True)

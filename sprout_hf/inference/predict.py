@@ -45,7 +45,8 @@ from sprout_hf.storage import (
 
 logger = logging.getLogger(__name__)
 
-_CHUNK_ROWS = 128  # the journal is saved after this many rows
+_CHUNK_ROWS = 128  # a server is asked for this many rows at a time
+_LOCAL_CHUNK_ROWS = 512  # the journal is saved after this many rows; fewer would leave the last batches short of rows
 _FEW_REFUSALS = 10  # if a server refuses more rows of a chunk, the fault is not theirs
 _CUT = "the answer did not end, and is cut off"
 _INVALID = "no prediction, since the answer does not fit the labels or the schema"
@@ -182,7 +183,8 @@ class Predictor:
             logger.info("Resuming after row %s.", f"{journal.rows:,}")
         if isinstance(self.model, ServedModel):
             logger.info("Sending %s to %s.", _rows(self._count_unanswered(journal)), self.model.host)
-        chunk_rows = max(_CHUNK_ROWS, self.job.sampling.batch_size or 0)
+        least = _CHUNK_ROWS if isinstance(self.model, ServedModel) else _LOCAL_CHUNK_ROWS
+        chunk_rows = max(least, self.job.sampling.batch_size or 0)
         with progress_bar("Predicting", total, "row", initial=journal.rows) as bar:
             for chunk in in_chunks(islice(self.requests, journal.rows, None), chunk_rows):
                 journal.add(self._answer(chunk, journal, bar))

@@ -33,6 +33,7 @@ BASE_URL_HELP = "The address of a server with OpenAI's API, such as http://127.0
 _KEY_VARIABLE = "SPROUT_API_KEY"  # not OPENAI_API_KEY, which must not go to whichever server is named
 _REQUESTS_AT_ONCE = 4
 _RETRIES = 5  # after a 429, a server's error or a lost connection; the client waits as long as `Retry-After` says
+_PENALTY_NAMES = ("repetition_penalty", "repeat_penalty")  # in vLLM, and in llama.cpp
 _OPTIONAL = ("logprobs", "seed", "top_k", "max_tokens")  # a server that refuses one of these is asked without it
 _REFUSED_ROW = (400, 413, 422)  # the statuses for a prompt that is too long or filtered
 
@@ -109,6 +110,7 @@ class ServedModel:
             "seed": seed,
             "logprobs": True,
             **({"top_k": sampling.top_k, "top_p": sampling.top_p} if sampling.temperature else {}),
+            **dict.fromkeys(_PENALTY_NAMES if sampling.repetition_penalty else (), sampling.repetition_penalty),
             **self._response_format(),
             **prompt.template_kwargs,
         }

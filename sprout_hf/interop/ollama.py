@@ -29,9 +29,11 @@ def modelfile(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, weight
         added = tokenizer.bos_token if row_tokenizer_of(model, tokenizer).bos is not None else ""  # Ollama adds it too
         template = _GoTemplate(ChatFormat(tokenizer), str(added), task.tools).write()
     stops = tokenizer.convert_ids_to_tokens(stop_tokens(model, tokenizer))
-    parameters: list[tuple[str, object]] = [*(("stop", f'"{stop}"') for stop in stops), ("repeat_penalty", 1)]
+    parameters: list[tuple[str, object]] = [("stop", f'"{stop}"') for stop in stops]
     if task.has_one_answer:
-        parameters.append(("temperature", 0))
+        parameters += [("repeat_penalty", 1), ("temperature", 0)]
+    else:
+        parameters.append(("repeat_penalty", model.generation_config.repetition_penalty or 1))
     if (context := context_length(model.config)) < _OLLAMA_CONTEXT:
         parameters.append(("num_ctx", context))
     lines = [f"FROM ./{weights}", f'TEMPLATE """{template}"""', *(f"PARAMETER {k} {v}" for k, v in parameters)]

@@ -1,13 +1,17 @@
 """Load a model and its tokenizer from a path, a Hub id, an adapter or the embedded model, onto a device."""
 
 import hashlib
+import logging
 import re
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, cast
 
+import psutil
 import torch
 from peft import PeftModel
 from transformers import (
@@ -31,7 +35,10 @@ from sprout_hf.loading.adapters import adapter_config, base_of, merge, with_adap
 from sprout_hf.loading.names import has_file, locate, require_reachable
 from sprout_hf.options import option
 
+logger = logging.getLogger(__name__)
+
 _WORTH_MPS = 100_000_000  # a model with fewer parameters gains nothing from MPS
+_WIDTH_FOR_BFLOAT16 = 512  # a narrower model spends too little of its time in matmuls
 DEFAULT_CONTEXT = 512  # the original Sprout's context, for a tokenizer that comes without a model
 
 CausalLM = PreTrainedModel | PeftModel
@@ -41,7 +48,7 @@ CausalLM = PreTrainedModel | PeftModel
 class DeviceOptions:
     device: str | None = option(None, "cpu, cuda, cuda:N or mps. By default the best for this machine and model.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] | None = option(
-        None, "auto is the type of the saved weights. By default bfloat16 on a GPU that has it, and else float32."
+        None, "auto is the type of the saved weights. By default bfloat16 where that is faster, and else float32."
     )
 
     def __post_init__(self) -> None:
@@ -54,7 +61,16 @@ def best_device(config: PreTrainedConfig | None = None) -> str:
     """Return the default device. Only a large model gains from MPS, which compiles a graph for each batch's shape."""
     if torch.cuda.is_available():
         return "cuda"
+    _warn_of_idle_gpu()
     return "mps" if torch.backends.mps.is_available() and not (config and _is_small(config)) else "cpu"
+
+
+@cache
+def _warn_of_idle_gpu() -> None:
+    if torch.version.cuda is None and shutil.which("nvidia-smi"):  # on Windows, pip installs such a build
+        logger.warning(
+            "Note: this PyTorch cannot use the NVIDIA GPU; install a CUDA build from pytorch.org/get-started."
+        )
 
 
 def has_bfloat16(device: str) -> bool:
@@ -63,6 +79,22 @@ def has_bfloat16(device: str) -> bool:
 
 def cpu_has_bfloat16() -> bool:
     return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
+
+
+def gains_from_bfloat16(config: PreTrainedConfig) -> bool:
+    """Return whether this CPU runs the model clearly faster in bfloat16. Only x86 processors have been measured."""
+    is_wide = getattr(config.get_text_config(), "hidden_size", 0) >= _WIDTH_FOR_BFLOAT16
+    return is_wide and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+
+
+def spare_memory(device: torch.device) -> int:
+    """Return how many bytes a cache or a micro-batch may take: a quarter of a CPU's memory, or of a GPU's free one."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return (torch.cuda.mem_get_info(device)[0] + cached) // 4
+    if device.type == "mps":
+        return (torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()) // 4
+    return psutil.virtual_memory().total // 4  # not what is free, so that the same job always has the same batches
 
 
 def require_device(name: str | None) -> None:
@@ -103,10 +135,12 @@ def load_tokenizer(
         return AutoTokenizer.from_pretrained(location, revision=revision, trust_remote_code=trust_remote_code)
 
 
-def load_config(name: str | Path, trust_remote_code: bool = False) -> PreTrainedConfig:
+def load_config(name: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> PreTrainedConfig:
     """Load a model's config, or for an adapter the config of its base."""
-    with as_sprout_error(f"cannot read the config of {name}"):
-        return AutoConfig.from_pretrained(_weights_location(name), trust_remote_code=trust_remote_code)
+    adapter = adapter_config(name, revision)
+    location, revision = (base_of(name, adapter), adapter.revision) if adapter else (locate(name), revision)
+    with as_sprout_error(f"cannot load the model {name}"):
+        return AutoConfig.from_pretrained(location, revision=revision, trust_remote_code=trust_remote_code)
 
 
 def load_row_tokenizer(name: str | Path, max_length: int | None = None) -> RowTokenizer:
@@ -188,15 +222,19 @@ def load_on_device(
     name: str | Path, device_options: DeviceOptions, keep_adapter: bool = False
 ) -> tuple[CausalLM, PreTrainedTokenizerBase]:
     """Call `load_model` with the machine's defaults. An adapter is merged in float32, so it is not rounded away."""
-    dtype = device_options.dtype or ("bfloat16" if has_bfloat16(device_options.device or best_device()) else "float32")
+    config = load_config(name)
+    device = device_options.device or best_device(config)
+    is_plain = not hasattr(config, "quantization_config")
+    is_faster = gains_from_bfloat16(config) and is_plain if device == "cpu" else has_bfloat16(device)
+    dtype = device_options.dtype or ("bfloat16" if is_faster else "float32")
     if dtype == "float32" or keep_adapter or not adapter_config(name):
-        return load_model(name, device=device_options.device, dtype=dtype, keep_adapter=keep_adapter)
+        return load_model(name, device=device, dtype=dtype, keep_adapter=keep_adapter)
     model, tokenizer = load_model(name, device="cpu", dequantize=True)
-    target_dtype = (load_config(name).dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
+    target_dtype = (config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
     for parameter in model.parameters():  # not the buffers: rotary frequencies must keep their precision
         parameter.data = parameter.data.to(target_dtype)
     with if_out_of_memory("use a smaller model, or --device cpu"):
-        cast(torch.nn.Module, model).to(device_options.device or best_device(model.config))
+        cast(torch.nn.Module, model).to(device)
     return model, tokenizer
 
 

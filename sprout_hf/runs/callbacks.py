@@ -9,7 +9,6 @@ import shutil
 import signal
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,7 +29,7 @@ from sprout_hf.errors import SproutError, as_sprout_error, first_line, is_out_of
 from sprout_hf.interop.cards import model_card
 from sprout_hf.isolation import accelerate_launcher, overriding
 from sprout_hf.loading.adapters import record_adapter_base
-from sprout_hf.loading.models import cpu_has_bfloat16
+from sprout_hf.loading.models import CausalLM, cpu_has_bfloat16, is_quantized
 from sprout_hf.loading.tasks import RUN_FILE, save_task
 from sprout_hf.runs import checkpoints
 from sprout_hf.runs.checkpoints import CONFIG_FILES, Uploader, set_aside
@@ -38,13 +37,10 @@ from sprout_hf.runs.data import Examples
 from sprout_hf.storage import STAGING_PREFIX, Json, flush_to_disk, write_json, write_text
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.configs import Metrics
-from sprout_hf.trainers.grpo import SproutGRPOTrainer
-from sprout_hf.trainers.rollouts import Group
 
 logger = logging.getLogger(__name__)
 
 METRICS_FILE = "metrics.jsonl"
-COMPLETIONS_FILE = "completions.jsonl"
 _METRIC_FORMATS = {
     "reward": "reward {:.3f}",
     "completions/mean_length": "{:.0f} tokens long",
@@ -59,9 +55,6 @@ _METRIC_FORMATS = {
 
 # `accelerate launch` kills its child 5 s after a signal. Waiting longer than this would leave no time to save.
 _LAUNCHER_GRACE_SECONDS = 1.5
-
-_WATCHED_GROUPS = 20  # GRPO warns of tied rewards if nearly all of this many recent groups tie
-_NEARLY_ALL = 0.9
 
 
 def describe_device(args: TrainingArguments) -> str:
@@ -113,7 +106,7 @@ def log_run_summary(trainer: SproutTrainer, base: str, examples: Examples) -> No
     train, validation = (_count(dataset) for dataset in (trainer.train_dataset, trainer.eval_dataset))
     lines = {
         "device": describe_device(args),
-        "model": f"{base}: {trainable:,} of {total:,} parameters trainable",
+        "model": f"{base}: {trainable:,} of {total:,} parameters trainable{_describe_quantization(model)}",
         "data": f"{examples.name}, read as {examples.read_as}: {train} {unit} to train, {validation} to validate",
         "settings": f"{trainer.planned_steps()[1]:,} steps of {args.rows_per_update} {trained}, "
         f"{getattr(args.optim, 'value', args.optim)}, peak learning rate {args.learning_rate:g}, seed {args.seed}",
@@ -128,11 +121,16 @@ def log_run_summary(trainer: SproutTrainer, base: str, examples: Examples) -> No
         logger.warning("Note: %s", line)
 
 
+def _describe_quantization(model: CausalLM) -> str:
+    bits = [bits for bits in (4, 8) if getattr(model, f"is_loaded_in_{bits}bit", False)]
+    return f", on a base that is quantized{f' to {bits[0]} bits' if bits else ''}" if is_quantized(model) else ""
+
+
 def memory_advice(trainer: SproutTrainer) -> str:
     """Return which flags to change if the run runs out of memory."""
     args = trainer.args
     flag, now = "micro_batch_tokens", trainer.patch.head.chunk_tokens
-    if args.keeps_batches and (trainer.patch.fallback_reason or args.method not in ("kto", "grpo")):
+    if trainer.keeps_batches and (trainer.patch.fallback_reason or args.method not in ("kto", "grpo")):
         flag, now = "per_device_train_batch_size", args.per_device_train_batch_size
     others = "--max_length" if isinstance(trainer.model, PeftModel) else "--max_length, or pass --use_peft"
     return f"lower --{flag}, now {now}, or {others}"
@@ -400,50 +398,3 @@ class Stopper(TrainerCallback):
             os.write(2, b"\nStopping: finishing the step, then saving.\n")  # logging is not safe in a handler
         elif not launched:  # the launcher repeats a Ctrl-C by itself; from the user, a second one means now
             self._deadline = 0
-
-
-def describe_ties(groups: list[Group]) -> str | None:
-    """Return a warning if the rewards are tied within nearly all of the groups, and otherwise None."""
-    tied = [group for group in groups if group.tied]
-    if not groups or len(tied) < _NEARLY_ALL * len(groups):
-        return None
-    rewards = {group.scored[0][0] if group.scored else None for group in tied}
-    value = f", always {rewards.pop()}" if len(rewards) == 1 else ""
-    return (
-        f"in {len(tied)} of {len(groups)} groups all completions got the same reward{value}, and such a group teaches "
-        "nothing. Unless the task is solved, give partial credit, raise --num_generations or --temperature, or start "
-        "with SFT"
-    )
-
-
-class Completions(TrainerCallback):
-    """Writes the best and worst completion of one group at each logged GRPO step, and warns of tied rewards."""
-
-    def __init__(self, trainer: SproutGRPOTrainer, folder: Path) -> None:
-        self.trainer, self.path = trainer, folder / COMPLETIONS_FILE
-        self._recent: deque[Group] = deque(maxlen=_WATCHED_GROUPS)
-        self._warned = False
-
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
-    ) -> None:
-        """Drop the lines of steps after the resumed checkpoint, and a last line that a kill cut short."""
-        with as_sprout_error(f"cannot read {self.path}"):
-            lines = self.path.read_text("utf-8", "replace").split("\n")[:-1] if self.path.exists() else []
-            kept = [line for line in lines if json.loads(line)["step"] <= state.global_step]
-        write_text(self.path, "".join(f"{line}\n" for line in kept))
-
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        groups = self.trainer.groups
-        self._recent += groups
-        enough = len(self._recent) == _WATCHED_GROUPS or state.global_step >= state.max_steps
-        if enough and not self._warned and (ties := describe_ties(list(self._recent))):
-            logger.warning("Warning: by step %d, %s.", state.global_step, ties)
-            self._warned = True
-        if control.should_log and (scored := [group for group in groups if group.scored]):
-            group = next((group for group in scored if not group.tied), scored[0])
-            sides = {"best": group.scored[0], "worst": group.scored[-1]}
-            line: dict[str, object] = {"step": state.global_step, "prompt": group.prompt}
-            line |= {side: {"reward": reward, "completion": text} for side, (reward, text) in sides.items()}
-            with as_sprout_error(f"cannot write {self.path}"), self.path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line, ensure_ascii=False) + "\n")

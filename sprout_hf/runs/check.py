@@ -21,7 +21,7 @@ from sprout_hf.engine.forward import target_logprobs
 from sprout_hf.engine.patch import to_sequences
 from sprout_hf.isolation import overriding
 from sprout_hf.loading.models import stop_tokens
-from sprout_hf.runs.callbacks import describe_ties
+from sprout_hf.runs.completions import describe_ties
 from sprout_hf.runs.data import Examples
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.dpo import ReferenceModelTrainer
@@ -168,7 +168,7 @@ def _check_isolation(trainer: SproutTrainer, rows: list[Row]) -> str | None:
     if not sequences:
         return "the rows have no labels that can be scored"
     model, first, second = trainer.model.eval(), sequences[0], sequences[-1]
-    with trainer.accelerator.autocast():  # autocast decides which attention kernel runs
+    with trainer.accelerator.autocast():
         packed = target_logprobs(model, [first, second])[1].cpu()
         alone = model(input_ids=torch.from_numpy(second.inputs)[None].to(model.device)).logits[0].float().cpu()
     scored = torch.from_numpy(second.targets != IGNORE)
@@ -196,7 +196,7 @@ def estimate_cost(trainer: SproutTrainer, fraction_read: float = 1.0) -> Cost:
     args = trainer.args
     row_tokens = (sequence_lengths(trainer, trainer.train_dataset) - 1).sum(0).mean()
     count = min(args.rows_per_update, math.ceil(4 * max(trainer.patch.head.chunk_tokens, 512) / row_tokens))
-    trial = _trial_rows(trainer, args.per_device_train_batch_size if args.keeps_batches else count)
+    trial = _trial_rows(trainer, args.per_device_train_batch_size if trainer.keeps_batches else count)
     optimizer, passes, updates = trainer.create_optimizer(), [], []
     if args.activation_checkpointing:
         trainer.model.activation_checkpointing_enable()

@@ -36,8 +36,7 @@ from sprout_hf.storage import (
     staging_path,
     write_json,
 )
-from sprout_hf.trainers.configs import RecipeConfig
-from sprout_hf.trainers.rollouts import ROLLOUTS_FILE
+from sprout_hf.trainers.configs import ROLLOUTS_FILE, RecipeConfig
 
 logger = logging.getLogger(__name__)
 

@@ -31,7 +31,6 @@ from sprout_hf.runs.small_files import fit_defaults, is_small_task
 from sprout_hf.storage import Json, public_name
 from sprout_hf.trainers.base import data_seed
 from sprout_hf.trainers.configs import RecipeConfig
-from sprout_hf.trainers.grpo import GRPOArguments
 from sprout_hf.trainers.tokens import DatasetTokenizer, text_column
 
 logger = logging.getLogger(__name__)
@@ -194,8 +193,8 @@ def load_examples(
         _read_splits(examples, corpus, tokenizing, limit)
         if examples.name == _SAMPLE:
             examples.notes.clear()  # the embedded sample needs no notes on how it was read
-            if isinstance(args, GRPOArguments) and args.is_unset("max_completion_length") and not args.recorded:
-                args.max_completion_length = _SAMPLE_COMPLETION
+            if args.method == "grpo" and args.is_unset("max_completion_length") and not args.recorded:
+                vars(args)["max_completion_length"] = _SAMPLE_COMPLETION
                 examples.notes.append(f"the sample's task is to finish within {_SAMPLE_COMPLETION} tokens")
         if examples.fraction_read == 1 and is_small_task(args, examples.counts["train"]):
             train = cast(Dataset, examples.train)

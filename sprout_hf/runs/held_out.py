@@ -1,11 +1,14 @@
 """Score a finished run on its held-out rows, and keep the rows and fingerprints that `sprout evaluate` reads."""
 
+from __future__ import annotations
+
 import json
 import os
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from datasets import Dataset
@@ -21,13 +24,15 @@ from sprout_hf.inference.models import LocalModel
 from sprout_hf.inference.prompts import as_prompt, fitting
 from sprout_hf.loading.models import load_tokenizer
 from sprout_hf.loading.names import locate
-from sprout_hf.runs.data import Examples
 from sprout_hf.scoring.answers import kind_of, main_score, score_predictions
 from sprout_hf.scoring.baselines import FITTED_ROWS, score_baselines
 from sprout_hf.storage import Json
-from sprout_hf.trainers.base import SproutTrainer
-from sprout_hf.trainers.configs import RecipeConfig
-from sprout_hf.trainers.grpo import GRPOArguments
+
+if TYPE_CHECKING:  # `sprout evaluate` reads these files too, and should not wait for TRL's import
+    from sprout_hf.runs.data import Examples
+    from sprout_hf.trainers.base import SproutTrainer
+    from sprout_hf.trainers.configs import RecipeConfig
+    from sprout_hf.trainers.grpo import GRPOArguments
 
 VALIDATION_FILE = "validation.jsonl"
 TRAINED_FILE = "trained-rows.npy"
@@ -52,7 +57,8 @@ def score_held_out(trainer: SproutTrainer, examples: Examples, task: Task) -> Js
     answers = [reference_of(row) or "" for row in rows]
     # An answer that never ends is stopped well after the longest reference.
     longest = max(len(model.tokenizer.encode(json.dumps(row["completion"], ensure_ascii=False))) for row in rows)
-    written = model.answer(prompts, Sampling(temperature=0, max_new_tokens=2 * longest), 0, range(len(prompts)))
+    with trainer.accelerator.autocast():
+        written = model.answer(prompts, Sampling(temperature=0, max_new_tokens=2 * longest), 0, range(len(prompts)))
     labels = task.labels if task.kind == "labels" else []
     kind = kind_of(answers, labels, any(prompt.has_calls for prompt in prompts))
     name, (result, scores) = (
@@ -111,7 +117,11 @@ def evaluation_command(folder: Path, base: str | None, args: RecipeConfig, examp
     with suppress(SproutError):
         models = [base, folder] if load_tokenizer(base).chat_template else models
     prompts = folder / VALIDATION_FILE if (folder / VALIDATION_FILE).exists() else "YOUR_TEST_FILE"
-    flags = ["--prompts", prompts, *(_reward_flags(args, examples) if isinstance(args, GRPOArguments) else ())]
+    flags = [
+        "--prompts",
+        prompts,
+        *(_reward_flags(cast("GRPOArguments", args), examples) if args.method == "grpo" else ()),
+    ]
     if (
         (earlier := examples.corrected_model)
         and Path(earlier, TRAINED_FILE).exists()

@@ -25,6 +25,7 @@ from sprout_hf.loading.models import (
     CausalLM,
     complete_stop_tokens,
     count_embeddings,
+    gains_from_bfloat16,
     is_quantized,
     load_config,
     load_model,
@@ -104,6 +105,9 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
     Example:
         >>> model, tokenizer = load_policy(ModelArguments("sprout-nano", use_peft=True), SFTArguments())
     """
+    if not args.recorded:  # a resumed run keeps the flags and the precision that it began with
+        _refuse_unused_flags(model_args)
+        _choose_precision(model_args, args)
     options: dict = {
         "revision": model_args.model_revision,
         "dtype": model_args.dtype,
@@ -111,8 +115,6 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
         "trust_remote_code": args.trust_remote_code,
     } | cast(dict, args.model_init_kwargs or {})
     args.model_init_kwargs = None
-    if not args.recorded:  # a resumed run keeps the flags that it began with
-        _refuse_unused_flags(model_args)
     if args.device.type == "mps":
         args.choose_device(load_config(model_args.model_name_or_path, args.trust_remote_code))
     model, tokenizer = load_model(
@@ -125,6 +127,19 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
     with adding_layers(model, args.seed):
         model = _prepare_for_training(model, tokenizer, model_args, args, options["revision"])
     return model, tokenizer
+
+
+def _choose_precision(model_args: ModelArguments, args: RecipeConfig) -> None:
+    """Train in bfloat16 mixed precision on a CPU that gains from it. Frozen weights then need no float32 copy."""
+    if not model_args.is_unset("dtype") or args.model_init_kwargs or get_quantization_config(model_args):
+        return
+    config = load_config(model_args.model_name_or_path, args.trust_remote_code, model_args.model_revision)
+    if hasattr(config, "quantization_config"):
+        return
+    if args.use_cpu and args.is_unset("bf16") and gains_from_bfloat16(config):
+        args.use_bfloat16(True)
+    if args.bf16 and model_args.use_peft:
+        model_args.dtype = "bfloat16"
 
 
 def _base_eos_to_learn(model: CausalLM, tokenizer: PreTrainedTokenizerBase, args: RecipeConfig) -> int | None:

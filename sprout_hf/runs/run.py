@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Self, TypeVar
 
 from accelerate.utils import broadcast_object_list
@@ -18,7 +19,7 @@ from sprout_hf.data.holdout import CONFLICTS_FILE
 from sprout_hf.data.records import Row
 from sprout_hf.data.sources import DROPPED_FILE
 from sprout_hf.data.task import Task
-from sprout_hf.engine.patch import close_workers
+from sprout_hf.engine.workers import close_workers
 from sprout_hf.errors import SproutError, as_sprout_error, if_out_of_memory
 from sprout_hf.interop.cards import model_card
 from sprout_hf.interop.hub import require_public_base
@@ -27,7 +28,6 @@ from sprout_hf.loading.models import weights_hash, without_peft
 from sprout_hf.loading.tasks import RUN_FILE
 from sprout_hf.runs import checkpoints
 from sprout_hf.runs.callbacks import (
-    Completions,
     Console,
     FiniteGuard,
     MetricsFile,
@@ -51,32 +51,31 @@ from sprout_hf.scoring.baselines import describe_held_out
 from sprout_hf.storage import Json, read_json, write_json, write_jsonl, write_text
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.configs import RecipeConfig
-from sprout_hf.trainers.dpo import DPOArguments, SproutDPOTrainer
-from sprout_hf.trainers.grpo import GRPOArguments, SproutGRPOTrainer
-from sprout_hf.trainers.kto import KTOArguments, SproutKTOTrainer
-from sprout_hf.trainers.orpo import ORPOArguments, SproutORPOTrainer
-from sprout_hf.trainers.sft import PretrainArguments, SFTArguments, SproutSFTTrainer
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-RECIPES: dict[str, tuple[type, ...]] = {
-    "sft": (ModelArguments, DataArguments, SFTArguments),
-    "dpo": (ModelArguments, DataArguments, DPOArguments),
-    "orpo": (ModelArguments, DataArguments, ORPOArguments),
-    "kto": (ModelArguments, DataArguments, KTOArguments),
-    "grpo": (ModelArguments, DataArguments, GRPOArguments),
-    "pretrain": (ArchitectureArguments, DataArguments, PretrainArguments),
+# Each method's module in `trainers`, its config and its trainer. A run imports only its own.
+METHODS = {
+    "sft": ("sft", "SFTArguments", "SproutSFTTrainer"),
+    "dpo": ("dpo", "DPOArguments", "SproutDPOTrainer"),
+    "orpo": ("orpo", "ORPOArguments", "SproutORPOTrainer"),
+    "kto": ("kto", "KTOArguments", "SproutKTOTrainer"),
+    "grpo": ("grpo", "GRPOArguments", "SproutGRPOTrainer"),
+    "pretrain": ("sft", "PretrainArguments", "SproutSFTTrainer"),
 }
-_TRAINERS: dict[str, type[SproutTrainer]] = {
-    "pretrain": SproutSFTTrainer,
-    "sft": SproutSFTTrainer,
-    "dpo": SproutDPOTrainer,
-    "orpo": SproutORPOTrainer,
-    "kto": SproutKTOTrainer,
-    "grpo": SproutGRPOTrainer,
-}
+
+
+def method_classes(method: str) -> list[type]:
+    """Return the classes of a method's config and trainer."""
+    module, *names = METHODS[method]
+    return [resolve_name(f"sprout_hf.trainers.{module}:{name}") for name in names]
+
+
+def recipe_settings(method: str) -> tuple[type, ...]:
+    """Return the dataclasses that hold a recipe's flags."""
+    return ArchitectureArguments if method == "pretrain" else ModelArguments, DataArguments, method_classes(method)[0]
 
 
 class Interrupted(KeyboardInterrupt):
@@ -236,8 +235,8 @@ class Run:
         callbacks = [FiniteGuard(trainer), saver, stopper]
         if self.writes:
             callbacks += [MetricsFile(self.folder), console]
-            if isinstance(trainer, SproutGRPOTrainer):
-                callbacks.append(Completions(trainer, self.folder))
+            if self.args.method == "grpo":
+                callbacks.append(resolve_name("sprout_hf.runs.completions:Completions")(trainer, self.folder))
         for callback in callbacks:
             trainer.add_callback(callback)
         if checkpoint and (checkpoint / checkpoints.MANIFEST).exists():
@@ -352,7 +351,7 @@ def build_trainer(
     examples = load_examples(data_args, args, model, tokenizer, rows=rows, limit=limit)
     datasets = {"train_dataset": examples.train, "eval_dataset": examples.validation, "replay_dataset": examples.replay}
     with fork_python_rng():
-        return _TRAINERS[args.method](model=model, args=args, processing_class=tokenizer, **datasets), examples
+        return method_classes(args.method)[1](model=model, args=args, processing_class=tokenizer, **datasets), examples
 
 
 def run_recipe(model_args: ModelSettings, data_args: DataArguments, args: RecipeConfig) -> Json | None:

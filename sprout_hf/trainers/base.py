@@ -4,13 +4,15 @@ import copy
 import inspect
 import logging
 import threading
-import warnings
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import torch
+import trl
 from datasets import Dataset
 from peft import LoraConfig, PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -26,13 +28,11 @@ from transformers import (
     get_scheduler,
 )
 from transformers.training_args import OptimizerNames
-from trl import DPOTrainer, SFTTrainer
 from trl.trainer.utils import add_fused_lm_head
 
 from sprout_hf.assets import nano_version
-from sprout_hf.data.tokenization import IGNORE
 from sprout_hf.engine import forward
-from sprout_hf.engine.attention import unsupported_reason
+from sprout_hf.engine.attention import has_length_dependent_rope
 from sprout_hf.engine.linear import Head
 from sprout_hf.engine.patch import ForwardPatch
 from sprout_hf.errors import SproutError, as_sprout_error, first_line
@@ -41,16 +41,10 @@ from sprout_hf.loading.names import locate
 from sprout_hf.trainers.configs import RecipeConfig, RecipeFlowCallback, TrainerSettings
 from sprout_hf.trainers.muon import MuonWithAdamW
 from sprout_hf.trainers.tokens import DatasetTokenizer
-from sprout_hf.trainers.updates import MicroBatchTrainer
-
-# `trl.experimental` warns that its API may change. The supported range of TRL versions and the tests cover that.
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-    from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+from sprout_hf.trainers.updates import WHOLE_BATCHES, MicroBatchTrainer
+from sprout_hf.trainers.versions import library_fallback_reason
 
 logger = logging.getLogger(__name__)
-
-__all__ = ["ORPOConfig", "ORPOTrainer"]
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 ParentArguments = dict[str, Any]  # the keyword arguments for the constructor of TRL's trainer
@@ -80,7 +74,7 @@ _UNSUPPORTED_SETTINGS = (
 def speed_up(trainer: AnyTrainer, micro_batch_tokens: int | None = None) -> AnyTrainer:
     """Make TRL's SFT, DPO, ORPO, KTO, GRPO or RLOO trainer faster, with the same losses, and return it.
 
-    Its model then runs without padding. A trainer whose set-up is unsupported is left as it is, with one warning.
+    On a CPU, its model then runs without padding. Any other trainer is left as it is, with one warning.
 
     Args:
         trainer: A trainer that is already built. It is changed in place.
@@ -100,32 +94,52 @@ def speed_up(trainer: AnyTrainer, micro_batch_tokens: int | None = None) -> AnyT
     return trainer
 
 
+def is_on_cpu(model: CausalLM) -> bool:
+    """Return whether the fast path can apply. It has been measured on no other device, so there TRL's code runs."""
+    return model.device.type == "cpu"
+
+
 def attach_patch(trainer: Any, micro_batch_tokens: int | None, even_if_unsupported: bool = False) -> None:
     """Set `trainer.patch`, and attach it to the policy and the reference model if the set-up is supported."""
     trl_class = next((cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")), "")
     metrics = _METRICS.get(trl_class, ()) + ("log_sum_sq_probs",) * getattr(trainer, "use_weighting", False)
+    on_cpu = is_on_cpu(trainer.model)
     if not micro_batch_tokens:
-        micro_batch_tokens = forward.micro_batch_tokens(trainer.model, training=True) if trl_class in _METRICS else 1
+        is_split = on_cpu and trl_class in _METRICS
+        micro_batch_tokens = forward.micro_batch_tokens(trainer.model) if is_split else WHOLE_BATCHES
     head = Head(micro_batch_tokens, getattr(trainer, "temperature", 1.0), metrics)
     trainer.patch = patch = ForwardPatch(head, trainer.accelerator.autocast)
-    if reason := _fallback_reason(trainer) if trl_class in _METRICS else type(trainer).__name__:
+    if even_if_unsupported and not on_cpu:  # this is how a recipe always runs there, so it needs no warning
+        patch.fallback_reason = "a GPU"
+    elif reason := _fallback_reason(trainer, trl_class) if trl_class in _METRICS else type(trainer).__name__:
         patch.fall_back(reason)
         if not even_if_unsupported:
             return
+    if getattr(trainer.model.config, "num_local_experts", None) == 0:
+        trainer.aux_loss_enabled = False  # TRL would ask a dense Granite 4 for the logits of routers that it lacks
     if trl_class == "ORPOTrainer":  # the only one that asks for logits, so TRL gives it no fused head
         add_fused_lm_head(without_peft(trainer.model), outputs=("log_probs", *metrics))
-        if not overrides_orpo(trainer):
-            trainer.concatenated_forward = partial(fused_concatenated_forward, trainer)
-    if getattr(type(trainer), "_compute_loss", None) is DPOTrainer._compute_loss:
+        if not _orpo().overrides_orpo(trainer):
+            trainer.concatenated_forward = partial(_orpo().fused_concatenated_forward, trainer)
+    if trl_class == "DPOTrainer" and _is_trls(trainer, "_compute_loss"):
         trainer._compute_loss = partial(_dpo_loss_with_ties, trainer)
-    if type(trainer).compute_loss is SFTTrainer.compute_loss and not trainer.args.fp16:  # fp16 scales the loss first
+    if trl_class == "SFTTrainer" and _is_trls(trainer, "compute_loss"):
         patch.grad_output = _dft_grad_output if trainer.args.loss_type == "dft" else weights_as_grad_output
     for model in (without_peft(trainer.model), getattr(trainer, "ref_model", None)):
         if isinstance(model, PreTrainedModel):
             patch.attach(model)
 
 
-def _dpo_loss_with_ties(trainer: DPOTrainer, model: torch.nn.Module, *args: object, **kwargs: object) -> object:
+def _orpo() -> ModuleType:
+    return import_module("sprout_hf.trainers.orpo")  # only ORPO should wait for `trl.experimental`
+
+
+def _is_trls(trainer: Trainer, method: str) -> bool:
+    owner = next((cls for cls in type(trainer).__mro__ if method in vars(cls)), object)
+    return owner.__module__.startswith("trl.")
+
+
+def _dpo_loss_with_ties(trainer: "trl.DPOTrainer", model: torch.nn.Module, *args: object, **kwargs: object) -> object:
     """Compute TRL's DPO loss, and log an accuracy of 0 where the rewards are only rounding error between kernels."""
     loss = type(trainer)._compute_loss(trainer, model, *args, **kwargs)
     logged = trainer._metrics["train" if model.training else "eval"]
@@ -144,17 +158,19 @@ def _dft_grad_output(log_probs: Tensor, weights: Tensor) -> Tensor:
     return weights_as_grad_output(log_probs, weights) * log_probs.exp()
 
 
-def _fallback_reason(trainer: Any) -> str | None:
+def _fallback_reason(trainer: Any, trl_class: str) -> str | None:
     """Return the first feature of this trainer that the patch does not support, if there is one."""
     args, model = trainer.args, trainer.model
     adapters = model.peft_config.values() if isinstance(model, PeftModel) else []
     reasons = {
+        "a GPU": not is_on_cpu(model),
         **{name: getattr(args, name, None) for name in _UNSUPPORTED_SETTINGS},
         "a sharded model": trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or args.parallelism_config,
         "a model on several devices": len({parameter.device for parameter in model.parameters()}) > 1,
-        "DataParallel": args.n_gpu > 1,
+        "a RoPE that depends on the longest row of a batch": has_length_dependent_rope(model.config),
+        "a router's loss": getattr(model.config.get_text_config(), "output_router_logits", False),
         "model_init": trainer.model_init,
-        "an ORPO trainer with its own forward pass": isinstance(trainer, ORPOTrainer) and overrides_orpo(trainer),
+        "an ORPO trainer with its own forward pass": trl_class == "ORPOTrainer" and _orpo().overrides_orpo(trainer),
         "reentrant checkpointing": args.activation_checkpointing
         and (args.activation_checkpointing_kwargs or {}).get("use_reentrant"),
         "adapters other than plain LoRA": not all(
@@ -165,35 +181,7 @@ def _fallback_reason(trainer: Any) -> str | None:
         # They would run once for each micro-batch, and again for the sum.
         "hooks on gradients": any(parameter._backward_hooks for parameter in model.parameters()),
     }
-    if reason := next((reason for reason, applies in reasons.items() if applies), None):
-        return reason
-    models = [module for module in (model, getattr(trainer, "ref_model", None)) if module is not None]
-    return next(filter(None, map(unsupported_reason, models)), None)
-
-
-def overrides_orpo(trainer: object) -> bool:
-    """Return whether the user has overridden a method that `fused_concatenated_forward` would bypass."""
-    names = ("concatenated_forward", "get_batch_logps")
-    methods = ((getattr(trainer, name), getattr(ORPOTrainer, name)) for name in names)
-    return any(getattr(method, "__func__", method) is not original for method, original in methods)
-
-
-def fused_concatenated_forward(trainer: ORPOTrainer, model: torch.nn.Module, batch: dict) -> tuple[Tensor, ...]:
-    """Run ORPO's `concatenated_forward` on the fused head. Mean logits replace the logits, which ORPO only averages."""
-    answer_only = getattr(trainer.args, "completion_only_loss", False)  # TRL's own config has no such setting
-    joined = trainer.concatenated_inputs(batch, padding_value=trainer.padding_value, device=trainer.accelerator.device)
-    ids, mask, labels = (joined[f"concatenated_{name}"] for name in ("input_ids", "attention_mask", "labels"))
-    scored = labels if answer_only else ids.masked_fill(mask == 0, IGNORE)
-    output = model(input_ids=ids, attention_mask=mask, labels=scored, fused_lm_head=True)
-    in_answer, pairs = labels[:, 1:] != IGNORE, len(ids) // 2
-    means = (output.log_probs * in_answer).sum(1) / in_answer.sum(1)
-    if answer_only:
-        nll, means = -means[:pairs].mean(), means.clamp(max=-1e-6)  # a memorised answer has infinite odds
-    else:
-        nll = -output.log_probs[:pairs].sum() / output.label_mask[:pairs].sum()
-    sides = zip(output.mean_logits.chunk(2), output.label_mask.chunk(2), strict=True)
-    logits = (mean_logits[label_mask] for mean_logits, label_mask in sides)
-    return *means.chunk(2), *logits, nll, output.aux_loss
+    return next((reason for reason, applies in reasons.items() if applies), None) or library_fallback_reason(trainer)
 
 
 class SproutTrainer(MicroBatchTrainer):

@@ -54,6 +54,9 @@ _CHOICES = {
     "dataset_preparation": ("sprout", "trl"),
     "truncation_mode": (None, "keep_start", "keep_end"),
 }
+_MPS_CACHE_STEPS = 10  # MPS keeps a graph for each shape, so its caches are cleared this often
+
+ROLLOUTS_FILE = "rollouts_{rank}.safetensors"  # in a checkpoint of GRPO
 
 Metrics = dict[str, float]
 
@@ -74,7 +77,7 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
 
     splits_updates: ClassVar[bool] = True
     resumes_exactly: ClassVar[bool] = True
-    not_restored: ClassVar[tuple[str, ...]] = ("bf16", "fp16", "reward", "num_generations", "generation_batch_size")
+    not_restored: ClassVar[tuple[str, ...]] = ("fp16", "reward", "num_generations", "generation_batch_size")
     method: ClassVar[str]
     purpose: ClassVar[Purpose]
     inapplicable: ClassVar[tuple[str, ...]] = ()  # inherited settings that the recipe refuses
@@ -89,7 +92,9 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
     stop_after: int | None = option(None, "Pause after this many more steps, without changing the schedule.")
     per_device_train_batch_size: int = option(16, "Rows in each update, for each process and accumulation step.")
     per_device_eval_batch_size: int = option(32, "Rows validated at a time by each process.")
-    micro_batch_tokens: int | None = option(None, "Tokens run at once, which sets the memory used and not the update.")
+    micro_batch_tokens: int | None = option(
+        None, "Tokens run at once, which sets the memory used and not the update. On a GPU, by default a whole batch."
+    )
     max_length: int | None = option(None, "The most tokens in a row. By default the context + 1.")
     truncation_mode: str = option(None, "keep_start or keep_end cuts a longer row. By default it is dropped.")
     dataset_preparation: str = option("sprout", "trl hands the rows to TRL as they are, unchecked and unsplit.")
@@ -110,7 +115,7 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
     hub_strategy: str = option("checkpoint", "What --push_to_hub sends besides the final model.")
     hub_private_repo: bool | None = option(True, "The repository of --push_to_hub is private. false makes it public.")
     disable_tqdm: bool | None = option(False, "Show no progress bar for training.")
-    bf16: bool | None = option(None, "Mixed precision in bfloat16. By default on a GPU that has it.")  # type: ignore[assignment]
+    bf16: bool | None = option(None, "Mixed precision in bfloat16. By default where that is faster.")  # type: ignore[assignment]
     replay_rows: int = option(1, "Context-sized windows of --replay_dataset in each update.")
     replay_weight: float = option(0.2, "The weight of the replay loss beside the task's.")
     hub_base_model: str | None = option(None, "The Hub id that a pushed adapter names, where its base is local.")
@@ -143,8 +148,8 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
         self.license = "-".join(self.license.lower().split())  # the Hub's spelling
         self.output_dir = str(Path(self.output_dir or self._new_output_dir()).expanduser())
         self._fit_the_device()
-        if self.activation_checkpointing is None and self.gradient_checkpointing is None:
-            self.activation_checkpointing = False
+        if self.use_cpu and self.activation_checkpointing is None and self.gradient_checkpointing is None:
+            self.activation_checkpointing = False  # micro-batches bound the memory there
         if self.lr_scheduler_type == "cosine_with_min_lr" and not self.lr_scheduler_kwargs:
             self.lr_scheduler_kwargs = {"min_lr_rate": 0.1}
         self.ddp_find_unused_parameters = bool(self.ddp_find_unused_parameters)
@@ -182,9 +187,15 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
     def take_recorded(self, recorded: Mapping[str, object]) -> None:
         super().take_recorded(recorded)
         self.recorded = dict(recorded)
+        self.use_bfloat16(bool(self.bf16))
         batches = self.gradient_accumulation_steps * self.world_size
         if self.is_unset("per_device_train_batch_size") and self.splits_updates:  # only the product is recorded
             self.per_device_train_batch_size = max(1, self.recorded["batch_size"] // batches)
+
+    def use_bfloat16(self, on: bool) -> None:
+        """Set `bf16`, and what Transformers has already derived from it."""
+        self.bf16 = on
+        self.mixed_precision = "fp16" if self.fp16 else "bf16" if on else "no"
 
     def _validate(self) -> None:
         for name in (*_POSITIVE, *self.positive):
@@ -221,6 +232,11 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
             raise SproutError(f"--use_cpu contradicts --device {self.device_name}")
         device = "cpu" if self.use_cpu else (self.device_name or best_device()).removesuffix(":0")
         self.use_cpu = device == "cpu"  # this also makes Transformers join CPU ranks into one job
+        if device == "mps" and self.torch_empty_cache_steps is None:
+            self.torch_empty_cache_steps = _MPS_CACHE_STEPS
+        launched = os.environ.get("ACCELERATE_MIXED_PRECISION")  # by `accelerate launch --mixed_precision`
+        if self.bf16 is None and not self.fp16 and launched in ("bf16", "fp16"):
+            self.bf16, self.fp16 = launched == "bf16", launched == "fp16"
         if self.fp16 and self.use_cpu:
             raise SproutError("--fp16 needs a GPU")
         if self.bf16 is None:
@@ -232,6 +248,9 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
         """Move to the CPU, if no device was asked for and the model is better off there."""
         if not (self.device_name or self.use_cpu) and best_device(config) == "cpu":
             self.use_cpu = True
+            self.activation_checkpointing = self.activation_checkpointing and not self.is_unset(
+                "activation_checkpointing"
+            )
             vars(self).pop("_setup_devices", None)  # Transformers' cache of the choice
 
     @property

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
@@ -107,6 +108,7 @@ class ReferenceModelTrainer(SproutTrainer):
         with (
             progress_bar("Reference", len(dataset), "row") as bar,
             overriding(self, ref_model=model),  # or TRL would turn the adapter off
+            model.disable_adapter() if isinstance(model, PeftModel) and _is_new_lora(model) else nullcontext(),
         ):
             for first in range(args.process_index * size, len(dataset), args.world_size * size):
                 rows: list[Row] = [dataset[i] | {"index": i} for i in range(first, min(first + size, len(dataset)))]
@@ -119,6 +121,12 @@ class ReferenceModelTrainer(SproutTrainer):
         for column, values in zip(self.reference_columns, self.accelerator.reduce(table, "sum").T, strict=True):
             dataset = dataset.add_column(column, values.cpu().numpy())
         return dataset
+
+
+def _is_new_lora(model: PeftModel) -> bool:
+    """Return whether the adapter changes nothing yet, so that computing it would be wasted."""
+    trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
+    return all(".lora_A." in name or (".lora_B." in name and not weight.any()) for name, weight in trained)
 
 
 @dataclass

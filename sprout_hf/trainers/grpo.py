@@ -137,7 +137,8 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
         if isinstance(self.ref_model, PreTrainedModel) and not self.is_fsdp_enabled:
             # TRL loaded it again by its name, which is the base's if an adapter was merged into it.
             self.ref_model.resize_token_embeddings(count_embeddings(self.model))
-            self.ref_model.load_state_dict(self.model.state_dict())
+            for part in ("get_decoder", "get_output_embeddings"):  # Qwen 3.5 is loaded with a vision model around them
+                getattr(self.ref_model, part)().load_state_dict(getattr(self.model, part)().state_dict())
 
     def _tokenize_prompts(self, prompts: list) -> tuple[list[list[int]], list | None, dict]:
         """Render the package's rows as the other recipes do, each with its own `tools` and `documents`."""
@@ -169,7 +170,7 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
         self._trained_tokens = int(inputs["prompt_mask"].sum() + inputs["completion_mask"].sum())
         masks_tokens = self.top_entropy_quantile < 1 or self.off_policy_mask_threshold is not None
         off_policy = self.use_vllm or "old_per_token_logps" in inputs
-        other_settings = self.beta or self.args.fp16 or self.args.delta
+        other_settings = self.beta or self.args.delta
         other_inputs = "tool_mask" in inputs or inputs["advantages"].ndim != 1
         overridden = (
             type(self)._compute_loss is not GRPOTrainer._compute_loss

@@ -1,17 +1,26 @@
 """Odds-ratio preference optimization."""
 
+import warnings
 from dataclasses import dataclass
 from typing import ClassVar, cast
 
+import torch
 from datasets import Dataset
+from torch import Tensor
 
 from sprout_hf.data.formats import Purpose
+from sprout_hf.data.tokenization import IGNORE
 from sprout_hf.errors import SproutError
 from sprout_hf.isolation import overriding
 from sprout_hf.options import option
-from sprout_hf.trainers.base import ORPOConfig, ORPOTrainer, ParentArguments, SproutTrainer, overrides_orpo
+from sprout_hf.trainers.base import ParentArguments, SproutTrainer
 from sprout_hf.trainers.configs import Metrics, RecipeConfig
 from sprout_hf.trainers.updates import Batch
+
+# `trl.experimental` warns that its API may change. The supported range of TRL versions and the tests cover that.
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 
 @dataclass
@@ -32,6 +41,31 @@ class ORPOArguments(RecipeConfig, ORPOConfig):
     @property
     def keeps_batches(self) -> bool:
         return super().keeps_batches or not self.completion_only_loss
+
+
+def overrides_orpo(trainer: object) -> bool:
+    """Return whether the user has overridden a method that `fused_concatenated_forward` would bypass."""
+    names = ("concatenated_forward", "get_batch_logps")
+    methods = ((getattr(trainer, name), getattr(ORPOTrainer, name)) for name in names)
+    return any(getattr(method, "__func__", method) is not original for method, original in methods)
+
+
+def fused_concatenated_forward(trainer: ORPOTrainer, model: torch.nn.Module, batch: dict) -> tuple[Tensor, ...]:
+    """Run ORPO's `concatenated_forward` on the fused head. Mean logits replace the logits, which ORPO only averages."""
+    answer_only = getattr(trainer.args, "completion_only_loss", False)  # TRL's own config has no such setting
+    joined = trainer.concatenated_inputs(batch, padding_value=trainer.padding_value, device=trainer.accelerator.device)
+    ids, mask, labels = (joined[f"concatenated_{name}"] for name in ("input_ids", "attention_mask", "labels"))
+    scored = labels if answer_only else ids.masked_fill(mask == 0, IGNORE)
+    output = model(input_ids=ids, attention_mask=mask, labels=scored, fused_lm_head=True)
+    in_answer, pairs = labels[:, 1:] != IGNORE, len(ids) // 2
+    means = (output.log_probs * in_answer).sum(1) / in_answer.sum(1)
+    if answer_only:
+        nll, means = -means[:pairs].mean(), means.clamp(max=-1e-6)  # a memorised answer has infinite odds
+    else:
+        nll = -output.log_probs[:pairs].sum() / output.label_mask[:pairs].sum()
+    sides = zip(output.mean_logits.chunk(2), output.label_mask.chunk(2), strict=True)
+    logits = (mean_logits[label_mask] for mean_logits, label_mask in sides)
+    return *means.chunk(2), *logits, nll, output.aux_loss
 
 
 class SproutORPOTrainer(SproutTrainer, ORPOTrainer):

@@ -33,7 +33,7 @@ from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling, sample
 from sprout_hf.isolation import overriding
 from sprout_hf.loading.models import CausalLM, answer_end_tokens
 from sprout_hf.rewards import Attempt, Reward, RewardOptions, Values, with_distinct_names
-from sprout_hf.trainers.configs import Metrics
+from sprout_hf.trainers.configs import ROLLOUTS_FILE, Metrics
 from sprout_hf.trainers.updates import Batch
 
 # Import `GRPOTrainer` without bitsandbytes, whose import on some CPUs asks the Hub for a kernel.
@@ -41,7 +41,6 @@ with overriding(transformers, is_bitsandbytes_available=lambda: False):
     from trl import GRPOTrainer
     from trl.generation import vllm_generation
 
-ROLLOUTS_FILE = "rollouts_{rank}.safetensors"
 _SAMPLED_ROWS = 200  # how many rows are read to choose a default reward
 
 
@@ -70,7 +69,9 @@ def roll_out(patch: ForwardPatch, prompts: list, trainer: GRPOTrainer) -> dict[s
     model, checkpointing = cast(PreTrainedModel, trainer.model), cast(dict, trainer.args.gradient_checkpointing_kwargs)
     prompt_ids = trainer._tokenize_prompts(prompts)[0]
     max_new_tokens = trainer.max_completion_length or DEFAULT_NEW_TOKENS
-    sampling = Sampling(trainer.temperature, max(trainer.top_k or 0, 0), trainer.top_p, max_new_tokens)
+    sampling = Sampling(
+        trainer.temperature, max(trainer.top_k or 0, 0), trainer.top_p, max_new_tokens, repetition_penalty=1
+    )
     seeds = torch.randint(2**62, (len(prompts),)).tolist()  # drawn from the RNG that a checkpoint restores
     with disable_gradient_checkpointing(model, checkpointing), patch.autocast():
         outputs = sample(

@@ -3,15 +3,18 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import ClassVar, Literal, cast
 
 from datasets import Dataset
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from trl import SFTConfig, SFTTrainer
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from trl.trainer.utils import FusedCausalLMOutput
 
 from sprout_hf.data.formats import Purpose
+from sprout_hf.data.records import Row
 from sprout_hf.data.stories import WeightOptions
 from sprout_hf.errors import SproutError
 from sprout_hf.isolation import overriding
@@ -88,6 +91,18 @@ class PretrainArguments(SFTArguments):
         super().__post_init__()
 
 
+class UnpackingCollator(DataCollatorForLanguageModeling):
+    """Pads each sequence of a packed row as a row of its own."""
+
+    def torch_call(self, examples: list[Row]) -> Row:
+        rows: list[Row] = [
+            {name: example[name][start:end] for name in ("input_ids", "labels") if name in example}
+            for example in examples
+            for start, end in pairwise([0, *accumulate(example.get("seq_lengths", [len(example["input_ids"])]))])
+        ]
+        return super().torch_call(rows)
+
+
 class SproutSFTTrainer(SproutTrainer, SFTTrainer):
     """TRL's `SFTTrainer`, with the same losses and a faster forward and backward pass.
 
@@ -108,12 +123,17 @@ class SproutSFTTrainer(SproutTrainer, SFTTrainer):
         if not self.tokenizes(parent.get("train_dataset")) or parent.get("formatting_func"):
             args.assistant_only_loss = bool(args.assistant_only_loss)  # TRL prepares these rows, under its default
             super().build(args, parent)
-            return
-        args.remove_unused_columns = False  # keep the column of token weights
-        self._tokenizing_args = copy.copy(args)
-        # TRL would look in the chat template for a mask of the answers, which the package makes without it.
-        with overriding(args, assistant_only_loss=False):
-            super().build(args, parent)
+        else:
+            args.remove_unused_columns = False  # keep the column of token weights
+            self._tokenizing_args = copy.copy(args)
+            # TRL would look in the chat template for a mask of the answers, which the package makes without it.
+            with overriding(args, assistant_only_loss=False):
+                super().build(args, parent)
+        # A convolution or a recurrent state would carry one sequence of a packed row over into the next.
+        layer_types = set(getattr(self._config.get_text_config(), "layer_types", None) or ())
+        if layer_types - {"full_attention", "sliding_attention"} and (self.padding_free or args.packing):
+            padding = {name: getattr(self.data_collator, name) for name in ("pad_token_id", "pad_to_multiple_of")}
+            self.data_collator = UnpackingCollator(**padding)
 
     def _prepare_dataset(
         self,

@@ -29,7 +29,8 @@ from sprout_hf.data.records import Row
 from sprout_hf.data.tokenization import IGNORE
 from sprout_hf.engine.batching import balanced_groups, common_prefix_length, similar_groups
 from sprout_hf.engine.forward import shares_prefixes
-from sprout_hf.engine.patch import ForwardPatch, count_workers
+from sprout_hf.engine.patch import ForwardPatch
+from sprout_hf.engine.workers import count_workers
 from sprout_hf.isolation import overriding
 from sprout_hf.loading.models import CausalLM
 from sprout_hf.trainers.configs import Metrics, RecipeConfig, RecipeFlowCallback, TrainerSettings
@@ -40,6 +41,7 @@ Counts = dict[str, float]  # how many of each unit a micro-batch holds
 Terms = dict[str, Tensor]  # a loss as a sum of means, keyed by the unit of each
 
 ROWS = "rows"  # the key under which a batch carries its uncollated rows
+WHOLE_BATCHES = 2**62  # as `micro_batch_tokens`: each batch is one pass, as in TRL
 _TIMINGS = ("_runtime", "_per_second", "_model_preparation_time")
 
 
@@ -204,9 +206,14 @@ class MicroBatchTrainer(Trainer):
 
     # Micro-batches
 
+    @property
+    def keeps_batches(self) -> bool:
+        has_router_loss = getattr(self, "aux_loss_enabled", False)  # MoE routers balance over a batch
+        return self.args.keeps_batches or has_router_loss or self.micro_batch_budget() == WHOLE_BATCHES
+
     def cut(self, batches: Sequence[list[Row]]) -> list[list[Row]]:
-        """Regroup the rows of an update's batches into micro-batches, unless the loss needs each batch whole."""
-        if self.args.keeps_batches or getattr(self, "aux_loss_enabled", False):  # MoE routers balance over a batch
+        """Regroup the rows of an update's batches into micro-batches, unless each batch has to stay whole."""
+        if self.keeps_batches:
             return [rows for rows in batches if rows]
         padded = bool(self.patch.fallback_reason)
         sharing = (1 + self.paired) * (not padded and shares_prefixes(self.model))

@@ -1,58 +1,119 @@
 """GPUs, Macs and Windows, as far as a CPU can stand in for them. `tests/gpu` has what needs the real thing."""
 
 import io
+import shutil
 import sys
-from itertools import pairwise
-from types import SimpleNamespace
+from functools import cache
 
 import numpy as np
 import pytest
 import torch
+import trl
 from helpers import (
     assert_same_training,
+    chat_rows,
     python,
     sprout,
     tiny_model,
     trained,
     trainer_for,
     uneven_pairs,
+    uneven_rows,
     weights,
 )
+from peft import LoraConfig
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments
 
 from sprout_hf import SproutForCausalLM, SproutModel
 from sprout_hf.assets import SAMPLE_PAIRS, SAMPLE_STORIES
 from sprout_hf.client.futures import queue_for
 from sprout_hf.data.tokenization import TokenSequence
-from sprout_hf.engine import attention, forward, kv_cache, patch
+from sprout_hf.engine import forward, kv_cache
 from sprout_hf.engine.linear import Head
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling, sample
+from sprout_hf.loading import models
 from sprout_hf.loading.models import DeviceOptions, best_device, load_model, load_on_device
 from sprout_hf.model.modeling_sprout import SproutRMSNorm
 from sprout_hf.runs.callbacks import describe_device
-from sprout_hf.training import SFTArguments
+from sprout_hf.runs.run import build_trainer, recipe_settings
+from sprout_hf.trainers import base, configs
+from sprout_hf.training import DataArguments, ModelArguments, SFTArguments
 
 LLAMA_1B = {"hidden_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8}
 LLAMA_1B |= {"vocab_size": 128_256, "max_position_embeddings": 131_072, "intermediate_size": 8192}
 
 
 @pytest.fixture
-def flash(monkeypatch):
-    """A stand-in for the variable-length kernel, as strict as it. It lists the types that it was called with."""
-    calls = []
+def gpu(monkeypatch):
+    """A recipe chooses its settings and its code as it does on a GPU, and then runs them on the CPU."""
+    monkeypatch.setattr(configs, "best_device", lambda *config: "mps")
+    monkeypatch.setattr(base, "is_on_cpu", lambda model: False)
 
-    def varlen_attn(q, k, v, bounds, key_bounds, longest, longest_key, window_size, **options):
-        assert q.dtype == k.dtype == v.dtype != torch.float32 and q.ndim == 3 and window_size == (-1, 0)
-        assert bounds.dtype == torch.int32 and bounds[-1] == len(q) and bounds.diff().max() == longest
-        calls.append(q.dtype)
-        rows = ([own[a:b].transpose(0, 1) for own in (q, k, v)] for a, b in pairwise(bounds.tolist()))
-        attend = torch.nn.functional.scaled_dot_product_attention
-        return torch.cat([attend(*own, is_causal=True, **options).transpose(0, 1) for own in rows])
 
-    monkeypatch.setattr(attention, "varlen_attn", varlen_attn)
-    monkeypatch.setattr(attention, "has_flash", lambda device: True)
-    monkeypatch.setattr(forward, "shares_prefixes", lambda model: False)
-    return calls
+class Counter(TorchDispatchMode):
+    """Counts matmuls, attention calls and embedded tokens, and finds the most bytes that were alive at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts, self.storages = dict.fromkeys(["matmuls", "attention", "tokens", "bytes"], 0), {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        output, name = func(*args, **kwargs or {}), func.__name__.partition(".")[0]
+        self.counts["matmuls"] += name.endswith(("mm", "mm_"))
+        self.counts["attention"] += "attention" in name
+        self.counts["tokens"] += args[1].numel() if name == "embedding" else 0
+        self.storages = {key: value for key, value in self.storages.items() if not key.expired()}
+        for tensor in tree_leaves(output):
+            if isinstance(tensor, torch.Tensor):
+                self.storages[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+        self.counts["bytes"] = max(self.counts["bytes"], sum(self.storages.values()))
+        return output
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("method", ["sft", "dpo"])
+def test_on_a_gpu_a_step_takes_no_more_calls_tokens_or_memory_than_trls(tiny, gpu, method, lora, caplog):
+    settings = {"max_steps": 1, "per_device_train_batch_size": 8, "save_strategy": "no", "bf16": False}
+    rows = chat_rows(uneven_rows() if method == "sft" else uneven_pairs())
+    args = recipe_settings(method)[-1](**settings)
+    ours, _ = build_trainer(ModelArguments(str(tiny), use_peft=lora), DataArguments(validation_fraction=0), args, rows)
+    cls, config = {"sft": (trl.SFTTrainer, trl.SFTConfig), "dpo": (trl.DPOTrainer, trl.DPOConfig)}[method]
+    adapter = LoraConfig(r=16, target_modules="all-linear") if lora else None
+    stock = cls(str(tiny), args=config("stock", use_cpu=True, **settings), train_dataset=rows, peft_config=adapter)
+    counts = []
+    for trainer in (ours, stock):
+        with Counter() as counter:
+            trainer.train()
+        counts.append(counter.counts)
+    counts[0]["bytes"] -= 3 * 8 * counts[0]["tokens"]  # a recipe collates twice: the ids, mask and labels in int64
+    assert all(0 < counts[0][name] <= counts[1][name] for name in counts[0]), counts
+    assert args.activation_checkpointing and args.torch_empty_cache_steps and "fast path" not in caplog.text
+
+
+def test_on_a_gpu_micro_batch_tokens_still_divides_a_batch(tiny, gpu):
+    sizes = []
+    for flags in ({}, {"micro_batch_tokens": 200}):
+        trainer, _ = trainer_for("sft", tiny, uneven_rows(), **flags)
+        sizes.append(list(map(len, trainer.cut([list(trainer.train_dataset)]))))
+    assert sizes[0] == [8] and len(sizes[1]) > 2
+
+
+def test_the_launchers_mixed_precision_is_the_runs(gpu, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
+    monkeypatch.setattr(configs, "has_bfloat16", lambda device: True)
+    assert ((args := SFTArguments()).fp16, args.bf16, args.mixed_precision) == (True, False, "fp16")
+
+
+def test_a_pytorch_without_cuda_beside_an_nvidia_gpu_is_named_once(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    monkeypatch.setattr(models, "_warn_of_idle_gpu", cache(models._warn_of_idle_gpu.__wrapped__))
+    best_device(), best_device()
+    assert caplog.text.count("install a CUDA build") == 1
 
 
 @pytest.fixture
@@ -80,47 +141,10 @@ def test_of_two_gpus_one_process_uses_one_and_says_how_to_use_both(tiny, monkeyp
     assert SFTArguments().train_batch_size == 16
 
 
-@pytest.mark.parametrize(
-    ("built_in", "capability", "expected"),
-    [(True, (8, 0), True), (True, (12, 0), True), (False, (8, 6), False), (True, (7, 5), False)],
-)
-def test_flash_needs_both_the_build_and_the_gpu(monkeypatch, built_in, capability, expected):
-    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: built_in)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert attention.has_flash(torch.device("cuda")) == expected and not attention.has_flash(torch.device("cpu"))
-
-
-def test_without_flash_a_gpu_gets_a_key_head_for_each_query_head(monkeypatch):
-    seen = []
-
-    def attend(q, k, v, enable_gqa, **options):
-        seen.append((k.shape[1], v.shape[1], enable_gqa))
-        return q
-
-    monkeypatch.setattr(attention, "scaled_dot_product_attention", attend)
-    query, key = (torch.empty(1, heads, 5, 8, device="meta") for heads in (4, 2))
-    attention.PackedAttention([5], query.device)(0, query, key, key, 1.0)
-    assert seen == [(4, 4, False)]
-
-
 @pytest.mark.parametrize("quantized", [{}, {"use_peft": True, "load_in_8bit": True}])
-def test_check_tests_the_kernel_that_training_uses(tiny, flash, monkeypatch, capsys, quantized):
-    flags = {"model_name_or_path": tiny, "bf16": True, "use_cpu": True, "per_device_train_batch_size": 2, **quantized}
-    sprout("check", **flags)
-    assert set(flash) == {torch.bfloat16}
-    monkeypatch.setattr(attention, "varlen_attn", lambda q, k, v, *bounds, **options: v)
-    with pytest.raises(SystemExit):
-        sprout("check", **flags)
-    assert "FAILED  packed examples" in capsys.readouterr().out
-
-
-def test_float32_states_under_autocast_reach_the_kernel(flash):
-    states = torch.randn(1, 2, 7, 8)  # as bitsandbytes returns them
-    expected = attention.PackedAttention([3, 4], states.device)(0, states, states, states, 0.3)
-    with torch.autocast("cpu", torch.float16):
-        found = attention.PackedAttention([3, 4], states.device)(0, states, states, states, 0.3)
-    assert flash == [torch.float16]
-    torch.testing.assert_close(found.float(), expected, atol=5e-3, rtol=0)
+def test_check_passes_in_mixed_precision(tiny, capsys, quantized):
+    sprout("check", model_name_or_path=tiny, bf16=True, use_cpu=True, per_device_train_batch_size=2, **quantized)
+    assert "ok      packed examples" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("flags", [{"use_peft": True, "load_in_4bit": True}, {"dtype": "bfloat16"}])
@@ -140,22 +164,21 @@ def test_the_norm_does_not_overflow_under_fp16():
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo", "orpo"])
-def test_trls_head_gives_what_ours_does(tiny, monkeypatch, method):
+def test_a_gpus_code_gives_what_the_cpus_does(tiny, monkeypatch, method):
     def train():
-        return trained(trainer_for(method, tiny, uneven_pairs(), max_steps=2, micro_batch_tokens=200)[0])
+        return trained(trainer_for(method, tiny, uneven_pairs(), max_steps=2)[0])
 
     ours = train()
-    monkeypatch.setattr(patch, "trl_has_kernel", lambda device: True)
+    monkeypatch.setattr(base, "is_on_cpu", lambda model: False)
     monkeypatch.delattr(Head, "__call__")
     assert_same_training(train(), ours)
 
 
-def test_the_cache_grows_as_it_is_used_and_answers_are_bounded(monkeypatch):
-    with torch.device("meta"):
-        decoder = kv_cache.BatchDecoder(LlamaForCausalLM(LlamaConfig(**LLAMA_1B)), 131_072)
-    monkeypatch.setattr(decoder, "_prefill", lambda prompts, rows, start=0: torch.zeros(len(prompts), 1))
-    decoder.start([[1] * 100])
-    assert decoder.keys.nbytes + decoder.values.nbytes < 20e6  # the whole context takes 8.6 GB
+def test_the_cache_grows_as_it_is_used_and_answers_are_bounded():
+    decoder = kv_cache.UnpaddedDecoder(tiny_model(), [[1] * 100], 131_072, None)
+    with torch.no_grad():
+        decoder.add([[1] * 100])
+    assert 100 <= decoder.cache.shape[3] < 200
 
     model = tiny_model(max_position_embeddings=100_000, num_hidden_layers=1)
     (answer,) = sample(model, [[1, 2]], [0], Sampling(), ())
@@ -164,13 +187,19 @@ def test_the_cache_grows_as_it_is_used_and_answers_are_bounded(monkeypatch):
     assert answer.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-def test_a_gpus_micro_batch_leaves_room_for_the_weights_and_the_optimizer(monkeypatch):
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_a_gpus_batches_are_sized_from_its_free_memory(monkeypatch, device):
     with torch.device("meta"):
-        model = LlamaForCausalLM(LlamaConfig(**LLAMA_1B))
-    monkeypatch.setattr(LlamaForCausalLM, "device", torch.device("cuda"))
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=40 << 30))
-    whole = forward.micro_batch_tokens(model, training=True)
-    assert 2 * whole < forward.micro_batch_tokens(model.requires_grad_(False), training=True)
+        model = LlamaForCausalLM(LlamaConfig(**LLAMA_1B)).bfloat16()
+    monkeypatch.setattr(LlamaForCausalLM, "device", torch.device(device))
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 0)
+    sizes = []
+    for free in (4 << 30, 8 << 30):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device, free=free: (free, 80 << 30))
+        monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda free=free: free)
+        sizes.append((kv_cache.PaddedDecoder(model, [], 1024, None).size, forward.micro_batch_tokens(model)))
+    assert [rows for rows, _ in sizes] == [32, 64]  # a row's cache has 32 MB
+    assert sizes[1][1] // 2 == sizes[0][1] > 256
 
 
 def test_off_the_fast_path_long_and_short_rows_are_not_padded_together():
@@ -213,7 +242,8 @@ def test_device_and_dtype_are_taken_and_running_out_of_memory_names_a_flag(tiny,
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
     monkeypatch.setattr(SproutModel, "forward", exhaust)
-    monkeypatch.setattr(forward, "scored_states", exhaust)
+    monkeypatch.setattr(kv_cache.UnpaddedDecoder, "add", lambda decoder, prompts: exhaust(decoder.model))
+    monkeypatch.setattr(forward, "_scored_states", exhaust)
     words, flags = COMMANDS[name](tiny)
     assert f"out of memory; lower --{flag}" in refused(name, *words, device="cpu", dtype="bfloat16", **flags)
 

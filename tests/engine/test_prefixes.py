@@ -105,3 +105,16 @@ def test_the_shared_work_is_not_done(monkeypatch):
 
     starts = np.random.default_rng(0).integers(1, 300, (16, 90))
     assert flops(starts[[0] * 16]) < flops(starts) / 3
+
+
+@pytest.mark.parametrize("change", ["activation", "scale", "norm"])
+def test_what_was_replaced_after_loading_is_used(change):
+    model = build("qwen3")
+    layer = model.model.layers[0]
+    if change == "activation":
+        layer.mlp.act_fn = torch.nn.ReLU()
+    elif change == "scale":
+        layer.self_attn.scaling = 2.0
+    else:
+        layer.self_attn.q_norm = torch.nn.Identity()
+    assert_like_each_row_alone(model, family())

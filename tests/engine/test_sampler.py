@@ -1,26 +1,25 @@
 import numpy as np
 import pytest
 import torch
+from architectures import build, every_kind
 from helpers import tiny_model
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sprout_hf import SproutError
-from sprout_hf.engine import linear, sampler
-from sprout_hf.engine.kv_cache import FusedStep
-from sprout_hf.engine.sampler import Sampling, sample
+from sprout_hf.engine import kv_cache
+from sprout_hf.engine.sampler import Processor, Sampling, sample
 
 
-def test_a_story_does_not_depend_on_its_batch(monkeypatch):
+def test_a_story_does_not_depend_on_its_batch():
     model, prompts, stops = tiny_model(), [list(range(1, n)) for n in (3, 30, 9, 3, 17)], set(range(20))
 
-    def tokens(rows):
-        return [c.tokens for c in sample(model, [prompts[row] for row in rows], rows, Sampling(), stops)]
+    def tokens(rows, size=None):
+        return [c.tokens for c in sample(model, [prompts[row] for row in rows], rows, Sampling(batch_size=size), stops)]
 
     together = tokens(range(5))
     assert together == [tokens([row])[0] for row in range(5)] and together[0] != together[3]
-    monkeypatch.setattr(sampler, "_MAX_ROWS", 2)
-    assert tokens(range(5)) == together
+    assert tokens(range(5), size=2) == together
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (4, 1), (0, 0.3)])
@@ -48,26 +47,53 @@ def test_a_start_that_all_prompts_share_is_read_once():
     assert sum(read) == 50 + 8 * 2
 
 
-@pytest.mark.parametrize("kind", ["rope", "learned", "llama", "mistral", "qwen2"])
-@pytest.mark.parametrize("packed", [False, True])
-def test_the_fused_step_gives_the_models_own_probabilities(kind, packed, monkeypatch):
-    if kind in ("rope", "learned"):
-        model = tiny_model(position_embedding_type=kind)
-    else:
-        sizes = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
-        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.15, "sliding_window": None}
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes))
-    model, steps, step = get_peft_model(model, LoraConfig(target_modules="all-linear")).eval(), [], FusedStep.__call__
+class EveryFifthIsFree(Processor):
+    """Forces the tokens 1, 2, 3 and 4 after each free one. With `ahead`, it also says so in advance."""
+
+    def __init__(self, ahead):
+        self.ahead = ahead
+
+    def __call__(self, tokens, scores):
+        if len(tokens) % 5:
+            scores[len(tokens) % 5] += 1000
+
+    def forced_tokens(self, tokens):
+        return list(range(len(tokens) % 5 or 5, 5)) if self.ahead else []
+
+
+@every_kind
+def test_an_adapters_probabilities_are_its_own_with_forced_tokens_and_a_prompt_in_pieces(kind, threads, monkeypatch):
+    monkeypatch.setattr(kv_cache, "micro_batch_tokens", lambda model: 12)
+    model = get_peft_model(build(kind), LoraConfig(target_modules="all-linear")).eval()
     for name, parameter in model.named_parameters():
         if "norm" in name or "lora_B" in name or "bias" in name:
             parameter.data += 0.2 * torch.randn_like(parameter)
-    monkeypatch.setattr(linear, "_PACKED_PARAMETERS", 0 if packed else 10**9)
-    monkeypatch.setattr(FusedStep, "__call__", lambda *arguments: steps.append(1) or step(*arguments))
-    prompts = [[1, 2, 7], [3]]
-    for prompt, own in zip(prompts, sample(model, prompts, [0, 1], Sampling(max_new_tokens=12), ()), strict=True):
+    prompts = [[*range(20, 50), *rest] for rest in ([1, 2, 7], [3], range(60, 90), [3], [4, 5])]
+    results = []
+    for ahead in (True, False):
+        guides = [EveryFifthIsFree(ahead) if row % 2 == 0 else None for row in range(5)]
+        results.append(sample(model, prompts, range(5), Sampling(max_new_tokens=13, batch_size=4), (), guides=guides))
+    for prompt, own, token_by_token in zip(prompts, *results, strict=True):
         logprobs = model(torch.tensor([prompt + own.tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
-        assert own.logprobs == pytest.approx(logprobs[range(12), own.tokens].tolist(), abs=1e-4)
-    assert len(steps) == 11
+        assert own.logprobs == pytest.approx(logprobs[range(13), own.tokens].tolist(), abs=1e-4)
+        assert own.tokens == token_by_token.tokens
+
+
+def test_forced_tokens_are_read_in_one_pass_and_a_finished_row_makes_room():
+    model, passes = tiny_model(), []
+    model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: passes.append(len(output)))
+    sample(model, [[9]], [0], Sampling(max_new_tokens=11), (), guides=[EveryFifthIsFree(True)])
+    assert passes == [1, 5, 5]
+    passes.clear()
+    sample(model, [[7], [8], [9]], range(3), Sampling(max_new_tokens=4, batch_size=2), (), lambda row, _: row == 0)
+    assert passes == [2, 1, 1, 2, 2, 1]
+
+
+def test_peft_layer_replication_gives_what_generate_does():
+    config = LoraConfig(layer_replication=[(0, 2), (1, 2)], target_modules="all-linear", init_lora_weights=False)
+    model, prompt = get_peft_model(build("llama"), config).eval(), [5, 6, 7]
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=9, eos_token_id=None, use_cache=False)
+    assert sample(model, [prompt], [0], Sampling(0, max_new_tokens=9), ())[0].tokens == expected[0, 3:].tolist()
 
 
 def test_long_rope_equals_stock_generate_around_its_boundary():

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -11,9 +12,10 @@ import torch
 from families import FAMILIES, save_family
 from helpers import AWKWARD, STORIES, assistant, greedy_answer, sprout, user, weights
 from servers import needs_llama_cpp, needs_ollama, ollama, ollama_chat, ollama_prompt
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sprout_hf import nano_path
+from sprout_hf.engine.families import family_of
 
 gguf = pytest.importorskip("gguf")
 
@@ -39,9 +41,27 @@ def test_a_file_holds_every_weight_with_the_adapter_merged(adapter, outtype, err
     assert {own.tensor_type.name for own in stored} == {"F32", outtype.upper()}
 
 
-def test_another_architecture_is_refused_by_name(tokenizer, refused):
-    AutoConfig.for_model("gpt2").save_pretrained("m")
-    assert "for gpt2" in refused("export", "m", "m.gguf") and not Path("m.gguf").exists()
+@pytest.mark.parametrize(
+    ("family", "config", "cause"),
+    [
+        ("qwen3.5", {}, "qwen3_5"),
+        ("granite4", {}, "granitemoehybrid"),
+        ("gemma3", {"query_pre_attn_scalar": 7}, "attention scale"),
+        ("smollm3", {"no_rope_layer_interval": 2}, "order of layers"),
+    ],
+)
+def test_what_is_not_written_is_refused_with_the_commands_that_do_it(refused, family, config, cause):
+    message = refused("export", save_family(family, "my model", **config), "m.gguf")
+    assert cause in message and "convert_hf_to_gguf.py merged" in message and not Path("m.gguf").exists()
+    sprout(*shlex.split(message.split("`")[1])[1:])
+    assert Path("merged/model.safetensors").exists()
+
+
+def test_a_sentencepiece_prompt_that_llama_cpp_would_change_is_refused(refused):
+    Path(save_family("mistral"), "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    )
+    assert "tokenize this model's prompts differently" in refused("export", "model", "m.gguf")
 
 
 def test_a_modelfile_is_replaced_until_it_is_edited(tiny, labeller):
@@ -54,19 +74,31 @@ def test_a_modelfile_is_replaced_until_it_is_edited(tiny, labeller):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("family", ["sprout", *FAMILIES, "smollm2"])
+@pytest.mark.parametrize(
+    "family", ["sprout", *(name for name, row in FAMILIES.items() if family_of(row[0]).gguf), "smollm2"]
+)
 def test_llama_cpp_gives_the_same_ids_and_greedy_answer(family):
     if family == "smollm2" and not os.environ.get("SPROUT_TEST_HUB"):
         pytest.skip("set SPROUT_TEST_HUB to download SmolLM2")
     name = {"sprout": nano_path(), "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}.get(family) or save_family(family)
     sprout("export", name, "m.gguf")
     model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype="float32"), AutoTokenizer.from_pretrained(name)
-    text = f"{AWKWARD} {STORIES[0]}{re.sub(r'<[|/a-z_]+>', '', Path(__file__).read_text('utf-8'))}{tokenizer.eos_token}"
+    text = f"{AWKWARD} {STORIES[0]}{re.sub(r'<[|/a-z_]+>', '', Path(__file__).read_text('utf-8'))}"
+    prompt = STORIES[1][:200].strip()
+    if tokenizer.chat_template:  # llama.cpp adds the BOS token itself
+        chats = [[user(text), assistant("Oak."), user("More?")], [user(prompt)]]
+        text, prompt = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+    else:
+        text += tokenizer.eos_token
+    expected, ids = (tokenizer.encode(own, add_special_tokens=not tokenizer.chat_template) for own in (text, prompt))
+    if gguf.GGUFReader("m.gguf").get_field("tokenizer.ggml.add_bos_token").contents():
+        text, prompt = (own.removeprefix(tokenizer.bos_token) for own in (text, prompt))
     Path("text").write_bytes(text.encode())
-    assert json.loads(llama_cpp("llama-tokenize", "-f", "text", "--ids", "--no-escape")) == tokenizer.encode(text)
+    assert json.loads(llama_cpp("llama-tokenize", "-f", "text", "--ids", "--no-escape")) == expected
 
-    ids = tokenizer(prompt := STORIES[1][:200].strip(), return_tensors="pt").input_ids
-    answer = tokenizer.decode(model.generate(ids, do_sample=False, max_new_tokens=30)[0, ids.shape[1] :], True)
+    ids = torch.tensor([ids])
+    new_ids = model.generate(ids, do_sample=False, max_new_tokens=30)[0, ids.shape[1] :]
+    answer = "".join(tokenizer.decode([token], True) for token in new_ids)  # so that a bad byte spoils no other
     exact = ["--temp", "0", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-n", "30", "-c", "512"]
     written = llama_cpp("llama-completion", "-p", prompt, "-no-cnv", "--no-display-prompt", "--no-escape", *exact)
     found, expected = (
@@ -76,7 +108,7 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_answer(family):
 
 
 @needs_ollama
-@pytest.mark.parametrize("family", ["sprout", "llama 3", "qwen2"])
+@pytest.mark.parametrize("family", ["sprout", "llama 3", "qwen2", "gemma3"])
 def test_ollama_writes_the_prompts_that_transformers_does(labeller, family):
     name = labeller if family == "sprout" else save_family(family)
     sprout("export", name, "m.gguf")

@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import chat_rows, sprout, uneven_pairs, uneven_rows, write_jsonl
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import GenerationConfig
 
 from sprout_hf.data.chat import ChatFormat
 from sprout_hf.data.tokenization import RowTokenizer
-from sprout_hf.engine import attention, forward
+from sprout_hf.engine import forward
 from sprout_hf.training import SproutSFTTrainer
 
 
@@ -84,10 +85,11 @@ def test_wrong_tokens_or_labels(failures, monkeypatch, change, cause):
 
 
 def test_examples_that_see_each_other(failures, monkeypatch):
-    def all_in_one(self, layer, query, key, value, scale):
-        return attention.PackedAttention([key.shape[2]], key.device)(layer, query, key, value, scale)
+    def all_in_one(self, layer, query, key, value, scale, window):
+        states = (own.transpose(0, 1) for own in (query, key, value))
+        return scaled_dot_product_attention(*states, is_causal=True).transpose(0, 1)
 
-    monkeypatch.setattr(forward, "has_llama_layers", lambda model: False)
+    monkeypatch.setattr(forward, "has_stock_layers", lambda model: False)
     monkeypatch.setattr(forward.TreeAttention, "__call__", all_in_one)
     assert "packed examples" in failures()
 

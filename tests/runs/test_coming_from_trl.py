@@ -31,8 +31,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, EarlyStoppingCallb
 from sprout_hf import SproutError
 from sprout_hf.cli.arguments import Parser
 from sprout_hf.loading.models import load_model
-from sprout_hf.runs.run import RECIPES
-from sprout_hf.trainers.base import ORPOConfig, ORPOTrainer
+from sprout_hf.runs.run import recipe_settings
+from sprout_hf.trainers.orpo import ORPOConfig, ORPOTrainer
 from sprout_hf.training import (
     DataArguments,
     ModelArguments,
@@ -52,14 +52,14 @@ STOCK = {
 
 def parse(recipe, config=None, *words):
     Path("config.yaml").write_text(config or "")
-    *parts, _ = Parser(recipe, None, *RECIPES[recipe]).parse(["--config", "config.yaml", *words])
+    *parts, _ = Parser(recipe, None, *recipe_settings(recipe)).parse(["--config", "config.yaml", *words])
     return {name: value for part in parts for name, value in vars(part).items()}
 
 
 @pytest.mark.parametrize("recipe", STOCK)
 def test_every_flag_of_trls_script_is_taken(recipe):
     classes = (trl.ScriptArguments, STOCK[recipe][1], trl.ModelConfig, trl.DatasetMixtureConfig)
-    theirs, ours = trl.TrlParser(classes), Parser(recipe, None, *RECIPES[recipe])
+    theirs, ours = trl.TrlParser(classes), Parser(recipe, None, *recipe_settings(recipe))
     assert not theirs._option_string_actions.keys() - ours._option_string_actions.keys()
     # And a config that spells out all of TRL's defaults.
     parts = theirs.parse_known_args([])[0]

@@ -27,7 +27,7 @@ from peft import LoraConfig, PromptTuningConfig
 from transformers import AutoConfig, AutoModelForCausalLM, EarlyStoppingCallback
 
 from sprout_hf import SproutDPOTrainer, SproutError, SproutORPOTrainer, SproutSFTTrainer, speed_up
-from sprout_hf.trainers.base import ORPOConfig, ORPOTrainer
+from sprout_hf.trainers.orpo import ORPOConfig, ORPOTrainer
 
 DPO_LOSSES = """sigmoid hinge ipo exo_pair nca_pair robust bco_pair sppo_hard aot aot_unpaired apo_zero apo_down
     discopop sft sigmoid_norm udpo""".split()  # noqa: SIM905

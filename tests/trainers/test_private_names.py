@@ -6,9 +6,12 @@ import re
 import pytest
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from datasets import Dataset
+from helpers import assert_same_training, trained, trainer_for, uneven_pairs
 from transformers import Trainer
 from trl import DPOTrainer, GRPOTrainer, SFTTrainer
 
+from sprout_hf.engine.linear import Head
+from sprout_hf.trainers import versions
 from sprout_hf.training import (
     SFTArguments,
     SproutDPOTrainer,
@@ -78,3 +81,17 @@ def test_where_a_process_keeps_its_device():
 def test_the_private_attributes_that_are_read(cls, attributes):
     source = inspect.getsource(cls.__init__)
     assert [name for name in attributes if not re.search(rf"self\.{name}(: [^=]+)? = ", source)] == []
+
+
+@pytest.mark.parametrize("change", ["a newer version", "a name that moved"])
+def test_an_untested_library_trains_with_trls_own_code_and_says_so(tiny, monkeypatch, caplog, change):
+    expected = trained(trainer_for("dpo", tiny, uneven_pairs(), max_steps=2, precompute_ref_log_probs=False)[0])
+    if change == "a newer version":
+        monkeypatch.setitem(versions.NEWEST_TESTED, "trl", (1, 0))
+    else:
+        monkeypatch.delattr(DPOTrainer, "_precompute_ref_logps")
+    monkeypatch.delattr(Head, "__call__")
+    trainer, _ = trainer_for("dpo", tiny, uneven_pairs(), max_steps=2, precompute_ref_log_probs=False)
+    assert_same_training(trained(trainer), expected, but=("rewards/accuracies",))
+    assert caplog.text.count("TRL's own code runs") == 1
+    assert ("tested up to 1.0" if "version" in change else "without _precompute_ref_logps") in caplog.text

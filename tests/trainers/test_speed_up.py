@@ -13,7 +13,7 @@ from trl.trainer.utils import add_fused_lm_head
 from sprout_hf import SproutError, speed_up
 from sprout_hf.engine.linear import Head
 from sprout_hf.engine.patch import ForwardPatch
-from sprout_hf.trainers.base import ORPOConfig, ORPOTrainer
+from sprout_hf.trainers.orpo import ORPOConfig, ORPOTrainer
 
 SETTINGS = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "save_strategy": "no", "max_steps": 2}
 SETTINGS |= {"per_device_train_batch_size": 4, "logging_steps": 1, "optim": "sgd", "learning_rate": 1e-2}

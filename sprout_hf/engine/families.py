@@ -1,0 +1,39 @@
+"""The model families that are tested, and what the engine and the GGUF export can do for each."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Family:
+    """One `model_type`. A model of any other type is treated like a family with none of these abilities.
+
+    Attributes:
+        unpadded: Its tokens meet only in softmax attention, so rows can lie end to end and share a prefix.
+        class_prefix: The start of its class names, as in `Qwen2MLP`, if `Layers` can compute its layers.
+        gguf: llama.cpp's name for the architecture, if the export writes it.
+    """
+
+    name: str
+    unpadded: bool = False
+    class_prefix: str | None = None
+    gguf: str | None = None
+
+
+FAMILIES = {
+    "sprout": Family("Sprout", True, "Sprout", "llama"),
+    "llama": Family("Llama, SmolLM2", True, "Llama", "llama"),
+    "mistral": Family("Mistral", True, "Mistral", "llama"),
+    "qwen2": Family("Qwen 2", True, "Qwen2", "qwen2"),
+    "qwen3": Family("Qwen 3", True, "Qwen3", "qwen3"),
+    "qwen3_5_text": Family("Qwen 3.5"),
+    "gemma3_text": Family("Gemma 3, FunctionGemma", True, "Gemma3", "gemma3"),
+    "smollm3": Family("SmolLM3", True, "SmolLM3", "smollm3"),
+    "lfm2": Family("LFM2", gguf="lfm2"),
+    "granite": Family("Granite 3", True),
+    "granitemoehybrid": Family("Granite 4"),
+    "olmo2": Family("OLMo 2", True),
+}
+
+
+def family_of(model_type: str) -> Family:
+    return FAMILIES.get(model_type) or Family(model_type)
