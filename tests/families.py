@@ -66,7 +66,8 @@ def byte_level(pattern, ignore_merges):
     split = pre_tokenizers.Split(Regex(pattern), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
     backend.decoder, first = decoders.ByteLevel(), {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
-    backend.train_from_iterator([*STORIES, "12345 inCase " * 99], trainers.BpeTrainer(vocab_size=600, **first))
+    merged = "12345 inCase " if pattern == TEKKEN else "12345 "  # text that another pattern would split differently
+    backend.train_from_iterator([*STORIES, merged * 99], trainers.BpeTrainer(vocab_size=600, **first))
     return backend
 
 

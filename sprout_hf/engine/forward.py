@@ -29,18 +29,18 @@ def micro_batch_scores(
         with fast_matmul(model, scored.numel()):
             hidden = model.base_model(**inputs).last_hidden_state
         return head(model, hidden[scored], targets, keep_probs)
-    tree = PrefixTree(sequences, share=shares_prefixes(model))
-    hidden = _scored_states(model, tree)
+    tree = PrefixTree(sequences, share=(share := shares_prefixes(model)))
+    hidden = _scored_states(model, tree, has_dropout=not share)
     padded_targets = np.resize(tree.targets[tree.scored], len(hidden))  # padding rows may have any target
     scores, order = head(model, hidden, torch.from_numpy(padded_targets), keep_probs), tree.score_order()
     return {name: values.index_select(0, torch.from_numpy(order)) for name, values in scores.items()}
 
 
-def _scored_states(model: PreTrainedModel, tree: PrefixTree) -> Tensor:
+def _scored_states(model: PreTrainedModel, tree: PrefixTree, has_dropout: bool) -> Tensor:
     """Return the last hidden states at `tree.scored`, which `pad_rows` may have padded."""
-    # The model's own code refuses a row beyond its context, and knows how to checkpoint its activations.
+    # The model's own code refuses a row beyond its context, draws the dropout masks, and checkpoints activations.
     fits = tree.positions.max() < context_length(model.config)
-    if not fits or not has_stock_layers(model) or model.is_activation_checkpointing:
+    if has_dropout or not fits or not has_stock_layers(model) or model.is_activation_checkpointing:
         ids, positions = torch.from_numpy(tree.inputs), torch.from_numpy(tree.positions)
         return module_states(model, ids, positions, TreeAttention(tree))[torch.from_numpy(tree.scored)]
 

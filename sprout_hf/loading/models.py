@@ -139,6 +139,8 @@ def load_config(name: str | Path, trust_remote_code: bool = False, revision: str
     """Load a model's config, or for an adapter the config of its base."""
     adapter = adapter_config(name, revision)
     location, revision = (base_of(name, adapter), adapter.revision) if adapter else (locate(name), revision)
+    if not has_file(location, "config.json", revision):
+        require_reachable(location, revision)
     with as_sprout_error(f"cannot load the model {name}"):
         return AutoConfig.from_pretrained(location, revision=revision, trust_remote_code=trust_remote_code)
 

@@ -115,8 +115,8 @@ def attach_patch(trainer: Any, micro_batch_tokens: int | None, even_if_unsupport
         patch.fall_back(reason)
         if not even_if_unsupported:
             return
-    if getattr(trainer.model.config, "num_local_experts", None) == 0:
-        trainer.aux_loss_enabled = False  # TRL would ask a dense Granite 4 for the logits of routers that it lacks
+    if _is_dense(trainer.model):
+        trainer.aux_loss_enabled = False  # TRL would ask for the logits of routers that it lacks
     if trl_class == "ORPOTrainer":  # the only one that asks for logits, so TRL gives it no fused head
         add_fused_lm_head(without_peft(trainer.model), outputs=("log_probs", *metrics))
         if not _orpo().overrides_orpo(trainer):
@@ -128,6 +128,11 @@ def attach_patch(trainer: Any, micro_batch_tokens: int | None, even_if_unsupport
     for model in (without_peft(trainer.model), getattr(trainer, "ref_model", None)):
         if isinstance(model, PreTrainedModel):
             patch.attach(model)
+
+
+def _is_dense(model: CausalLM) -> bool:
+    """Return whether a model of an architecture with experts has none, as the small Granite 4 models do."""
+    return getattr(model.config, "num_local_experts", None) == 0
 
 
 def _orpo() -> ModuleType:
@@ -168,7 +173,7 @@ def _fallback_reason(trainer: Any, trl_class: str) -> str | None:
         "a sharded model": trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or args.parallelism_config,
         "a model on several devices": len({parameter.device for parameter in model.parameters()}) > 1,
         "a RoPE that depends on the longest row of a batch": has_length_dependent_rope(model.config),
-        "a router's loss": getattr(model.config.get_text_config(), "output_router_logits", False),
+        "a mixture of experts": hasattr(model.config.get_text_config(), "output_router_logits") and not _is_dense(model),
         "model_init": trainer.model_init,
         "an ORPO trainer with its own forward pass": trl_class == "ORPOTrainer" and _orpo().overrides_orpo(trainer),
         "reentrant checkpointing": args.activation_checkpointing

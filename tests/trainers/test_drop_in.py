@@ -138,6 +138,10 @@ def test_orpo(tiny, threads):
     compare("orpo", tiny, but=("logits/chosen", "logits/rejected"))  # TRL's mean includes the logits of padding
 
 
+def test_another_attention_runs_padded_on_the_fast_path(tiny):
+    compare("sft", tiny, model_init_kwargs={"attn_implementation": "eager"})
+
+
 def test_orpos_mean_logits_where_there_is_no_padding(tiny):
     pairs = [{"prompt": f"Say {letter}.", "chosen": "a", "rejected": "b"} for letter in "cdefghij"]
     compare("orpo", tiny, chat_rows(pairs))
@@ -152,7 +156,6 @@ def test_orpos_mean_logits_where_there_is_no_padding(tiny):
             {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": True}},
             {},
         ),
-        ("eager", {"model_init_kwargs": {"attn_implementation": "eager"}}, {}),
         ("plain LoRA", {}, {"peft_config": PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)}),
     ],
 )
@@ -169,7 +172,7 @@ def test_a_mixture_of_experts_is_left_to_trl(tokenizer, method):
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 3}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("mixtral", **sizes))
     more = {"processing_class": tokenizer} | ({"ref_model": copy.deepcopy(model)} if method == "dpo" else {})
-    compare(method, model, more=more, fallback_reason="mixtral")
+    compare(method, model, more=more, fallback_reason="a mixture of experts")
 
 
 def test_callbacks_metrics_an_optimizer_and_checkpoints(tiny):
