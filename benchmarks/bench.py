@@ -52,7 +52,7 @@ class Bench:
     ) -> Contender:
         """A `tuned` one gets the recipes' allocator settings."""
         variables, out = {f"MALLOC_{key}_": str(value) for key, value in ALLOCATOR.items() if tuned}, self._folder()
-        variables["PYTHONPATH"] = str(checkout)
+        variables |= {"PYTHONPATH": str(checkout), "THP_MEM_ALLOC_ENABLE": str(int(tuned))}
         return Contender(
             [sys.executable, ROOT / f"benchmarks/contenders/{name}.py", model, data, out, *flags], out, variables
         )

@@ -1,5 +1,6 @@
 """The `sprout` command. This is the only layer that prints or exits."""
 
+import gc
 from collections.abc import Sequence
 from pkgutil import resolve_name
 
@@ -44,6 +45,9 @@ def main(argv: Sequence[str]) -> None:
         show("\n".join(f"  {name:<15}{summary}" for name, (_, summary) in COMMANDS.items()))
         show("\n`sprout COMMAND --help` lists a command's options. Start with `sprout demo`.")
     elif name in COMMANDS:
-        resolve_name(f"sprout_hf.{COMMANDS[name][0]}")(rest)
+        gc.disable()  # its passes over the libraries' new objects would take a fifth of their import
+        run = resolve_name(f"sprout_hf.{COMMANDS[name][0]}")
+        gc.enable()
+        run(rest)
     else:
         raise SproutError(f"unknown command {name!r}; choose among {', '.join(COMMANDS)}")

@@ -1,6 +1,7 @@
 """The sampler's decoders and their key-value caches. `add` reads new rows' prompts, and `step` continues every row."""
 
 import inspect
+from bisect import bisect
 from collections.abc import Sequence
 from functools import cache, partial
 from itertools import accumulate, chain
@@ -23,6 +24,7 @@ Tokens = Sequence[int]
 
 _GROWTH = 32  # the cache grows by at least this many positions
 _LEAST_SHARED = 16  # the shortest common prefix of the prompts that is kept only once
+_LEAST_DIVIDED = 128  # a step with fewer tokens is not divided among the workers, which each read all weights
 _MASKED = -1e30  # finite, since a sliding window may hide every key of the shared prefix
 
 
@@ -50,7 +52,7 @@ class UnpaddedDecoder:
     def __init__(self, model: CausalLM, prompts: Sequence[Tokens], longest: int, size: int | None) -> None:
         self.model = model = without_peft(model)
         self.layers = Layers(model) if has_stock_layers(model) else partial(module_states, model)
-        self.budget, self.workers = micro_batch_tokens(model), count_workers(model)
+        self.budget, self.workers = micro_batch_tokens(model), count_workers(model, training=False)
         self._copies: dict[Tensor, Tensor] = {}  # of float32 weights, under autocast
         layers, heads, head_dim = cache_shape(model.config)
         # Both hold keys and values, in the shape (layers, 2, rows, positions, heads, head_dim).
@@ -96,7 +98,16 @@ class UnpaddedDecoder:
     def step(self, tokens: Sequence[Tokens]) -> tuple[Tensor, list[float]]:
         """Continue each row by its `tokens`. Return the next logits, and log-probabilities for all but its first."""
         self._reserve(max(length + len(new) for length, new in zip(self.lengths, tokens, strict=True)))
-        hidden, last = self._read(list(range(len(tokens))), tokens), _last_indices(tokens)
+        ends = list(accumulate(map(len, tokens)))
+        middle = bisect(ends, ends[-1] // 2)
+        is_divided = self.workers > 1 and ends[-1] >= _LEAST_DIVIDED and middle > 0
+        shares = [range(middle), range(middle, len(tokens))] if is_divided else [range(len(tokens))]
+        logits, logprobs = zip(*map_on_workers(lambda rows: self._step(rows, tokens), shares), strict=True)
+        return torch.cat(logits), list(chain(*logprobs))
+
+    def _step(self, rows: range, tokens: Sequence[Tokens]) -> tuple[Tensor, list[float]]:
+        tokens = tokens[rows.start : rows.stop]
+        hidden, last = self._read(list(rows), tokens), _last_indices(tokens)
         with downcasting_into(self._copies):
             if not (forced := [token for new in tokens for token in new[1:]]):
                 return logits_of(self.model, hidden), []
@@ -131,7 +142,10 @@ class UnpaddedDecoder:
         cells = (torch.arange(width) < counts[:, None]).flatten().nonzero()[:, 0]
         places, is_padded = grid.flatten()[cells], len(cells) < grid.numel()
         slots = torch.tensor(rows).repeat_interleave(counts) * self.cache.shape[3] + places
-        reach, batch = int(places.max()) + 1, slice(len(rows)) if rows == list(range(len(rows))) else rows
+        reach, batch = (
+            int(places.max()) + 1,
+            slice(rows[0], rows[-1] + 1) if rows == list(range(rows[0], rows[-1] + 1)) else rows,
+        )
 
         @cache
         def masks(window: int | None) -> tuple[Tensor, Tensor | None]:

@@ -102,7 +102,7 @@ class MicroBatches:
         self.before_each = before_each
         self.model, self.sequences, self.head, self.parameters = model, sequences, head, parameters
         self.grad_output = grad_output if parameters else None
-        count = count_workers(model)
+        count = count_workers(model, training=bool(parameters))
         groups = micro_batches_of(model, sequences, head.chunk_tokens, count)
         starts = [0, *accumulate(len(sequence.weights) for sequence in sequences)]
         spans = [np.concatenate([np.arange(starts[i], starts[i + 1]) for i in group]) for group in groups]

@@ -17,11 +17,11 @@ Share = TypeVar("Share")
 Result = TypeVar("Result")
 
 _WORKERS = 2
-_MAX_TRAINABLE = 200_000_000  # more parameters get one worker thread, since each worker holds its own gradients
+_MAX_TRAINABLE = 20_000_000  # each worker has its own gradients, and more of them cost more time than it saves
 _thread_state = threading.local()
 
 
-def count_workers(model: CausalLM) -> int:
+def count_workers(model: CausalLM, training: bool = True) -> int:
     """Return how many micro-batches to run side by side, each on a worker thread.
 
     On a CPU, a small model's operations are too short to share well between threads. So two micro-batches on half of
@@ -34,7 +34,7 @@ def count_workers(model: CausalLM) -> int:
         and not getattr(model, "is_quantized", False)  # bitsandbytes keeps state on its layers
         # With dropout, the workers would draw from one RNG in no fixed order.
         and not any(isinstance(module, nn.Dropout) and module.training and module.p for module in model.modules())
-        and sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad) <= _MAX_TRAINABLE
+        and not (training and model.num_parameters(only_trainable=True) > _MAX_TRAINABLE)
     )
     return _WORKERS if parallel else 1
 

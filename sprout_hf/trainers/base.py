@@ -173,7 +173,8 @@ def _fallback_reason(trainer: Any, trl_class: str) -> str | None:
         "a sharded model": trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or args.parallelism_config,
         "a model on several devices": len({parameter.device for parameter in model.parameters()}) > 1,
         "a RoPE that depends on the longest row of a batch": has_length_dependent_rope(model.config),
-        "a mixture of experts": hasattr(model.config.get_text_config(), "output_router_logits") and not _is_dense(model),
+        "a mixture of experts": hasattr(model.config.get_text_config(), "output_router_logits")
+        and not _is_dense(model),
         "model_init": trainer.model_init,
         "an ORPO trainer with its own forward pass": trl_class == "ORPOTrainer" and _orpo().overrides_orpo(trainer),
         "reentrant checkpointing": args.activation_checkpointing
