@@ -1,12 +1,16 @@
 """The `sprout` command. This is the only layer that prints or exits."""
 
 import gc
+import os
 from collections.abc import Sequence
 from pkgutil import resolve_name
 
 from sprout_hf import __version__
 from sprout_hf.cli.console import command, show
 from sprout_hf.errors import SproutError
+
+# On Linux, large tensors then take far fewer page faults. PyTorch reads this as it is imported, so it is set first.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 # Each module is imported only when its command runs, since most of them take seconds to load.
 COMMANDS = {

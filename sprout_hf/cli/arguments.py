@@ -51,7 +51,6 @@ def tune_process() -> None:
     # oneDNN keeps a kernel for each shape, and micro-batches have many. By default they take 400 MB.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # on Linux, a large tensor then takes far fewer page faults
     if platform.libc_ver()[0] == "glibc":
         for name, value in ALLOCATOR.items():
             ctypes.CDLL(None).mallopt(_MALLOPT[name], value)
