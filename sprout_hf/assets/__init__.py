@@ -11,6 +11,7 @@ NEWEST_NANO = max(NANO_FOLDERS)
 NANO_NAMES = {NANO: NEWEST_NANO} | {f"{NANO}-v{version}": version for version in NANO_FOLDERS}
 EXAMPLE_REQUEST = "Write a short story.\nWords: cat, river, brave"  # of the kind that it was trained on
 SAMPLE_STORIES = Path(__file__).with_name("sample-stories.txt")
+SAMPLE_PLACES = Path(__file__).with_name("sample-places.csv")
 SAMPLE_PAIRS = Path(__file__).with_name("sample-pairs.jsonl")
 SAMPLE_PROMPTS = Path(__file__).with_name("sample-prompts.jsonl")
 

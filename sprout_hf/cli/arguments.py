@@ -9,6 +9,7 @@ import os
 import platform
 import textwrap
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatch
 from functools import cache
 from importlib.resources import files
 from itertools import chain, islice
@@ -20,6 +21,8 @@ import torch
 import yaml
 from transformers import HfArgumentParser
 
+from sprout_hf.cli.console import show
+from sprout_hf.cli.help import RECIPES, recipe_help
 from sprout_hf.data.arrow import usable_cores
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.isolation import accelerate_launcher
@@ -39,6 +42,20 @@ _EXPLAINED = {
     *("save_steps", "push_to_hub", "hub_private_repo", "hub_model_id", "packing", "trust_remote_code", "use_peft"),
     *("lora_r", "lora_alpha", "lora_target_modules", "load_in_8bit", "load_in_4bit", "dtype", "model_revision"),
     *("desirable_weight", "undesirable_weight", "num_generations", "max_completion_length", "temperature"),
+}
+# The help's groups of flags, in the order shown. A flag goes into the last group with a pattern that matches it.
+_GROUPS = {
+    "options": "*",
+    "model": "model_* lora_* use_peft load_in_* dtype device* use_cpu resize_* trust_* tokenizer_name vocab_size "
+    "hidden_size intermediate_size num_hidden_layers num_attention_heads *position_embedding*",
+    "data": "dataset* validation* columns exclude strict keep_duplicates *split* streaming sheet encoding quoting "
+    "replay_* max_length truncation_mode drop_long_rows",
+    "task": "system tools schema constrain",
+    "sampling": "temperature top_? max_new_tokens max_completion_length repetition_penalty num_generations* batch_size",
+    "logs, validation and checkpoints": "eval_* save_* logging_* report_to run_name output_dir resume stop_after",
+    "the Hub": "*hub* license",
+    "stories": "derive_instructions sentence* swap_rate extra_fields_rate draws drills *word* repeat_weight "
+    "copy_weight guide protocol judge stories summary features",
 }
 
 
@@ -102,6 +119,9 @@ class Parser(HfArgumentParser):
         options = {"allow_abbrev": False, "formatter_class": _Help, "usage": argparse.SUPPRESS}
         super().__init__(cast(list, list(classes)), prog=f"sprout {name}", description=description, **options)
         self.usage = None if not classes else f"sprout {name} [options]"
+        self.add_argument(
+            "--help-all", action="help", help="Show every flag." if name in RECIPES else argparse.SUPPRESS
+        )
         self.add_argument("--config", metavar="FILE", help="A YAML file of settings, which flags override.")
 
     def add_argument(self, *names: str, **options: Any) -> argparse.Action | None:  # type: ignore[override]
@@ -129,7 +149,18 @@ class Parser(HfArgumentParser):
         listed = textwrap.fill(
             " ".join(self._listed), 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
         )
-        return super().format_help() + (f"\nalso, as in TRL and Transformers:\n{listed}\n" if self._listed else "")
+        groups: dict[str, list[argparse.Action]] = {title: [] for title in ("arguments", *_GROUPS)}
+        for action in self._actions:
+            titles = [title for title, names in _GROUPS.items() if any(fnmatch(action.dest, n) for n in names.split())]
+            groups[titles[-1] if action.option_strings else "arguments"].append(action)
+        formatter = self._get_formatter()
+        formatter.add_usage(self.usage, self._actions, self._mutually_exclusive_groups)
+        formatter.add_text(self.description)
+        for title, actions in groups.items():
+            formatter.start_section(title)
+            formatter.add_arguments(actions)
+            formatter.end_section()
+        return formatter.format_help() + (f"\nalso, as in TRL and Transformers:\n{listed}\n" if self._listed else "")
 
     def error(self, message: str) -> NoReturn:
         raise SproutError(f"{message} (see `{self.prog} --help`)")
@@ -214,7 +245,7 @@ def _set_environment(config: str, variables: object) -> None:
 
 
 class _Help(argparse.HelpFormatter):
-    """Show one spelling of each flag, and its default unless that is None or false."""
+    """Show one spelling of each flag, and its default unless that is None or false, or its help gives the rule."""
 
     def _format_action_invocation(self, action: argparse.Action) -> str:
         if not action.option_strings:
@@ -224,6 +255,7 @@ class _Help(argparse.HelpFormatter):
 
     def _get_help_string(self, action: argparse.Action) -> str:
         silent = action.default is None or action.default is False or action.default == argparse.SUPPRESS
+        silent |= "By default" in (action.help or "")
         return (action.help or "") + ("" if silent else " [%(default)s]")
 
 
@@ -266,5 +298,8 @@ def parse_recipe(name: str, description: str | None, argv: Sequence[str], *class
     Example:
         >>> model_args, args = parse_recipe("sft", __doc__, argv, ModelArguments, SFTArguments)
     """
+    if name in RECIPES and {"-h", "--help"}.intersection(argv):
+        show(recipe_help(name))
+        raise SystemExit(0)
     tune_process()
     return Parser(name, description, *classes).parse(argv)[:-1]

@@ -51,15 +51,19 @@ class _Continuation(Processor):
 class Sampling:
     """Sampling settings. The defaults are those of the original Sprout."""
 
-    temperature: float = option(0.8, "0 is greedy, the default of `predict`, and of `evaluate` but for stories.")
-    top_k: int = option(50, "Sample among this many likeliest tokens; 0 keeps them all.")
-    top_p: float = option(1.0, "Sample among the likeliest tokens that add up to this probability.")
-    max_new_tokens: int | None = option(None, f"By default {DEFAULT_NEW_TOKENS:,}, or up to the end of the context.")
+    temperature: float = option(
+        0.8,
+        "How random the answers are; 0 always takes the likeliest token. By default 0.8, but 0 in `predict`, in "
+        "`evaluate` unless it scores stories, and for a model that was trained on labels, JSON or tool calls.",
+    )
+    top_k: int = option(50, "When sampling, keep this many likeliest tokens; 0 keeps them all.")
+    top_p: float = option(1.0, "When sampling, keep the likeliest tokens that add up to this probability.")
+    max_new_tokens: int | None = option(None, f"The most tokens in an answer. By default {DEFAULT_NEW_TOKENS:,}.")
     batch_size: int | None = option(
         None, "Answers written at once. By default as many as fit in memory, or 4 on a server."
     )
     repetition_penalty: float | None = option(
-        None, "By default that of the model's generation config, but none for labels, JSON and tool calls."
+        None, "Above 1, it lowers repeated tokens. By default the model's own, and none for labels, JSON and calls."
     )
 
     def __post_init__(self) -> None:

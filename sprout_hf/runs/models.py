@@ -54,7 +54,14 @@ class ModelArguments(Resolvable, ModelConfig):
     """
 
     model_name_or_path: str = option(NANO, "A folder, a Hub id, an adapter, or the embedded sprout-nano.")
-    lora_dropout: float = option(0.0, "LoRA's dropout. Above 0, a CPU uses one worker and shares no prefixes.")
+    lora_dropout: float = option(0.0, "LoRA's dropout. Any value above 0 makes training on a CPU slower.")
+    dtype: str | None = field(
+        default="float32",
+        metadata={
+            "help": "The type of the frozen weights. By default bfloat16 under --bf16, and otherwise float32.",
+            "choices": ["auto", "bfloat16", "float16", "float32"],
+        },
+    )
     resize_token_embeddings: bool = field(
         default=False, kw_only=True, metadata={"help": "Give the model an embedding for each token that lacks one."}
     )

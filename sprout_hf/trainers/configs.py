@@ -97,11 +97,17 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
     )
     max_length: int | None = option(None, "The most tokens in a row. By default the context + 1.")
     truncation_mode: str = option(None, "keep_start or keep_end cuts a longer row. By default it is dropped.")
-    dataset_preparation: str = option("sprout", "trl hands the rows to TRL as they are, unchecked and unsplit.")
-    average_over: str = option("update", "The loss is the mean over the whole update, or as in TRL, of each batch's.")
+    dataset_preparation: str = option(
+        "sprout", "With trl, TRL gets the rows as they are, without checks or a validation split."
+    )
+    average_over: str = option(
+        "update", "Average the loss over the whole update, or with batch, over each batch as TRL does."
+    )
     optim: str = option("adamw_torch_fused", "muon, or any optimizer of Transformers' Trainer.")
     adam_beta2: float = option(0.95, "AdamW's second beta.")
-    lr_scheduler_type: str = option("cosine_with_min_lr", "The schedule. By default a cosine down to 10%%.")
+    lr_scheduler_type: str = option(
+        "cosine_with_min_lr", "How the learning rate changes. By default a cosine down to 10%% of its peak."
+    )
     warmup_steps: float = option(0.05, "Warm-up steps, or below 1, their share of the run.")
     logging_steps: float = option(1, "Steps between lines of metrics.jsonl.")
     eval_strategy: str = option("steps", "steps, epoch or no.")
@@ -115,7 +121,10 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
     hub_strategy: str = option("checkpoint", "What --push_to_hub sends besides the final model.")
     hub_private_repo: bool | None = option(True, "The repository of --push_to_hub is private. false makes it public.")
     disable_tqdm: bool | None = option(False, "Show no progress bar for training.")
-    bf16: bool | None = option(None, "Mixed precision in bfloat16. By default where that is faster.")  # type: ignore[assignment]
+    bf16: bool | None = option(None, "Compute in bfloat16. By default where that is faster.")  # type: ignore[assignment]
+    activation_checkpointing: bool | None = option(  # type: ignore[assignment]
+        None, "Save memory by computing activations twice. By default on a GPU, and not on a CPU."
+    )
     replay_rows: int = option(1, "Context-sized windows of --replay_dataset in each update.")
     replay_weight: float = option(0.2, "The weight of the replay loss beside the task's.")
     hub_base_model: str | None = option(None, "The Hub id that a pushed adapter names, where its base is local.")

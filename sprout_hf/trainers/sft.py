@@ -36,10 +36,12 @@ class SFTArguments(WeightOptions, RecipeConfig, SFTConfig):
     method: ClassVar[str] = "sft"
     purpose: ClassVar[Purpose] = "supervised"
 
-    learning_rate: float = option(2e-4, "The peak learning rate. LoRA on a small file gets more.")
-    num_train_epochs: float = option(3.0, "Passes over the data. A small file gets more.")
+    learning_rate: float = option(
+        2e-4, "The peak learning rate. By default 0.0002, or for LoRA on a small file, up to 0.001."
+    )
+    num_train_epochs: float = option(3.0, "Passes over the data. By default 3, or for a small file, 1 to 6.")
     per_device_train_batch_size: int = option(
-        16, "Rows in each update, for each process and accumulation step. A small file gets fewer."
+        16, "Rows in each update, for each process and accumulation step. By default 16, or for a small file, 4 to 16."
     )
     assistant_only_loss: bool | None = option(  # type: ignore[assignment]
         None, "Train every answer of a conversation, which is the default. false trains only the last."
@@ -79,6 +81,7 @@ class PretrainArguments(SFTArguments):
     )
 
     learning_rate: float = option(3e-3, "The peak learning rate.")
+    num_train_epochs: float = option(3.0, "Passes over the text.")
     per_device_train_batch_size: int = option(8, "Context-sized windows in each update, for each process.")
     weight_decay: float = option(0.1, "Weight decay on matrices, the embedding too.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = field(

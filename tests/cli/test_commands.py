@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +13,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from sprout_hf import nano_path
 from sprout_hf.cli import COMMANDS
 from sprout_hf.cli.arguments import Parser
+from sprout_hf.cli.help import RECIPES
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.evaluation.pairs import PairOptions, RoundOptions
+from sprout_hf.runs.run import recipe_settings
 from sprout_hf.training import (
     ArchitectureArguments,
     DataArguments,
@@ -47,12 +50,19 @@ def test_the_overview_does_not_wait_for_torch():
 def test_commands_that_only_run_a_model_wait_for_no_trainer_and_need_no_extra():
     loaded = python("import sys, sprout_hf.cli.inference, sprout_hf.cli.sharing; print(*sys.modules)").split()
     assert {"trl", "evaluate", "gradio", "gguf", "tinker", "fastapi"} & set(loaded) == set()
+    assert "trl" not in python("import sys, sprout_hf.evaluation.compare; print(*sys.modules)").split()
+
+
+@pytest.mark.long
+def test_sft_waits_for_no_other_method():
+    loaded = python("import sys, sprout_hf.recipes.sft; print(*sys.modules)").split()
+    assert [name for name in loaded if re.search("(dpo|orpo|kto|grpo)_trainer", name)] == []
 
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_command_has_help_and_refuses_an_unknown_flag(name, capsys, refused):
     with pytest.raises(SystemExit) as exit:
-        sprout(name, "--help")
+        sprout(name, "--help-all")
     assert exit.value.code == 0 and f"usage: sprout {name}" in capsys.readouterr().out
     required = {
         "prepare": ["a.csv", "--out", "out"],
@@ -65,6 +75,20 @@ def test_each_command_has_help_and_refuses_an_unknown_flag(name, capsys, refused
     }
     assert "no_such_flag" in refused(name, *required.get(name, []), "--no_such_flag")
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipes_help_is_short_comes_at_once_and_has_the_real_flags_and_defaults(name):
+    words = [sys.executable, "-X", "importtime", "-m", "sprout_hf", name, "--help"]
+    done = subprocess.run(words, capture_output=True, text=True, check=True)
+    assert len(done.stdout.splitlines()) <= 50 and "torch" not in done.stderr
+    parser = Parser(name, None, *recipe_settings(name))
+    assert set(re.findall(r"--[\w-]+", done.stdout)) <= parser._option_string_actions.keys()
+    defaults = {key: value for part in parser.parse([]) for key, value in vars(part).items()}
+    shown = re.findall(r"(?m)^  --(\w+).*\[(.+)\]$", done.stdout)
+    assert len(shown) > 4
+    for flag, value in shown:
+        assert defaults[flag] == (value if isinstance(defaults[flag], str) else float(value)), flag
 
 
 def test_an_unknown_command_lists_the_known_ones(refused):
@@ -122,6 +146,6 @@ def test_the_embedded_model_carries_todays_code(name, version):
 
 def test_a_negated_switch_says_that_it_turns_something_off(capsys):
     with pytest.raises(SystemExit):
-        sprout("sft", "--help")
+        sprout("sft", "--help-all")
     text = " ".join(capsys.readouterr().out.split())
     assert all(f"--no_{name} Turn --{name} off." in text for name in ("eval_on_start", "master_weights"))
