@@ -34,6 +34,15 @@ class Resolvable:
     def is_unset(self, name: str) -> bool:
         return name not in self._given and name in self._initial and self._initial[name] == getattr(self, name)
 
+    def set_default(self, name: str, value: object) -> None:
+        """Change a setting that the user has left alone, so that it still counts as left alone."""
+        setattr(self, name, value)
+        self._initial = self._initial | {name: value}
+
+    def pin(self, name: str) -> None:
+        """Make a setting count as given, so that nothing else chooses it."""
+        self._given = self._given | {name}
+
     def take_recorded(self, recorded: Mapping[str, object]) -> None:
         """Take a paused run's `recorded` value for each setting that the user has left alone."""
         for name, value in recorded.items():

@@ -146,7 +146,7 @@ def one_writer(lock_file: Path, target: Path) -> Iterator[None]:
         try:
             lock.acquire()
         except Timeout as error:
-            raise SproutError(f"another run is writing to {target}") from error
+            raise SproutError(f"another run is writing to {target}; wait for it, or choose another place") from error
     try:
         yield
     finally:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from helpers import STORIES
-from templates import FOLDER
+from templates import read_template
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, TokenizersBackend
 
@@ -55,10 +55,11 @@ FAMILIES = {
 
 
 def chat_template(name):
-    """TRL carries none for SmolLM3 and Granite 4. They get SmolLM2's, unless SPROUT_TEST_TEMPLATES has theirs."""
-    folders = [FOLDER, *map(Path, filter(None, [os.environ.get("SPROUT_TEST_TEMPLATES")]))]
-    found = [folder / f"{name}.jinja" for folder in folders if (folder / f"{name}.jinja").exists()]
-    return [*found, FOLDER / "smollm2.jinja"][0].read_text("utf-8")
+    """TRL carries none for SmolLM3 and Granite 4. They get Qwen 2.5's, unless SPROUT_TEST_TEMPLATES has theirs."""
+    if name not in ("smollm3", "granite4"):
+        return read_template(name)
+    folder = os.environ.get("SPROUT_TEST_TEMPLATES")
+    return Path(folder, f"{name}.jinja").read_text("utf-8") if folder else read_template("qwen2_5")
 
 
 def byte_level(pattern, ignore_merges):

@@ -14,6 +14,7 @@ from transformers import TrainerCallback
 from sprout_hf import SproutConfig, SproutForCausalLM
 from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.cli import main
+from sprout_hf.engine.families import NEWEST_TESTED, installed_version
 from sprout_hf.runs.run import build_trainer, recipe_settings
 from sprout_hf.training import DataArguments, ModelArguments
 
@@ -23,6 +24,8 @@ STORIES = [story.strip() for story in SAMPLE_STORIES.read_text().split("<|endoft
 AWKWARD = "Beep  boop! I'LL pay 12345 for a café…\n\n 🐱 wait...!!!\nnext  "
 KINDS = {"cat": "animal", "rose": "plant", "dog": "animal", "box": "=thing"}
 WITHOUT_PACKAGE = "import sys; sys.modules['sprout_hf'] = None\n"  # makes every import of it fail
+OLDER_TRL = installed_version("trl") < NEWEST_TESTED["trl"]  # under `make test-oldest`
+needs_newest_trl = pytest.mark.skipif(OLDER_TRL, reason="an older TRL itself lacks this, or does it in another way")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links, signals or fork")
 
 

@@ -5,6 +5,8 @@ from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
+import pytest
+from helpers import OLDER_TRL
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -14,10 +16,16 @@ _MARKER = re.compile(r"<[|｜][\w▁:]+[|｜]?>|<\w+\|>|<(?:start|end)_of_\w+>|\
 _TAG = re.compile(r"</?(?:think|tool_call|assistant)>")
 
 
+def read_template(name):
+    if name not in NAMES and OLDER_TRL:
+        pytest.skip(f"this TRL does not carry the template {name}")
+    return (FOLDER / f"{name}.jinja").read_text("utf-8")
+
+
 @cache
 def tokenizer_for(name):
     """Its end token is a base model's: no template writes it unless it asks for `eos_token`."""
-    template = (FOLDER / f"{name}.jinja").read_text("utf-8")
+    template = read_template(name)
     backend = Tokenizer(models.BPE({char: i for i, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     backend.add_special_tokens(sorted(set(_MARKER.findall(template))))

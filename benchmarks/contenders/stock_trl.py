@@ -12,7 +12,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, KTOConfig, KTOTr
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 import sprout_hf
-from sprout_hf.loading.models import best_device, has_bfloat16
+from sprout_hf.loading.models import best_device, gpu_has_bfloat16
 
 METHODS = {"sft": (SFTTrainer, SFTConfig), "dpo": (DPOTrainer, DPOConfig), "orpo": (ORPOTrainer, ORPOConfig)}
 METHODS |= {"kto": (KTOTrainer, KTOConfig), "grpo": (GRPOTrainer, GRPOConfig)}
@@ -56,7 +56,7 @@ def main() -> None:
         if args.method == "grpo"
         else {"max_length": 512 if args.packing or args.method == "kto" else 1024},
         use_cpu=not args.gpu,
-        bf16=args.bf16 or (args.gpu and has_bfloat16(best_device())),
+        bf16=args.bf16 or (args.gpu and gpu_has_bfloat16(best_device())),
         activation_checkpointing=False,
         logging_steps=1,
         save_strategy="no",

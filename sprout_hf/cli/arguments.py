@@ -122,6 +122,10 @@ class Parser(HfArgumentParser):
         self.add_argument(
             "--help-all", action="help", help="Show every flag." if name in RECIPES else argparse.SUPPRESS
         )
+        if "gradient_checkpointing" in hints:  # TRL's scripts have this flag up to version 1.17
+            self.add_argument(
+                "--no_gradient_checkpointing", dest="gradient_checkpointing", action="store_false", default=None
+            )
         self.add_argument("--config", metavar="FILE", help="A YAML file of settings, which flags override.")
 
     def add_argument(self, *names: str, **options: Any) -> argparse.Action | None:  # type: ignore[override]
@@ -265,7 +269,7 @@ def config_path(name: str) -> Path:
     for path in (Path(name).expanduser(), packaged, Path(f"{packaged}.yaml")):
         if path.exists():
             return path
-    raise SproutError(f"{name}: no such config")
+    raise SproutError(f"{name}: no such config; give the path of a YAML file")
 
 
 def read_config(name: str) -> Json:

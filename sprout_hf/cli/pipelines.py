@@ -28,6 +28,7 @@ _STORY = {"words": "bird,river,brave", "guide": True, "temperature": 0.5}
 _VOICE = "Beep boop"
 _HELD_OUT = 0.2
 _DRAWS = 16
+_HELD_OUT_PROMPTS = 96
 _SHOWN_ROWS = 5
 
 # The chain
@@ -96,7 +97,7 @@ def demo_command(argv: Sequence[str]) -> None:
 
     heading("7/8 Before and after, unaided, on prompts from stories that were held out")
     suite = StorySuite(
-        EvaluationOptions(str(held_out), num_prompts=4 * _DRAWS, seed=args.seed), Sampling(), device_options
+        EvaluationOptions(str(held_out), num_prompts=_HELD_OUT_PROMPTS, seed=args.seed), Sampling(), device_options
     )
     stages = {"before": NANO, "after SFT": str(tuned), "after DPO": str(aligned)}
     report = suite.report([suite.evaluate(model, label) for label, model in stages.items()])

@@ -61,7 +61,7 @@ class Columns:
                 names = ", ".join((*_MAIN_NAMES, *TEMPLATE_COLUMNS, *STORY_COLUMNS[:-1]))
                 raise SproutError(f"--columns takes NAME=COLUMN with a name among {names}; got {pair!r}")
             if self.mapping.setdefault(name, column) != column:
-                raise SproutError(f"--columns gives {name} twice")
+                raise SproutError(f"--columns gives {name} twice; to read several columns, join them with +")
         self.known = {*_NAMES, *STORY_COLUMNS, *_ALIASES}  # the names that mark a table's header
         if self.mapping:
             paths = [path for column in self.mapping.values() for path in (column, *column.split("+"))]

@@ -278,7 +278,10 @@ class Corpus:
         self.kind = next(iter(self._kinds), "supervised")
         stated = [name for name in ("system", "tools", "schema") if getattr(self.options, name)]
         if stated and (self.purpose == "text" or (self.purpose == "any" and self.kind == "text")):
-            raise SproutError(f"--{stated[0]} is for prompts and answers, and these rows are plain text")
+            raise SproutError(
+                f"--{stated[0]} is for prompts and answers, and these rows are plain text; "
+                "leave it out, or name a prompt and an answer with --columns"
+            )
         texts = {
             name: reading.dataset_format
             for name, reading in self.readings.items()

@@ -33,7 +33,7 @@ class FileOptions:
         """Raise an error if an option was given that is not among those `applicable` to the data."""
         for name, kind in {"sheet": "a workbook", "encoding": "a text file", "quoting": "a table in text"}.items():
             if getattr(self, name) and name not in applicable:
-                raise SproutError(f"--{name} is for {kind}, and the data has none")
+                raise SproutError(f"--{name} is for {kind}, and the data has none; leave it out")
 
 
 @dataclass(kw_only=True)

@@ -76,7 +76,7 @@ def _read_tools(name: str) -> list[Json]:
         tools: Json | list = _read_json(name)
     tools = tools.get("tools", [tools]) if isinstance(tools, dict) else tools
     if not (tools and isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise SproutError(f"{name} does not hold a list of tools")
+        raise SproutError(f"{name} does not hold a list of tools; write them as a JSON list, as for OpenAI's API")
     tools = list(map(as_tool, tools))
     if len(argument_schemas(tools).keys() - {None}) < len(tools):
         raise SproutError(f"each tool in {name} needs a name of its own, and parameters that are an object")

@@ -435,7 +435,9 @@ def text_use_is_given(options: DataOptions, formats: Mapping[str, DatasetFormat]
     given = [name for name in DERIVING_OPTIONS if getattr(options, name) != getattr(DataOptions, name)]
     derives = any(derives_instructions(options, file_format is STORIES, purpose) for file_format in formats.values())
     if given and (purpose == "text" or not derives):
-        raise SproutError(f"--{given[0]} is for instructions that are derived from stories, and this derives none")
+        raise SproutError(
+            f"--{given[0]} is for instructions that are derived from stories, and this derives none; leave it out"
+        )
     if purpose == "prompts" and formats and not derives:
         raise SproutError(f"{next(iter(formats))} has no prompts under --derive_instructions false")
     return options.derive_instructions is not None or bool(given) or purpose == "text"

@@ -54,7 +54,7 @@ def read_rows(
     titles = list(map(normalise_key, table[index]))
     header = [title or f"unnamed_{number}" for number, title in enumerate(titles, 1)]
     if repeated := [title for title, times in Counter(header).items() if times > 1]:
-        raise SproutError(f"{name}, line {header_line}: the column {repeated[0]!r} appears twice")
+        raise SproutError(f"{name}, line {header_line}: the column {repeated[0]!r} appears twice; rename one of them")
     width = max(number for number, title in enumerate(titles, 1) if title)
 
     for line, cells in head[:index]:

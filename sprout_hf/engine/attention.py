@@ -13,7 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from sprout_hf.engine.batching import PrefixTree
-from sprout_hf.engine.families import family_of
+from sprout_hf.engine.families import family_of, untested_library
 from sprout_hf.loading.models import CausalLM
 
 # Takes (layer, query, key, value, scale, sliding window). States and the result have the shape (rows, heads, head_dim).
@@ -63,6 +63,7 @@ def enable_unpadded(model: CausalLM) -> bool:
         and not getattr(config, "attention_dropout", 0)
         and not getattr(config, "use_bidirectional_attention", False)
         and not has_length_dependent_rope(config)
+        and not untested_library()
     )
     if possible and config._attn_implementation != _NAME:
         model.set_attn_implementation(_NAME)

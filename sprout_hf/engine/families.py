@@ -1,6 +1,11 @@
-"""The model families that are tested, and what the engine and the GGUF export can do for each."""
+"""The model families and library versions that are tested, and what the engine and the export can do for each."""
 
 from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+
+# The engine imitates these libraries' code, so under a later minor version it could give other results than theirs.
+NEWEST_TESTED = {"trl": (1, 20), "transformers": (5, 27), "peft": (0, 22)}
 
 
 @dataclass(frozen=True)
@@ -37,3 +42,16 @@ FAMILIES = {
 
 def family_of(model_type: str) -> Family:
     return FAMILIES.get(model_type) or Family(model_type)
+
+
+@cache
+def installed_version(library: str) -> tuple[int, ...]:
+    return tuple(map(int, version(library).split(".")[:2]))
+
+
+def untested_library() -> str | None:
+    """Name an installed library that is newer than the tested one, if there is any."""
+    for library, (major, minor) in NEWEST_TESTED.items():
+        if installed_version(library) > (major, minor):
+            return f"{library} {version(library)} (it is tested up to {major}.{minor})"
+    return None

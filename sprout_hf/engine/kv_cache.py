@@ -23,8 +23,8 @@ from sprout_hf.loading.models import CausalLM, spare_memory, without_peft
 Tokens = Sequence[int]
 
 _GROWTH = 32  # the cache grows by at least this many positions
-_LEAST_SHARED = 16  # the shortest common prefix of the prompts that is kept only once
-_LEAST_DIVIDED = 128  # a step with fewer tokens is not divided among the workers, which each read all weights
+_MIN_SHARED_PREFIX = 16  # the shortest common prefix of the prompts that is kept only once
+_MIN_TOKENS_TO_SPLIT = 128  # a step with fewer tokens is not divided among the workers, which each read all weights
 _MASKED = -1e30  # finite, since a sliding window may hide every key of the shared prefix
 
 
@@ -47,7 +47,7 @@ class UnpaddedDecoder:
     `longest` tokens, and at most `size` rows run at once.
     """
 
-    most_forced = 7  # tokens that a step reads after the sampled one; attention pads every row to the longest
+    max_forced_tokens = 7  # tokens that a step reads after the sampled one; attention pads every row to the longest
 
     def __init__(self, model: CausalLM, prompts: Sequence[Tokens], longest: int, size: int | None) -> None:
         self.model = model = without_peft(model)
@@ -59,15 +59,15 @@ class UnpaddedDecoder:
         self.cache = self.prefix = empty = torch.zeros(layers, 2, 0, 0, heads, head_dim)
         self.lengths: list[int] = []  # each row's positions in `cache`
         shared = min(common_prefix_length(prompts), min(map(len, prompts)) - 1)
-        self.shared, self.longest = 0, shared
-        if len(prompts) > 1 and shared >= _LEAST_SHARED:
+        self.shared, self.max_positions = 0, shared
+        if len(prompts) > 1 and shared >= _MIN_SHARED_PREFIX:
             self.add([prompts[0][:shared]])
             self.shared, self.prefix, self.cache, self.lengths = shared, self.cache, empty, []
-        self.longest = longest - self.shared
-        self.size = size or _rows_that_fit(model, self.longest, 4, 256)
+        self.max_positions = longest - self.shared
+        self.size = size or _rows_that_fit(model, self.max_positions, 4, 256)
 
     def room(self) -> int:
-        """Return how many rows to add now. They wait for a quarter of the batch, so that each pass has enough work."""
+        """Return the number of free slots, or 0 until a quarter of them are free, so that each pass has enough work."""
         free = self.size - len(self.lengths)
         return free if 4 * free >= self.size else 0
 
@@ -96,11 +96,14 @@ class UnpaddedDecoder:
             return logits_of(self.model, torch.stack([states[row] for row in originals]))
 
     def step(self, tokens: Sequence[Tokens]) -> tuple[Tensor, list[float]]:
-        """Continue each row by its `tokens`. Return the next logits, and log-probabilities for all but its first."""
+        """Continue each row by its `tokens`. All but its first are forced.
+
+        Return each row's next-token logits, and the log-probabilities of the forced tokens.
+        """
         self._reserve(max(length + len(new) for length, new in zip(self.lengths, tokens, strict=True)))
         ends = list(accumulate(map(len, tokens)))
         middle = bisect(ends, ends[-1] // 2)
-        is_divided = self.workers > 1 and ends[-1] >= _LEAST_DIVIDED and middle > 0
+        is_divided = self.workers > 1 and ends[-1] >= _MIN_TOKENS_TO_SPLIT and middle > 0
         shares = [range(middle), range(middle, len(tokens))] if is_divided else [range(len(tokens))]
         logits, logprobs = zip(*map_on_workers(lambda rows: self._step(rows, tokens), shares), strict=True)
         return torch.cat(logits), list(chain(*logprobs))
@@ -129,7 +132,9 @@ class UnpaddedDecoder:
         """Grow the cache to hold every row, with this many positions."""
         old, (layers, _, rows, length, *head_shape) = self.cache, self.cache.shape
         if len(self.lengths) > rows or positions > length:
-            grown = length if positions <= length else min(max(positions * 5 // 4, positions + _GROWTH), self.longest)
+            grown = (
+                length if positions <= length else min(max(positions * 5 // 4, positions + _GROWTH), self.max_positions)
+            )
             self.cache = old.new_zeros(layers, 2, len(self.lengths), grown, *head_shape)
             self.cache[:, :, :rows, :length] = old[:, :, : len(self.lengths)]
 
@@ -200,7 +205,7 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sc
 class PaddedDecoder:
     """Decodes a left-padded batch through the model's own cache, as `generate` does, for any model and device."""
 
-    most_forced = 0
+    max_forced_tokens = 0
 
     def __init__(self, model: CausalLM, prompts: Sequence[Tokens], longest: int, size: int | None) -> None:
         accepted = inspect.signature(without_peft(model).forward).parameters

@@ -27,7 +27,7 @@ def module_states(model: PreTrainedModel, ids: Tensor, positions: Tensor, attend
 
 
 def has_stock_layers(model: Any) -> bool:
-    """Return whether `Layers` computes this model. It would skip a replaced module, a hook or a patch."""
+    """Return whether `Layers` computes this model. It does not if a module is replaced, hooked or patched."""
     if not (prefix := family_of(model.config.model_type).class_prefix):
         return False
     backbone, names = model.base_model, {prefix + suffix for suffix in _CLASS_SUFFIXES}
@@ -113,7 +113,7 @@ class Layers:
     def _rotation(self, positions: Tensor, layer_type: str | None) -> Tensor | None:
         """Return RoPE's cosines and signed sines, in the shape (2, rows, 1, head_dim)."""
         if (rotary := self.backbone.rotary_emb) is None or self.config.model_type == "sprout":
-            return rotary and rotary(positions)
+            return None if rotary is None else rotary(positions)
         cos, sin = rotary(torch.empty(0), positions[:, None], *filter(None, [layer_type]))
         first, second = sin.chunk(2, -1)
         return torch.stack([cos, torch.cat([-first, second], -1)])

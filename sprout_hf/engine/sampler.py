@@ -12,6 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import RepetitionPenaltyLogitsProcessor
 
+from sprout_hf.data.task import Task
 from sprout_hf.display import progress_bar
 from sprout_hf.engine.attention import enable_unpadded
 from sprout_hf.engine.kv_cache import PaddedDecoder, UnpaddedDecoder
@@ -79,6 +80,10 @@ class Sampling:
     def greedy_by_default(self, given: Collection[str]) -> Self:
         """Return greedy settings, unless one for sampling is among those that the user has `given`."""
         return self if {"temperature", "top_k", "top_p"}.intersection(given) else replace(self, temperature=0.0)
+
+    def for_task(self, task: Task) -> Self:
+        """Turn off the repetition penalty that an adapter's base may have, if a prompt has one right answer."""
+        return replace(self, repetition_penalty=1) if task.has_one_answer and not self.repetition_penalty else self
 
 
 @dataclass
@@ -165,7 +170,7 @@ def decode(
         while (joining := list(islice(waiting, decoder.room()))) or running:
             logits = []
             if running:
-                new = [[row.completion.tokens[-1], *row.forced_tokens(decoder.most_forced)] for row in running]
+                new = [[row.completion.tokens[-1], *row.forced_tokens(decoder.max_forced_tokens)] for row in running]
                 next_logits, forced_logprobs = decoder.step(new)
                 logits.append(next_logits)
                 forced = ((row, token) for row, tokens in zip(running, new, strict=True) for token in tokens[1:])
@@ -204,7 +209,7 @@ class _Row:
 
 
 def _fill_gaps(is_running: list[bool]) -> list[int]:
-    """Return the running rows' places, with the last rows in those of the finished ones, so that few have to move."""
+    """Return, for each new slot, the old slot of its row. Rows from the end fill the slots of finished rows."""
     count = sum(is_running)
     movers = (slot for slot in range(count, len(is_running)) if is_running[slot])
     return [slot if is_running[slot] else next(movers) for slot in range(count)]

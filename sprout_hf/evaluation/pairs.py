@@ -35,7 +35,7 @@ from sprout_hf.inference.prompts import (
     sample_answers,
 )
 from sprout_hf.loading.models import DeviceOptions, context_length, load_model, load_on_device, weights_hash
-from sprout_hf.loading.tasks import RUN_FILE
+from sprout_hf.loading.tasks import RUN_FILE, load_task
 from sprout_hf.options import option
 from sprout_hf.preparation import write_card, write_splits
 from sprout_hf.rewards import RewardOptions, Rewards
@@ -111,7 +111,7 @@ def make_pairs(
         drawn = mix_words(drawn, seed) if options.mix_words else drawn
         drawn = guided(drawn) if options.guide else drawn
         model, tokenizer = load_on_device(name, device_options or DeviceOptions())
-        drawn = fitting(drawn, model, tokenizer)
+        drawn, sampling = fitting(drawn, model, tokenizer), sampling.for_task(load_task(name))
         row_tokenizer = RowTokenizer(tokenizer, context_length(model.config) + 1)
 
         pairs, rewards = [], []
@@ -123,7 +123,10 @@ def make_pairs(
             if pair := best_against_worst(prompt, scored, row_tokenizer):
                 pairs.append(pair)
         if not pairs:
-            raise SproutError(f"no pair: for all {len(drawn)} prompts, the answers were tied or none of them ended")
+            raise SproutError(
+                f"no pair: for all {len(drawn)} prompts, the answers were tied or none of them ended; "
+                "raise --num_samples or --max_new_tokens"
+            )
 
         counts: dict[str, float] = {"prompts": len(drawn), "pairs": len(pairs), "skipped": len(drawn) - len(pairs)}
         counts["mean_reward"] = round(fmean(rewards), 4)
@@ -180,6 +183,9 @@ def run_rounds(
         recorded = read_json(folder / ROUNDS_FILE)["settings"]
         model_args = _with_recorded_nano(model_args, recorded["model_name_or_path"])
         options.reader_version = recorded["reader_version"]
+        penalty = sampling.repetition_penalty or recorded.get("repetition_penalty", 1)
+        sampling = replace(sampling, repetition_penalty=penalty)
+    model_args.pin("dtype")  # every round, and every resume, then samples and trains in one precision
     device_options = DeviceOptions(args.device_name or ("cpu" if args.use_cpu else None), model_args.dtype)  # type: ignore[arg-type]
     pool = _prompt_pool(options.prompts, options, args.seed)
     _rewards_for(pool, options)  # fail early if the rewards cannot be used
@@ -239,7 +245,10 @@ def _record_settings(
         return
     saved = read_json(path)["settings"]
     if changed := [key for key, value in saved.items() if settings.get(key, value) != value]:
-        raise SproutError(f"cannot resume {path.parent}: {', '.join(changed)} changed")
+        raise SproutError(
+            f"cannot resume {path.parent}: {', '.join(changed)} changed; "
+            "use the earlier settings, or a new --output_dir"
+        )
 
 
 def _run(

@@ -182,7 +182,10 @@ class Suite:
             for seen in zip(*(was_trained(model, rows) for model in models), [False] * len(rows), strict=True)
         ]
         if not any(unseen):
-            raise SproutError(f"the models were trained on every row of {self.source}")
+            raise SproutError(
+                f"the models were trained on every row of {self.source}; "
+                "give other --prompts, or leave out --skip_trained"
+            )
         logger.info("Leaving out %d rows that were trained on.", unseen.count(False))
         self.prompts, self.answered = list(compress(self.prompts, unseen)), list(compress(self.answered, unseen))
 

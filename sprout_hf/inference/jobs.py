@@ -68,7 +68,7 @@ class PredictionJob:
         if self.choices and (unused := {*_SAMPLING_FLAGS, "schema", "constrain", "base_url"}.intersection(given)):
             raise SproutError(f"--choices takes the likeliest label, so it has no use for --{min(unused)}")
         if options.base_url and (unused := {"device", "dtype"}.intersection(given)):
-            raise SproutError(f"the server runs the model, so --{min(unused)} has no use")
+            raise SproutError(f"the server runs the model, so --{min(unused)} has no use; leave it out")
         stated, self.examples = StatedTask(options), list[Message]()
         self.task = stated.override(Task() if options.base_url or not model else load_task(model))
         if options.examples:

@@ -63,7 +63,9 @@ class Journal:
         try:
             saved = dict(json.loads(line)["predicting"])
         except (ValueError, KeyError, TypeError) as error:
-            raise SproutError(f"{self.path} is in the way, and sprout-hf did not write it") from error
+            raise SproutError(
+                f"{self.path} is in the way, and sprout-hf did not write it; move it, or choose another --out"
+            ) from error
         settings = json.loads(self._header)["predicting"]
         if changed := [name for name, value in settings.items() if saved.get(name) != value]:
             raise SproutError(f"cannot resume {self.path}: {', '.join(changed)} changed; delete it to start again")

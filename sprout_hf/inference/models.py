@@ -88,21 +88,16 @@ class LocalModel:
             turns = turns[:start] + turns[start + 2 :]
         return turns
 
-    def _for_task(self, sampling: Sampling) -> Sampling:
-        """Turn off the repetition penalty that an adapter's base may have, if a prompt has one right answer."""
-        is_off = self.task.has_one_answer and sampling.repetition_penalty is None
-        return replace(sampling, repetition_penalty=1) if is_off else sampling
-
     def stream(self, prompt: Prompt, sampling: Sampling, seed: int | None) -> Stream:
         ids, row = self.tokenize(prompt), self.with_defaults(prompt).template_kwargs
         constraint = self.grammar.constraint(row, sampling) if self.grammar else None
-        return Stream(self.model, self.tokenizer, ids, self._for_task(sampling), seed, prompt.required, constraint)
+        return Stream(self.model, self.tokenizer, ids, sampling.for_task(self.task), seed, prompt.required, constraint)
 
     def answer(
         self, prompts: Sequence[Prompt], sampling: Sampling, seed: int, numbers: Sequence[int], bar: tqdm | None = None
     ) -> list[Answer]:
         """Answer prompts that have been through `with_defaults`. Each has its own seed, from `seed` and its number."""
-        sampling = self._for_task(sampling)
+        sampling = sampling.for_task(self.task)
         sampled = sample_answers(self.model, self.tokenizer, prompts, sampling, seed, 1, numbers, bar, self.grammar)
         pairs = zip(prompts, sampled, strict=True)
         return [replace(answer, calls=self._calls(prompt, answer)) for prompt, (answer,) in pairs]

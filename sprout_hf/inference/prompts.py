@@ -122,7 +122,10 @@ def fitting(prompts: Sequence[Prompt], model: CausalLM, tokenizer: PreTrainedTok
         if len(row_tokenizer.prompt(prompt.messages, prompt.template_kwargs)) < row_tokenizer.max_length
     ]
     if not kept:
-        raise SproutError(f"no prompt fits the context of {row_tokenizer.max_length} tokens")
+        raise SproutError(
+            f"no prompt fits the context of {row_tokenizer.max_length} tokens; "
+            "shorten them, or use a model with a longer context"
+        )
     if len(kept) < len(prompts):
         logger.warning(
             "Dropped: %d prompts that fill the context of %d tokens", len(prompts) - len(kept), row_tokenizer.max_length

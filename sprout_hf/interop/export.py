@@ -121,7 +121,9 @@ def _load(name: str, as_llama: bool) -> tuple[PreTrainedModel, PreTrainedTokeniz
 
 def _as_llama(name: str, model: PreTrainedModel) -> LlamaForCausalLM:
     if model.config.model_type != "sprout":
-        raise SproutError(f"{name} is a {model.config.model_type} model, which has no Llama form here")
+        raise SproutError(
+            f"{name} is a {model.config.model_type} model, which has no Llama form here; leave out --format"
+        )
     if model.config.position_embedding_type != "rope":
         raise SproutError(f"{name} has learned positions, which have no Llama form; export it with --format sprout")
     llama = LlamaForCausalLM(LlamaConfig(**{field: getattr(model.config, field) for field in _SHARED_FIELDS.split()}))

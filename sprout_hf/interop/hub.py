@@ -222,7 +222,10 @@ def push(
         raise SproutError(f"{path}: no such folder")
     is_data = (path / STATS_FILE).is_file()
     if not is_data and not any((path / name).is_file() for name in ("config.json", ADAPTER_CONFIG, "model.gguf")):
-        raise SproutError(f"{path} holds no finished model, adapter or prepared dataset")
+        raise SproutError(
+            f"{path} holds no finished model, adapter or prepared dataset; "
+            "give a run's --output_dir once it has finished"
+        )
     remote = HubRepo(repo, "dataset" if is_data else "model", private, token, revision, overwrite)
     with as_sprout_error(f"cannot upload to {repo}"):
         remote.files()  # fail early if the repository cannot be used

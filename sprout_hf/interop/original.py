@@ -109,7 +109,10 @@ def _read_checkpoint(path: Path, tokenizer_file: Path) -> tuple[Json, dict[str, 
     if not tokenizer_file.is_file():
         raise SproutError(f"{tokenizer_file} does not exist; name the checkpoint's tokenizer with --tokenizer")
     if hashlib.blake2b(tokenizer_file.read_bytes(), digest_size=8).hexdigest() != expected:
-        raise SproutError(f"{tokenizer_file} is not the tokenizer of {path}: the fingerprints differ")
+        raise SproutError(
+            f"{tokenizer_file} is not the tokenizer of {path}: the fingerprints differ; "
+            "name the right one with --tokenizer"
+        )
     return sizes, weights
 
 

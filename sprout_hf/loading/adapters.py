@@ -44,7 +44,9 @@ def base_of(name: str | Path, adapter: PeftConfig) -> str:
     record = Path(name, BASE_RECORD)
     recorded_hash = read_json(record)["sha256"] if record.is_file() and Path(base).is_dir() else None
     if recorded_hash and recorded_hash != _weight_files_hash(base):
-        raise SproutError(f"{base} is no longer the model that the adapter {name} was trained on")
+        raise SproutError(
+            f"{base} is no longer the model that the adapter {name} was trained on; put the original weights back"
+        )
     return base
 
 

@@ -33,6 +33,7 @@ from sprout_hf.errors import SproutError, as_sprout_error, if_out_of_memory
 from sprout_hf.isolation import PROCESS_LOCK
 from sprout_hf.loading.adapters import adapter_config, base_of, merge, with_adapter
 from sprout_hf.loading.names import has_file, locate, require_reachable
+from sprout_hf.loading.tasks import RUN_FILE, load_record
 from sprout_hf.options import option
 
 logger = logging.getLogger(__name__)
@@ -73,7 +74,7 @@ def _warn_of_idle_gpu() -> None:
         )
 
 
-def has_bfloat16(device: str) -> bool:
+def gpu_has_bfloat16(device: str) -> bool:
     return device.startswith("cuda") and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
@@ -223,12 +224,17 @@ def load_model(
 def load_on_device(
     name: str | Path, device_options: DeviceOptions, keep_adapter: bool = False
 ) -> tuple[CausalLM, PreTrainedTokenizerBase]:
-    """Call `load_model` with the machine's defaults. An adapter is merged in float32, so it is not rounded away."""
+    """Call `load_model` with the machine's defaults.
+
+    A merged adapter's small changes would round away in 16 bits, so by default it is merged only in float32.
+    """
     config = load_config(name)
     device = device_options.device or best_device(config)
-    is_plain = not hasattr(config, "quantization_config")
-    is_faster = gains_from_bfloat16(config) and is_plain if device == "cpu" else has_bfloat16(device)
+    is_faster = (
+        gains_from_bfloat16(config) and _fits_bfloat16(name, config) if device == "cpu" else gpu_has_bfloat16(device)
+    )
     dtype = device_options.dtype or ("bfloat16" if is_faster else "float32")
+    keep_adapter |= is_faster and not device_options.dtype
     if dtype == "float32" or keep_adapter or not adapter_config(name):
         return load_model(name, device=device, dtype=dtype, keep_adapter=keep_adapter)
     model, tokenizer = load_model(name, device="cpu", dequantize=True)
@@ -238,6 +244,13 @@ def load_on_device(
     with if_out_of_memory("use a smaller model, or --device cpu"):
         cast(torch.nn.Module, model).to(device)
     return model, tokenizer
+
+
+def _fits_bfloat16(name: str | Path, config: PreTrainedConfig) -> bool:
+    """Return whether the weights are stored in bfloat16, or were rounded to it in training, so that nothing is lost."""
+    if hasattr(config, "quantization_config"):
+        return False
+    return config.dtype == torch.bfloat16 or bool(load_record(name, RUN_FILE).get("settings", {}).get("bf16"))
 
 
 def stop_tokens(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -9,22 +9,26 @@ from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 from sprout_hf.data.task import Task
 from sprout_hf.errors import as_sprout_error
 from sprout_hf.loading.names import has_file, locate
-from sprout_hf.storage import read_json, write_json
+from sprout_hf.storage import Json, read_json, write_json
 
 TASK_FILE, RUN_FILE = "task.json", "run.json"
 _GREEDY = {"do_sample": False, **dict.fromkeys(["temperature", "top_k", "top_p", "min_p", "repetition_penalty"])}
 
 
+def load_record(model: str | Path, name: str) -> Json:
+    """Return the package's JSON file `name` of a model, or {} if it has none."""
+    if not has_file(location := locate(model), name):
+        return {}
+    with as_sprout_error(f"cannot read the {name} of {model}"):
+        content = read_json(Path(str(cached_file(location, name))))
+        return content if "format_version" in content else {}  # another program may have a file of the same name
+
+
 def load_task(model: str | Path) -> Task:
     """Return the task in the model's `task.json`, or else in its run's record. Without one, it writes free text."""
-    location = locate(model)
-    for name in (TASK_FILE, RUN_FILE):
-        if has_file(location, name):
-            with as_sprout_error(f"cannot read the {name} of {model}"):
-                content = read_json(Path(str(cached_file(location, name))))
-                if "format_version" in content:  # another program may have a file of the same name
-                    return Task.from_json(content if name == TASK_FILE else content.get("task") or {})
-    return Task()
+    content = load_record(model, TASK_FILE) or load_record(model, RUN_FILE).get("task")
+    with as_sprout_error(f"cannot read the task of {model}"):
+        return Task.from_json(content or {})
 
 
 def save_task(task: Task, folder: Path) -> None:

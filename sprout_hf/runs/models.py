@@ -20,7 +20,7 @@ from sprout_hf.data.sources import SPLITS
 from sprout_hf.data.tokenization import missing_embedding_error
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.isolation import fork_torch_rng
-from sprout_hf.loading.adapters import adding_layers, base_stop_tokens
+from sprout_hf.loading.adapters import adapter_config, adding_layers, base_stop_tokens
 from sprout_hf.loading.models import (
     CausalLM,
     complete_stop_tokens,
@@ -54,6 +54,7 @@ class ModelArguments(Resolvable, ModelConfig):
     """
 
     model_name_or_path: str = option(NANO, "A folder, a Hub id, an adapter, or the embedded sprout-nano.")
+    model_revision: str | None = option(None, "The model's branch, tag or commit on the Hub.")
     lora_dropout: float = option(0.0, "LoRA's dropout. Any value above 0 makes training on a CPU slower.")
     dtype: str | None = field(
         default="float32",
@@ -133,6 +134,9 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
     )
     with adding_layers(model, args.seed):
         model = _prepare_for_training(model, tokenizer, model_args, args, options["revision"])
+    if model_args.is_unset("dtype") and model_args.dtype == "bfloat16":  # that choice is only for the frozen weights
+        for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
+            parameter.data = parameter.data.float()
     return model, tokenizer
 
 
@@ -144,9 +148,11 @@ def _choose_precision(model_args: ModelArguments, args: RecipeConfig) -> None:
     if hasattr(config, "quantization_config"):
         return
     if args.use_cpu and args.is_unset("bf16") and gains_from_bfloat16(config):
-        args.use_bfloat16(True)
-    if args.bf16 and model_args.use_peft:
-        model_args.dtype = "bfloat16"
+        args.set_bf16(True)
+    # The whole layers that an adapter has trained would be rounded as they load.
+    adapter = adapter_config(model_args.model_name_or_path, model_args.model_revision)
+    is_frozen = model_args.use_peft and not getattr(adapter, "modules_to_save", None)
+    model_args.set_default("dtype", "bfloat16" if args.bf16 and is_frozen else "float32")
 
 
 def _base_eos_to_learn(model: CausalLM, tokenizer: PreTrainedTokenizerBase, args: RecipeConfig) -> int | None:
@@ -217,7 +223,9 @@ def _set_chat_format(model: CausalLM, tokenizer: PreTrainedTokenizerBase, args: 
     stops, added = stop_tokens(model, tokenizer), []
     if token := getattr(args, "eos_token", None):
         if token not in tokenizer.get_vocab():
-            raise SproutError(f"--eos_token {token} is not in the tokenizer's vocabulary")
+            raise SproutError(
+                f"--eos_token {token} is not in the tokenizer's vocabulary; give one of its special tokens"
+            )
         tokenizer.eos_token = token
     if source := getattr(args, "chat_template_path", None):
         with as_sprout_error(f"cannot take the chat template of {source}"):

@@ -126,7 +126,9 @@ def require_same_run(saved: Json, current: Json, args: RecipeConfig, folder: Pat
         if value != (now := current["settings"].get(name, value)):
             differences.append(f"{name} was {'not set' if value is None else value} and is now {now}")
     if differences:
-        raise SproutError(f"cannot resume {folder}: {'; '.join(differences[:5])}")
+        raise SproutError(
+            f"cannot resume {folder}: {'; '.join(differences[:5])}. Undo that, or train in a new --output_dir"
+        )
 
 
 def _hash_tokens(dataset: object) -> str | None:
@@ -225,7 +227,8 @@ class Start:
             )
         if checkpoint and (getattr(self.args, "sync_ref_model", False) or not _has_optimizer(checkpoint)):
             raise SproutError(
-                f"cannot resume {self.folder}: its checkpoints lack the optimizer or the synced reference"
+                f"cannot resume {self.folder}: its checkpoints lack the optimizer or the synced reference; "
+                "start again in a new --output_dir"
             )
         if notice := saved.pop("notice", None):
             logger.warning("Note: %s", notice)
@@ -248,10 +251,10 @@ class Start:
         if (checkpoint := self._requested) is None:
             return None
         if not (checkpoint / STATE_FILE).is_file():
-            raise SproutError(f"{checkpoint} is no checkpoint")
+            raise SproutError(f"{checkpoint} is no checkpoint; give a folder named checkpoint-N")
         if (checkpoint / checkpoints.MANIFEST).exists():
             if damage := checkpoints.find_damage(checkpoint):
-                raise SproutError(f"{checkpoint} is damaged: {damage}")
+                raise SproutError(f"{checkpoint} is damaged: {damage}; give an earlier checkpoint")
             saved = read_json(checkpoint / checkpoints.MANIFEST)["run"]
             require_same_run(saved, record, self.args, checkpoint)
         return checkpoint

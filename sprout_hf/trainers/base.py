@@ -33,6 +33,7 @@ from trl.trainer.utils import add_fused_lm_head
 from sprout_hf.assets import nano_version
 from sprout_hf.engine import forward
 from sprout_hf.engine.attention import has_length_dependent_rope
+from sprout_hf.engine.families import untested_library
 from sprout_hf.engine.linear import Head
 from sprout_hf.engine.patch import ForwardPatch
 from sprout_hf.errors import SproutError, as_sprout_error, first_line
@@ -42,7 +43,6 @@ from sprout_hf.trainers.configs import RecipeConfig, RecipeFlowCallback, Trainer
 from sprout_hf.trainers.muon import MuonWithAdamW
 from sprout_hf.trainers.tokens import DatasetTokenizer
 from sprout_hf.trainers.updates import WHOLE_BATCHES, MicroBatchTrainer
-from sprout_hf.trainers.versions import library_fallback_reason
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +60,7 @@ _METRICS = {
     "RLOOTrainer": ("entropy",),
     "ORPOTrainer": ("mean_logits",),
 }
+_PRIVATE_OVERRIDES = ("_prepare_dataset", "_precompute_ref_logps", "_tokenize_prompts", "_get_train_sampler")
 _UNSUPPORTED_SETTINGS = (
     "neftune_noise_alpha",  # its noise depends on the padded length
     "torch_compile",
@@ -99,7 +100,7 @@ def is_on_cpu(model: CausalLM) -> bool:
     return model.device.type == "cpu"
 
 
-def attach_patch(trainer: Any, micro_batch_tokens: int | None, even_if_unsupported: bool = False) -> None:
+def attach_patch(trainer: Any, micro_batch_tokens: int | None, is_recipe: bool = False) -> None:
     """Set `trainer.patch`, and attach it to the policy and the reference model if the set-up is supported."""
     trl_class = next((cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")), "")
     metrics = _METRICS.get(trl_class, ()) + ("log_sum_sq_probs",) * getattr(trainer, "use_weighting", False)
@@ -109,28 +110,28 @@ def attach_patch(trainer: Any, micro_batch_tokens: int | None, even_if_unsupport
         micro_batch_tokens = forward.micro_batch_tokens(trainer.model) if is_split else WHOLE_BATCHES
     head = Head(micro_batch_tokens, getattr(trainer, "temperature", 1.0), metrics)
     trainer.patch = patch = ForwardPatch(head, trainer.accelerator.autocast)
-    if even_if_unsupported and not on_cpu:  # this is how a recipe always runs there, so it needs no warning
+    if is_recipe and not on_cpu:  # this is how a recipe always runs there, so it needs no warning
         patch.fallback_reason = "a GPU"
     elif reason := _fallback_reason(trainer, trl_class) if trl_class in _METRICS else type(trainer).__name__:
         patch.fall_back(reason)
-        if not even_if_unsupported:
+        if not is_recipe:
             return
-    if _is_dense(trainer.model):
+    if _is_moe_without_experts(trainer.model):
         trainer.aux_loss_enabled = False  # TRL would ask for the logits of routers that it lacks
     if trl_class == "ORPOTrainer":  # the only one that asks for logits, so TRL gives it no fused head
         add_fused_lm_head(without_peft(trainer.model), outputs=("log_probs", *metrics))
         if not _orpo().overrides_orpo(trainer):
             trainer.concatenated_forward = partial(_orpo().fused_concatenated_forward, trainer)
-    if trl_class == "DPOTrainer" and _is_trls(trainer, "_compute_loss"):
+    if trl_class == "DPOTrainer" and _is_defined_by_trl(trainer, "_compute_loss"):
         trainer._compute_loss = partial(_dpo_loss_with_ties, trainer)
-    if trl_class == "SFTTrainer" and _is_trls(trainer, "compute_loss"):
+    if trl_class == "SFTTrainer" and _is_defined_by_trl(trainer, "compute_loss"):
         patch.grad_output = _dft_grad_output if trainer.args.loss_type == "dft" else weights_as_grad_output
     for model in (without_peft(trainer.model), getattr(trainer, "ref_model", None)):
         if isinstance(model, PreTrainedModel):
             patch.attach(model)
 
 
-def _is_dense(model: CausalLM) -> bool:
+def _is_moe_without_experts(model: CausalLM) -> bool:
     """Return whether a model of an architecture with experts has none, as the small Granite 4 models do."""
     return getattr(model.config, "num_local_experts", None) == 0
 
@@ -139,9 +140,15 @@ def _orpo() -> ModuleType:
     return import_module("sprout_hf.trainers.orpo")  # only ORPO should wait for `trl.experimental`
 
 
-def _is_trls(trainer: Trainer, method: str) -> bool:
+def _is_defined_by_trl(trainer: Trainer, method: str) -> bool:
     owner = next((cls for cls in type(trainer).__mro__ if method in vars(cls)), object)
     return owner.__module__.startswith("trl.")
+
+
+def _overrides_nothing(trainer: Trainer, method: str) -> bool:
+    """Return whether the package's trainer has this method and its parents do not, as happens if TRL renames it."""
+    owners = [cls.__module__ for cls in type(trainer).__mro__ if method in vars(cls)]
+    return bool(owners) and owners[-1].startswith("sprout_hf.")
 
 
 def _dpo_loss_with_ties(trainer: "trl.DPOTrainer", model: torch.nn.Module, *args: object, **kwargs: object) -> object:
@@ -174,7 +181,8 @@ def _fallback_reason(trainer: Any, trl_class: str) -> str | None:
         "a model on several devices": len({parameter.device for parameter in model.parameters()}) > 1,
         "a RoPE that depends on the longest row of a batch": has_length_dependent_rope(model.config),
         "a mixture of experts": hasattr(model.config.get_text_config(), "output_router_logits")
-        and not _is_dense(model),
+        and not _is_moe_without_experts(model),
+        **{f"a TRL without {name}": _overrides_nothing(trainer, name) for name in _PRIVATE_OVERRIDES},
         "model_init": trainer.model_init,
         "an ORPO trainer with its own forward pass": trl_class == "ORPOTrainer" and _orpo().overrides_orpo(trainer),
         "reentrant checkpointing": args.activation_checkpointing
@@ -187,7 +195,7 @@ def _fallback_reason(trainer: Any, trl_class: str) -> str | None:
         # They would run once for each micro-batch, and again for the sum.
         "hooks on gradients": any(parameter._backward_hooks for parameter in model.parameters()),
     }
-    return next((reason for reason, applies in reasons.items() if applies), None) or library_fallback_reason(trainer)
+    return next((reason for reason, applies in reasons.items() if applies), None) or untested_library()
 
 
 class SproutTrainer(MicroBatchTrainer):
@@ -210,7 +218,7 @@ class SproutTrainer(MicroBatchTrainer):
         else:
             super().__init__(**parent)
         _keep_in_float32(trained)
-        attach_patch(self, self.settings.micro_batch_tokens, even_if_unsupported=self.settings.resumes_exactly)
+        attach_patch(self, self.settings.micro_batch_tokens, is_recipe=self.settings.resumes_exactly)
         self.replay_dataset = None
         if replay_dataset is not None:
             self.replay_dataset = self.tokenizing(self.args, self.processing_class)(replay_dataset, plain_text=True)
@@ -224,7 +232,10 @@ class SproutTrainer(MicroBatchTrainer):
             self._config.get_text_config().vocab_size = None  # TRL will resize the model that it loads
         if parent.get("eval_dataset") is None:
             if args.load_best_model_at_end or args.save_strategy == "best":
-                raise SproutError("the best model is chosen by validation, and this data has no rows for that")
+                raise SproutError(
+                    "the best model is chosen by validation, and this data has no rows for that; "
+                    "pass --validation or --validation_fraction"
+                )
             args.eval_strategy = IntervalStrategy.NO
         args.eval_on_start &= args.eval_strategy != "no"
         try:
@@ -243,7 +254,9 @@ class SproutTrainer(MicroBatchTrainer):
         rows = args.per_device_train_batch_size * args.world_size
         too_few = args.splits_updates and isinstance(self.train_dataset, Dataset) and len(self.train_dataset) < rows
         if args.dataloader_drop_last and too_few:
-            raise SproutError("--dataloader_drop_last leaves no batch: the data has fewer rows than one")
+            raise SproutError(
+                "--dataloader_drop_last leaves no batch: the data has fewer rows than one; leave that flag out"
+            )
 
     def build(self, args: RecipeConfig, parent: ParentArguments) -> None:
         """Call the constructor of TRL's trainer. Subclasses override this to adjust the `parent` arguments first."""

@@ -19,7 +19,7 @@ from transformers.training_args import OptimizerNames
 from sprout_hf.data.formats import Purpose
 from sprout_hf.data.tokenization import TokenWeigher
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.models import best_device, has_bfloat16, require_device
+from sprout_hf.loading.models import best_device, gpu_has_bfloat16, require_device
 from sprout_hf.options import Resolvable, option
 from sprout_hf.storage import Json, new_folder_name
 
@@ -157,8 +157,8 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
         self.license = "-".join(self.license.lower().split())  # the Hub's spelling
         self.output_dir = str(Path(self.output_dir or self._new_output_dir()).expanduser())
         self._fit_the_device()
-        if self.use_cpu and self.activation_checkpointing is None and self.gradient_checkpointing is None:
-            self.activation_checkpointing = False  # micro-batches bound the memory there
+        if self.activation_checkpointing is None and self.gradient_checkpointing is None:
+            self.activation_checkpointing = not self.use_cpu  # on a CPU, micro-batches bound the memory
         if self.lr_scheduler_type == "cosine_with_min_lr" and not self.lr_scheduler_kwargs:
             self.lr_scheduler_kwargs = {"min_lr_rate": 0.1}
         self.ddp_find_unused_parameters = bool(self.ddp_find_unused_parameters)
@@ -196,12 +196,12 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
     def take_recorded(self, recorded: Mapping[str, object]) -> None:
         super().take_recorded(recorded)
         self.recorded = dict(recorded)
-        self.use_bfloat16(bool(self.bf16))
+        self.set_bf16(bool(self.bf16))
         batches = self.gradient_accumulation_steps * self.world_size
         if self.is_unset("per_device_train_batch_size") and self.splits_updates:  # only the product is recorded
             self.per_device_train_batch_size = max(1, self.recorded["batch_size"] // batches)
 
-    def use_bfloat16(self, on: bool) -> None:
+    def set_bf16(self, on: bool) -> None:
         """Set `bf16`, and what Transformers has already derived from it."""
         self.bf16 = on
         self.mixed_precision = "fp16" if self.fp16 else "bf16" if on else "no"
@@ -238,7 +238,7 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
         if self.device_name not in (None, "cpu", "cuda", "cuda:0", "mps"):
             raise SproutError(f"to train on {self.device_name}, set CUDA_VISIBLE_DEVICES={self.device_name[5:]}")
         if self.use_cpu and self.device_name not in (None, "cpu"):
-            raise SproutError(f"--use_cpu contradicts --device {self.device_name}")
+            raise SproutError(f"--use_cpu contradicts --device {self.device_name}; give only one of them")
         device = "cpu" if self.use_cpu else (self.device_name or best_device()).removesuffix(":0")
         self.use_cpu = device == "cpu"  # this also makes Transformers join CPU ranks into one job
         if device == "mps" and self.torch_empty_cache_steps is None:
@@ -249,7 +249,7 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
         if self.fp16 and self.use_cpu:
             raise SproutError("--fp16 needs a GPU")
         if self.bf16 is None:
-            has_bf16 = has_bfloat16(device)
+            has_bf16 = gpu_has_bfloat16(device)
             self.bf16 = has_bf16 and not self.fp16
             self.fp16 = self.fp16 or (device == "cuda" and not has_bf16)
 

@@ -125,8 +125,10 @@ class ReferenceModelTrainer(SproutTrainer):
 
 def _is_new_lora(model: PeftModel) -> bool:
     """Return whether the adapter changes nothing yet, so that computing it would be wasted."""
-    trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
-    return all(".lora_A." in name or (".lora_B." in name and not weight.any()) for name, weight in trained)
+    added = {name: weight for name, weight in model.named_parameters() if weight.requires_grad or ".lora_" in name}
+    if not all(weight.requires_grad for weight in added.values()):
+        return False  # turning the adapter on again would unfreeze all of it
+    return all(".lora_A." in name or (".lora_B." in name and not weight.any()) for name, weight in added.items())
 
 
 @dataclass

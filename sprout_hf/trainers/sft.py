@@ -134,7 +134,7 @@ class SproutSFTTrainer(SproutTrainer, SFTTrainer):
                 super().build(args, parent)
         # A convolution or a recurrent state would carry one sequence of a packed row over into the next.
         layer_types = set(getattr(self._config.get_text_config(), "layer_types", None) or ())
-        if layer_types - {"full_attention", "sliding_attention"} and (self.padding_free or args.packing):
+        if layer_types - {"full_attention", "sliding_attention"} and self.padding_free:  # as TRL packs such a model
             padding = {name: getattr(self.data_collator, name) for name in ("pad_token_id", "pad_to_multiple_of")}
             self.data_collator = UnpackingCollator(**padding)
 

@@ -46,4 +46,6 @@ def test_the_demo_shows_a_change_that_it_measured(capsys):
     assert re.search(rf'opens with "Beep boop" +{shares[0]:.0%} +\d+% +{shares[1]:.0%}\n', shown)
     assert after["scores"]["instruction_loss"] < before["scores"]["instruction_loss"]
     assert json.loads(Path("demo/sft/run.json").read_text())["device"] in shown
+    score = json.loads(Path("demo/labels/run.json").read_text())["results"]["held_out"]["score"]["value"]
+    assert score > 0.7 and f"accuracy {score:.0%}" in shown and re.search(r"sentence +before +after +expected", shown)
     assert Path("demo/report.html").is_file() and "demo/report.html" in shown

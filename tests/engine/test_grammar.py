@@ -9,7 +9,7 @@ import pytest
 import torch
 from families import save_family
 from helpers import assistant, read_jsonl, sprout, user, write_jsonl
-from templates import NAMES, tokenizer_for
+from templates import tokenizer_for
 
 from sprout_hf.data.task import Task
 from sprout_hf.data.templates import add_tools
@@ -24,6 +24,9 @@ TOOLS = [{"type": "function", "function": {"name": name, "description": "", "par
 CALL = {"type": "function", "function": {"name": "b", "arguments": {"size": "m", "hot": True}}}
 LABELS = Task("labels", ["café", 'say "no"'], constrained=True)
 CALLS = Task("tool_calls", constrained=True)
+TEMPLATES = """cohere deepseekv3_v2 deepseekv4_1_flash gemma4 gemma4_v5 glm4_7 glm5_3 gptoss laguna_v2 lfm2_2_5_v2
+    lfm2_v2 llama3_2 mistral_medium_3_5 muse_glimmer_v2 nemotron_3_nano olmo3_instruct_v3 phi3_5 qwen2_5 qwen3 qwen3_8
+    qwen3_instruct_2507 smollm2""".split()  # noqa: SIM905
 
 
 def is_allowed(task, name, answer, **row):
@@ -41,7 +44,7 @@ def is_allowed(task, name, answer, **row):
     return True
 
 
-@pytest.mark.parametrize("name", NAMES[::5])
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_the_trained_tokens_are_allowed_and_others_are_not(name):
     assert is_allowed(LABELS, name, assistant("café")) and not is_allowed(LABELS, name, assistant("caf"))
     assert is_allowed(Task().with_schema(SCHEMA), name, assistant('{"size": "s", "hot": false}'))

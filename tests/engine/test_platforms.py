@@ -4,6 +4,7 @@ import io
 import shutil
 import sys
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ import trl
 from helpers import (
     assert_same_training,
     chat_rows,
+    losses,
     python,
+    same_weights,
     sprout,
     tiny_model,
     trained,
@@ -21,7 +24,7 @@ from helpers import (
     uneven_rows,
     weights,
 )
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model_state_dict
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -39,6 +42,7 @@ from sprout_hf.loading.models import DeviceOptions, best_device, load_model, loa
 from sprout_hf.model.modeling_sprout import SproutRMSNorm
 from sprout_hf.runs.callbacks import describe_device
 from sprout_hf.runs.run import build_trainer, recipe_settings
+from sprout_hf.storage import read_json
 from sprout_hf.trainers import base, configs
 from sprout_hf.training import DataArguments, ModelArguments, SFTArguments
 
@@ -103,7 +107,7 @@ def test_on_a_gpu_micro_batch_tokens_still_divides_a_batch(tiny, gpu):
 
 def test_the_launchers_mixed_precision_is_the_runs(gpu, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
-    monkeypatch.setattr(configs, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(configs, "gpu_has_bfloat16", lambda device: True)
     assert ((args := SFTArguments()).fp16, args.bf16, args.mixed_precision) == (True, False, "fp16")
 
 
@@ -280,3 +284,37 @@ def test_a_run_says_when_its_cpu_only_emulates_bfloat16(monkeypatch, native):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True, "amx_bf16": native})
     assert ("emulates" in describe_device(SFTArguments(use_cpu=True, bf16=True))) != native
     assert "emulates" not in describe_device(SFTArguments(use_cpu=True))
+
+
+@pytest.fixture
+def fast_bfloat16(monkeypatch):
+    """A CPU with bfloat16 instructions, on which even a tiny model counts as wide. Any other CPU emulates them."""
+    capabilities = {**torch.cpu.get_capabilities(), "avx512_bf16": True}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    monkeypatch.setattr(models, "_WIDTH_FOR_BFLOAT16", 1)
+
+
+@pytest.mark.parametrize("lora", [{}, {"use_peft": True}], ids=["full", "lora"])
+def test_a_run_in_bfloat16_resumes_in_it_bit_for_bit_on_any_cpu(tiny, fast_bfloat16, monkeypatch, threads, lora):
+    run = {"model_name_or_path": tiny, "max_steps": 3, "per_device_train_batch_size": 4, "resume": True, **lora}
+    sprout("sft", output_dir="whole", **run)
+    sprout("sft", output_dir="wide", dtype="float32", **run)
+    sprout("sft", output_dir="paused", stop_after=1, **run)
+    monkeypatch.setattr(models, "_WIDTH_FOR_BFLOAT16", 10**6)
+    sprout("sft", output_dir="paused", **run)
+    settings = [read_json(Path(name, "run.json"))["settings"] for name in ("paused", "wide")]
+    assert [(own["bf16"], own["dtype"]) for own in settings] == [
+        (True, "bfloat16" if lora else "float32"),
+        (False, "float32"),
+    ]
+    assert same_weights("whole", "paused") and not same_weights("whole", "wide")
+    assert losses("whole")[-1]["eval_loss"] == pytest.approx(losses("wide")[-1]["eval_loss"], rel=2e-3)
+
+
+def test_bfloat16_by_default_rounds_away_nothing_that_was_trained(tiny, fast_bfloat16):
+    run = {"model_name_or_path": tiny, "max_steps": 1, "eval_strategy": "no"}
+    for name, flags in {"narrow": {}, "wide": {"dtype": "float32"}, "adapter": {"use_peft": True}}.items():
+        sprout("sft", output_dir=name, **run, **flags)
+    narrow, wide, adapter = (load_on_device(name, DeviceOptions())[0] for name in ("narrow", "wide", "adapter"))
+    assert (narrow.dtype, wide.dtype, adapter.dtype) == (torch.bfloat16, torch.float32, torch.bfloat16)
+    torch.testing.assert_close(get_peft_model_state_dict(adapter), weights("adapter"), atol=0, rtol=0)

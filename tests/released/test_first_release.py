@@ -108,7 +108,7 @@ def test_the_pretraining_recipe_as_it_was():
 def test_every_command_flag_and_public_name_is_still_there(expected, capsys):
     for command, flags in expected["flags"].items():
         with pytest.raises(SystemExit):
-            sprout(command, "--help")
+            sprout(command, "--help-all")
         assert set(flags) <= set(capsys.readouterr().out.split())
     names = expected["names"] | {"sprout_hf.evaluation": ["InstructionFollowing", "StoryQuality"]}
     assert not [name for module, own in names.items() for name in own if not hasattr(import_module(module), name)]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import read_jsonl, sprout
+from helpers import OLDER_TRL, read_jsonl, sprout
 from transformers import AutoModelForCausalLM
 
 from sprout_hf.client import AdamParams, Datum, ModelInput, ServiceClient
@@ -22,6 +22,8 @@ PAUSED = (
 
 @pytest.mark.parametrize("name", PAUSED.split())
 def test_a_paused_run_goes_on_to_the_same_losses(expected, name, monkeypatch):
+    if name == "late-shape" and OLDER_TRL:
+        pytest.skip("it was paused under a TRL that packs rows in another order")
     unbroken = expected["paused"][name]
     recipe, *flags = unbroken["command"].split()
     # Twice, since a run must also stay what it was after this release has saved it.

@@ -15,6 +15,7 @@ from helpers import (
     assistant,
     chat_rows,
     logits_of,
+    needs_newest_trl,
     on_two_ranks,
     tiny_model,
     trained,
@@ -71,7 +72,7 @@ def compare(method, model, rows=None, more=None, fallback_reason=None, but=(), *
         {"packing": True, "max_length": 200, "per_device_train_batch_size": 2},
         {"packing": True, "max_length": 64, "packing_strategy": "bfd_split", "pad_to_multiple_of": 48},
         {"packing": True, "max_length": 64, "packing_strategy": "wrapped"},
-        {"padding_free": True},
+        pytest.param({"padding_free": True}, marks=needs_newest_trl),
         {"completion_only_loss": False, "max_length": 40},
         {"activation_checkpointing": True},
         {"label_smoothing_factor": 0.1},
@@ -111,8 +112,11 @@ def test_lora_with_accumulation(tiny, threads, method, lora):
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"loss_type": name, "label_smoothing": 0.1} for name in DPO_LOSSES),
-        {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5], "use_weighting": True},
+        *({"loss_type": name, "label_smoothing": 0.1} for name in DPO_LOSSES[:-1]),
+        pytest.param({"loss_type": DPO_LOSSES[-1], "label_smoothing": 0.1}, marks=needs_newest_trl),
+        pytest.param(
+            {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5], "use_weighting": True}, marks=needs_newest_trl
+        ),
         {"ld_alpha": 0.5, "f_divergence_type": "js_divergence"},
         {"precompute_ref_log_probs": True, "max_length": 50},
         {"sync_ref_model": True, "ref_model_sync_steps": 1},
@@ -127,6 +131,7 @@ def test_dpo(tiny, tokenizer, settings):
     compare("dpo", tiny, more={"ref_model": reference}, **settings)
 
 
+@needs_newest_trl
 def test_every_dpo_loss_is_tested(tiny):
     trainer = build(trl.DPOTrainer, trl.DPOConfig, str(tiny), chat_rows(uneven_pairs()), {"loss_type": "?"}, {})
     with pytest.raises(ValueError, match="Should be one of") as error:

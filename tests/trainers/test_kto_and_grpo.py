@@ -4,7 +4,7 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-from helpers import assert_same_training, chat_rows, trained, trainer_for, uneven_pairs, uneven_rows, user
+from helpers import OLDER_TRL, assert_same_training, chat_rows, trained, trainer_for, uneven_pairs, uneven_rows, user
 from peft import LoraConfig
 
 from sprout_hf import SproutGRPOTrainer, SproutKTOTrainer
@@ -48,7 +48,8 @@ def test_the_kto_recipe_has_trls_loss_even_where_activations_are_dropped(tiny, r
     settings = {"gradient_accumulation_steps": 2, "desirable_weight": 1.5}
     ours, examples = trainer_for("kto", tiny, rows, micro_batch_tokens=40, **SETTINGS | settings)
     stock = trl.KTOTrainer(str(tiny), args=trl.KTOConfig("out", **STOCK | settings), train_dataset=examples.train)
-    assert ours.train_dataset["label"] == stock.train_dataset["label"] and len(set(examples.train["label"])) == 2
+    assert len(set(examples.train["label"])) == 2
+    assert ours.train_dataset["label"] == stock.train_dataset["label"] or OLDER_TRL  # which does not shuffle
     stock.train_dataset = ours.train_dataset  # TRL's tokens end in a line break after the stop token
     (log, gradients), (expected_log, expected) = trained(ours), trained(stock)
     shown = [[{name: line[name] for name in ("loss", "kl")} for line in own[:2]] for own in (log, expected_log)]

@@ -10,8 +10,8 @@ from helpers import assert_same_training, trained, trainer_for, uneven_pairs
 from transformers import Trainer
 from trl import DPOTrainer, GRPOTrainer, SFTTrainer
 
+from sprout_hf.engine import families
 from sprout_hf.engine.linear import Head
-from sprout_hf.trainers import versions
 from sprout_hf.training import (
     SFTArguments,
     SproutDPOTrainer,
@@ -87,7 +87,7 @@ def test_the_private_attributes_that_are_read(cls, attributes):
 def test_an_untested_library_trains_with_trls_own_code_and_says_so(tiny, monkeypatch, caplog, change):
     expected = trained(trainer_for("dpo", tiny, uneven_pairs(), max_steps=2, precompute_ref_log_probs=False)[0])
     if change == "a newer version":
-        monkeypatch.setitem(versions.NEWEST_TESTED, "trl", (1, 0))
+        monkeypatch.setitem(families.NEWEST_TESTED, "trl", (1, 0))
     else:
         monkeypatch.delattr(DPOTrainer, "_precompute_ref_logps")
     monkeypatch.delattr(Head, "__call__")

@@ -1,2 +1,2 @@
-num_prompts: 80
-num_samples: 4
+num_prompts: 128
+num_samples: 6
