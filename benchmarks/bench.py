@@ -1,5 +1,6 @@
 """How a contender is launched, and how results are set side by side."""
 
+import os
 import sys
 from collections.abc import Sequence
 from itertools import count
@@ -14,7 +15,7 @@ from sprout_hf.cli.arguments import ALLOCATOR
 ROOT = Path(__file__).parent.parent
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH = 16
-STEPS = 11  # the first is not timed
+STEPS = 1 + int(os.environ.get("TIMED_STEPS", 10))  # the first is not timed
 Table = list[list[str]]
 
 

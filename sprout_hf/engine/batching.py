@@ -113,7 +113,7 @@ def sharing_groups(sequences: Sequence[TokenSequence], budget: int, workers: int
     # With a long prefix, one micro-batch on all threads beats one on each worker, which would each repeat the prefix.
     prefix = min((common for _, common in order[1:]), default=0)
     total = sum(len(sequences[index]) - common for index, common in order)
-    if total <= min(_MOST_PER_PREFIX * prefix, workers * max(budget, 2 * prefix)):
+    if total <= _MOST_PER_PREFIX * prefix:
         return [[index for index, _ in order]]
     families, sizes = gather(1)
     if len(families) < len(sequences):

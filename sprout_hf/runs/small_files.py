@@ -18,7 +18,6 @@ _STEPS = 180
 _FEWEST_EPOCHS, _MOST_EPOCHS = 3, 6
 _FREE_TEXT_TOKENS = 150_000  # free text gets no more passes than add up to this, since it overfits sooner
 _SMALL_BATCH, _LARGE_BATCH, _LARGEST_BATCH = 4, 8, 16
-_EPOCHS_OF_LARGEST_BATCH = 5  # three would be under 100 updates for 500 rows
 _ROWS_FOR_LARGE_BATCH = 320
 _RATE_TIMES_WIDTH = 0.5
 _HIGHEST_RATE = 1e-3
@@ -38,15 +37,13 @@ def fit_defaults(args: RecipeConfig, rows: Dataset, tokens: Dataset, model: Caus
         own_tokens = max(1, sum(len(sequence) - prefix for sequence in sequences))
         batch_size = args.per_device_train_batch_size
         if args.is_unset("per_device_train_batch_size"):
-            batch_size = _SMALL_BATCH  # epochs are counted for this size
+            batch_size = _SMALL_BATCH  # epochs are counted for this size, so that a larger batch does not add any
             fitted["per_device_train_batch_size"] = _batch_size(len(rows), prefix * len(rows) / own_tokens)
         if args.is_unset("num_train_epochs"):
             steps = math.ceil(len(rows) / (batch_size * args.gradient_accumulation_steps * args.world_size))
             epochs = np.clip(math.ceil(_STEPS / steps), _FEWEST_EPOCHS, _MOST_EPOCHS)
             if AnswerKind.of(filter(None, map(reference_of, rows))).name == "text":
                 epochs = np.clip(_FREE_TEXT_TOKENS // own_tokens, 1, epochs)
-            elif fitted.get("per_device_train_batch_size") == _LARGEST_BATCH:
-                epochs = max(epochs, _EPOCHS_OF_LARGEST_BATCH)
             fitted["num_train_epochs"] = float(epochs)
     if isinstance(model, PeftModel) and args.is_unset("learning_rate"):
         width = model.get_input_embeddings().weight.shape[1]

@@ -126,7 +126,7 @@ def test_a_run_that_succeeds_has_changed_the_weights(tiny, refused):
         ([{"prompt": "Go.", "completion": story} for story in STORIES], {}, (16, 3, 2e-4)),
         ([{"prompt": f"{n}?", "completion": "No."} for n in range(1000)], {}, (16, 3, 2e-4)),
         ([{"prompt": f"{n}?", "completion": "ab"[n % 2]} for n in range(450)], {}, (8, 3, 1e-3)),
-        ([{"prompt": f"{'the cat ' * 80}{n}?", "completion": "ab"[n % 2]} for n in range(450)], {}, (16, 5, 1e-3)),
+        ([{"prompt": f"{'the cat ' * 80}{n}?", "completion": "ab"[n % 2]} for n in range(450)], {}, (16, 3, 1e-3)),
         ([{"prompt": f"{n} {'the cat ' * 100}", "completion": "ab"[n % 2]} for n in range(600)], {}, (8, 3, 1e-3)),
         ([{"prompt": f"{n} {'the cat ' * 100}", "completion": f"It is {n}."} for n in range(600)], {}, (8, 1, 1e-3)),
     ],
