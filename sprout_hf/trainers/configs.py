@@ -122,7 +122,7 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
     hub_private_repo: bool | None = option(True, "The repository of --push_to_hub is private. false makes it public.")
     disable_tqdm: bool | None = option(False, "Show no progress bar for training.")
     bf16: bool | None = option(None, "Compute in bfloat16. By default where that is faster.")  # type: ignore[assignment]
-    activation_checkpointing: bool | None = option(  # type: ignore[assignment]
+    activation_checkpointing: bool | None = option(
         None, "Save memory by computing activations twice. By default on a GPU, and not on a CPU."
     )
     replay_rows: int = option(1, "Context-sized windows of --replay_dataset in each update.")
