@@ -15,7 +15,8 @@ FENCED = r"(?ms)^```(\w+)\n(.*?)^```$"
 
 def runnable(page, language):
     """A block whose first line says what it needs is left out, and so is `make`, which runs this test."""
-    skipped = ("# Needs", "# Runs until", "make ", *["# Downloads"] * (not os.environ.get("SPROUT_TEST_HUB")))
+    skipped = ("# Needs", "# Runs until", "make ")
+    skipped += () if os.environ.get("SPROUT_TEST_HUB") else ("# Downloads", "# Uses SmolLM2")
     blocks = re.findall(FENCED, page.read_text("utf-8"))
     return [block for kind, block in blocks if kind == language and not block.startswith(skipped)]
 
