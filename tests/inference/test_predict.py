@@ -209,7 +209,9 @@ def test_the_batch_size_has_no_say_in_sampled_answers(tiny):
     for size in (8, 200):
         sprout("predict", tiny, data, out=f"{size}.jsonl", temperature=1, max_new_tokens=2, batch_size=size)
     # A matmul's rounding depends on its shape, and can tip the last of a probability's four digits.
-    assert read_jsonl("8.jsonl") == [pytest.approx(row, rel=1e-3, abs=0) for row in read_jsonl("200.jsonl")]
+    for small, large in zip(read_jsonl("8.jsonl"), read_jsonl("200.jsonl"), strict=True):
+        assert small.pop("probability") == pytest.approx(large.pop("probability"), rel=1e-3, abs=0)
+        assert small == large
 
 
 def test_a_workbook_keeps_text_as_text_and_numbers_as_numbers(labeller):
