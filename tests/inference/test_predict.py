@@ -210,8 +210,8 @@ def test_the_batch_size_has_no_say_in_sampled_answers(tiny):
         sprout("predict", tiny, data, out=f"{size}.jsonl", temperature=1, max_new_tokens=2, batch_size=size)
     # A matmul's rounding depends on its shape, and can tip the last of a probability's four digits.
     for small, large in zip(read_jsonl("8.jsonl"), read_jsonl("200.jsonl"), strict=True):
-        assert small.pop("probability") == pytest.approx(large.pop("probability"), rel=1e-3, abs=0)
-        assert small == large
+        one, other = small.pop("probability"), large.pop("probability")
+        assert small == large and (one == other or one == pytest.approx(other, rel=1e-3, abs=0))
 
 
 def test_a_workbook_keeps_text_as_text_and_numbers_as_numbers(labeller):
