@@ -204,6 +204,10 @@ def test_a_server_answers_as_the_run_does(runs, task, server, capsys):
         with chdir(run):
             exec(re.sub(r"Your \w+ here", MESSAGES[1], snippets(run)[1]).replace("http://127.0.0.1:8080", address), {})
         assert "plant" in capsys.readouterr().out
+        # The model is unsure of this message, so any sampling would show. The request has no settings of its own.
+        request = {"model": "my-model", "messages": [user("zq " * 9)], "max_tokens": 30}
+        replies = [post(f"{address}/v1/chat/completions", request | {"seed": seed}) for seed in range(40)]
+        assert len({reply["choices"][0]["message"]["content"] for reply in replies}) == 1
 
 
 @pytest.mark.parametrize("task", ANSWERS)

@@ -31,7 +31,8 @@ def modelfile(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, weight
     stops = tokenizer.convert_ids_to_tokens(stop_tokens(model, tokenizer))
     parameters: list[tuple[str, object]] = [("stop", f'"{stop}"') for stop in stops]
     if task.has_one_answer:
-        parameters += [("repeat_penalty", 1), ("temperature", 0)]
+        # Ollama's OpenAI endpoint uses a temperature of 1 if the request names none, but it leaves top_k alone.
+        parameters += [("repeat_penalty", 1), ("temperature", 0), ("top_k", 1)]
     else:
         parameters.append(("repeat_penalty", model.generation_config.repetition_penalty or 1))
     if (context := context_length(model.config)) < _OLLAMA_CONTEXT:
