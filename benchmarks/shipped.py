@@ -5,11 +5,13 @@ import json
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
 import jsonschema
 from openai import OpenAI
+from tqdm import tqdm
 from transformers import pipeline
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -31,7 +33,7 @@ from sprout_hf.interop.export import export, export_gguf
 from sprout_hf.loading.models import DeviceOptions
 from sprout_hf.loading.tasks import load_task
 
-COMPARED_ROWS, NEW_TOKENS = 50, 200
+COMPARED_ROWS, NEW_TOKENS, PARALLEL_REQUESTS = 50, 200, 4
 
 
 def value_of(text: str) -> object:
@@ -61,26 +63,27 @@ def predict(run: str, messages: list[list[dict]], constrain: bool) -> tuple[list
 
 def ask(address: str, messages: list[list[dict]], **more: object) -> list:
     """With no sampling settings, so that those of the model's own files apply."""
-    create, values = OpenAI(base_url=f"{address}/v1", api_key="none").chat.completions.create, []
-    for own in messages:
-        reply = create(model="my-model", messages=own, max_tokens=NEW_TOKENS, **more).choices[0].message
+    create = OpenAI(base_url=f"{address}/v1", api_key="none").chat.completions.create
+
+    def answer(chat: list[dict]) -> object:
+        reply = create(model="my-model", messages=chat, max_tokens=NEW_TOKENS, **more).choices[0].message
         calls = [
             {"name": call.function.name, "arguments": json.loads(call.function.arguments)}
             for call in reply.tool_calls or ()
         ]
-        values.append(calls or value_of(reply.content))
-    return values
+        return calls or value_of(reply.content)
+
+    with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+        return list(tqdm(pool.map(answer, messages), address, len(messages)))
 
 
 def shipped(run: str, messages: list[list[dict]], task: Task, folder: Path) -> dict[str, list]:
     stock = pipeline("text-generation", str(export(run, folder / "merged")))
-    values = {"pipeline": [value_of(stock(own)[0]["generated_text"][-1]["content"]) for own in messages]}
+    values = {"pipeline": [value_of(own[0]["generated_text"][-1]["content"]) for own in stock(messages, batch_size=10)]}
     gguf, modelfile = export_gguf(run, folder / "model.gguf", "f16")
     for name, server in {"llama-server": llama_server(gguf), "Ollama": ollama(modelfile)}.items():
         with server as address:
             values[name] = ask(address, messages)
-            if task.tools:
-                values[f"{name}, with tools"] = ask(address, messages, tools=task.tools)
             if task.kind == "labels" and name == "llama-server":
                 grammar = "root ::= " + " | ".join(map(json.dumps, task.labels))
                 values[f"{name}, with the grammar"] = ask(address, messages, extra_body={"grammar": grammar})
