@@ -73,6 +73,8 @@ def assert_like_stock(family, method, lora, **only_ours):
     tokenizer = AutoTokenizer.from_pretrained(family)
     tokenizer.pad_token = tokenizer.eos_token
     model = AutoModelForCausalLM.from_pretrained(family)
+    if getattr(model.config, "num_local_experts", None) == 0:  # an older TRL fails on the routers that it lacks
+        model.config.router_aux_loss_coef = 0.0
     stock = cls(model, args=config("out", **STOCK | settings), train_dataset=rows, processing_class=tokenizer, **more)
     stock.model.load_state_dict(ours.model.state_dict())
     if method == "grpo":

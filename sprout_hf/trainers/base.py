@@ -117,7 +117,8 @@ def attach_patch(trainer: Any, micro_batch_tokens: int | None, is_recipe: bool =
         if not is_recipe:
             return
     if _is_moe_without_experts(trainer.model):
-        trainer.aux_loss_enabled = False  # TRL would ask for the logits of routers that it lacks
+        # TRL would ask for the logits of routers that it lacks. Older versions also ask through the model's config.
+        trainer.aux_loss_enabled = without_peft(trainer.model).config.get_text_config().output_router_logits = False
     if trl_class == "ORPOTrainer":  # the only one that asks for logits, so TRL gives it no fused head
         add_fused_lm_head(without_peft(trainer.model), outputs=("log_probs", *metrics))
         if not _orpo().overrides_orpo(trainer):

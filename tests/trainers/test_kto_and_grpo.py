@@ -81,7 +81,9 @@ def stock_grpo(model, rollouts, peft_config=None, **settings):
     ],
     ids=str,
 )
-def test_grpo_is_a_drop_in_on_the_same_completions(tiny, settings):
+def test_grpo_is_a_drop_in_on_the_same_completions(tiny, settings, monkeypatch):
+    # TRL may shuffle with the global generator, which only the trainer that samples has advanced.
+    monkeypatch.setattr("trl.trainer.grpo_trainer.shuffle_sequence_dict", lambda rows, *_, **__: rows)
     settings = dict(settings)
     lora = {"peft_config": LoraConfig()} if settings.pop("lora", False) else {}
     args = trl.GRPOConfig("out", **STOCK | ONLINE | settings)
