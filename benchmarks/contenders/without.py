@@ -19,5 +19,5 @@ if __name__ == "__main__":
     for module in modules:
         if not hasattr(module, function):
             sys.exit(f"{module.__name__} has no {function}")
-        setattr(module, function, lambda *_: answer)
+        setattr(module, function, lambda *_, **__: answer)
     main(sys.argv[2:])
