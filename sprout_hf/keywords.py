@@ -55,8 +55,8 @@ def as_data(data: object, name: str = "the given data") -> str:
 def as_several(data: object) -> str | list[str]:
     """Like `as_data`, but a list that holds paths, frames or datasets, and no rows, stands for all of its items."""
     items = data if isinstance(data, list | tuple) else []
-    if any(isinstance(own, str | Path | pd.DataFrame | Dataset) for own in items) and dict not in map(type, items):
-        return [as_data(own, f"data[{index}]") for index, own in enumerate(items)]
+    if any(isinstance(item, str | Path | pd.DataFrame | Dataset) for item in items) and dict not in map(type, items):
+        return [as_data(item, f"data[{index}]") for index, item in enumerate(items)]
     return as_data(data)
 
 

@@ -346,7 +346,7 @@ class Corpus:
     def precedence(self) -> Precedence:
         sample = (record for source in self.sources["train"] for record in self.readings[source.name].sample)
         has_rivals = self.columns.reads_predictions and any(
-            CORRECTED in own or self.columns.is_predicted(own) for own in sample
+            CORRECTED in record or self.columns.is_predicted(record) for record in sample
         )
         rows = self._usable_rows(self.sources["train"]) if has_rivals else ()
         return Precedence(rows, self.columns.is_predicted, self._prompt_key, self.stated.to_prompt)

@@ -82,7 +82,7 @@ def evaluate(
     """
     with python_call(progress):
         models = list(model) if isinstance(model, list | tuple) else [model]
-        if not models or not all(isinstance(own, str | Path) for own in models):
+        if not models or not all(isinstance(model, str | Path) for model in models):
             raise SproutError("model must be a folder or a Hub id, or a list of them; save a model in memory first")
         given = {key: value for key, value in settings.items() if value is not None} | {"prompts": as_data(data)}
         return compare(list(map(str, models)), build_settings("evaluate", SETTINGS, given), given)
@@ -130,15 +130,15 @@ def compare(models: Sequence[str], settings: Sequence, given: Collection[str], c
 
 def _write_wrong_rows(path: Path, suite: Suite, samples: list[Json], model: str) -> None:
     """Write the rows that the model got wrong. The most certain come first, since those are often mislabelled."""
-    wrong = [own for own in samples if own["answer"] and not is_right(own["score"], suite.kind)]
+    wrong = [sample for sample in samples if sample["answer"] and not is_right(sample["score"], suite.kind)]
     rows = [
         correction_row(
-            suite.prompts[own["row"]].for_task(suite.task).row(),
-            {"expected": own["answer"], "predicted": own["prediction"], "probability": own["probability"]},
+            suite.prompts[sample["row"]].for_task(suite.task).row(),
+            {"expected": sample["answer"], "predicted": sample["prediction"], "probability": sample["probability"]},
             None,
             model,
         )
-        for own in sorted(wrong, key=lambda own: -(own["probability"] or 0))
+        for sample in sorted(wrong, key=lambda sample: -(sample["probability"] or 0))
     ]
     writer = TableWriter(path.suffix.lower())
     writer.survey(rows)

@@ -191,17 +191,17 @@ class Suite:
 
     def score_answers(self, prompts: Sequence[Prompt], written: Sequence[Answer]) -> Json:
         """Return the overall `scores`, and `samples` that each have a `score`."""
-        predictions, answers = [own.prediction for own in written], list(map(_answer, prompts))
-        result, scores = score_predictions(predictions, answers, self.kind, [own.probability for own in written])
-        result["scores"]["ended"] = proportion(own.ended for own in written)
+        predictions, answers = [output.prediction for output in written], list(map(_answer, prompts))
+        result, scores = score_predictions(predictions, answers, self.kind, [output.probability for output in written])
+        result["scores"]["ended"] = proportion(output.ended for output in written)
         result["samples"] = [
             {
                 "answer": answer,
-                "prediction": own.prediction,
-                "probability": own.probability,
-                "score": score | {"ended": own.ended},
+                "prediction": output.prediction,
+                "probability": output.probability,
+                "score": score | {"ended": output.ended},
             }
-            for answer, own, score in zip(answers, written, scores, strict=True)
+            for answer, output, score in zip(answers, written, scores, strict=True)
         ]
         return result
 

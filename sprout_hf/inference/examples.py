@@ -69,7 +69,8 @@ def _are_labels(name: str, rows: Sequence[Row], constrain: bool | None) -> bool:
         return constrain
     if stats.mostly_copied or any(len(answer.split()) > _LABEL_WORDS for answer in answers):
         return False
-    if len(answers) > (1 - _REPEATED_SHARE) * answers.total() and 2 * sum("_" in own for own in answers) < len(answers):
+    with_underscores = sum("_" in label for label in answers)
+    if len(answers) > (1 - _REPEATED_SHARE) * answers.total() and 2 * with_underscores < len(answers):
         raise SproutError(
             f"the answers in {name} are short but hardly repeat; "
             "pass --constrain true if they are the only labels, or else --constrain false"

@@ -238,7 +238,7 @@ class Predictor:
             if "refusal" in result:
                 result = {"remark": "no prediction", "where": f"line {lines[number]}: {result['refusal']}"}
             results[number] = result
-        if len(refusals := [own["refusal"] for own in predictions if "refusal" in own]) > _FEW_REFUSALS:
+        if len(refusals := [output["refusal"] for output in predictions if "refusal" in output]) > _FEW_REFUSALS:
             raise SproutError(f"{len(refusals)} of {len(records)} rows have no answer, since {refusals[0]}")
         return [({"where": f"line {line}"} if "remark" in results[n] else {}) | results[n] for n, line in lines.items()]
 

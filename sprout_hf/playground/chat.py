@@ -33,7 +33,8 @@ class ChatTab:
     """The tab's widgets and their event handlers."""
 
     def __init__(self, contenders: Sequence[Contender], votes: Votes, corrections: Corrections, system: str) -> None:
-        self.contenders, self.votes, self.corrections = {own.name: own for own in contenders}, votes, corrections
+        self.contenders = {contender.name: contender for contender in contenders}
+        self.votes, self.corrections = votes, corrections
         self.conversation = gr.State(Conversation())
         self._add_answers()
         self._add_prompt()
@@ -64,11 +65,11 @@ class ChatTab:
                     with gr.Row():
                         self.voters.append(gr.Button(f"{side} is better", min_width=100))
                         self.correctors.append(gr.Button("Correct it", min_width=100))
-        self.editor = Editor(own.model.task for own in self.contenders.values())
+        self.editor = Editor(contender.model.task for contender in self.contenders.values())
         self.save = gr.Button("Save the correction", variant="primary", visible=False)
 
     def _add_prompt(self) -> None:
-        writes_stories = any(_writes_stories(own.model) for own in self.contenders.values())
+        writes_stories = any(_writes_stories(contender.model) for contender in self.contenders.values())
         with gr.Tabs(selected="story" if writes_stories else "message"):
             with gr.Tab("Story", id="story", visible=writes_stories):
                 with gr.Row():
@@ -155,7 +156,7 @@ class ChatTab:
             with as_sprout_error(f"{label} must be {'a whole' if kind is int else 'a'} number"):
                 given |= {name: kind(typed)} if (typed := (values[self.settings[name]] or "").strip()) else {}
         seed, chosen = given.pop("seed", None), [self.contenders[values[picker]] for picker in self.pickers]
-        authors = [replace(own, sampling=replace(own.sampling, **given)) for own in chosen]
+        authors = [replace(author, sampling=replace(author.sampling, **given)) for author in chosen]
         return conversation.ask(authors, values[self.system] or "", text, seed, values.get(self.guide, False), is_story)
 
     def _restart(self, conversation: Conversation) -> dict:

@@ -63,7 +63,7 @@ def score_held_out(trainer: SproutTrainer, examples: Examples, task: Task) -> Js
     kind = kind_of(answers, labels, any(prompt.has_calls for prompt in prompts))
     name, (result, scores) = (
         main_score(kind, answers),
-        score_predictions([own.prediction for own in written], answers, kind),
+        score_predictions([output.prediction for output in written], answers, kind),
     )
     best, *_ = score_baselines(rows, _sample(examples.train, FITTED_ROWS), kind, scores, name)
     baseline = {"name": best["name"], "score": best["scores"][name], "lead": best["lead"]}
