@@ -16,7 +16,7 @@ from sprout_hf.engine.attention import has_length_dependent_rope
 from sprout_hf.engine.batching import common_prefix_length, similar_groups
 from sprout_hf.engine.forward import micro_batch_tokens
 from sprout_hf.engine.layers import Layers, has_stock_layers, module_states
-from sprout_hf.engine.linear import Head, downcasting_into, logits_of
+from sprout_hf.engine.linear import Head, downcasting_into, logits_of, with_exact_top
 from sprout_hf.engine.workers import count_workers, map_on_workers
 from sprout_hf.loading.models import CausalLM, spare_memory, without_peft
 
@@ -93,7 +93,7 @@ class UnpaddedDecoder:
         map_on_workers(read, [groups[worker :: self.workers] for worker in range(min(self.workers, len(groups)))])
         self._copy_rows([*range(len(self.lengths) - len(rests)), *originals])
         with downcasting_into(self._copies):
-            return logits_of(self.model, torch.stack([states[row] for row in originals]))
+            return logits_of(self.model, torch.stack([states[row] for row in originals]), exact_top=True)
 
     def step(self, tokens: Sequence[Tokens]) -> tuple[Tensor, list[float]]:
         """Continue each row by its `tokens`. All but its first are forced.
@@ -113,10 +113,10 @@ class UnpaddedDecoder:
         hidden, last = self._read(list(rows), tokens), _last_indices(tokens)
         with downcasting_into(self._copies):
             if not (forced := [token for new in tokens for token in new[1:]]):
-                return logits_of(self.model, hidden), []
+                return logits_of(self.model, hidden, exact_top=True), []
             before = hidden[torch.ones(len(hidden), dtype=torch.bool).index_fill_(0, last, False)]
             scores = Head(self.budget)(self.model, before, torch.tensor(forced))
-            return logits_of(self.model, hidden[last]), scores["log_probs"].tolist()
+            return logits_of(self.model, hidden[last], exact_top=True), scores["log_probs"].tolist()
 
     def keep(self, rows: list[int]) -> None:
         """Keep only these rows, in this order."""
@@ -246,6 +246,8 @@ class PaddedDecoder:
         inputs = cast(GenerationMixin, without_peft(self.model)).prepare_inputs_for_generation(
             cast(torch.LongTensor, self.ids), next_sequence_length=new_tokens, **options
         )
-        output = self.model(**inputs)
+        head = without_peft(self.model).get_output_embeddings()
+        with head.register_forward_hook(lambda _, args, logits: with_exact_top(head, args[0], logits)):
+            output = self.model(**inputs)
         self.cache = output.cache
         return output.logits[:, -1]

@@ -28,6 +28,7 @@ _MIN_ROWS = 16  # with fewer rows, a matmul spends its time reading the weights
 _NARROW, _ROUND_ROWS = 256, 64  # for a model up to this width, `pad_rows` pads to a multiple of this many rows
 
 _LOGIT_SCALES = ("logit_scale", "output_multiplier", "lm_head_multiplier")
+_EXACT_LOGITS = 4  # how many of a row's highest logits `with_exact_top` computes again
 _LN_2 = math.log(2)
 _REUSED_BYTES = 31 << 20  # glibc maps a larger tensor afresh each time, and every page of it faults
 _MIN_CHUNK_TOKENS = 128  # with fewer tokens, the head spends its time reading its weights
@@ -173,17 +174,31 @@ class Head:
         return score_logits(logits if self.temperature == 1 else logits / self.temperature, targets, self.metrics)
 
 
-def logits_of(model: CausalLM, hidden: Tensor) -> Tensor:
+def logits_of(model: CausalLM, hidden: Tensor, exact_top: bool = False) -> Tensor:
     """Return the float32 logits, scaled and capped as the config says. TRL's head reads the same settings."""
     model = without_peft(model)
     head, config = model.get_output_embeddings(), model.config.get_text_config()
     with fast_matmul(model, len(hidden)):
-        logits = head(hidden if torch.is_autocast_enabled("cpu") else hidden.to(head.weight.dtype)).float()
+        logits = head(hidden if torch.is_autocast_enabled("cpu") else hidden.to(head.weight.dtype))
+    logits = (with_exact_top(head, hidden, logits) if exact_top else logits).float()
     scales = [scale for name in _LOGIT_SCALES if (scale := getattr(config, name, None)) is not None]
     if scaling := getattr(config, "logits_scaling", None):
         scales.append(scaling if config.model_type == "hyperclovax" else 1 / scaling)
     logits = logits * scales[0] if scales else logits
     return cap * (logits / cap).tanh() if (cap := getattr(config, "final_logit_softcapping", None)) else logits
+
+
+def with_exact_top(head: torch.nn.Module, hidden: Tensor, logits: Tensor) -> Tensor:
+    """Compute the highest of 16-bit `logits` again in float32.
+
+    In bfloat16, logits near 20 lie 0.125 apart. Close tokens would tie, and the one with the lower id would win.
+    """
+    if logits.dtype == torch.float32 or type(head) is not torch.nn.Linear or head.weight.is_meta:
+        return logits
+    logits = logits.float()
+    top = logits.topk(_EXACT_LOGITS, sorted=False).indices
+    exact = (head.weight[top].float() * hidden.float().unsqueeze(-2)).sum(-1)  # autocast would round a matmul
+    return logits.scatter_(-1, top, exact if head.bias is None else exact + head.bias[top])
 
 
 def score_logits(logits: Tensor, targets: Tensor, metrics: tuple[str, ...] = ()) -> Scores:

@@ -40,6 +40,19 @@ def test_sampling_stays_inside_the_context():
         sample(model, [[1] * 16], [0], Sampling(), [])
 
 
+@pytest.mark.parametrize("unpadded", [True, False])
+def test_tokens_whose_logits_tie_in_bfloat16_are_told_apart(unpadded, monkeypatch):
+    model, prompt = tiny_model(tie_word_embeddings=False).bfloat16(), torch.tensor([[1, 2, 3]])
+    hidden, weight = model.model(prompt).last_hidden_state[0, -1].detach(), model.lm_head.weight.data
+    weight[7] = weight[9] = hidden.sign()
+    weight[7, hidden.abs().argsort()[2]] *= 0.99
+    rounded, exact = model(prompt).logits[0, -1], weight.double() @ hidden.double()
+    assert rounded[7] == rounded[9] and exact.argmax() == 9
+    if not unpadded:
+        monkeypatch.setattr("sprout_hf.engine.sampler.enable_unpadded", lambda model: False)
+    assert sample(model, prompt.tolist(), [0], Sampling(0, max_new_tokens=1), [])[0].tokens == [9]
+
+
 def test_a_start_that_all_prompts_share_is_read_once():
     model, read = tiny_model(), []
     model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: read.append(inputs[0].numel()))
