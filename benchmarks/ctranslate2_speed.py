@@ -15,7 +15,7 @@ from sprout_hf.cli.arguments import tune_process
 from sprout_hf.data.columns import columns_option
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.settings import DataOptions
-from sprout_hf.display import table
+from sprout_hf.display import markdown_table
 from sprout_hf.engine.batching import common_prefix_length
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.inference.models import LocalModel
@@ -92,7 +92,7 @@ def main() -> None:
     for name, rate, (answers, _) in zip(contenders, rates, rounds[0], strict=True):
         same = sum(one == other for one, other in zip(answers, rounds[0][1][0], strict=True))
         lines.append([name, spread(rate, 1), ratios(rate, rates[-1]), f"{same / len(chats):.1%}"])
-    print(f"\n{table(lines)}")
+    print(f"\n{markdown_table(lines)}")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from sprout_hf import nano_path
 from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.settings import DataOptions
-from sprout_hf.display import code, table
+from sprout_hf.display import code, markdown_table
 from sprout_hf.loading.models import best_device
 from sprout_hf.storage import new_folder_name, write_text
 
@@ -79,7 +79,8 @@ def main() -> None:
         jobs[config] = [*launch, "--num_processes", 2, ROOT / "recipes/dpo.py", "--output_dir", config]
     with tempfile.TemporaryDirectory(prefix="sprout-gpu-") as scratch:
         rows, failures = zip(*(attempt(*job, Path(scratch), device) for job in jobs.items()), strict=True)
-        parts = [describe(device), table([["", "result", "time"], *rows]), speeds(Path(scratch), device), *failures]
+        results = markdown_table([["", "result", "time"], *rows])
+        parts = [describe(device), results, speeds(Path(scratch), device), *failures]
     report = "\n\n".join(filter(None, parts)).replace(str(ROOT), ".").replace(str(Path.home()), "~")
     write_text(path := Path("runs", f"{new_folder_name('gpu-report')}.md"), f"{report}\n")
     print(f"{report}\n\nThis is also in {path}.")

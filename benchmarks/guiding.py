@@ -6,7 +6,7 @@ from dataclasses import replace
 from sprout_hf.assets import NANO
 from sprout_hf.data.formats import message
 from sprout_hf.data.stories import format_instruction, parse_instruction
-from sprout_hf.display import table
+from sprout_hf.display import markdown_table
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.evaluation.losses import judge_loss
 from sprout_hf.evaluation.stories import EvaluationOptions, StorySuite, guided
@@ -45,7 +45,7 @@ def main() -> None:
         results.append({"name": name, **suite.score_answers(asked, written)})
         results[-1]["scores"]["judge_loss"] = judge_loss(*suite.judge, [own.text for own in written])
     (_, *names), *rows = suite.layout.comparison(suite.report(results))
-    print(table([["", *names], *rows]))
+    print(markdown_table([["", *names], *rows]))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from pathlib import Path
 from forking import fork
 
 from sprout_hf.assets import SAMPLE_PAIRS, SAMPLE_STORIES
-from sprout_hf.display import table
+from sprout_hf.display import markdown_table
 from sprout_hf.storage import sha256_of
 
 KILLS_PER_RUN = 5
@@ -122,7 +122,7 @@ def main() -> None:
         known, rng = setups(Path(scratch, "base")), random.Random(args.seed)
         known["pretrain"].finish(Path(scratch, "base"))
         rows = [count_kills(name, known[name], args.kills, Path(scratch), rng) for name in args.only]
-    print(table([["set-up", "kills", "during a save", "runs, all bit-identical"], *rows]))
+    print(markdown_table([["set-up", "kills", "during a save", "runs, all bit-identical"], *rows]))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from forking import fork
 from transformers.utils.logging import disable_progress_bar
 
 from sprout_hf import SproutConfig, SproutForCausalLM, SproutTokenizer, nano_path
-from sprout_hf.display import table
+from sprout_hf.display import markdown_table
 
 CAP = 3 << 30  # bytes, over what the imports take
 STORY = "Once there was a small robot. It lived in a garden, and it liked to count the bees."
@@ -135,7 +135,7 @@ def main() -> None:
             size, case = CASES[name]
             rows.append([name, f"{size:,}", measure(case, size), measure(case, 10 * size)])
             print(" ", *rows[-1], sep="  ", file=sys.stderr, flush=True)
-    print(table(rows))
+    print(markdown_table(rows))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from sprout_hf.data.recognition import as_json, reference_of
 from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.task import Task
 from sprout_hf.data.tools import argument_schemas, find_calls
-from sprout_hf.display import table
+from sprout_hf.display import markdown_table
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.inference.models import LocalModel
 from sprout_hf.inference.prompts import Prompt
@@ -33,7 +33,7 @@ from sprout_hf.interop.export import export, export_gguf
 from sprout_hf.loading.models import DeviceOptions
 from sprout_hf.loading.tasks import load_task
 
-COMPARED_ROWS, NEW_TOKENS, PARALLEL_REQUESTS = 50, 200, 4
+NEW_TOKENS, PARALLEL_REQUESTS = 200, 4
 
 
 def value_of(text: str) -> object:
@@ -96,6 +96,7 @@ def main() -> None:
     parser.add_argument("test", help="Its test file.")
     parser.add_argument("--rounds", type=int, default=2, help="How often each way of decoding is timed.")
     parser.add_argument("--rows", type=int, default=1000, help="The most rows of the test file to draw.")
+    parser.add_argument("--compared", type=int, default=50, help="How many of those go to the other programs.")
     args = parser.parse_args()
     tune_process()
     task = load_task(args.run)
@@ -114,14 +115,15 @@ def main() -> None:
         invalid = sum(own is not None and not is_valid(own, task) for own in values)
         rate = median(len(rows) / timed[name][1] for timed in rounds)
         lines.append([name, f"{right / len(rows):.1%}", str(invalid), str(values.count(None)), f"{rate:.2f}"])
-    print(f"\n{table(lines)}", flush=True)
+    print(f"\n{markdown_table(lines)}", flush=True)
 
-    drawn, lines = seeded_sample(range(len(rows)), COMPARED_ROWS), [[f"same of {COMPARED_ROWS}", *ways]]
+    drawn = seeded_sample(range(len(rows)), args.compared)
+    lines = [[f"same of {len(drawn)}", *ways]]
     with tempfile.TemporaryDirectory(prefix="sprout-bench-") as folder:
         for name, values in shipped(args.run, [messages[row] for row in drawn], task, Path(folder)).items():
             same = (sum(own[row] == value for row, value in zip(drawn, values, strict=True)) for own in local.values())
             lines.append([name, *map(str, same)])
-    print(f"\n{table(lines)}")
+    print(f"\n{markdown_table(lines)}")
 
 
 if __name__ == "__main__":

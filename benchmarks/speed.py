@@ -13,7 +13,7 @@ from sft_speed import drop_in, gemma, optimizers, quantized, second_run, sft, sm
 from workload import SIZES, Workload
 
 from sprout_hf.cli.console import command
-from sprout_hf.display import table
+from sprout_hf.display import markdown_table
 
 METHODS = ["sft", "dpo", "orpo", "grpo", "predict"]
 FOR_EACH_SIZE = {own.__name__: own for own in (sft, sampling)}
@@ -42,7 +42,7 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     with tempfile.TemporaryDirectory(prefix="sprout-bench-") as folder:
         for rows in tables(Bench(Workload(args.stories, Path(folder))), args):
-            print(f"\n{table(rows)}", flush=True)
+            print(f"\n{markdown_table(rows)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from transformers import AutoModel, AutoTokenizer
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.recognition import reference_of
 from sprout_hf.data.settings import DataOptions
-from sprout_hf.display import table
+from sprout_hf.display import markdown_table
 from sprout_hf.scoring.answers import SCORE_NAMES
 from sprout_hf.scoring.intervals import format_estimate, proportion
 
@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args, flags = parser.parse_known_args()
     lines = [line for name in args.tasks for line in measure(name, args, flags)]
-    print(table([["task", "score", "baselines", "minutes", "GB"], *lines]))
+    print(markdown_table([["task", "score", "baselines", "minutes", "GB"], *lines]))
 
 
 if __name__ == "__main__":

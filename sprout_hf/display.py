@@ -18,6 +18,15 @@ SHOW_PROGRESS = ContextVar("SHOW_PROGRESS", default=False)
 _SECONDS_BETWEEN_LINES = 20
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (abs(count) != 1)}"
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    """Join the first `most` names, and say how many more there are."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def printable(text: str) -> str:
     """Escape the characters that could steer a terminal."""
     return _STEERING.sub(lambda match: ascii(match[0])[1:-1], text)
@@ -71,7 +80,7 @@ def code(value: object) -> str:
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
+def markdown_table(rows: Sequence[Sequence[str]]) -> str:
     """Format a Markdown table, whose first row is the header."""
     header, *body = rows
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *body])

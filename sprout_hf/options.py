@@ -12,6 +12,11 @@ def option(default: object, help: str) -> Any:
     return field(default=default, metadata={"help": help})
 
 
+def values_of(settings: object, base: type) -> dict:
+    """Return those of the `settings` that the constructor of its `base` class takes."""
+    return {field.name: getattr(settings, field.name) for field in fields(base) if field.init}
+
+
 class Resolvable:
     """A dataclass of settings that knows which the user gave, so that the data or a paused run can decide the rest."""
 

@@ -21,7 +21,7 @@ from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.sources import DROPPED_FILE, SPLITS, STATS_FILE
 from sprout_hf.data.templates import add_tools
 from sprout_hf.data.tokenization import RowTokenizer
-from sprout_hf.display import code, format_table, table
+from sprout_hf.display import code, format_table, markdown_table
 from sprout_hf.errors import SproutError
 from sprout_hf.keywords import Data, as_several
 from sprout_hf.loading.models import load_row_tokenizer
@@ -133,9 +133,9 @@ def _card_body(corpus: Corpus, stats: Mapping[str, Mapping[str, int | None]], ma
             f"# {corpus.kind.capitalize()} data",
             "Rows in TRL's format, written by `sprout prepare`. They keep the licence and credit of their sources. "
             "Where a source is plain stories, a program derived the instructions from them.",
-            table([["source", "format"], *sources]),
-            table(stats_table(stats)),
-            table([["setting", "value"], *([key, code(value)] for key, value in settings.items() if value)]),
+            markdown_table([["source", "format"], *sources]),
+            markdown_table(stats_table(stats)),
+            markdown_table([["setting", "value"], *([key, code(value)] for key, value in settings.items() if value)]),
         ]
     )
 

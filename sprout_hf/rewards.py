@@ -21,7 +21,8 @@ from typing import cast
 from sprout_hf.data.formats import message
 from sprout_hf.data.recognition import as_json, strip_reasoning
 from sprout_hf.data.records import Example, Message, Row
-from sprout_hf.data.stories import mostly_ask_for_stories, parse_instruction, score_story, split_words
+from sprout_hf.data.stories import mostly_ask_for_stories, requested_by, score_story
+from sprout_hf.display import counted
 from sprout_hf.errors import SproutError, as_sprout_error, first_line
 
 Values = list[float | None]  # None where the reward does not apply
@@ -233,7 +234,7 @@ class RewardOptions:
     def weights_for(self, count: int) -> list[float]:
         weights = self.reward_weights or [1.0] * count
         if len(weights) != count or not all(map(math.isfinite, weights)):
-            raise SproutError(f"--reward_weights needs {count} finite number{'s' * (count > 1)}, one for each reward")
+            raise SproutError(f"--reward_weights needs {counted(count, 'finite number')}, one for each reward")
         return weights
 
     def _load(self, name: str) -> Reward:
@@ -274,9 +275,7 @@ def with_distinct_names(rewards: list[Reward]) -> list[Reward]:
 
 
 def _story(attempt: Attempt) -> float:
-    asked = parse_instruction(attempt.instruction)
-    words, sentence = split_words(asked.get("words", "")), asked.get("sentence", "")
-    return score_story(attempt.text, words, sentence, attempt.ended).reward
+    return score_story(attempt.text, *requested_by(attempt.instruction), attempt.ended).reward
 
 
 def _exact_match(attempt: Attempt) -> bool | None:

@@ -220,3 +220,12 @@ def test_a_cards_request_passes_the_tasks_constraint(runs, task, capsys):
     passed = {"labels": ("grammar", 'root ::= "animal" | "plant" | "thing"'), "json": ("response_format", schema)}
     key, value = passed.get(task, ("tools", TOOLS))
     assert requests[0][key] == value and capsys.readouterr().out.endswith("Served.\n") and len(snippets(run)) == 2
+
+
+def test_a_cards_grammar_keeps_an_emoji_whole(runs):
+    """llama.cpp would read JSON's two escapes for it as two characters, which no model can write."""
+    pytest.importorskip("openai")
+    Path("task.json").write_text(json.dumps({"labels": ["👍", 'a "b"']}))
+    with scripted_server(lambda request: "Served.") as (address, requests):
+        exec(snippets(runs("labels"))[1].replace("http://127.0.0.1:8080/v1", address), {})
+    assert requests[0]["grammar"] == 'root ::= "👍" | "a \\"b\\""'

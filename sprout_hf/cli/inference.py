@@ -21,6 +21,7 @@ from sprout_hf.data.records import Message, UnusableRecord
 from sprout_hf.data.settings import FileOptions
 from sprout_hf.data.stated import StatedTask
 from sprout_hf.data.stories import split_words, story_instruction
+from sprout_hf.display import counted
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.inference.jobs import SETTINGS, PredictionJob
@@ -142,7 +143,7 @@ def predict_command(argv: Sequence[str]) -> None:
     job = PredictionJob(args.model, args.file, settings, parser.given)
     tune_process()
     count = predict_file(job, args.out)
-    show(f"Wrote {count:,} row{'s' * (count > 1)} to {args.out}")
+    show(f"Wrote {counted(count, 'row')} to {args.out}")
 
 
 @command

@@ -35,7 +35,7 @@ class ServiceClient:
         default_headers_overrides: Ignored.
         root: The folder for checkpoints. Each training client saves in its own subfolder.
         device: "cpu", "cuda", "cuda:N" or "mps". By default the best for the machine and the model.
-        dtype: "auto", "float32", "bfloat16" or "float16". By default bfloat16 on a GPU that has it, else float32.
+        dtype: "auto", "float32", "bfloat16" or "float16". By default bfloat16 where that is faster.
 
     Example:
         >>> service = ServiceClient(root="runs/client")

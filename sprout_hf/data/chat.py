@@ -33,7 +33,7 @@ _RESERVED = set(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).p
 
 
 @dataclass(frozen=True)
-class Layout:
+class MessageLayout:
     """The layout in which a template expects its messages."""
 
     parts: bool = False  # content as a list of parts, as vision models have it
@@ -176,7 +176,7 @@ class ChatFormat:
         following = self._added.match(answered.removeprefix(one))
         return [stop, following[0]] if following else [stop]
 
-    def _render(self, messages: list[Message], row: Row, add_generation_prompt: bool, layout: Layout) -> str:
+    def _render(self, messages: list[Message], row: Row, add_generation_prompt: bool, layout: MessageLayout) -> str:
         name = self.tokenizer.name_or_path
         if not self.tokenizer.chat_template:
             raise SproutError(
@@ -202,15 +202,15 @@ class ChatFormat:
         return str(text)
 
     @cached_property
-    def layout(self) -> Layout:
-        def shows(turn: Message, layout: Layout) -> bool:
+    def layout(self) -> MessageLayout:
+        def shows(turn: Message, layout: MessageLayout) -> bool:
             return MARK in self._probe([_QUESTION, turn], layout)
 
-        parts = not shows(_ANSWER, Layout()) and shows(_ANSWER, Layout(parts=True))
-        with_dict, with_text = Layout(parts), Layout(parts, text_arguments=True)
+        parts = not shows(_ANSWER, MessageLayout()) and shows(_ANSWER, MessageLayout(parts=True))
+        with_dict, with_text = MessageLayout(parts), MessageLayout(parts, text_arguments=True)
         return with_text if not shows(_CALLING, with_dict) and shows(_CALLING, with_text) else with_dict
 
-    def _probe(self, messages: list[Message], layout: Layout) -> str:
+    def _probe(self, messages: list[Message], layout: MessageLayout) -> str:
         """Render `messages`, or return an empty string if the template refuses them."""
         try:
             return self._render(messages, {}, False, layout)
@@ -263,8 +263,12 @@ class ChatFormat:
     @cached_property
     def _added(self) -> re.Pattern[str]:
         """Return a pattern that matches any of the tokenizer's added tokens."""
-        tokens = sorted(filter(str.strip, self.tokenizer.get_added_vocab()), key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
+        return any_of(filter(str.strip, self.tokenizer.get_added_vocab()))
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that matches the longest of `tokens` at a place. Its `split` keeps them."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
 
 
 def probe_tool(name: str) -> Row:

@@ -200,6 +200,13 @@ class Corpus:
             self.notes.general.append(summarise_conflicts(conflicts))
         return conflicts
 
+    def log_remarks(self, split: str) -> None:
+        """Warn of the records that were dropped from `split`, and give the notes on the files."""
+        for line in self.counts[split].describe_drops():
+            logger.warning("Dropped: %s", line)
+        for line in self.notes.lines():
+            logger.warning("Note: %s", line)
+
     def no_rows_error(self, split: str) -> SproutError:
         names = ", ".join(source.name for source in self.sources[split] or self.all_sources)
         drops = "; ".join(self.counts[split].describe_drops())

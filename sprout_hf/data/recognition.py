@@ -18,26 +18,8 @@ from sprout_hf.data.columns import (
     varying_fields,
 )
 from sprout_hf.data.exports import with_correction
-from sprout_hf.data.formats import (
-    DATASET_FORMATS,
-    PROMPTS,
-    ROLES,
-    SYSTEMS,
-    TEXT,
-    DatasetFormat,
-    Kind,
-    Purpose,
-)
-from sprout_hf.data.records import (
-    Fields,
-    Row,
-    UnusableRecord,
-    as_flag,
-    as_text,
-    is_blank,
-    is_missing,
-    normalise_key,
-)
+from sprout_hf.data.formats import DATASET_FORMATS, PROMPTS, ROLES, SYSTEMS, TEXT, DatasetFormat, Kind, Purpose
+from sprout_hf.data.records import Fields, Row, UnusableRecord, as_flag, as_text, is_blank, is_missing, normalise_key
 from sprout_hf.data.stories import STORY_COLUMNS, STORY_FORMATS
 from sprout_hf.data.tools import calls_of
 from sprout_hf.errors import SproutError

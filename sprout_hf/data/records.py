@@ -15,6 +15,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from sprout_hf.display import counted, listed
+
 MAX_RECORD_CHARS = 16_000_000
 MAX_JSON_DEPTH = 32
 TOO_DEEP = f"JSON nested more than {MAX_JSON_DEPTH} levels deep"
@@ -349,12 +351,8 @@ class Notes:
         for (file, text), example in self._file_notes.items():
             remarks.setdefault(f"{text} (first: {example})" if example else text, []).append(file)
         for file, unused in self._unused.items():
-            more = f" and {len(unused) - _MAX_LISTED_FIELDS:,} more" if len(unused) > _MAX_LISTED_FIELDS else ""
-            remarks.setdefault(f"unused: {', '.join(sorted(unused)[:_MAX_LISTED_FIELDS])}{more}", []).append(file)
-        lines = list(self.general)
-        for text, files in remarks.items():
-            more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
-            lines.append(f"{files[0]}{more}: {text}")
+            remarks.setdefault(f"unused: {listed(sorted(unused), _MAX_LISTED_FIELDS)}", []).append(file)
+        lines = self.general + [f"{listed(files, 1)}: {text}" for text, files in remarks.items()]
         for text, count in self._counts.items():
-            lines.append(f"{count:,} row{'s' if count > 1 else ''}: {text} (first: {self._firsts[text]})")
+            lines.append(f"{counted(count, 'row')}: {text} (first: {self._firsts[text]})")
         return lines

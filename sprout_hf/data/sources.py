@@ -25,8 +25,8 @@ from sprout_hf.data.tables import (
     find_dialect,
     read_arrow,
     read_cells,
-    read_rows,
     read_sheet,
+    read_table,
     rows_of,
 )
 from sprout_hf.data.text_files import (
@@ -39,6 +39,7 @@ from sprout_hf.data.text_files import (
     read_json_records,
     suffix_of,
 )
+from sprout_hf.display import listed
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.isolation import overriding
 from sprout_hf.storage import Json, read_json
@@ -143,7 +144,7 @@ def _read_sheet(path: Path, sheet: str, options: DataOptions, known_columns: Col
     name = f"{path}[{sheet}]"
     with as_sprout_error(f"cannot read {name}"):
         count, rows = read_sheet(path, sheet, options.reader_version > 1, rounds=not options.for_predictions)
-        for line, value in read_rows(name, rows, known_columns, options.for_predictions):
+        for line, value in read_table(name, rows, known_columns, options.for_predictions):
             yield Record(name, line, value, line / count)
 
 
@@ -173,7 +174,7 @@ def _read_entries(file: TextFile, options: DataOptions, known_columns: Collectio
         named = dialect.known_names > 1 or (options.columns and dialect.known_names)
         if suffix in _TABLES or named:
             cells = read_cells(file, dialect, options.quoting, reads_stray_quotes=options.reader_version > 1)
-            return read_rows(str(file.path), cells, known_columns, options.for_predictions)
+            return read_table(str(file.path), cells, known_columns, options.for_predictions)
     return _read_prompts(file) if options.for_predictions else read_stories(file)
 
 
@@ -321,10 +322,10 @@ def _folder_sources(folder: Path, options: DataOptions) -> Sources:
         read[split] = [path for path in files if names[path] in split_names]
         setattr(sources, split, [file_source(folder / path, options) for path in read[split]])
         if len(split_names) > 1:
-            sources.notes.append(f"{folder}: read as one {split} split: {_listed(split_names)}")
+            sources.notes.append(f"{folder}: read as one {split} split: {listed(split_names)}")
     reports = (STATS_FILE, DROPPED_FILE, CONFLICTS_FILE, "README.md") if prepared else ()
     if unread := sorted({path.as_posix() for path in set(paths).difference(*read.values())}.difference(reports)):
-        sources.notes.append(f"{folder}: not read, as another split or no data: {_listed(unread)}")
+        sources.notes.append(f"{folder}: not read, as another split or no data: {listed(unread)}")
     return sources
 
 
@@ -342,7 +343,7 @@ def _load_dataset(name: str, options: DataOptions) -> Sources:
     except ValueError as error:
         if options.dataset_config or len(configs := datasets.get_dataset_config_names(name)) < 2:
             raise
-        raise SproutError(f"{name} has the configurations {_listed(configs)}; choose with --dataset_config") from error
+        raise SproutError(f"{name} has the configurations {listed(configs)}; choose with --dataset_config") from error
     return _dataset_sources(name, dataset, options, Path(name) if Path(name).is_dir() else None)
 
 
@@ -369,9 +370,4 @@ def _dataset_sources(
         for split in ("train", "validation")
     )
     unread = [str(key) for key in dataset if key not in (*chosen["train"], *chosen["validation"])]
-    return Sources(train, validation, notes=[f"{name}: splits not read: {_listed(unread)}"] if unread else [])
-
-
-def _listed(names: list[str]) -> str:
-    most = 12
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+    return Sources(train, validation, notes=[f"{name}: splits not read: {listed(unread)}"] if unread else [])

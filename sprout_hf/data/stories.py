@@ -92,6 +92,12 @@ def parse_instruction(instruction: str) -> dict[str, str]:
     return {key: lines[label].strip() for key, label in FIELDS.items() if label in lines}
 
 
+def requested_by(instruction: str) -> tuple[list[str], str]:
+    """Return the words and the sentence that an instruction asks for."""
+    fields = parse_instruction(instruction)
+    return split_words(fields.get("words", "")), fields.get("sentence", "")
+
+
 def asks_for_a_story(instruction: str) -> bool:
     """Return whether this is a story instruction. A `Summary:` or `Features:` line alone is too common to count."""
     return instruction.startswith(STORY_TASK) or bool(parse_instruction(instruction).keys() & {"words", "sentence"})
@@ -279,7 +285,7 @@ class Emphasis:
                 raise SproutError(f"--{field.name}_weight must be above 0, not {weight}")
 
     def __call__(self, instruction: str, pieces: list[str]) -> np.ndarray:
-        asked, weights = parse_instruction(instruction), np.ones(len(pieces), np.float32)
+        (words, sentence), weights = requested_by(instruction), np.ones(len(pieces), np.float32)
         answer, lengths = "".join(pieces), np.array([len(piece) for piece in pieces])
         starts, following = lengths.cumsum() - lengths, np.where(lengths, lengths.cumsum(), len(answer) + 1)
         ends = np.minimum.accumulate(following[::-1])[::-1]  # a piece of a character ends where the character does
@@ -288,14 +294,14 @@ class Emphasis:
             start -= answer[start - 1 : start] == " "  # that space may be a token of its own, which begins the word
             return slice(np.searchsorted(ends, start, "right"), np.searchsorted(starts, end, "left"))
 
-        for word in split_words(asked.get("words", "")):
+        for word in words:
             for count, match in enumerate(word_pattern(word).finditer(answer)):
                 span = tokens_of(*match.span())
                 if count:
                     weights[span.start] = self.repeat  # once begun, the word should still be spelt right
                 else:
                     weights[span] = self.word
-        if (sentence := asked.get("sentence")) and (start := answer.find(sentence)) >= 0:
+        if sentence and (start := answer.find(sentence)) >= 0:
             opening, rest = np.split(weights[tokens_of(start, start + len(sentence))], [_SENTENCE_START_TOKENS])
             np.maximum(opening, self.sentence, out=opening)
             rest *= self.copy

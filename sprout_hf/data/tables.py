@@ -34,7 +34,7 @@ HEAD_ROWS = 60  # the header is looked for in this many rows
 Cells = list[str]
 
 
-def read_rows(
+def read_table(
     name: str, rows: Iterable[tuple[int, Cells | UnusableRecord | Note]], known: Collection[str], keeps_blank_rows: bool
 ) -> Iterator[Entry]:
     """Find a table's header, and yield the rows below it as records. `known` holds column names that mark a header.

@@ -163,10 +163,8 @@ def _fits(task: Task, rows: Rows) -> bool:
 
 def _labelling_task(rows: Rows, earlier: Task | None = None) -> Task:
     """Return the task with the rows' labels, and those of the `earlier` task that they add to."""
-    labels, values = (
-        {answer for answer in map(answer_of, rows()) if answer}.union(earlier.labels if earlier else ()),
-        FieldStats(),
-    )
+    labels = {answer for answer in map(answer_of, rows()) if answer}.union(earlier.labels if earlier else ())
+    values = FieldStats()
     for text, prompt in _texts(rows):
         values.add(text, prompt)
     texts = values.strings.keys()

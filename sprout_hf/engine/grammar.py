@@ -4,7 +4,6 @@ A grammar allows the text that training gave the model, including what the chat 
 """
 
 import json
-import re
 from collections.abc import Collection
 from functools import cached_property, lru_cache
 from typing import cast
@@ -15,7 +14,7 @@ from llguidance.hf import from_tokenizer
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
-from sprout_hf.data.chat import ChatFormat
+from sprout_hf.data.chat import ChatFormat, any_of
 from sprout_hf.data.records import Row
 from sprout_hf.data.task import Task
 from sprout_hf.data.tools import argument_schemas, arguments_grammar
@@ -103,7 +102,7 @@ class Grammar:
 
     def _literal(self, text: str) -> str:
         """Write `text` in Lark, where a special token goes by its id."""
-        pieces = re.split(f"({'|'.join(map(re.escape, self._special_tokens)) or '(?!)'})", text)
+        pieces = any_of(self._special_tokens).split(text)
         written = {piece: f"<[{token}]>" for piece, token in self._special_tokens.items()}
         return " ".join(written.get(piece) or json.dumps(piece, ensure_ascii=False) for piece in pieces if piece)
 

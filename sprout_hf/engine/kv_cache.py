@@ -147,10 +147,8 @@ class UnpaddedDecoder:
         cells = (torch.arange(width) < counts[:, None]).flatten().nonzero()[:, 0]
         places, is_padded = grid.flatten()[cells], len(cells) < grid.numel()
         slots = torch.tensor(rows).repeat_interleave(counts) * self.cache.shape[3] + places
-        reach, batch = (
-            int(places.max()) + 1,
-            slice(rows[0], rows[-1] + 1) if rows == list(range(rows[0], rows[-1] + 1)) else rows,
-        )
+        reach = int(places.max()) + 1
+        batch = slice(rows[0], rows[-1] + 1) if rows == list(range(rows[0], rows[-1] + 1)) else rows
 
         @cache
         def masks(window: int | None) -> tuple[Tensor, Tensor | None]:

@@ -11,7 +11,7 @@ from sprout_hf.data.task import Task
 from sprout_hf.display import format_table
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
-from sprout_hf.evaluation.report import Layout, commonest_confusions, confusion_table, require_writable_report
+from sprout_hf.evaluation.report import ReportLayout, commonest_confusions, confusion_table, require_writable_report
 from sprout_hf.evaluation.stories import STORY_FLAGS, EvaluationOptions, StorySuite
 from sprout_hf.evaluation.suite import Suite
 from sprout_hf.inference.served import BASE_URL_HELP
@@ -41,7 +41,7 @@ class Evaluation(Mapping[str, float]):
     """The last model's scores by name. `report` has all that the report's JSON has, such as intervals and answers."""
 
     report: Json
-    layout: Layout
+    layout: ReportLayout
 
     def __getitem__(self, name: str) -> float:
         score = self.report["models"][-1]["scores"][name]

@@ -4,7 +4,7 @@ import copy
 import json
 import logging
 import random
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -19,7 +19,7 @@ from sprout_hf.data.settings import READER_VERSION, DataOptions
 from sprout_hf.data.sources import STATS_FILE
 from sprout_hf.data.stories import mostly_ask_for_stories
 from sprout_hf.data.tokenization import RowTokenizer
-from sprout_hf.display import code, table
+from sprout_hf.display import code, markdown_table
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
 from sprout_hf.evaluation.stories import DERIVE_HELP, EvaluationOptions, StorySuite, guided, mix_words
@@ -36,7 +36,7 @@ from sprout_hf.inference.prompts import (
 )
 from sprout_hf.loading.models import DeviceOptions, context_length, load_model, load_on_device, weights_hash
 from sprout_hf.loading.tasks import RUN_FILE, load_task
-from sprout_hf.options import option
+from sprout_hf.options import option, values_of
 from sprout_hf.preparation import write_card, write_splits
 from sprout_hf.rewards import RewardOptions, Rewards
 from sprout_hf.runs.data import DataArguments
@@ -136,11 +136,12 @@ def make_pairs(
         settings |= {"reward": [reward.name for reward in reward_fn.rewards], "reward_funcs": None}
         write_json(staging / STATS_FILE, {"train": counts, "settings": settings})
         facts = [[key, code(value)] for key, value in (counts | settings).items() if value is not None]
+        table = markdown_table([["fact", "value"], *facts])
         body = (
             "# Preference pairs\n\nModel-written answers, program-scored: no person or model labelled them. For each "
             "prompt, the answer with the highest reward is `chosen` and the one with the lowest is `rejected`."
         )
-        write_card(staging, files, ["preference", "program-scored"], f"{body}\n\n{table([['fact', 'value'], *facts])}")
+        write_card(staging, files, ["preference", "program-scored"], f"{body}\n\n{table}")
     return counts
 
 
@@ -189,14 +190,13 @@ def run_rounds(
     device_options = DeviceOptions(args.device_name or ("cpu" if args.use_cpu else None), model_args.dtype)  # type: ignore[arg-type]
     pool = _prompt_pool(options.prompts, options, args.seed)
     _rewards_for(pool, options)  # fail early if the rewards cannot be used
-    shared = {field.name: getattr(options, field.name) for field in fields(RewardOptions)}
     evaluation = EvaluationOptions(
         options.eval_prompts or options.prompts,
         num_prompts=options.num_eval_prompts,
         mix_words=options.mix_words,
         columns=options.columns,
         derive_instructions=options.derive_instructions,
-        **shared,
+        **values_of(options, RewardOptions),
     )
     evaluation.reader_version = options.reader_version
     for_stories = mostly_ask_for_stories([prompt.instruction for prompt in pool])
@@ -268,8 +268,7 @@ def _run(
             logger.info("\nRound %d of %d", number, options.rounds)
             seed = args.seed + number  # each round draws other prompts and replay windows
             if not pairs.exists():
-                given = {field.name: getattr(options, field.name) for field in fields(PairOptions) if field.init}
-                pair_options = PairOptions(**given)
+                pair_options = PairOptions(**values_of(options, PairOptions))
                 pair_options.reader_version = options.reader_version
                 inputs = (model, str(options.prompts), pairs, pair_options, suite.sampling, seed)
                 make_pairs(*inputs, device_options=suite.device_options)

@@ -8,6 +8,7 @@ from statistics import fmean
 
 from jinja2 import Environment, FileSystemLoader
 
+from sprout_hf.display import counted
 from sprout_hf.scoring.answers import CERTAIN_PERCENTAGES, SCORE_NAMES
 from sprout_hf.scoring.baselines import verdict
 from sprout_hf.scoring.intervals import Estimate, format_estimate
@@ -45,7 +46,7 @@ _WIDTH, _HEIGHT = 300, 130  # of a loss chart
 
 
 @dataclass(frozen=True)
-class Layout:
+class ReportLayout:
     """How a report is shown. A task may add table rows, and a template that extends the default one."""
 
     rows: Rows = field(default_factory=dict)
@@ -69,8 +70,9 @@ class Layout:
         for model in others:
             if change := model.get("differences", {}).get(key):
                 label, form = self._rows(report)[key]
-                scale, digits, unit = (100, 0, " points") if "%" in form else (1, 2, "")
-                size = f"{abs(change['value']) * scale:.{digits}f}{unit}"
+                scale, digits = (100, 0) if "%" in form else (1, 2)
+                gap = abs(change["value"]) * scale
+                size = f"{gap:.2f}" if digits else counted(round(gap), "point")
                 side = f"{size} {'above' if change['value'] > 0 else 'below'}" if change["value"] else "level with"
                 interval = " to ".join(f"{change[end] * scale:+.{digits}f}" for end in ("low", "high"))
                 noise = "is more than noise" if change["low"] > 0 or change["high"] < 0 else "could be noise"

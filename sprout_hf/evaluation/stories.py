@@ -13,18 +13,11 @@ from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.formats import message
 from sprout_hf.data.settings import DataOptions
-from sprout_hf.data.stories import (
-    four_grams,
-    highlight,
-    mostly_ask_for_stories,
-    parse_instruction,
-    score_story,
-    split_words,
-)
+from sprout_hf.data.stories import four_grams, highlight, mostly_ask_for_stories, requested_by, score_story
 from sprout_hf.data.task import Task
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
-from sprout_hf.evaluation.report import Layout
+from sprout_hf.evaluation.report import ReportLayout
 from sprout_hf.evaluation.suite import Suite, SuiteOptions
 from sprout_hf.inference.prompts import GUIDE_HELP, Answer, Prompt, as_prompt, required_by
 from sprout_hf.loading.models import DeviceOptions
@@ -53,11 +46,11 @@ _ROWS = {
 
 
 def words_of(prompt: Prompt) -> list[str]:
-    return split_words(parse_instruction(prompt.instruction).get("words", ""))
+    return requested_by(prompt.instruction)[0]
 
 
 def sentence_of(prompt: Prompt) -> str:
-    return parse_instruction(prompt.instruction).get("sentence", "")
+    return requested_by(prompt.instruction)[1]
 
 
 def guided(prompts: Sequence[Prompt]) -> list[Prompt]:
@@ -147,7 +140,7 @@ class StoryQuality(_StoryMetric):
         }
 
 
-class _StoryLayout(Layout):
+class _StoryLayout(ReportLayout):
     def comparison(self, report: Json) -> list[list[str]]:
         (_, *names), *rows = super().comparison(report)
         return [["guided" if report["settings"].get("guide") else "unaided", *names], *rows]

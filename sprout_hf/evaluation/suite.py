@@ -22,7 +22,7 @@ from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.evaluation.losses import base_loss, chosen_wins, instruction_loss, judge_loss
 from sprout_hf.evaluation.metrics import NamedMetric
-from sprout_hf.evaluation.report import Layout
+from sprout_hf.evaluation.report import ReportLayout
 from sprout_hf.inference.models import AnswerOptions, LocalModel
 from sprout_hf.inference.prompts import Answer, Prompt, as_attempt, as_prompt, fitting, read_rows
 from sprout_hf.inference.served import ServedModel
@@ -101,7 +101,7 @@ class SuiteOptions(FileOptions, AnswerOptions, RewardOptions):
 class Suite:
     """The prompts and scores that models are compared on. The data decides the scores, unless a subclass does."""
 
-    layout = Layout()
+    layout = ReportLayout()
 
     def __init__(
         self,
@@ -119,12 +119,10 @@ class Suite:
             _refuse_predictions_as_answers(corpus)
         self.task, self.schema = task or Task(), corpus.stated.schema
         corpus.stated.model_tools = corpus.stated.override(self.task).tools
-        labels = self.task.labels if self.task.kind == "labels" else []
         self.held_out = bool(corpus.sources["validation"])
         asked = self._half(map(as_prompt, read_rows(corpus, "validation")))
         prompts = seeded_sample(asked, max(_MOST_PROMPTS, options.num_prompts or 0))
-        has_calls = any(prompt.has_calls for prompt in prompts)
-        self.kind = kind_of([answer for answer in map(_answer, prompts) if answer], labels, has_calls)
+        self.kind = kind_of([prompt.conversation for prompt in prompts], self.task)
         self.answered = self.choose(prompts)
         if not self.answered:
             raise SproutError(f"{self.source} has no prompt for this evaluation")
@@ -176,11 +174,9 @@ class Suite:
         return main_score(self.kind, self.answers)
 
     def leave_out_trained(self, models: Sequence[str]) -> None:
-        rows = [prompt.row(completion=prompt.answer or []) for prompt in self.answered]
-        unseen = [
-            not any(seen)
-            for seen in zip(*(was_trained(model, rows) for model in models), [False] * len(rows), strict=True)
-        ]
+        rows = [prompt.conversation for prompt in self.answered]
+        by_model = [was_trained(model, rows) for model in models]
+        unseen = [not any(trained[index] for trained in by_model) for index in range(len(rows))]
         if not any(unseen):
             raise SproutError(
                 f"the models were trained on every row of {self.source}; "
@@ -296,7 +292,7 @@ class Suite:
         if self.main_score not in result["scores"].keys() & SCORE_NAMES.keys():
             return []
         prompts = [self.prompts[sample["row"]] for sample in result["samples"]]
-        rows = [prompt.row(completion=prompt.answer or []) for prompt in prompts]
+        rows = [prompt.conversation for prompt in prompts]
         scores = [sample["score"] for sample in result["samples"]]
         return score_baselines(rows, self.training, self.kind, scores, self.main_score)
 
@@ -308,7 +304,7 @@ class Suite:
 
     def _count_trained(self, name: str) -> int:
         """Return how many of the rows the model was trained on, and warn if there are any."""
-        if count := sum(was_trained(name, (prompt.row(completion=prompt.answer or []) for prompt in self.answered))):
+        if count := sum(was_trained(name, (prompt.conversation for prompt in self.answered))):
             held_out, hint = Path(name, VALIDATION_FILE), ""
             if held_out.exists() and held_out.resolve() != Path(self.source).resolve():
                 hint = f"; the rows that it held out are in {held_out}"

@@ -3,7 +3,7 @@
 import difflib
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 from sprout_hf.data.records import Message
 from sprout_hf.data.settings import DataOptions, FileOptions, TaskOptions
@@ -17,7 +17,7 @@ from sprout_hf.inference.requests import Requests
 from sprout_hf.inference.served import BASE_URL_HELP, ServedModel
 from sprout_hf.loading.models import DeviceOptions
 from sprout_hf.loading.tasks import load_task
-from sprout_hf.options import option
+from sprout_hf.options import option, values_of
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class PredictionJob:
         stated, self.examples = StatedTask(options), list[Message]()
         self.task = stated.override(Task() if options.base_url or not model else load_task(model))
         if options.examples:
-            stating = {field.name: getattr(options, field.name) for field in fields(TaskOptions)}
+            stating = values_of(options, TaskOptions)
             reading = DataOptions(columns=options.columns, validation_fraction=0, **vars(file_options), **stating)
             reading.from_other_file = True
             constrain = options.constrain if "constrain" in given else bool(self.choices) or None

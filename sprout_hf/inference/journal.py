@@ -7,11 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.storage import (
-    FORMAT_VERSION,
-    Json,
-    write_text,
-)
+from sprout_hf.storage import FORMAT_VERSION, Json, write_text
 
 _LONGEST_HEADER = 1 << 20  # bytes in the first line of a journal
 

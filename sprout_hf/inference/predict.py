@@ -15,19 +15,12 @@ import torch
 from tqdm import tqdm
 
 from sprout_hf.data.arrow import in_chunks
-from sprout_hf.data.formats import (
-    message,
-)
+from sprout_hf.data.formats import message
 from sprout_hf.data.holdout import text_hash
-from sprout_hf.data.records import (
-    Row,
-    UnusableRecord,
-    normalise_key,
-    parse_json,
-)
+from sprout_hf.data.records import Row, UnusableRecord, normalise_key, parse_json
 from sprout_hf.data.schemas import keys_of
 from sprout_hf.data.text_files import suffix_of
-from sprout_hf.display import progress_bar
+from sprout_hf.display import counted, progress_bar
 from sprout_hf.engine.sampler import continuation_logprobs
 from sprout_hf.errors import SproutError
 from sprout_hf.inference.jobs import PredictionJob
@@ -36,12 +29,7 @@ from sprout_hf.inference.models import LocalModel
 from sprout_hf.inference.prompts import Answer, Prompt, as_prompt
 from sprout_hf.inference.served import ServedModel
 from sprout_hf.inference.tables import SUFFIXES, TableWriter
-from sprout_hf.storage import (
-    Json,
-    one_writer,
-    require_replaceable_file,
-    staged_file,
-)
+from sprout_hf.storage import Json, one_writer, require_replaceable_file, staged_file
 
 logger = logging.getLogger(__name__)
 
@@ -93,17 +81,10 @@ def predict_file(job: PredictionJob, out: Path) -> int:
     return total
 
 
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
-
-
 def _log_usage(journal: Journal) -> None:
-    if counted := [result["usage"] for result in journal if "usage" in result]:
-        logger.info(
-            "The server counted {:,} tokens in the prompts and {:,} in the answers.".format(
-                *map(sum, zip(*counted, strict=True))
-            )
-        )
+    if usages := [result["usage"] for result in journal if "usage" in result]:
+        asked, answered = (f"{sum(tokens):,}" for tokens in zip(*usages, strict=True))
+        logger.info("The server counted %s tokens in the prompts and %s in the answers.", asked, answered)
     else:
         logger.info("The server did not say how many tokens it used.")
 
@@ -139,7 +120,7 @@ def _warn_of_remarks(journal: Journal) -> None:
         counts[result["remark"]] += 1
         firsts.setdefault(result["remark"], result["where"])
     for remark, count in counts.items():
-        logger.warning("Note: %s: %s (first: %s)", _rows(count), remark, firsts[remark])
+        logger.warning("Note: %s: %s (first: %s)", counted(count, "row"), remark, firsts[remark])
 
 
 def _write(out: Path, job: PredictionJob, journal: Journal, writer: TableWriter) -> None:
@@ -182,7 +163,7 @@ class Predictor:
         if journal.rows:
             logger.info("Resuming after row %s.", f"{journal.rows:,}")
         if isinstance(self.model, ServedModel):
-            logger.info("Sending %s to %s.", _rows(self._count_unanswered(journal)), self.model.host)
+            logger.info("Sending %s to %s.", counted(self._count_unanswered(journal), "row"), self.model.host)
         least = _CHUNK_ROWS if isinstance(self.model, ServedModel) else _LOCAL_CHUNK_ROWS
         chunk_rows = max(least, self.job.sampling.batch_size or 0)
         with progress_bar("Predicting", total, "row", initial=journal.rows) as bar:

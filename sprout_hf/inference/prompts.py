@@ -17,10 +17,7 @@ from sprout_hf.data.formats import TEMPLATE_COLUMNS, message
 from sprout_hf.data.recognition import strip_reasoning
 from sprout_hf.data.records import Example, Message, Row, as_text
 from sprout_hf.data.sources import SPLITS
-from sprout_hf.data.stories import (
-    parse_instruction,
-    split_words,
-)
+from sprout_hf.data.stories import requested_by
 from sprout_hf.data.task import Task
 from sprout_hf.engine.grammar import Grammar
 from sprout_hf.engine.logits_process import Guide, Required
@@ -58,8 +55,9 @@ class Prompt:
         return {"prompt": self.messages, **answers, **self.template_kwargs}
 
     @property
-    def has_calls(self) -> bool:
-        return bool(self.answer and self.answer[0].get("tool_calls"))
+    def conversation(self) -> Row:
+        """The row with its reference answer as the `completion`, which is empty if there is none."""
+        return self.row(completion=self.answer or [])
 
     @property
     def instruction(self) -> str:
@@ -92,10 +90,7 @@ def read_rows(corpus: Corpus, split: str) -> Iterator[Row]:
     try:
         yield from corpus.rows(split)
     finally:
-        for line in corpus.counts[split].describe_drops():
-            logger.warning("Dropped: %s", line)
-        for line in corpus.notes.lines():
-            logger.warning("Note: %s", line)
+        corpus.log_remarks(split)
     if not corpus.counts[split].kept:
         raise corpus.no_rows_error(split)
 
@@ -134,8 +129,7 @@ def fitting(prompts: Sequence[Prompt], model: CausalLM, tokenizer: PreTrainedTok
 
 
 def required_by(instruction: str) -> Required | None:
-    asked = parse_instruction(instruction)
-    words, sentence = split_words(asked.get("words", "")), asked.get("sentence", "")
+    words, sentence = requested_by(instruction)
     return Required(words, sentence) if words or sentence else None
 
 

@@ -7,29 +7,15 @@ from itertools import islice
 from pathlib import Path
 
 from sprout_hf.data.columns import ANSWER_NAMES, Columns, columns_option, guess_prompt_column
-from sprout_hf.data.formats import (
-    REQUEST_KEYS,
-    read_request,
-)
+from sprout_hf.data.formats import REQUEST_KEYS, read_request
 from sprout_hf.data.holdout import seeded_sample
-from sprout_hf.data.records import (
-    Fields,
-    InMemory,
-    Note,
-    Notes,
-    Row,
-    UnusableRecord,
-    as_text,
-    as_written,
-)
+from sprout_hf.data.records import Fields, InMemory, Note, Notes, Row, UnusableRecord, as_text, as_written
 from sprout_hf.data.settings import DataOptions, FileOptions
 from sprout_hf.data.sources import file_source, memory_source
 from sprout_hf.data.stated import StatedTask
 from sprout_hf.data.task import Task
 from sprout_hf.errors import SproutError
-from sprout_hf.storage import (
-    sha256_of,
-)
+from sprout_hf.storage import sha256_of
 
 _SAMPLED_RECORDS = 200  # in which the columns are looked for
 

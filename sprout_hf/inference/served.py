@@ -123,10 +123,8 @@ class ServedModel:
             if getattr(error, "status_code", None) in _REFUSED_ROW:
                 return Answer("", False, [seed], refusal=f"{self.host} refused it: {cause}")
             raise SproutError(f"{self.host} gave no answer to {prompt.instruction[:40]!r}: {cause}") from None
-        ended, calls = (
-            choice.finish_reason not in ("length", "content_filter"),
-            [c | {"arguments": as_json(c["arguments"])} for c in calls],
-        )
+        ended = choice.finish_reason not in ("length", "content_filter")
+        calls = [c | {"arguments": as_json(c["arguments"])} for c in calls]
         if not calls and ended and ("tools" in request or "<tool_call>" in text):  # a server parses only with `tools`
             calls = find_calls(strip_reasoning(text))[0]
         text = self._as_trained(strip_reasoning(text)) if self.constrained else text

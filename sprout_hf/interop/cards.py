@@ -12,7 +12,7 @@ from sprout_hf.assets import EXAMPLE_REQUEST, stored_nano_version
 from sprout_hf.data.schemas import keys_of
 from sprout_hf.data.task import Task
 from sprout_hf.data.tools import argument_schemas
-from sprout_hf.display import code, printable, table
+from sprout_hf.display import code, listed, markdown_table, printable
 from sprout_hf.scoring.baselines import describe_held_out
 from sprout_hf.storage import Json
 
@@ -72,12 +72,12 @@ def model_card(record: Json, repo: str | None = None, base: str | None = None) -
             *_serving(task),
             "## Results",
             *([f"It has {describe_held_out(results['held_out'])}. {_BRACKETS}"] if "held_out" in results else []),
-            table([[RESULTS_HEADER, "value"], *measured]),
+            markdown_table([[RESULTS_HEADER, "value"], *measured]),
             "## Data",
             code(data["name"]),
-            *([table([["split", "records read", "rows kept"], *counts])] if counts else []),
+            *([markdown_table([["split", "records read", "rows kept"], *counts])] if counts else []),
             "## Settings",
-            table([["setting", "value"], *settings]),
+            markdown_table([["setting", "value"], *settings]),
             "## Limits",
             "Only the figures above were measured. The model has had no safety evaluation, repeats the habits and "
             "errors of its data, and makes things up.",
@@ -110,8 +110,7 @@ def describe_disclosure(record: Json, task: Task) -> str:
     }
     for what, texts in quoted.items():
         if texts:
-            more = f" and {len(texts) - _SHOWN_LABELS:,} more" if len(texts) > _SHOWN_LABELS else ""
-            revealed.append(f"{what} ({', '.join(map(repr, texts[:_SHOWN_LABELS]))}{more})")
+            revealed.append(f"{what} ({listed(list(map(repr, texts)), _SHOWN_LABELS)})")
     return "; ".join(revealed)
 
 
@@ -157,7 +156,8 @@ def _serving(task: Task) -> list[str]:
         return []
     argument, remark = {
         "labels": (
-            'extra_body={"grammar": "root ::= " + " | ".join(json.dumps(label) for label in task["labels"])}',
+            'extra_body={"grammar": "root ::= " + " | ".join(\n'
+            '        json.dumps(label, ensure_ascii=False) for label in task["labels"]\n    )}',
             "Ollama takes no list of labels, and answers freely.",
         ),
         "json": (

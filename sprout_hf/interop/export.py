@@ -7,35 +7,18 @@ import shlex
 from pathlib import Path
 
 import torch
-from transformers import (
-    LlamaConfig,
-    LlamaForCausalLM,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-    TokenizersBackend,
-)
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel, PreTrainedTokenizerBase, TokenizersBackend
 from transformers.utils import cached_file
 
 from sprout_hf.data.task import Task
 from sprout_hf.errors import SproutError
 from sprout_hf.interop.gguf_files import NoGGUFForm, require_finite, require_gguf_form, write_gguf
 from sprout_hf.interop.ollama import modelfile, write_modelfile
-from sprout_hf.loading.models import (
-    load_config,
-    load_model,
-    without_peft,
-)
+from sprout_hf.loading.models import load_config, load_model, without_peft
 from sprout_hf.loading.names import has_file, locate
 from sprout_hf.loading.registration import ADAPTER_CONFIG
 from sprout_hf.loading.tasks import load_task, save_task
-from sprout_hf.storage import (
-    read_json,
-    require_replaceable_file,
-    sha256_of,
-    staged_file,
-    staged_folder,
-    write_json,
-)
+from sprout_hf.storage import read_json, require_replaceable_file, sha256_of, staged_file, staged_folder, write_json
 
 FORMATS = ("sprout", "llama", "gguf")
 DTYPES = ("auto", "float32", "bfloat16", "float16")

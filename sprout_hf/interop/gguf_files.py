@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from sprout_hf.data.chat import any_of
 from sprout_hf.data.formats import message
 from sprout_hf.data.templates import for_llama_cpp
 from sprout_hf.display import progress_bar
@@ -113,7 +114,7 @@ def _adds_space_prefix(tokenizer: PreTrainedTokenizerBase) -> bool:
         turns = [message("user", "One"), message("assistant", "Two"), message("user", "Three")]
         prompt = str(tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
     added, model = tokenizer.get_added_vocab(), tokenizer.backend_tokenizer.model
-    parts = re.split(f"({'|'.join(map(re.escape, sorted(added, key=len, reverse=True))) or '(?!)'})", prompt)
+    parts = any_of(added).split(prompt)
     for prefix in ("", "▁"):
         ids = []
         for part in filter(None, parts):

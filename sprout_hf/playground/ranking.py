@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from sprout_hf.data.arrow import in_chunks
@@ -24,6 +24,7 @@ from sprout_hf.inference.journal import Journal
 from sprout_hf.inference.models import LocalModel
 from sprout_hf.inference.prompts import Answer, Prompt, as_prompt, fitting, read_rows
 from sprout_hf.inference.requests import only_inputs
+from sprout_hf.options import values_of
 from sprout_hf.runs.held_out import was_trained
 from sprout_hf.scoring.answers import is_right, kind_of, score_answer
 from sprout_hf.scoring.baselines import cross_validate
@@ -50,8 +51,7 @@ def read_review_rows(
     name: str, columns: str | None, files: FileOptions, stated: TaskOptions, task: Task
 ) -> list[Prompt]:
     """Read every row. Without `columns`, try those of training, and then those without the answer."""
-    stating = {field.name: getattr(stated, field.name) for field in fields(TaskOptions)}
-    options = DataOptions(validation_fraction=0, columns=columns, **vars(files), **stating)
+    options = DataOptions(validation_fraction=0, columns=columns, **vars(files), **values_of(stated, TaskOptions))
     trained = [] if columns or not task.columns else [columns_option(task.columns), only_inputs(task.columns)]
     corpus = None
     for choice in trained:
@@ -66,7 +66,7 @@ def rank_rows(
 ) -> list[ReviewRow]:
     """Return the rows in the order of review. The predictions are kept in a hidden file `beside` the corrections."""
     prompts = fitting(list(map(model.with_defaults, prompts)), model.model, model.tokenizer)
-    conversations = [prompt.row(completion=prompt.answer or []) for prompt in prompts]
+    conversations = [prompt.conversation for prompt in prompts]
     answers = list(map(reference_of, conversations))
     key = text_hash(json.dumps([model.identity(), asdict(sampling), conversations]))
     beside.parent.mkdir(parents=True, exist_ok=True)
@@ -76,8 +76,7 @@ def rank_rows(
             written = model.answer([prompts[number] for number in numbers], sampling, 0, numbers, bar)
             pairs = zip(numbers, written, strict=True)
             journal.add([_result(model, prompts[n], own) for n, own in pairs])
-    labels = model.task.labels if model.task.kind == "labels" else []
-    kind = kind_of(list(filter(None, answers)), labels, any(prompt.has_calls for prompt in prompts))
+    kind = kind_of(conversations, model.task)
     rows = [
         ReviewRow(
             prompt,
@@ -104,7 +103,7 @@ def rank_rows(
 
 def _result(model: LocalModel, prompt: Prompt, answer: Answer) -> Json:
     prediction, probability = answer.prediction, answer.probability or 0.0
-    row, rank_score = prompt.row(completion=prompt.answer or []), probability
+    row, rank_score = prompt.conversation, probability
     if reference_of(row) not in (None, prediction):
         with suppress(UnusableRecord):  # an answer that is too long for the model
             (logprobs,) = score(model.model, [model.row_tokenizer.row(row)[-1].sequence()], None)

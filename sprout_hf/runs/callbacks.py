@@ -24,7 +24,7 @@ from transformers.utils import CHAT_TEMPLATE_FILE
 
 from sprout_hf.data.task import Task
 from sprout_hf.data.templates import with_defaults
-from sprout_hf.display import progress_bar
+from sprout_hf.display import counted, progress_bar
 from sprout_hf.errors import SproutError, as_sprout_error, first_line, is_out_of_memory
 from sprout_hf.interop.cards import model_card
 from sprout_hf.isolation import accelerate_launcher, overriding
@@ -60,7 +60,7 @@ _LAUNCHER_GRACE_SECONDS = 1.5
 def describe_device(args: TrainingArguments) -> str:
     device = args.device
     if device.type == "cpu":
-        name = f"CPU, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
+        name = f"CPU, {counted(torch.get_num_threads(), 'thread')}"
     else:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
     precision = "bf16" if args.bf16 else "fp16 with loss scaling" if args.fp16 else "float32"
@@ -76,7 +76,7 @@ def describe_metrics(metrics: Metrics, prefix: str = "") -> str:
     return ", ".join(_METRIC_FORMATS[name].format(metrics[prefix + name]) for name in shown)
 
 
-def summarise(lines: Sequence[Metrics]) -> Metrics:
+def summarise_steps(lines: Sequence[Metrics]) -> Metrics:
     """Combine the metrics of several logged steps into means and totals."""
     steps = [line for line in lines if "tokens" in line]
     if not steps:
@@ -94,7 +94,8 @@ def summarise(lines: Sequence[Metrics]) -> Metrics:
 
 def summarise_epoch(state: TrainerState) -> Metrics:
     """Summarise the epoch that the latest step belongs to."""
-    return summarise([line for line in state.log_history if math.ceil(line.get("epoch", 0)) == math.ceil(state.epoch)])
+    epoch = math.ceil(state.epoch)
+    return summarise_steps([line for line in state.log_history if math.ceil(line.get("epoch", 0)) == epoch])
 
 
 def log_run_summary(trainer: SproutTrainer, base: str, examples: Examples) -> None:

@@ -27,7 +27,7 @@ from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.dpo import ReferenceModelTrainer
 from sprout_hf.trainers.grpo import SproutGRPOTrainer
 from sprout_hf.trainers.rollouts import Group
-from sprout_hf.trainers.tokens import LAYOUTS
+from sprout_hf.trainers.tokens import TOKEN_COLUMNS
 
 PromptedSequences = list[tuple[list[int], Tokens]]  # (the prompt's ids at inference, the trained sequence)
 
@@ -106,7 +106,7 @@ def _prompted_sequences(trainer: SproutTrainer, examples: Examples) -> PromptedS
             continue
         # Take the sequence that holds the row's last answer (two for a preference pair), before any packing.
         sequences = tokenizing.row_tokenizer.row(row)[-1 - trainer.paired :]
-        stored = {name: values.tolist() for name, values in LAYOUTS[trainer.args.method].row(sequences).items()}
+        stored = {name: values.tolist() for name, values in TOKEN_COLUMNS[trainer.args.method].row(sequences).items()}
         messages = row["prompt"] + (row.get("completion") or [])[:-1]
         text = tokenizing.row_tokenizer.chat.prompt(messages, row)
         prompt = trainer.processing_class.encode(text, add_special_tokens=False)

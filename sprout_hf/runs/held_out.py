@@ -53,18 +53,15 @@ def score_held_out(trainer: SproutTrainer, examples: Examples, task: Task) -> Js
     rows = seeded_sample(rows, max(1, len(rows) * _SCORED_CHARS // characters))
     model = LocalModel(trainer.model.eval(), trainer.processing_class, task)
     prompts = fitting([model.with_defaults(as_prompt(row)) for row in rows], model.model, model.tokenizer)
-    rows = [prompt.row(completion=prompt.answer or []) for prompt in prompts]
+    rows = [prompt.conversation for prompt in prompts]
     answers = [reference_of(row) or "" for row in rows]
     # An answer that never ends is stopped well after the longest reference.
     longest = max(len(model.tokenizer.encode(json.dumps(row["completion"], ensure_ascii=False))) for row in rows)
     with trainer.accelerator.autocast():
         written = model.answer(prompts, Sampling(temperature=0, max_new_tokens=2 * longest), 0, range(len(prompts)))
-    labels = task.labels if task.kind == "labels" else []
-    kind = kind_of(answers, labels, any(prompt.has_calls for prompt in prompts))
-    name, (result, scores) = (
-        main_score(kind, answers),
-        score_predictions([output.prediction for output in written], answers, kind),
-    )
+    kind = kind_of(rows, task)
+    name = main_score(kind, answers)
+    result, scores = score_predictions([output.prediction for output in written], answers, kind)
     best, *_ = score_baselines(rows, _sample(examples.train, FITTED_ROWS), kind, scores, name)
     baseline = {"name": best["name"], "score": best["scores"][name], "lead": best["lead"]}
     return {

@@ -8,12 +8,7 @@ from typing import cast
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from trl import (
-    ModelConfig,
-    clone_chat_template,
-    get_peft_config,
-    get_quantization_config,
-)
+from trl import ModelConfig, clone_chat_template, get_peft_config, get_quantization_config
 
 from sprout_hf.assets import NANO
 from sprout_hf.data.sources import SPLITS

@@ -30,7 +30,7 @@ from sprout_hf.loading.models import stop_tokens, weights_hash, without_peft
 from sprout_hf.loading.tasks import RUN_FILE, load_task
 from sprout_hf.migration import hash_of_counts
 from sprout_hf.runs import checkpoints
-from sprout_hf.runs.callbacks import describe_device, summarise
+from sprout_hf.runs.callbacks import describe_device, summarise_steps
 from sprout_hf.runs.checkpoints import CONFIG_FILES, checkpoint_rank, set_aside
 from sprout_hf.runs.data import Examples
 from sprout_hf.runs.held_out import chat_rows
@@ -161,8 +161,8 @@ def _hash_other_columns(dataset: object) -> str | None:
 def final_results(history: list[dict[str, float]], steps_per_epoch: int) -> Json:
     """Return the record's `results`: the whole run's metrics, but the loss and reward of its last epoch."""
     validations = [line for line in history if "eval_loss" in line]
-    steps, whole = history[-1]["step"], summarise(history)
-    last_epoch = summarise([line for line in history if line["step"] > steps - steps_per_epoch])
+    steps, whole = history[-1]["step"], summarise_steps(history)
+    last_epoch = summarise_steps([line for line in history if line["step"] > steps - steps_per_epoch])
     results: Json = {"steps": steps, **whole, **{k: last_epoch[k] for k in ("loss", "reward") if k in last_epoch}}
     if validations:
         best = min(validations, key=checkpoint_rank)

@@ -41,12 +41,7 @@ from sprout_hf.runs.checkpoints import Uploader, claimed
 from sprout_hf.runs.data import DataArguments, Examples, load_examples
 from sprout_hf.runs.held_out import evaluation_command, save_evaluation_rows, score_held_out
 from sprout_hf.runs.models import ArchitectureArguments, ModelArguments, ModelSettings, load_policy, new_policy
-from sprout_hf.runs.record import (
-    STATE_FILE,
-    Start,
-    describe_run,
-    final_results,
-)
+from sprout_hf.runs.record import STATE_FILE, Start, describe_run, final_results
 from sprout_hf.scoring.baselines import describe_held_out
 from sprout_hf.storage import Json, read_json, write_json, write_jsonl, write_text
 from sprout_hf.trainers.base import SproutTrainer

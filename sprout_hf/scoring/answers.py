@@ -11,7 +11,9 @@ import numpy as np
 import regex
 from scipy.optimize import linear_sum_assignment
 
-from sprout_hf.data.recognition import AnswerKind, as_calls, as_json
+from sprout_hf.data.recognition import AnswerKind, as_calls, as_json, reference_of
+from sprout_hf.data.records import Row
+from sprout_hf.data.task import Task
 from sprout_hf.scoring.intervals import Estimate, bootstrap, difference, padded_mean, proportion
 from sprout_hf.storage import Json
 
@@ -46,10 +48,11 @@ _NO_LABEL = "(other)"
 _TOKEN = regex.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
 
 
-def kind_of(answers: Sequence[str], trained_labels: Sequence[str] = (), has_calls: bool = False) -> AnswerKind:
-    """Return the kind of the answers, which is labels if most of them are among `trained_labels`."""
-    known = set(trained_labels)
-    if has_calls:
+def kind_of(rows: Sequence[Row], task: Task) -> AnswerKind:
+    """Return the kind of the rows' answers, which is labels if most of them are among the labels of `task`."""
+    answers = [answer for answer in map(reference_of, rows) if answer]
+    known = set(task.labels if task.kind == "labels" else ())
+    if any(turn.get("tool_calls") for row in rows for turn in row["completion"][:1]):
         return AnswerKind("tool_calls")
     if 2 * sum(answer in known for answer in answers) > len(answers):
         return AnswerKind("labels", sorted(known.union(answers)))

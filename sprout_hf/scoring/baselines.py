@@ -11,6 +11,7 @@ import numpy as np
 
 from sprout_hf.data.recognition import AnswerKind, as_calls, reference_of
 from sprout_hf.data.records import Row
+from sprout_hf.display import counted
 from sprout_hf.scoring.answers import SCORE_NAMES, paired_difference, score_predictions
 from sprout_hf.scoring.intervals import Estimate, format_estimate
 from sprout_hf.storage import Json
@@ -113,8 +114,9 @@ def score_baselines(
 def verdict(model: str, main_score: str, best: Json) -> str:
     """Return a sentence on whether `model` beats the `best` baseline by more than noise."""
     lead = best["lead"]
-    points = f"{100 * lead['value']:+.0f} points ({100 * lead['low']:+.0f} to {100 * lead['high']:+.0f})"
-    return f"On {SCORE_NAMES[main_score]}, {model} {_standing(lead)} the best baseline, the {best['name']}: {points}."
+    points, low, high = (round(100 * value) for value in (lead["value"], lead["low"], lead["high"]))
+    change = f"{'+' * (points >= 0)}{counted(points, 'point')} ({low:+} to {high:+})"
+    return f"On {SCORE_NAMES[main_score]}, {model} {_standing(lead)} the best baseline, the {best['name']}: {change}."
 
 
 def describe_held_out(held_out: Json) -> str:

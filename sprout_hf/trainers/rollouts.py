@@ -104,10 +104,8 @@ def recipe_rewards(
 
 def example_of(row: Row) -> Example:
     """Return a row's `Example`, with any columns added since. A row that TRL prepares has only its columns."""
-    example, columns = (
-        Example.of(row),
-        {name: value for name, value in row.items() if name not in (EXAMPLE_COLUMN, SOURCE_COLUMN)},
-    )
+    example = Example.of(row)
+    columns = {name: value for name, value in row.items() if name not in (EXAMPLE_COLUMN, SOURCE_COLUMN)}
     if row.get(EXAMPLE_COLUMN):
         return replace(example, record=columns | example.record)
     answer = next((str(row[name]) for name in ANSWERS if row.get(name) is not None), None)
@@ -123,10 +121,8 @@ class _TRLRewardFunc:
     def __call__(self, prompts: list, completions: list, completion_ids: list[list[int]], **kwargs: object) -> Values:
         columns = {name: values for name, values in kwargs.items() if isinstance(values, list)}
         trainer, attempts = self._trainer, []
-        end_ids, chat = (
-            answer_end_tokens(cast(CausalLM, trainer.model), trainer._tokenizer),
-            ChatFormat(trainer._tokenizer),
-        )
+        end_ids = answer_end_tokens(cast(CausalLM, trainer.model), trainer._tokenizer)
+        chat = ChatFormat(trainer._tokenizer)
         for index, (prompt, completion, ids) in enumerate(zip(prompts, completions, completion_ids, strict=True)):
             row = {"prompt": prompt} | {name: values[index] for name, values in columns.items()}
             settings = cast(dict, trainer.chat_template_kwargs) | (row.get("chat_template_kwargs") or {})

@@ -1,7 +1,6 @@
 """Tokenize a recipe's rows with `RowTokenizer`, into the columns that TRL's collators read, and cache the result."""
 
 import json
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -24,15 +23,13 @@ from sprout_hf.data.tokenization import IGNORE, RowTokenizer, Tokens
 from sprout_hf.loading.models import context_length, row_limit
 from sprout_hf.trainers.configs import RecipeConfig
 
-logger = logging.getLogger(__name__)
-
 WEIGHTS = "token_weights"  # the column with a weight for each label of a row, or of a pair's chosen side
 
 Sequences = tuple[Tokens, ...]  # one sequence for a row, or two for a preference pair
 
 
 @dataclass(frozen=True)
-class Layout:
+class TokenColumns:
     """The token columns that one of TRL's collators reads."""
 
     columns: tuple[str, ...]
@@ -72,22 +69,22 @@ def _kto_values(sequence: Tokens) -> tuple[np.ndarray, ...]:
     return sequence.ids[:start], sequence.ids[start:], sequence.weights[start] > 0
 
 
-_SFT = Layout(("input_ids", "labels"), lambda sequence: (sequence.ids, _labels(sequence)))
+_SFT = TokenColumns(("input_ids", "labels"), lambda sequence: (sequence.ids, _labels(sequence)))
 _ORPO_COLUMNS = [
     f"{side}_{name}" for side in ("prompt", "chosen", "rejected") for name in ("input_ids", "attention_mask")
 ]
-LAYOUTS = {
+TOKEN_COLUMNS = {
     "pretrain": _SFT,
     "sft": _SFT,
-    "dpo": Layout(("prompt_ids", "chosen_ids", "rejected_ids"), _dpo_values),
-    "orpo": Layout((*_ORPO_COLUMNS, "chosen_labels", "rejected_labels"), _orpo_values),
-    "kto": Layout(("prompt_ids", "completion_ids", "label"), _kto_values),
-    "grpo": Layout((), lambda sequence: ()),
+    "dpo": TokenColumns(("prompt_ids", "chosen_ids", "rejected_ids"), _dpo_values),
+    "orpo": TokenColumns((*_ORPO_COLUMNS, "chosen_labels", "rejected_labels"), _orpo_values),
+    "kto": TokenColumns(("prompt_ids", "completion_ids", "label"), _kto_values),
+    "grpo": TokenColumns((), lambda sequence: ()),
 }
 
 
 def _token_rows(
-    row_tokenizer: RowTokenizer, layout: Layout, purpose: Purpose, row: Row, notes: list[Note]
+    row_tokenizer: RowTokenizer, layout: TokenColumns, purpose: Purpose, row: Row, notes: list[Note]
 ) -> tuple[list[Row], int | None]:
     """Tokenize one row for `layout`. This runs in the workers of `Dataset.map`."""
     if purpose == "text":
@@ -123,7 +120,7 @@ class DatasetTokenizer:
 
     def load(self, corpus: Corpus, splits: Sequence[str], limit: int | None = None) -> dict[str, Split]:
         """Return the usable rows of each split, and write their tokens to the cache file that `__call__` reads."""
-        purpose, layout = corpus.purpose, _SFT if corpus.purpose == "text" else LAYOUTS[self.args.method]
+        purpose, layout = corpus.purpose, _SFT if corpus.purpose == "text" else TOKEN_COLUMNS[self.args.method]
         weigher, tokenizer = self.row_tokenizer.weigher, self.row_tokenizer.tokenizer
         features = layout.features(weighted=purpose in ("supervised", "preference") and bool(weigher))
         # A user's own class gets no cache key, since its code could change while the key stays the same.
@@ -156,10 +153,7 @@ class DatasetTokenizer:
             source = dataset_source(rows, "the dataset")
             corpus = Corpus([source], purpose, options.resume(self.args.recorded), self.row_tokenizer.check)
             rows = self.load(corpus, ["train"])["train"].rows
-            for line in corpus.counts["train"].describe_drops():
-                logger.warning("Dropped: %s", line)
-            for line in corpus.notes.lines():
-                logger.warning("Note: %s", line)
+            corpus.log_remarks("train")
         tokens = Dataset.from_file(str(self._cache_file(rows, purpose)))
         return tokens if weighted or WEIGHTS not in tokens.column_names else tokens.remove_columns(WEIGHTS)
 

@@ -8,13 +8,7 @@ import pytest
 import torch
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
-from helpers import (
-    losses,
-    on_two_ranks,
-    sprout,
-    uneven_pairs,
-    write_jsonl,
-)
+from helpers import losses, on_two_ranks, sprout, uneven_pairs, write_jsonl
 from transformers import AutoModelForCausalLM, Trainer
 
 RUNS = {"sft": ("sft", {}), "dpo": ("dpo", {}), "dpo-lora": ("dpo", {"use_peft": True})}
