@@ -18,10 +18,10 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from servers import llama_server, ollama
 
 from sprout_hf.cli.arguments import tune_process
+from sprout_hf.data.answers import as_json, reference_of
 from sprout_hf.data.columns import columns_option
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.holdout import seeded_sample
-from sprout_hf.data.recognition import as_json, reference_of
 from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.task import Task
 from sprout_hf.data.tools import argument_schemas, find_calls

@@ -12,8 +12,8 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from transformers import AutoModel, AutoTokenizer
 
+from sprout_hf.data.answers import reference_of
 from sprout_hf.data.corpus import Corpus
-from sprout_hf.data.recognition import reference_of
 from sprout_hf.data.settings import DataOptions
 from sprout_hf.display import markdown_table
 from sprout_hf.scoring.answers import SCORE_NAMES

@@ -18,8 +18,8 @@ from threading import Thread
 from types import ModuleType
 from typing import cast
 
+from sprout_hf.data.answers import as_json, strip_reasoning
 from sprout_hf.data.formats import message
-from sprout_hf.data.recognition import as_json, strip_reasoning
 from sprout_hf.data.records import Example, Message, Row
 from sprout_hf.data.stories import mostly_ask_for_stories, requested_by, score_story
 from sprout_hf.display import counted

@@ -19,8 +19,8 @@ from sprout_hf.cli.console import command, show
 from sprout_hf.data.formats import message
 from sprout_hf.data.records import Message, UnusableRecord
 from sprout_hf.data.settings import FileOptions
-from sprout_hf.data.stated import StatedTask
 from sprout_hf.data.stories import split_words, story_instruction
+from sprout_hf.data.task import StatedTask
 from sprout_hf.display import counted
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, as_sprout_error

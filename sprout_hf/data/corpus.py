@@ -11,6 +11,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Self, cast
 
+from sprout_hf.data.answers import answer_of
 from sprout_hf.data.columns import Columns
 from sprout_hf.data.corrections import CORRECTED, Precedence
 from sprout_hf.data.formats import Purpose, has_text_prompt, is_trained, read_request
@@ -25,7 +26,7 @@ from sprout_hf.data.holdout import (
     summarise_conflicts,
     text_hash,
 )
-from sprout_hf.data.recognition import Reading, answer_of, recognise, refuse_lost_label
+from sprout_hf.data.recognition import Reading, recognise, refuse_lost_label
 from sprout_hf.data.records import (
     SOURCE_COLUMN,
     Counts,
@@ -43,7 +44,6 @@ from sprout_hf.data.records import (
 )
 from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.sources import SPLITS, Source, Sources, find_sources, memory_source
-from sprout_hf.data.stated import StatedTask
 from sprout_hf.data.stories import (
     STORIES,
     STORY_COLUMNS,
@@ -54,6 +54,7 @@ from sprout_hf.data.stories import (
     source_story,
     text_use_is_given,
 )
+from sprout_hf.data.task import StatedTask
 from sprout_hf.data.tokenization import TextCheck
 from sprout_hf.display import progress_bar
 from sprout_hf.errors import SproutError

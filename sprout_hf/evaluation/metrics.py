@@ -7,7 +7,7 @@ from pathlib import Path
 import datasets
 import evaluate
 
-from sprout_hf.data.recognition import AnswerKind
+from sprout_hf.data.answers import AnswerKind
 from sprout_hf.errors import as_sprout_error
 
 

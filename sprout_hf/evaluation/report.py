@@ -77,9 +77,9 @@ class ReportLayout:
                 interval = " to ".join(f"{change[end] * scale:+.{digits}f}" for end in ("low", "high"))
                 noise = "is more than noise" if change["low"] > 0 or change["high"] < 0 else "could be noise"
                 sentences.append(f"On {label}, {model['name']} is {side} {first['name']} ({interval}): that {noise}.")
-        if counted := others and others[-1].get("differing_rows"):
+        if differing := others and others[-1].get("differing_rows"):
             names = " and ".join(model["name"] for model in report["models"][-2:])
-            sentences.append(f"{names} answer differently on {len(counted['rows'])} of {counted['of']} rows.")
+            sentences.append(f"{names} answer differently on {len(differing['rows'])} of {differing['of']} rows.")
         if report.get("baselines"):
             sentences.append(verdict(report["models"][-1]["name"], key, report["baselines"][0]))
         return sentences

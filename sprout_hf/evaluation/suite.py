@@ -11,10 +11,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal, TypeVar
 
+from sprout_hf.data.answers import AnswerKind, reference_of
 from sprout_hf.data.columns import Columns, columns_hint, columns_option
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.holdout import seeded_sample
-from sprout_hf.data.recognition import AnswerKind, reference_of
 from sprout_hf.data.records import Row
 from sprout_hf.data.settings import READER_VERSION, DataOptions, FileOptions
 from sprout_hf.data.task import Task

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from sprout_hf.data.answers import reference_of
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.formats import message
-from sprout_hf.data.recognition import reference_of
 from sprout_hf.data.records import Message, Row
 from sprout_hf.data.schemas import FieldStats
 from sprout_hf.data.settings import DataOptions

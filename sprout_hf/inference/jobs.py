@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 
 from sprout_hf.data.records import Message
 from sprout_hf.data.settings import DataOptions, FileOptions, TaskOptions
-from sprout_hf.data.stated import StatedTask
-from sprout_hf.data.task import Task
+from sprout_hf.data.task import StatedTask, Task
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
 from sprout_hf.inference.examples import DEFAULT_EXAMPLES, read_examples

@@ -10,9 +10,9 @@ from typing import Self
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
+from sprout_hf.data.answers import strip_reasoning
 from sprout_hf.data.chat import ChatFormat
 from sprout_hf.data.formats import message
-from sprout_hf.data.recognition import strip_reasoning
 from sprout_hf.data.records import Message, Row, UnusableRecord, strings_in
 from sprout_hf.data.settings import TaskOptions
 from sprout_hf.data.task import Task

@@ -11,10 +11,10 @@ from tokenizers.decoders import DecodeStream
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
+from sprout_hf.data.answers import strip_reasoning
 from sprout_hf.data.chat import ChatFormat
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.formats import TEMPLATE_COLUMNS, message
-from sprout_hf.data.recognition import strip_reasoning
 from sprout_hf.data.records import Example, Message, Row, as_text
 from sprout_hf.data.sources import SPLITS
 from sprout_hf.data.stories import requested_by

@@ -12,8 +12,7 @@ from sprout_hf.data.holdout import seeded_sample
 from sprout_hf.data.records import Fields, InMemory, Note, Notes, Row, UnusableRecord, as_text, as_written
 from sprout_hf.data.settings import DataOptions, FileOptions
 from sprout_hf.data.sources import file_source, memory_source
-from sprout_hf.data.stated import StatedTask
-from sprout_hf.data.task import Task
+from sprout_hf.data.task import StatedTask, Task
 from sprout_hf.errors import SproutError
 from sprout_hf.storage import sha256_of
 

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from tqdm import tqdm
 
-from sprout_hf.data.recognition import as_json, strip_reasoning
+from sprout_hf.data.answers import as_json, strip_reasoning
 from sprout_hf.data.records import Message, Row, UnusableRecord, as_text
 from sprout_hf.data.schemas import acceptor, in_schema_order
 from sprout_hf.data.task import Task

@@ -7,7 +7,7 @@ from functools import partial
 
 import gradio as gr
 
-from sprout_hf.data.recognition import strip_reasoning
+from sprout_hf.data.answers import strip_reasoning
 from sprout_hf.data.records import UnusableRecord
 from sprout_hf.data.stories import highlight, requested_by, story_instruction
 from sprout_hf.data.task import Task

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import gradio as gr
 
-from sprout_hf.data.recognition import as_calls, as_json
+from sprout_hf.data.answers import as_calls, as_json
 from sprout_hf.data.records import as_text
 from sprout_hf.data.schemas import keys_of
 from sprout_hf.data.task import Task

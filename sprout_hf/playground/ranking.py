@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from sprout_hf.data.answers import reference_of
 from sprout_hf.data.arrow import in_chunks
 from sprout_hf.data.columns import columns_option
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.holdout import text_hash
-from sprout_hf.data.recognition import reference_of
 from sprout_hf.data.records import UnusableRecord
 from sprout_hf.data.settings import DataOptions, FileOptions, TaskOptions
 from sprout_hf.data.task import Task

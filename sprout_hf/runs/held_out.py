@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 from datasets import Dataset
 
+from sprout_hf.data.answers import answer_of, reference_of
 from sprout_hf.data.formats import TEMPLATE_COLUMNS
 from sprout_hf.data.holdout import seeded_sample, text_hash
-from sprout_hf.data.recognition import answer_of, reference_of
 from sprout_hf.data.records import EXAMPLE_COLUMN, Example, Row
 from sprout_hf.data.task import Task
 from sprout_hf.engine.sampler import Sampling

@@ -6,7 +6,7 @@ import numpy as np
 from datasets import Dataset
 from peft import PeftModel
 
-from sprout_hf.data.recognition import AnswerKind, reference_of
+from sprout_hf.data.answers import AnswerKind, reference_of
 from sprout_hf.data.records import Counts
 from sprout_hf.engine.batching import common_prefix_length
 from sprout_hf.loading.models import CausalLM

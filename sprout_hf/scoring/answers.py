@@ -11,7 +11,7 @@ import numpy as np
 import regex
 from scipy.optimize import linear_sum_assignment
 
-from sprout_hf.data.recognition import AnswerKind, as_calls, as_json, reference_of
+from sprout_hf.data.answers import AnswerKind, as_calls, as_json, reference_of
 from sprout_hf.data.records import Row
 from sprout_hf.data.task import Task
 from sprout_hf.scoring.intervals import Estimate, bootstrap, difference, padded_mean, proportion

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sprout_hf.data.recognition import AnswerKind, as_calls, reference_of
+from sprout_hf.data.answers import AnswerKind, as_calls, reference_of
 from sprout_hf.data.records import Row
 from sprout_hf.display import counted
 from sprout_hf.scoring.answers import SCORE_NAMES, paired_difference, score_predictions

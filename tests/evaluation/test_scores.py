@@ -9,7 +9,7 @@ import torch
 from helpers import answer_logprobs, read_jsonl, sprout, uneven_pairs, write_jsonl
 from transformers import AutoModelForCausalLM
 
-from sprout_hf.data.recognition import AnswerKind, strip_reasoning
+from sprout_hf.data.answers import AnswerKind, strip_reasoning
 from sprout_hf.scoring.answers import score_answer, score_labels, summarise, token_f1
 from sprout_hf.scoring.intervals import difference
 

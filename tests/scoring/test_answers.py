@@ -10,7 +10,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from servers import scripted_server
 from sklearn.metrics import f1_score
 
-from sprout_hf.data.recognition import AnswerKind
+from sprout_hf.data.answers import AnswerKind
 from sprout_hf.scoring.answers import paired_difference, score_predictions
 from sprout_hf.scoring.baselines import baseline_predictions
 
