@@ -53,9 +53,9 @@ def is_valid(value: object, task: Task) -> bool:
     )
 
 
-def predict(run: str, messages: list[list[dict]], constrain: bool) -> tuple[list, float]:
+def predict(run: str, messages: list[list[dict]], constrain: bool, dtype: str | None) -> tuple[list, float]:
     """The answers that were not cut off, and the seconds for all, which include building the grammar."""
-    model = LocalModel.load(run, DeviceOptions(), load_task(run), constrain)
+    model = LocalModel.load(run, DeviceOptions(dtype=dtype), load_task(run), constrain)
     prompts, started = [model.with_defaults(Prompt(own)) for own in messages], time.perf_counter()
     answers = model.answer(prompts, Sampling(temperature=0, max_new_tokens=NEW_TOKENS), 0, range(len(prompts)))
     return [value_of(own.prediction) if own.ended else None for own in answers], time.perf_counter() - started
@@ -104,10 +104,9 @@ def main() -> None:
     rows = seeded_sample(Corpus([args.test], "supervised", options).rows("train"), args.rows)
     messages, expected = [row["prompt"][-1:] for row in rows], [value_of(reference_of(row)) for row in rows]
 
-    ways = {"constrained": True, "free": False}
-    rounds = [
-        {name: predict(args.run, messages, constrain) for name, constrain in ways.items()} for _ in range(args.rounds)
-    ]
+    ways = {"constrained": (True, None), "free": (False, None), "constrained, float32": (True, "float32")}
+    ways["free, float32"] = (False, "float32")
+    rounds = [{name: predict(args.run, messages, *way) for name, way in ways.items()} for _ in range(args.rounds)]
     local = {name: rounds[0][name][0] for name in ways}
     lines = [[f"{len(rows)} rows", "right", "invalid", "cut off", "rows/s"]]
     for name, values in local.items():

@@ -161,6 +161,20 @@ def test_further_training_keeps_the_system_prompt_and_the_schema(runs):
         assert Path("dpo", name).read_text() == (run / name).read_text()
 
 
+def test_a_local_model_beside_a_served_one_is_not_rounded(runs, monkeypatch):
+    pytest.importorskip("openai")
+    monkeypatch.setattr("sprout_hf.loading.models.gains_from_bfloat16", lambda config: True)
+    monkeypatch.setattr("sprout_hf.loading.models._fits_bfloat16", lambda name, config: True)
+    data = write_jsonl("a.jsonl", [{"prompt": MESSAGES[0], "completion": ANSWERS["json"][0]}])
+
+    def probability(*served, **flags):
+        sprout("evaluate", runs("json"), *served, prompts=data, out="report.json", constrain="false", **flags)
+        return json.loads(Path("report.json").read_text())["models"][0]["samples"][0]["probability"]
+
+    with scripted_server(lambda request: "{}") as (address, _):
+        assert probability("theirs", base_url=address) == probability(dtype="float32") != probability()
+
+
 def test_a_report_counts_the_rows_on_which_a_served_model_differs(runs, monkeypatch, capsys, refused):
     pytest.importorskip("openai")
     monkeypatch.setenv("OPENAI_API_KEY", "secret")

@@ -3,7 +3,7 @@
 import html
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sprout_hf.data.corrections import correction_row
@@ -102,6 +102,8 @@ def compare(models: Sequence[str], settings: Sequence, given: Collection[str], c
     if sheet:
         require_replaceable_file(sheet, is_ours=lambda path: False, inputs=())  # it may hold someone's corrections
     local = models[:-1] if outputs.base_url else models
+    if outputs.base_url and not device_options.dtype:  # or bfloat16's rounding would count as the server's difference
+        device_options = replace(device_options, dtype="float32")
     # The last run's task also holds for the models that have none. Loading it first finds a mistyped name at once.
     task = next((task for task in reversed(list(map(load_task, local))) if task != Task()), Task())
     options.take_columns(task)

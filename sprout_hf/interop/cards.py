@@ -180,7 +180,8 @@ reply = client.chat.completions.create(
 print(reply.choices[0].message.tool_calls or reply.choices[0].message.content)"""
     introduction = (
         "`sprout export MODEL model.gguf` writes a file for `llama-server --jinja -m model.gguf`, and a Modelfile for "
-        f"Ollama. A bare message is enough. This request also holds the answer to the task in `task.json`. {remark}"
+        "Ollama. Both answer a bare message. The request below also constrains the answer. Run it in the model's "
+        f"folder, since it reads `task.json`. {remark}"
     )
     return ["## Serving", introduction, f"```python\n{snippet}\n```"]
 
