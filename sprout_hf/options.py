@@ -13,7 +13,7 @@ def option(default: object, help: str) -> Any:
 
 
 def values_of(settings: object, base: type) -> dict:
-    """Return those of the `settings` that the constructor of its `base` class takes."""
+    """Return the fields that `settings` inherits from `base`, as keyword arguments."""
     return {field.name: getattr(settings, field.name) for field in fields(base) if field.init}
 
 

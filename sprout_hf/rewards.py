@@ -21,7 +21,7 @@ from typing import cast
 from sprout_hf.data.answers import as_json, strip_reasoning
 from sprout_hf.data.formats import message
 from sprout_hf.data.records import Example, Message, Row
-from sprout_hf.data.stories import mostly_ask_for_stories, requested_by, score_story
+from sprout_hf.data.stories import mostly_ask_for_stories, score_story, words_and_sentence
 from sprout_hf.display import counted
 from sprout_hf.errors import SproutError, as_sprout_error, first_line
 
@@ -275,7 +275,7 @@ def with_distinct_names(rewards: list[Reward]) -> list[Reward]:
 
 
 def _story(attempt: Attempt) -> float:
-    return score_story(attempt.text, *requested_by(attempt.instruction), attempt.ended).reward
+    return score_story(attempt.text, *words_and_sentence(attempt.instruction), attempt.ended).reward
 
 
 def _exact_match(attempt: Attempt) -> bool | None:

@@ -92,7 +92,7 @@ def parse_instruction(instruction: str) -> dict[str, str]:
     return {key: lines[label].strip() for key, label in FIELDS.items() if label in lines}
 
 
-def requested_by(instruction: str) -> tuple[list[str], str]:
+def words_and_sentence(instruction: str) -> tuple[list[str], str]:
     """Return the words and the sentence that an instruction asks for."""
     fields = parse_instruction(instruction)
     return split_words(fields.get("words", "")), fields.get("sentence", "")
@@ -285,7 +285,7 @@ class Emphasis:
                 raise SproutError(f"--{field.name}_weight must be above 0, not {weight}")
 
     def __call__(self, instruction: str, pieces: list[str]) -> np.ndarray:
-        (words, sentence), weights = requested_by(instruction), np.ones(len(pieces), np.float32)
+        (words, sentence), weights = words_and_sentence(instruction), np.ones(len(pieces), np.float32)
         answer, lengths = "".join(pieces), np.array([len(piece) for piece in pieces])
         starts, following = lengths.cumsum() - lengths, np.where(lengths, lengths.cumsum(), len(answer) + 1)
         ends = np.minimum.accumulate(following[::-1])[::-1]  # a piece of a character ends where the character does

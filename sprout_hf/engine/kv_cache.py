@@ -245,7 +245,7 @@ class PaddedDecoder:
             cast(torch.LongTensor, self.ids), next_sequence_length=new_tokens, **options
         )
         head = without_peft(self.model).get_output_embeddings()
-        with head.register_forward_hook(lambda _, args, logits: with_exact_top(head, args[0], logits)):
+        with head.register_forward_hook(lambda _, args, logits: with_exact_top(head, args[0][:, -1:], logits[:, -1:])):
             output = self.model(**inputs)
         self.cache = output.cache
         return output.logits[:, -1]

@@ -197,7 +197,8 @@ def with_exact_top(head: torch.nn.Module, hidden: Tensor, logits: Tensor) -> Ten
         return logits
     logits = logits.float()
     top = logits.topk(_EXACT_LOGITS, sorted=False).indices
-    exact = (head.weight[top].float() * hidden.float().unsqueeze(-2)).sum(-1)  # autocast would round a matmul
+    # Multiply and sum, since autocast would run a matmul in 16 bits.
+    exact = (head.weight[top].float() * hidden.float().unsqueeze(-2)).sum(-1)
     return logits.scatter_(-1, top, exact if head.bias is None else exact + head.bias[top])
 
 

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 class ReportOptions:
     out: str | None = option(None, "The report, as FILE.json, with an HTML page beside it.")
     wrong_rows: str | None = option(None, "A new spreadsheet of the last model's wrong rows, to correct and train on.")
-    base_url: str | None = option(None, BASE_URL_HELP.format("the last MODEL"))
+    base_url: str | None = option(None, BASE_URL_HELP.format("the last MODEL") + " The others use float32.")
 
 
 SETTINGS = (EvaluationOptions, ReportOptions, Sampling, DeviceOptions)
@@ -102,7 +102,7 @@ def compare(models: Sequence[str], settings: Sequence, given: Collection[str], c
     if sheet:
         require_replaceable_file(sheet, is_ours=lambda path: False, inputs=())  # it may hold someone's corrections
     local = models[:-1] if outputs.base_url else models
-    if outputs.base_url and not device_options.dtype:  # or bfloat16's rounding would count as the server's difference
+    if outputs.base_url and not device_options.dtype:  # local rounding must not look like a difference in the server
         device_options = replace(device_options, dtype="float32")
     # The last run's task also holds for the models that have none. Loading it first finds a mistyped name at once.
     task = next((task for task in reversed(list(map(load_task, local))) if task != Task()), Task())

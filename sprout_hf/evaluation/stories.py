@@ -13,7 +13,7 @@ from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.formats import message
 from sprout_hf.data.settings import DataOptions
-from sprout_hf.data.stories import four_grams, highlight, mostly_ask_for_stories, requested_by, score_story
+from sprout_hf.data.stories import four_grams, highlight, mostly_ask_for_stories, score_story, words_and_sentence
 from sprout_hf.data.task import Task
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
@@ -46,11 +46,11 @@ _ROWS = {
 
 
 def words_of(prompt: Prompt) -> list[str]:
-    return requested_by(prompt.instruction)[0]
+    return words_and_sentence(prompt.instruction)[0]
 
 
 def sentence_of(prompt: Prompt) -> str:
-    return requested_by(prompt.instruction)[1]
+    return words_and_sentence(prompt.instruction)[1]
 
 
 def guided(prompts: Sequence[Prompt]) -> list[Prompt]:

@@ -122,7 +122,7 @@ class Suite:
         self.held_out = bool(corpus.sources["validation"])
         asked = self._half(map(as_prompt, read_rows(corpus, "validation")))
         prompts = seeded_sample(asked, max(_MOST_PROMPTS, options.num_prompts or 0))
-        self.kind = kind_of([prompt.conversation for prompt in prompts], self.task)
+        self.kind = kind_of([prompt.row_with_answer for prompt in prompts], self.task)
         self.answered = self.choose(prompts)
         if not self.answered:
             raise SproutError(f"{self.source} has no prompt for this evaluation")
@@ -174,7 +174,7 @@ class Suite:
         return main_score(self.kind, self.answers)
 
     def leave_out_trained(self, models: Sequence[str]) -> None:
-        rows = [prompt.conversation for prompt in self.answered]
+        rows = [prompt.row_with_answer for prompt in self.answered]
         by_model = [was_trained(model, rows) for model in models]
         unseen = [not any(trained[index] for trained in by_model) for index in range(len(rows))]
         if not any(unseen):
@@ -292,7 +292,7 @@ class Suite:
         if self.main_score not in result["scores"].keys() & SCORE_NAMES.keys():
             return []
         prompts = [self.prompts[sample["row"]] for sample in result["samples"]]
-        rows = [prompt.conversation for prompt in prompts]
+        rows = [prompt.row_with_answer for prompt in prompts]
         scores = [sample["score"] for sample in result["samples"]]
         return score_baselines(rows, self.training, self.kind, scores, self.main_score)
 
@@ -304,7 +304,7 @@ class Suite:
 
     def _count_trained(self, name: str) -> int:
         """Return how many of the rows the model was trained on, and warn if there are any."""
-        if count := sum(was_trained(name, (prompt.conversation for prompt in self.answered))):
+        if count := sum(was_trained(name, (prompt.row_with_answer for prompt in self.answered))):
             held_out, hint = Path(name, VALIDATION_FILE), ""
             if held_out.exists() and held_out.resolve() != Path(self.source).resolve():
                 hint = f"; the rows that it held out are in {held_out}"

@@ -17,7 +17,7 @@ from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.formats import TEMPLATE_COLUMNS, message
 from sprout_hf.data.records import Example, Message, Row, as_text
 from sprout_hf.data.sources import SPLITS
-from sprout_hf.data.stories import requested_by
+from sprout_hf.data.stories import words_and_sentence
 from sprout_hf.data.task import Task
 from sprout_hf.engine.grammar import Grammar
 from sprout_hf.engine.logits_process import Guide, Required
@@ -55,7 +55,7 @@ class Prompt:
         return {"prompt": self.messages, **answers, **self.template_kwargs}
 
     @property
-    def conversation(self) -> Row:
+    def row_with_answer(self) -> Row:
         """The row with its reference answer as the `completion`, which is empty if there is none."""
         return self.row(completion=self.answer or [])
 
@@ -129,7 +129,7 @@ def fitting(prompts: Sequence[Prompt], model: CausalLM, tokenizer: PreTrainedTok
 
 
 def required_by(instruction: str) -> Required | None:
-    words, sentence = requested_by(instruction)
+    words, sentence = words_and_sentence(instruction)
     return Required(words, sentence) if words or sentence else None
 
 

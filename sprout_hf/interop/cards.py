@@ -162,7 +162,7 @@ def _serving(task: Task) -> list[str]:
         ),
         "json": (
             'response_format={"type": "json_schema", "json_schema": {"name": "answer", "schema": task["schema"]}}',
-            "It works with both servers.",
+            "Both servers take the schema.",
         ),
         "tool_calls": ('tools=task["tools"]', "With `tools`, both servers return `tool_calls` in place of text."),
     }[task.kind]
@@ -172,7 +172,7 @@ from openai import OpenAI
 task = json.load(open("task.json", encoding="utf-8"))
 client = OpenAI(base_url="http://127.0.0.1:8080/v1", api_key="none")  # Ollama's port is 11434
 reply = client.chat.completions.create(
-    model="my-model",
+    model="my-model",  # in Ollama, the name that you gave it
     messages=[{{"role": "user", "content": {_string(_example_request(task))}}}],
     temperature=0,
     {argument},
@@ -180,8 +180,8 @@ reply = client.chat.completions.create(
 print(reply.choices[0].message.tool_calls or reply.choices[0].message.content)"""
     introduction = (
         "`sprout export MODEL model.gguf` writes a file for `llama-server --jinja -m model.gguf`, and a Modelfile for "
-        "Ollama. Both answer a bare message. The request below also constrains the answer. Run it in the model's "
-        f"folder, since it reads `task.json`. {remark}"
+        "Ollama. Send either one only the user's message. The code below also constrains the answer. Run it in the "
+        f"model's folder, since it reads `task.json`. {remark}"
     )
     return ["## Serving", introduction, f"```python\n{snippet}\n```"]
 

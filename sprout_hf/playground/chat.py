@@ -9,7 +9,7 @@ import gradio as gr
 
 from sprout_hf.data.answers import strip_reasoning
 from sprout_hf.data.records import UnusableRecord
-from sprout_hf.data.stories import highlight, requested_by, story_instruction
+from sprout_hf.data.stories import highlight, story_instruction, words_and_sentence
 from sprout_hf.data.task import Task
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.inference.models import LocalModel
@@ -206,7 +206,7 @@ class ChatTab:
 def _as_html(exchange: Exchange, side: int) -> str:
     """Render an answer under its author's name, with the requested words and sentence highlighted."""
     stream = exchange.streams[side]
-    pieces = highlight(stream.text, *requested_by(exchange.prompt[-1]["content"]))
+    pieces = highlight(stream.text, *words_and_sentence(exchange.prompt[-1]["content"]))
     body = "".join(f'<mark class="{kind}">{escape(text)}</mark>' if kind else escape(text) for kind, text in pieces)
     state = "writing…" if exchange.is_running else "" if stream.ended else f"cut off after {stream.length} tokens"
     heading = escape(", ".join(filter(None, [exchange.authors[side].name, state])))

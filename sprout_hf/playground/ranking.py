@@ -66,7 +66,7 @@ def rank_rows(
 ) -> list[ReviewRow]:
     """Return the rows in the order of review. The predictions are kept in a hidden file `beside` the corrections."""
     prompts = fitting(list(map(model.with_defaults, prompts)), model.model, model.tokenizer)
-    conversations = [prompt.conversation for prompt in prompts]
+    conversations = [prompt.row_with_answer for prompt in prompts]
     answers = list(map(reference_of, conversations))
     key = text_hash(json.dumps([model.identity(), asdict(sampling), conversations]))
     beside.parent.mkdir(parents=True, exist_ok=True)
@@ -103,7 +103,7 @@ def rank_rows(
 
 def _result(model: LocalModel, prompt: Prompt, answer: Answer) -> Json:
     prediction, probability = answer.prediction, answer.probability or 0.0
-    row, rank_score = prompt.conversation, probability
+    row, rank_score = prompt.row_with_answer, probability
     if reference_of(row) not in (None, prediction):
         with suppress(UnusableRecord):  # an answer that is too long for the model
             (logprobs,) = score(model.model, [model.row_tokenizer.row(row)[-1].sequence()], None)

@@ -53,7 +53,7 @@ def score_held_out(trainer: SproutTrainer, examples: Examples, task: Task) -> Js
     rows = seeded_sample(rows, max(1, len(rows) * _SCORED_CHARS // characters))
     model = LocalModel(trainer.model.eval(), trainer.processing_class, task)
     prompts = fitting([model.with_defaults(as_prompt(row)) for row in rows], model.model, model.tokenizer)
-    rows = [prompt.conversation for prompt in prompts]
+    rows = [prompt.row_with_answer for prompt in prompts]
     answers = [reference_of(row) or "" for row in rows]
     # An answer that never ends is stopped well after the longest reference.
     longest = max(len(model.tokenizer.encode(json.dumps(row["completion"], ensure_ascii=False))) for row in rows)

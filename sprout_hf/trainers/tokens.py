@@ -32,14 +32,14 @@ Sequences = tuple[Tokens, ...]  # one sequence for a row, or two for a preferenc
 class TokenColumns:
     """The token columns that one of TRL's collators reads."""
 
-    columns: tuple[str, ...]
+    names: tuple[str, ...]
     values: Callable[..., tuple[np.ndarray, ...]]  # computes the columns from a row's sequences
 
     def row(self, sequences: Sequences) -> Row:
-        return dict(zip(self.columns, self.values(*sequences), strict=True))
+        return dict(zip(self.names, self.values(*sequences), strict=True))
 
     def features(self, weighted: bool) -> Features:
-        columns = {name: Value("bool") if name == "label" else List(Value("int32")) for name in self.columns}
+        columns = {name: Value("bool") if name == "label" else List(Value("int32")) for name in self.names}
         return Features(columns | ({WEIGHTS: List(Value("float32"))} if weighted else {}))
 
 
@@ -84,9 +84,9 @@ TOKEN_COLUMNS = {
 
 
 def _token_rows(
-    row_tokenizer: RowTokenizer, layout: TokenColumns, purpose: Purpose, row: Row, notes: list[Note]
+    row_tokenizer: RowTokenizer, columns: TokenColumns, purpose: Purpose, row: Row, notes: list[Note]
 ) -> tuple[list[Row], int | None]:
-    """Tokenize one row for `layout`. This runs in the workers of `Dataset.map`."""
+    """Tokenize one row for `columns`. This runs in the workers of `Dataset.map`."""
     if purpose == "text":
         return [{"input_ids": row_tokenizer.text(row["text"])}], None
     if purpose == "prompts":  # GRPO tokenizes its prompts as it samples, so they are only checked here
@@ -97,7 +97,7 @@ def _token_rows(
     if purpose == "unpaired":
         sequences = (Tokens(sequences[-1].ids, sequences[-1].weights * (1 if row["label"] else -1)),)
     groups = [sequences] if purpose == "preference" else [(sequence,) for sequence in sequences]
-    return [layout.row(group) | {WEIGHTS: group[0].sequence().weights} for group in groups], trained
+    return [columns.row(group) | {WEIGHTS: group[0].sequence().weights} for group in groups], trained
 
 
 class DatasetTokenizer:
@@ -120,13 +120,13 @@ class DatasetTokenizer:
 
     def load(self, corpus: Corpus, splits: Sequence[str], limit: int | None = None) -> dict[str, Split]:
         """Return the usable rows of each split, and write their tokens to the cache file that `__call__` reads."""
-        purpose, layout = corpus.purpose, _SFT if corpus.purpose == "text" else TOKEN_COLUMNS[self.args.method]
+        purpose, columns = corpus.purpose, _SFT if corpus.purpose == "text" else TOKEN_COLUMNS[self.args.method]
         weigher, tokenizer = self.row_tokenizer.weigher, self.row_tokenizer.tokenizer
-        features = layout.features(weighted=purpose in ("supervised", "preference") and bool(weigher))
+        features = columns.features(weighted=purpose in ("supervised", "preference") and bool(weigher))
         # A user's own class gets no cache key, since its code could change while the key stays the same.
         packages = {type(component).__module__.partition(".")[0] for component in (weigher, tokenizer)}
         key = (self._key, purpose) if packages <= {"builtins", "sprout_hf", "transformers"} else None
-        tokenize = partial(_token_rows, self.row_tokenizer, layout, purpose)
+        tokenize = partial(_token_rows, self.row_tokenizer, columns, purpose)
         processes = getattr(self.args, "dataset_num_proc", None)
         loaded = load_splits(corpus, splits, limit, TokenizeJob(tokenize, features, key, processes))
         for split in splits:
