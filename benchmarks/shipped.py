@@ -104,8 +104,8 @@ def main() -> None:
     rows = seeded_sample(Corpus([args.test], "supervised", options).rows("train"), args.rows)
     messages, expected = [row["prompt"][-1:] for row in rows], [value_of(reference_of(row)) for row in rows]
 
-    ways = {"constrained": (True, None), "free": (False, None), "constrained, float32": (True, "float32")}
-    ways["free, float32"] = (False, "float32")
+    ways = {"constrained": (True, None), "free": (False, None)}
+    ways |= {"constrained, bfloat16": (True, "bfloat16"), "free, float32": (False, "float32")}
     rounds = [{name: predict(args.run, messages, *way) for name, way in ways.items()} for _ in range(args.rounds)]
     local = {name: rounds[0][name][0] for name in ways}
     lines = [[f"{len(rows)} rows", "right", "invalid", "cut off", "rows/s"]]

@@ -12,6 +12,8 @@ from helpers import assistant, read_jsonl, sprout, user, write_jsonl
 from servers import llama_server, needs_llama_cpp, needs_ollama, ollama, ollama_prompt, post, scripted_server
 from transformers import AutoTokenizer, pipeline
 
+from sprout_hf import predict
+
 SYSTEM = 'Sort {{ it }} {% if %}, "kindly".\n"""\n```'
 THINGS = {"cat": "animal", "rose": "plant", "dog": "animal", "box": "thing"}
 PARAMETERS = {"type": "object", "properties": {"kind": {"type": "string"}, "name": {"type": "string"}}}
@@ -159,6 +161,16 @@ def test_further_training_keeps_the_system_prompt_and_the_schema(runs):
     )
     for name in ("task.json", "chat_template.jinja"):
         assert Path("dpo", name).read_text() == (run / name).read_text()
+
+
+@pytest.mark.parametrize(("task", "is_rounded"), [("labels", True), ("tools", False)])
+def test_tool_calls_are_not_rounded_by_default(runs, task, is_rounded, monkeypatch):
+    monkeypatch.setattr("sprout_hf.loading.models.gains_from_bfloat16", lambda config: True)
+    monkeypatch.setattr("sprout_hf.loading.models._fits_bfloat16", lambda name, config: True)
+    default, exact = (
+        list(predict(runs(task), ["zq zq", *MESSAGES], dtype=dtype).probability) for dtype in (None, "float32")
+    )
+    assert (default != exact) == is_rounded
 
 
 def test_a_local_model_beside_a_served_one_is_not_rounded(runs, monkeypatch):

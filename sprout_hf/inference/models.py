@@ -52,7 +52,9 @@ class LocalModel:
 
     @classmethod
     def load(cls, name: str, device_options: DeviceOptions, task: Task, constrain: bool = True) -> Self:
-        return cls(*load_on_device(name, device_options), task, constrain)
+        # In bfloat16, several tool calls in a hundred differ from the exported model's. Far fewer labels do.
+        model, tokenizer = load_on_device(name, device_options, cpu_bfloat16=task.kind != "tool_calls")
+        return cls(model, tokenizer, task, constrain)
 
     def identity(self) -> list[object]:
         """Return what decides this model's answers."""

@@ -49,7 +49,7 @@ CausalLM = PreTrainedModel | PeftModel
 class DeviceOptions:
     device: str | None = option(None, "cpu, cuda, cuda:N or mps. By default the best for this machine and model.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] | None = option(
-        None, "auto is the type of the saved weights. By default bfloat16 where that is faster, and else float32."
+        None, "auto is the type of the saved weights. By default bfloat16 where it is faster and safe, else float32."
     )
 
     def __post_init__(self) -> None:
@@ -222,17 +222,18 @@ def load_model(
 
 
 def load_on_device(
-    name: str | Path, device_options: DeviceOptions, keep_adapter: bool = False
+    name: str | Path, device_options: DeviceOptions, keep_adapter: bool = False, cpu_bfloat16: bool = True
 ) -> tuple[CausalLM, PreTrainedTokenizerBase]:
-    """Call `load_model` with the machine's defaults.
+    """Call `load_model` with the machine's defaults. Without `cpu_bfloat16`, a CPU's default is always float32.
 
     A merged adapter's small changes would round away in 16 bits, so by default it is merged only in float32.
     """
     config = load_config(name)
     device = device_options.device or best_device(config)
-    is_faster = (
-        gains_from_bfloat16(config) and _fits_bfloat16(name, config) if device == "cpu" else gpu_has_bfloat16(device)
-    )
+    if device == "cpu":
+        is_faster = cpu_bfloat16 and gains_from_bfloat16(config) and _fits_bfloat16(name, config)
+    else:
+        is_faster = gpu_has_bfloat16(device)
     dtype = device_options.dtype or ("bfloat16" if is_faster else "float32")
     keep_adapter |= is_faster and not device_options.dtype
     if dtype == "float32" or keep_adapter or not adapter_config(name):
