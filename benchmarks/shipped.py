@@ -97,6 +97,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2, help="How often each way of decoding is timed.")
     parser.add_argument("--rows", type=int, default=1000, help="The most rows of the test file to draw.")
     parser.add_argument("--compared", type=int, default=50, help="How many of those go to the other programs.")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="By default that of `sprout predict`.")
     args = parser.parse_args()
     tune_process()
     task = load_task(args.run)
@@ -104,8 +105,7 @@ def main() -> None:
     rows = seeded_sample(Corpus([args.test], "supervised", options).rows("train"), args.rows)
     messages, expected = [row["prompt"][-1:] for row in rows], [value_of(reference_of(row)) for row in rows]
 
-    ways = {"constrained": (True, None), "free": (False, None)}
-    ways |= {"constrained, bfloat16": (True, "bfloat16"), "free, float32": (False, "float32")}
+    ways = {"constrained": (True, args.dtype), "free": (False, args.dtype)}
     rounds = [{name: predict(args.run, messages, *way) for name, way in ways.items()} for _ in range(args.rounds)]
     local = {name: rounds[0][name][0] for name in ways}
     lines = [[f"{len(rows)} rows", "right", "invalid", "cut off", "rows/s"]]
