@@ -1,15 +1,17 @@
-"""Learn a JSON Schema from answers, put a value's keys in a schema's order, and turn a schema into a grammar."""
+"""Check a value against a JSON Schema, put its keys in the schema's order, and turn the schema into a grammar."""
 
 import json
-from collections import Counter, defaultdict
 from collections.abc import Callable
-from graphlib import CycleError, TopologicalSorter
-from itertools import pairwise
+from functools import lru_cache
 from typing import Literal, TypeVar, cast
 
+from jsonschema import Draft202012Validator, validators
+from jsonschema.protocols import Validator
 from llguidance import LLMatcher, LLTokenizer
+from referencing import Registry
 
-from sprout_hf.errors import SproutError, first_line
+from sprout_hf.data.records import as_structure
+from sprout_hf.errors import SproutError, as_sprout_error, first_line
 from sprout_hf.storage import Json
 
 Value = TypeVar("Value")
@@ -20,84 +22,14 @@ SPACINGS: dict[Spacing, Json] = {
     "compact": {"item_separator": ",", "key_separator": ":", "whitespace_flexible": False},
     "free": {"whitespace_pattern": r"[ \n\r\t]{1,40}"},
 }
-_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
-_MOST_DISTINCT = 1000  # counting stops here, since so many values or keys are no fixed set
-_MOST_KEY_ORDERS = 30
-_USES_OF_A_CHOICE = 5  # a field is an enum only if its values occur this often on average
-_RARE = 0.01
-
-
-class FieldStats:
-    """What has been seen at one place of the answers, such as a key or the items of an array."""
-
-    def __init__(self) -> None:
-        self.types: set[str] = set()
-        self.strings, self.key_orders = Counter[str](), Counter[tuple[str, ...]]()
-        self.copied = 0  # how many of the strings were numbers, or stood in their prompt
-        self.fields: dict[str, FieldStats] = defaultdict(FieldStats)
-        self.items: FieldStats | None = None
-
-    def add(self, value: object, prompt: str) -> None:
-        self.types.add(_TYPES.get(type(value), "object"))
-        if isinstance(value, str) and len(self.strings) <= _MOST_DISTINCT:
-            self.strings[value] += 1
-            self.copied += value.casefold() in prompt.casefold() or value.strip("-").replace(".", "").isdigit()
-        elif isinstance(value, list):
-            self.items = self.items or FieldStats()
-            for item in value:
-                self.items.add(item, prompt)
-        elif isinstance(value, dict) and len(self.fields) <= _MOST_DISTINCT:
-            self.key_orders[tuple(value)] += 1
-            for key, item in value.items():
-                self.fields[key].add(item, prompt)
-
-    @property
-    def mostly_copied(self) -> bool:
-        return 2 * self.copied > self.strings.total()
-
-    @property
-    def seen_once(self) -> int:
-        return sum(count == 1 for count in self.strings.values())
-
-    @property
-    def is_closed_set(self) -> bool:
-        """Whether a new row is unlikely to bring a new string. As in Good-Turing, those seen once tell how likely."""
-        return self.seen_once <= _RARE * self.strings.total()
-
-    def schema(self, enums: bool) -> Json:
-        """Return a schema that allows what was seen. A place that only ever held null allows anything."""
-        names = sorted(self.types - {"integer"} if "number" in self.types else self.types)
-        options = [option for name in names for option in self._schemas_of(name, enums)]
-        if not self.types - {"null"}:
-            return {}
-        return options[0] if len(options) == 1 else {"anyOf": options}
-
-    def _schemas_of(self, name: str, enums: bool) -> list[Json]:
-        if name == "object":
-            return self._object_schemas(enums)
-        if name == "array" and self.items:
-            return [{"type": name, "items": self.items.schema(enums)}]
-        repeat = 1 < len(self.strings) <= min(self.strings.total() / _USES_OF_A_CHOICE, _MOST_DISTINCT)
-        is_enum = enums and name == "string" and repeat and self.is_closed_set and not self.mostly_copied
-        return [{"type": name, "enum": sorted(self.strings)} if is_enum else {"type": name}]
-
-    def _object_schemas(self, enums: bool) -> list[Json]:
-        """A grammar fixes the order of keys, so objects whose orders disagree get a schema for each order."""
-        uses = Counter(key for order in self.key_orders.elements() for key in order)
-        keys_are_data = 2 * sum(count == 1 for count in uses.values()) > len(uses) or len(uses) > _MOST_DISTINCT
-        sorter = TopologicalSorter[str](dict.fromkeys(uses, ()))
-        for earlier, later in (pair for order in self.key_orders for pair in pairwise(order)):
-            sorter.add(later, earlier)
-        try:
-            merged = list(sorter.static_order())
-            layouts = [(merged, [key for key in merged if uses[key] == self.key_orders.total()])]
-        except CycleError:
-            layouts = [(list(order), list(order)) for order in self.key_orders]
-        if keys_are_data or len(layouts) > _MOST_KEY_ORDERS:
-            return [{"type": "object"}]
-        fields = {key: values.schema(enums) for key, values in self.fields.items()}
-        closed = {"type": "object", "additionalProperties": False}
-        return [closed | {"properties": {key: fields[key] for key in keys}, "required": must} for keys, must in layouts]
+# With these options, llguidance enforces the keywords that it knows, instead of refusing a schema that has others.
+_GRAMMAR_OPTIONS = {"lenient": True, "coerce_one_of": True, "json_allow_general_unicode_escapes": True}
+# JSON Schema's formats demand a time zone, which Pydantic and most data leave out.
+_TIME = r"\d\d:\d\d(:\d\d(\.\d+)?)?([Zz]|[+-]\d\d:?\d\d)?"
+_FORMAT_PATTERNS = {"time": f"^{_TIME}$", "date-time": rf"^\d{{4}}-\d\d-\d\d[Tt ]{_TIME}$"}
+# The keywords that hold schemas by name, and those that hold one schema or a list of them.
+_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_NESTED_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
 def keys_of(schema: Json) -> list[str]:
@@ -105,47 +37,143 @@ def keys_of(schema: Json) -> list[str]:
     return list(dict.fromkeys(key for option in schema.get("anyOf", [schema]) for key in option.get("properties", ())))
 
 
-def required_first(schema: Value) -> Value:
-    """Return `schema` with its required properties before the others, which is the order of llama.cpp's grammars."""
+def rewritten(schema: Value, change: Callable[[Json], Json]) -> Value:
+    """Return `schema` after applying `change` to it and to every schema inside it."""
+    if isinstance(schema, list):
+        return cast(Value, [rewritten(item, change) for item in schema])
     if not isinstance(schema, dict):
-        return cast(Value, list(map(required_first, schema))) if isinstance(schema, list) else schema
-    ordered = {key: required_first(item) for key, item in schema.items()}
-    if isinstance(required := ordered.get("required"), list) and isinstance(ordered.get("properties"), dict):
-        ordered["properties"] = dict(sorted(ordered["properties"].items(), key=lambda item: item[0] not in required))
-    return cast(Value, ordered)
+        return schema
+    result = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _NAMED_SCHEMAS and isinstance(value, dict):
+            result[keyword] = {name: rewritten(item, change) for name, item in value.items()}
+        elif keyword in _NESTED_SCHEMAS:
+            result[keyword] = rewritten(value, change)
+    return cast(Value, change(result))
+
+
+def required_first(schema: Json) -> Json:
+    """Return `schema` with its required properties before the others, which is the order of llama.cpp's grammars."""
+
+    def reorder(part: Json) -> Json:
+        required, properties = part.get("required"), part.get("properties")
+        if not isinstance(required, list) or not isinstance(properties, dict):
+            return part
+        return part | {"properties": dict(sorted(properties.items(), key=lambda item: item[0] not in required))}
+
+    return rewritten(schema, reorder)
+
+
+def _with_null_type(schema: Json) -> Json:
+    """Write OpenAPI's `nullable: true`, which JSON Schema does not have, as a type."""
+    if schema.get("nullable") is not True:
+        return schema
+    schema = {keyword: value for keyword, value in schema.items() if keyword != "nullable"}
+    if not isinstance(schema.get("type"), str):
+        return {"anyOf": [schema, {"type": "null"}]}
+    if "enum" in schema:
+        schema["enum"] = [*schema["enum"], None]
+    return schema | {"type": [schema["type"], "null"]}
+
+
+@lru_cache(maxsize=256)
+def _validator(schema_text: str) -> Validator:
+    schema = rewritten(json.loads(schema_text), _with_null_type)
+    # With a registry of its own, a validator never downloads the address in a `$ref`.
+    return validators.validator_for(schema, Draft202012Validator)(schema, registry=Registry())
+
+
+def fits(value: object, schema: Json) -> bool:
+    """Return whether `value`, as `json.loads` returns it, is valid under `schema`."""
+    with as_sprout_error("cannot check an answer against its schema"):
+        return _validator(json.dumps(schema)).is_valid(value)
 
 
 def in_schema_order(value: object, schema: object, root: Json) -> object:
     """Sort the keys of `value` as `schema` lists them, at every depth. `root` is the schema that a `$ref` names."""
-    if not isinstance(schema, dict) or not isinstance(value, dict | list):
+    if not isinstance(value, dict | list):
         return value
-    alternatives = [_resolved(option, root) for option in schema.get("anyOf") or schema.get("oneOf") or [schema]]
-    keys = value.keys() if isinstance(value, dict) else set()
-    fitting = (option for option in alternatives if keys <= option.get("properties", {}).keys())
-    chosen = next((option for option in fitting if keys or "items" in option), alternatives[0])
-    if not isinstance(value, dict):
-        return [in_schema_order(item, chosen.get("items"), root) for item in cast(list, value)]
+    chosen = _describing(value, schema, root)
+    if isinstance(value, list):
+        first = chosen.get("prefixItems") or []
+        schemas = [*first, *[chosen.get("items")] * len(value)]
+        return [in_schema_order(item, own, root) for item, own in zip(value, schemas, strict=False)]
     properties = chosen.get("properties") or {}
     order = dict.fromkeys([*(key for key in properties if key in value), *value])
-    return {key: in_schema_order(value[key], properties.get(key), root) for key in order}
+    others = chosen.get("additionalProperties")
+    return {key: in_schema_order(value[key], properties.get(key, others), root) for key in order}
 
 
-def _resolved(schema: object, root: Json) -> Json:
-    if isinstance(schema, dict) and "$ref" in schema:
-        schema = (root.get("$defs") or root.get("definitions") or {}).get(str(schema["$ref"]).rpartition("/")[2])
-    return schema if isinstance(schema, dict) else {}
+def _describing(value: dict | list, schema: object, root: Json) -> Json:
+    """Follow references and alternatives to the part of `schema` that describes `value`."""
+    if not isinstance(schema, dict):
+        return {}
+    if "$ref" in schema:
+        return _describing(value, _pointed_to(schema["$ref"], root), root)
+    options = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
+    if not options or "properties" in schema:
+        return schema
+    with as_sprout_error("cannot check an answer against its schema"):
+        validator = _validator(json.dumps(root))
+        plain = as_structure(value, "the answer")  # the reader keeps numbers as text
+        valid = [own for own in options if validator.evolve(schema=rewritten(own, _with_null_type)).is_valid(plain)]
+    described = [_describing(value, option, root) for option in valid]
+    # An object may fit several alternatives, so prefer one that names all of its keys.
+    keys = set(value) if isinstance(value, dict) else set()
+    return min(described, key=lambda option: len(keys - set(option.get("properties", ()))), default={})
+
+
+def _pointed_to(reference: str, root: Json) -> object:
+    """Return the part of `root` that a reference such as `#/$defs/Pet` names, or None."""
+    part: object = root
+    for step in reference.split("/")[1:]:
+        items = dict(enumerate(part)) if isinstance(part, list) else part if isinstance(part, dict) else {}
+        part = {str(name): item for name, item in items.items()}.get(step)
+    return part
+
+
+def _for_llguidance(schema: Json) -> Json:
+    """Rewrite the keywords that would make llguidance refuse a schema, or a value that fits it."""
+    schema = dict(schema)
+    if str(schema.get("format")) in _FORMAT_PATTERNS:
+        schema.setdefault("pattern", _FORMAT_PATTERNS[schema.pop("format")])
+    if "pattern" in schema and not _is_supported(schema["pattern"]):
+        del schema["pattern"]
+    return _with_null_type(schema)
+
+
+def _is_supported(pattern: object) -> bool:
+    """Return whether llguidance can compile a regular expression. It has no look-ahead, which Pydantic writes."""
+    return not _matcher(f"%json {json.dumps({'type': 'string', 'pattern': pattern})}").is_error()
 
 
 def json_grammar(schema: Json, spacing: Spacing = "standard") -> str:
     """Return the rule for `schema` in llguidance's dialect of Lark."""
-    return (
-        f"%json {json.dumps(schema | {'x-guidance': SPACINGS[spacing] | {'json_allow_general_unicode_escapes': True}})}"
-    )
+    options = {"x-guidance": SPACINGS[spacing] | _GRAMMAR_OPTIONS}
+    return f"%json {json.dumps(rewritten(schema, _for_llguidance) | options)}"
+
+
+def unenforced(schema: Json) -> list[str]:
+    """Return a remark on each part of `schema` that its grammar does not enforce."""
+    remarks = list(_matcher(json_grammar(schema)).get_grammar_warnings())
+
+    def check_pattern(part: Json) -> Json:
+        if "pattern" in part and not _is_supported(part["pattern"]):
+            remarks.append(f"Unsupported pattern: {part['pattern']}")
+        return part
+
+    rewritten(schema, check_pattern)
+    return list(dict.fromkeys(remarks))
+
+
+def _matcher(rule: str) -> LLMatcher:
+    return LLMatcher(LLTokenizer("byte"), f"start: {rule}", log_level=0)
 
 
 def acceptor(rule: str) -> Callable[[str], bool]:
     """Return a function that says whether the grammar `rule` allows a text."""
-    matcher = LLMatcher(LLTokenizer("byte"), f"start: {rule}", log_level=0)
+    matcher = _matcher(rule)
+    matcher.compute_bitmask()  # a grammar that is over one of llguidance's limits fails only once it is used
     if matcher.is_error():
         raise SproutError(f"no grammar can be made of this schema: {first_line(ValueError(matcher.get_error()))}")
 

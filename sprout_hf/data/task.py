@@ -14,17 +14,10 @@ from typing import Literal, Self
 from sprout_hf.assets import EXAMPLE_REQUEST
 from sprout_hf.data.answers import AnswerKind, answer_of, as_json, strip_reasoning
 from sprout_hf.data.chat import reasoning_of
+from sprout_hf.data.field_stats import FieldStats
 from sprout_hf.data.formats import is_trained, message
-from sprout_hf.data.records import InMemory, Message, Row, UnusableRecord, as_text, parse_json
-from sprout_hf.data.schemas import (
-    SPACINGS,
-    FieldStats,
-    Spacing,
-    acceptor,
-    in_schema_order,
-    json_grammar,
-    required_first,
-)
+from sprout_hf.data.records import InMemory, Message, Row, UnusableRecord, as_structure, as_text, parse_json
+from sprout_hf.data.schemas import SPACINGS, Spacing, acceptor, fits, in_schema_order, json_grammar, required_first
 from sprout_hf.data.settings import TaskOptions
 from sprout_hf.data.stories import asks_for_a_story
 from sprout_hf.data.tools import (
@@ -93,10 +86,15 @@ class Task:
 
     def answer_grammar(self) -> str:
         """Return the rule for a label or for JSON, in llguidance's dialect of Lark."""
-        options = [json.dumps(label, ensure_ascii=False) for label in self.labels]
+        # All labels are one regular expression, since llguidance's parser stops at 2,000 alternatives.
+        options = [f"/({'|'.join(map(_as_regex, self.labels))})/"] if self.labels else []
         options += [json_grammar(self.schema, self.spacing)] if self.schema is not None else []
         space = r" /\s{1,8}/? " if self.spacing == "free" else ""
         return f"{space}({' | '.join(options)}){space}"
+
+
+def _as_regex(text: str) -> str:
+    return "".join(char if char.isalnum() else f"\\x{{{ord(char):x}}}" for char in text)
 
 
 def learn_task(rows: Rows, stated: Task, inherited: Task, trains_on_answers: bool) -> Task | None:
@@ -240,7 +238,7 @@ class StatedTask:
         if options.schema:
             with as_sprout_error(f"cannot read {options.schema}"):
                 self.schema = required_first({**_read_json(options.schema)})
-            self._accepts = acceptor(json_grammar(self.schema))
+            acceptor(json_grammar(self.schema))  # refuse a broken schema before any row is read
 
     def override(self, task: Task) -> Task:
         """Return a model's `task`, with what was stated in place of its own."""
@@ -276,9 +274,10 @@ class StatedTask:
     def _in_schema_order(self, turn: Message, schema: Json) -> Message:
         answer = turn["content"].rpartition("</think>")[2].lstrip()
         thought = turn["content"].removesuffix(answer).lstrip()
-        if not self._accepts(answer := as_text(in_schema_order(parse_json(answer), schema, schema))):
+        value = parse_json(answer)
+        if not fits(as_structure(answer, "the answer"), schema):
             raise UnusableRecord("its answer does not fit --schema")
-        return turn | {"content": thought + answer}
+        return turn | {"content": thought + as_text(in_schema_order(value, schema, schema))}
 
 
 def _read_json(name: str) -> Json:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from sprout_hf.data.answers import reference_of
 from sprout_hf.data.corpus import Corpus
+from sprout_hf.data.field_stats import FieldStats
 from sprout_hf.data.formats import message
 from sprout_hf.data.records import Message, Row
-from sprout_hf.data.schemas import FieldStats
 from sprout_hf.data.settings import DataOptions
 from sprout_hf.data.task import Task, learn_task
 from sprout_hf.errors import SproutError
