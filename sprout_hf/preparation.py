@@ -102,8 +102,10 @@ def prepare(
         files = write_splits(staging, {name: split.rows for name, split in loaded.items()})
         stats = {split: corpus.counts[split].stats() for split in sorted(splits) if corpus.counts[split].source}
         dropped = {split: dict(corpus.counts[split].reasons) for split in stats}
-        task = corpus.columns_and_schema
-        write_json(staging / STATS_FILE, stats | {"dropped": dropped} | ({"task": task} if task else {}))
+        origin = {"task": corpus.columns_and_schema, "model_labelled": corpus.is_model_labelled}
+        write_json(
+            staging / STATS_FILE, stats | {"dropped": dropped} | {key: own for key, own in origin.items() if own}
+        )
         write_jsonl(staging / DROPPED_FILE, (drop.as_dict() for drop in corpus.drops))
         if conflicts := corpus.list_conflicts():
             write_jsonl(staging / CONFLICTS_FILE, conflicts)

@@ -7,13 +7,20 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, Self
 
+from sprout_hf.data.cells import cell_text
+from sprout_hf.data.formats import is_trained
 from sprout_hf.data.records import Row, as_text
 from sprout_hf.data.tools import calls_of
+from sprout_hf.data.words import count_words, length_of
 
 _MAX_LABELS = 1000
 _FEW_LABELS = 10
 _MAX_LABEL_CHARS = 60
+_BRIEF_WORDS = 3
 _MAX_KEYS = 30
+
+FieldPath = tuple[str, ...]  # the keys that lead to a place in a JSON value
+ITEMS = "[]"  # in a path, it stands for any item of a list
 
 
 def strip_reasoning(answer: str) -> str:
@@ -30,6 +37,14 @@ def reference_of(row: Row) -> str | None:
     """Return what a prediction for `row` should be: the calls that its answer opens with, as JSON, or else its text."""
     turns = row.get("completion") or row.get("chosen")
     return as_text(calls) if turns and (calls := calls_of(turns[0])) else answer_of(row)
+
+
+def each_turn(row: Row) -> list[Row]:
+    """Return a row for each answer of a conversation that is trained, with its true history as the prompt."""
+    turns = row["prompt"] + (row.get("completion") or [])
+    if not row.get("completion") or "rejected" in row:
+        return [row]
+    return [row | {"prompt": turns[:n], "completion": [turn]} for n, turn in enumerate(turns) if is_trained(turn)]
 
 
 def as_json(text: str) -> dict | list | None:
@@ -53,8 +68,16 @@ def as_calls(text: str) -> list[Row]:
     return []
 
 
+def could_be_a_label(answer: str) -> bool:
+    return length_of(answer) <= _MAX_LABEL_CHARS and "\n" not in answer
+
+
+def is_brief(answer: str) -> bool:
+    return could_be_a_label(answer) and count_words(answer) <= _BRIEF_WORDS
+
+
 def _loose_form(text: str) -> str:
-    return " ".join(text.casefold().split()).removesuffix(".").strip("\"'*` ")
+    return cell_text(" ".join(text.casefold().split()).removesuffix(".").strip("\"'*` "))  # so 1.0 is 1
 
 
 @dataclass(frozen=True)
@@ -64,6 +87,12 @@ class AnswerKind:
     name: Literal["labels", "json", "tool_calls", "text"] = "text"
     labels: list[str] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)
+    # The rest says how the answers are scored.
+    sets: set[FieldPath] = field(default_factory=set)  # the lists whose order does not count
+    usual_values: dict[FieldPath, str] = field(default_factory=dict)  # they earn nothing, like null
+    from_columns: bool = False  # the JSON is made of a table's cells
+    majority: str | None = None  # an answer that so many rows have that always giving it would score well
+    are_edits: bool = False  # the answers are their inputs with changes
 
     @classmethod
     def of(cls, answers: Iterable[str]) -> Self:
@@ -76,23 +105,27 @@ class AnswerKind:
                 structures += 1
                 if isinstance(value, dict) and len(keys) <= _MAX_KEYS:
                     keys |= dict.fromkeys(value)
-            short = short and len(answer) <= _MAX_LABEL_CHARS and "\n" not in answer and len(counts) <= _MAX_LABELS
+            short = short and could_be_a_label(answer) and len(counts) <= _MAX_LABELS
             if short:
                 counts[answer] += 1
         if 2 * structures > total:
             return cls("json", keys=list(keys) if len(keys) <= _MAX_KEYS else [])
         # Labels should occur twice on average. A small file cannot show that, so a few brief answers need one repeat.
-        few = len(counts) <= _FEW_LABELS and len(counts) < total and all(len(label.split()) <= 3 for label in counts)
+        few = len(counts) <= _FEW_LABELS and len(counts) < total and all(map(is_brief, counts))
         if short and len(counts) > 1 and (few or 2 * len(counts) <= total):
             return cls("labels", sorted(counts))
         return cls()
 
     def label_of(self, text: str) -> str | None:
         """Return the label that `text` means. Case, quotes and a full stop matter only if labels differ by them."""
-        alike = self._by_loose_form.get(_loose_form(text), [])
+        alike = self._by_loose_form.get(_loose_form(text), []) if self.labels else []
         if text in alike:
             return text
         return alike[0] if len(alike) == 1 and _loose_form(text) else None
+
+    def labels_that_look_alike(self) -> list[list[str]]:
+        """Return each group of labels that differ only in case, quotes or a full stop."""
+        return [group for form, group in self._by_loose_form.items() if form and len(group) > 1]
 
     @cached_property
     def _by_loose_form(self) -> dict[str, list[str]]:

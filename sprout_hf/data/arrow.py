@@ -189,6 +189,8 @@ def _account_for(outcomes: Dataset, staged: Dataset, corpus: Corpus) -> list[int
         if line["problem"]:
             dropped.append(line["index"])
             counts.kept -= 1
+            if line["split"] == "validation":
+                corpus.refused_validation.append(json.loads(staged[line["index"]]["row"]))
             corpus.drop(Drop(line["split"], place["file"], place["line"], *json.loads(line["problem"])))
         elif line["trained"] is not None:
             counts.assistant_tokens = (counts.assistant_tokens or 0) + line["trained"]

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from statistics import fmean
 
+from sprout_hf.data.cells import cell_text
 from sprout_hf.data.corrections import CORRECTED, read_correction
 from sprout_hf.data.exports import unwrap, with_correction
 from sprout_hf.data.formats import ANSWERS, CONVERSATIONS, MEDIA_COLUMNS, PROMPTS, SYSTEMS, TEMPLATE_COLUMNS
@@ -52,7 +53,13 @@ class Columns:
     A column may be a path such as `ticket.body`, or several joined by `+`.
     """
 
-    def __init__(self, option: str | None, unwraps_exports: bool = True, reads_predictions: bool = False) -> None:
+    def __init__(
+        self,
+        option: str | None,
+        unwraps_exports: bool = True,
+        reads_predictions: bool = False,
+        for_scoring: bool = False,
+    ) -> None:
         self.mapping: dict[str, str] = {}  # each column as it was typed, which is how prompts and JSON name it
         self.unwraps_exports, self.reads_predictions = unwraps_exports, reads_predictions
         for pair in re.split(r",(?=[^,=]*=)", option) if option else []:  # a column's own name may have a comma
@@ -67,6 +74,8 @@ class Columns:
             paths = [path for column in self.mapping.values() for path in (column, *column.split("+"))]
             self.known = {normalise_key(name) for path in paths for name in (path, path.partition(".")[0])}
         self.known.add(CORRECTED)
+        # A model is scored against a prediction only if the user has named that column.
+        self._needs_corrections = for_scoring and "prediction" not in self.known
 
     def absent(self, records: Sequence[Row], or_predicted: bool = False) -> list[str]:
         """Return the named columns that none of the `records` has. With `or_predicted`, a prediction may stand in."""
@@ -91,6 +100,13 @@ class Columns:
         names = (name for name, column in self.mapping.items() if not re.match(r"(?i)prediction\.|correction$", column))
         return next((name for name in names if name in ANSWERS), None) if self.mapping else "completion"
 
+    def answer_columns(self, record: Row) -> dict[str, bool]:
+        """Return the keys of a record that hold its answer, and for each whether it is a field of a JSON answer."""
+        if not self.mapping:
+            return dict.fromkeys(record.keys() & {*ANSWER_NAMES, "prediction"}, False)
+        answers = [_parts(column, record) for name, column in self.mapping.items() if name in ANSWER_NAMES]
+        return {normalise_key(path): len(paths) > 1 for paths in answers for path in paths}
+
     def finds_any(self, records: Sequence[Row]) -> bool:
         return len(self.absent(records)) < len(self._paths(records))
 
@@ -106,8 +122,13 @@ class Columns:
         readable, others = self._split(corrected)
         if self.is_predicted(row) and not readable.keys().isdisjoint(PROMPTS):
             kept = {key: cell for key, cell in readable.items() if key not in (*ANSWERS, "prediction")}
-            readable = kept | {str(self._answer_name): corrected["prediction"]}
+            answer = corrected["prediction"]
+            if self._needs_corrections and not as_text(row.get("correction")).strip():
+                answer = UnusableRecord("its only answer is a model's prediction", "predicted")
+            readable = kept | {str(self._answer_name): answer}
             others.pop("prediction", None)
+        elif self.reads_predictions and "prediction" in readable and not readable.keys().isdisjoint(ANSWER_NAMES):
+            others["prediction"] = readable.pop("prediction")  # the row's own answer counts, whatever is wrong with it
         return unwrap(readable) if self.unwraps_exports else readable, others
 
     def _split(self, row: Row) -> tuple[Row, Row]:
@@ -133,6 +154,35 @@ def columns_option(mapping: Mapping[str, object]) -> str:
     """Return the value of `--columns` for a mapping, in which a list stands for several columns."""
     joined = {name: "+".join(map(str, own)) if isinstance(own, list | tuple) else own for name, own in mapping.items()}
     return ",".join(f"{name}={column}" for name, column in joined.items())
+
+
+def spelt_as_trained(option: str | None, trained: Mapping[str, str]) -> str | None:
+    """Return `--columns` with the spelling and the order of training, wherever it names the same columns.
+
+    A prompt or a JSON answer of several columns has their names in it, so another spelling would be another text.
+    """
+    mapping = Columns(option).mapping
+    for name in mapping.keys() & trained.keys():
+        given, own = ({normalise_key(path) for path in side[name].split("+")} for side in (mapping, trained))
+        if given == own and len(own) > 1:
+            mapping[name] = trained[name]
+    return columns_option(mapping) or None
+
+
+def require_trained_layout(name: str, prompts: Sequence[str], trained: Mapping[str, str]) -> None:
+    """Refuse a file of bare `prompts`, if the model was trained on a named line for each of several columns."""
+    columns = [path.strip() for path in trained.get("prompt", "").split("+")]
+    starts = tuple(f"{column}: " for column in columns)
+    if len(columns) > 1 and all(columns) and not any(prompt.startswith(starts) for prompt in prompts):
+        raise SproutError(
+            f"the model was trained on the columns {' and '.join(columns)}, and {name} has none of them; "
+            "give each row those columns"
+        )
+
+
+def only_inputs(columns: Mapping[str, str]) -> str | None:
+    """Return `--columns` without the answers, which rows that are still to be answered do not have."""
+    return columns_option({role: column for role, column in columns.items() if role not in ANSWER_NAMES}) or None
 
 
 def columns_hint(mapping: Mapping[str, str]) -> str:
@@ -165,7 +215,7 @@ def _joined(cells: Row, as_object: bool) -> object:
     }
     if as_object:  # with every cell blank, the row has not been answered yet
         return as_text(values) if any(value is not None for value in values.values()) else ""
-    lines = [f"{path}: {as_text(value)}" for path, value in values.items() if value is not None]
+    lines = [f"{path}: {cell_text(value)}" for path, value in values.items() if value is not None]
     return "\n".join(lines)
 
 
@@ -213,7 +263,9 @@ def guess_columns(records: Sequence[Row]) -> dict[str, str]:
     return {"prompt": "+".join([*inputs, prompt]), "completion": "+".join(answers)}
 
 
-def guess_prompt_column(records: Sequence[Row]) -> str:
-    """Suggest a `--columns` value that takes the field with the most text as the prompt."""
-    cells = varying_fields(records)
+def guess_prompt_column(records: Sequence[Row], trained: Mapping[str, str]) -> str:
+    """Suggest as the prompt the field with the most text, but no answer. `trained` has the columns of training."""
+    answers = {*ANSWERS_TO_A_TEXT, *LABELS}
+    answers.update(normalise_key(path) for name in ANSWER_NAMES for path in trained.get(name, "").split("+"))
+    cells = {path: values for path, values in varying_fields(records).items() if path not in answers}
     return columns_hint({"prompt": max(cells, key=lambda path: sum(map(len, cells[path])), default="A")})

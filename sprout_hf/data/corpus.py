@@ -3,16 +3,16 @@
 import json
 import logging
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, islice, product
 from operator import attrgetter
 from pathlib import Path
 from typing import Self, cast
 
-from sprout_hf.data.answers import answer_of
-from sprout_hf.data.columns import Columns
+from sprout_hf.data.answers import answer_of, each_turn
+from sprout_hf.data.columns import Columns, only_inputs
 from sprout_hf.data.corrections import CORRECTED, Precedence
 from sprout_hf.data.formats import Purpose, has_text_prompt, is_trained, read_request
 from sprout_hf.data.holdout import (
@@ -20,6 +20,7 @@ from sprout_hf.data.holdout import (
     Conflicts,
     Holdout,
     find_common_openings,
+    loose_hash,
     prompt_and_answer,
     prompt_hash,
     seeded_sample,
@@ -78,6 +79,7 @@ class Corpus:
         seed: The seed of derived instructions.
         splits: The splits that will be read. Others are not downloaded.
         for_reward: Give each prompt all columns of its record, for a reward.
+        for_scoring: Keep the rows that a model cannot get right, and take only a person's answers for references.
     """
 
     def __init__(
@@ -89,12 +91,13 @@ class Corpus:
         seed: int = 0,
         splits: Sequence[str] = SPLITS,
         for_reward: bool = False,
+        for_scoring: bool = False,
     ) -> None:
-        self.purpose, self.seed, self.for_reward = purpose, seed, for_reward
+        self.purpose, self.seed, self.for_reward, self.for_scoring = purpose, seed, for_reward, for_scoring
         self.options = options = options or DataOptions()
         unwraps, self._check = options.reader_version > 1, check or TextCheck()
-        # An evaluation must not take a model's predictions for the missing answers.
-        self.columns = Columns(options.columns, unwraps, reads_predictions=unwraps and purpose in ("any", "supervised"))
+        reads_predictions = unwraps and (for_scoring or purpose in ("any", "supervised"))
+        self.columns = Columns(options.columns, unwraps, reads_predictions, for_scoring)
         self.stated = StatedTask(options)
         try:
             self._check("\n".join(strings_in([self.stated.system, self.stated.tools])))
@@ -103,7 +106,9 @@ class Corpus:
         self.counts, self.notes, self.drops = {split: Counts() for split in SPLITS}, Notes(), list[Drop]()
         self.fraction_read = 1.0
         self._seen: dict[str, set[int]] = {split: set() for split in SPLITS}  # the hashes of rows that must not repeat
-        self._held_out, self._conflicts = set[int](), Conflicts()
+        self._conflicts = Conflicts()
+        self.was_trained: Callable[[Row], bool] | None = None  # whether the starting model was trained on a row
+        self.refused_validation: list[Row] = []  # rows that cannot be trained on, but still count in a score
         self._record_counts, self._column_names = dict[str, int](), dict[str, None]()
 
         opened = [self._find(item, splits) for item in data]
@@ -112,6 +117,8 @@ class Corpus:
         if options.validation:
             opened.append(named := find_sources(options.validation, options.for_other_data(), ["validation"]))
             self.sources["validation"] = named.validation or named.train
+        self._keeps_splits = self._prepared and len(opened) == 1
+        self._prepared_from_predictions = any(sources.model_labelled for sources in opened) and not options.validation
         self._prepared_with = next((sources.prepared_with for sources in opened if sources.prepared_with), {})
         self.notes.general += [note for sources in opened for note in sources.notes]
         excluded = self._open_excluded(options.exclude) if options.exclude else None
@@ -121,8 +128,11 @@ class Corpus:
         self._require_clear_use()
         self.excluded: set[int] = set()
         if excluded:
-            self.excluded = {self._split_key(row) for _, row in excluded._usable_rows(excluded.all_sources)}
+            rows = list(excluded._rows_or_prompts(excluded.all_sources))
+            self.excluded = set(map(self._match_key, rows))
             logger.info("Excluding %s prompts or texts of %s", f"{len(self.excluded):,}", options.exclude)
+            # A column of texts may be another file's prompts.
+            self.excluded.update(loose_hash([row["text"]]) for row in rows if "text" in row)
 
     @classmethod
     def of(cls, data: str | Sequence[Row], purpose: Purpose, options: DataOptions | None = None) -> Self:
@@ -150,6 +160,16 @@ class Corpus:
         return self._prepared_with | {name: value for name, value in given.items() if value}
 
     @property
+    def is_model_labelled(self) -> bool:
+        """Whether the answers of the validation split are, at least in part, a model's predictions."""
+        if self._prepared_from_predictions:
+            return True
+        if not self.sources["validation"]:
+            return self.precedence.has_only_predictions
+        sample = (record for source in self.sources["validation"] for record in self.readings[source.name].sample)
+        return any(map(self.columns.is_predicted, sample))
+
+    @property
     def uses_tools(self) -> bool:
         """Whether a sample of the rows, in which every column appears, has tools or calls."""
         rows = self._sample_rows
@@ -160,10 +180,7 @@ class Corpus:
         return (row for _, _, row in self.read([split], limit))
 
     def read(self, splits: Sequence[str] = SPLITS, limit: int | None = None) -> Iterator[tuple[str, Record, Row]]:
-        """Stream each row with its split and its record, from all records or a seeded sample of about `limit`.
-
-        Validation files come first, so that a prompt which is in both splits stays in validation.
-        """
+        """Stream each row with its split and its record, from all records or a seeded sample of about `limit`."""
         holdout = self._holdout
         # With a holdout, the training files supply the rows of both splits.
         for file_split in ["train"] if holdout else [split for split in SPLITS if split in splits]:
@@ -175,20 +192,24 @@ class Corpus:
                 try:
                     whole = self._convert(record, unused)
                 except UnusableRecord as problem:
+                    if problem.reason == "control_token":
+                        row = self.readings[record.file].convert(cast(Row, record.value), set())
+                        if file_split == "validation" or self._rule_for(record, row).part(row, "validation"):
+                            self.refused_validation.append(row)
                     if file_split in splits:
                         self.counts[file_split].source += 1
                         self.drop(Drop(file_split, record.file, record.line, problem.reason, problem.cause))
                     continue
                 if unused and (self.options.columns or not self._prepared):  # `prepare` adds columns for people to read
                     self.notes.add_unused(record.file, unused)
-                rule = _NOTHING_HELD_OUT if self.precedence.is_never_held_out(whole) else holdout
+                rule = self._rule_for(record, whole)
                 for split in splits if holdout else (file_split,):
                     if (part := rule.part(whole, split) if holdout else whole) is not None:
                         yield from ((split, record, row) for row in self._accept(record, whole, part, split))
 
     def drop(self, drop: Drop) -> None:
         """Count a dropped record. Under `--strict`, raise instead, unless the user meant it to be left out."""
-        if self.options.strict and drop.reason not in ("labelled_false", "overruled", "undecided"):
+        if self.options.strict and drop.reason not in ("labelled_false", "overruled", "undecided", "trained"):
             raise SproutError(f"{drop} (--strict)")
         self.counts[drop.split].reasons[drop.reason] += 1
         self.counts[drop.split].first_drops.setdefault(drop.reason, drop)
@@ -221,16 +242,17 @@ class Corpus:
         return Sources([item]) if isinstance(item, Source) else item
 
     def _open_excluded(self, name: str) -> "Corpus":
-        """Open the `--exclude` file with `--columns`, or else without, as a run's `validation.jsonl` needs."""
-        options = self.options.for_other_data()
-        options.columns = self.options.columns if options.reader_version > 1 else None
-        try:
-            return Corpus([name], "any", options)
-        except SproutError:
-            options.columns = None
-            with suppress(SproutError):
-                return Corpus([name], "any", options)
-            raise
+        """Open the `--exclude` file with `--columns`, with only their inputs, or else without any."""
+        options, errors = self.options.for_other_data(), []
+        given = self.options.columns if options.reader_version > 1 else None
+        purposes: tuple[Purpose, ...] = ("any", "prompts")  # only the second takes a file that has no answers
+        for columns, purpose in product((given, only_inputs(Columns(given).mapping), None), purposes):
+            options.columns = columns
+            try:
+                return Corpus([name], purpose, options)
+            except SproutError as error:
+                errors.append(error)
+        raise errors[0]
 
     def _require_use(self, sources: list[Source]) -> None:
         """Refuse options that would have no effect on these sources."""
@@ -249,7 +271,7 @@ class Corpus:
         if not rows and isinstance(first := records[0].value, UnusableRecord):
             raise SproutError(f"{source.name}: no usable row; line {records[0].line}: {first.cause}")
         self._column_names |= dict.fromkeys(name for row in rows for name in as_written(row))
-        return recognise(source.name, rows, self.columns, self.purpose, self.for_reward)
+        return recognise(source.name, rows, self.columns, self.purpose, self.for_reward, source.is_table)
 
     def _survey(self, source: Source) -> list[Record]:
         """Count a file's records, and return a sample of them in which every column appears."""
@@ -271,11 +293,11 @@ class Corpus:
 
     def _require_columns(self) -> None:
         """Refuse an answer's column that no file has. A teacher's file may lack it only beside one that has it."""
-        if absent := self.columns.absent([record for reading in self.readings.values() for record in reading.sample]):
+        records = [record for reading in self.readings.values() for record in reading.sample]
+        has_corrections = self.for_scoring and any("correction" in record for record in records)
+        if absent := self.columns.absent(records, or_predicted=has_corrections):
             names = ", ".join(self.readings)
-            raise SproutError(
-                f"{names} has no column {absent[0]!r}; to train on predictions, name completion=prediction"
-            )
+            raise SproutError(f"{names} has no column {absent[0]!r}; to use predictions, name completion=prediction")
 
     def _require_clear_use(self) -> None:
         """Refuse files that would give rows of several kinds, or whose use could only be guessed."""
@@ -340,7 +362,8 @@ class Corpus:
             row = read_request(Fields(self.columns.rename(record.value)[0], unused))  # a reward needs no answer
         if self.for_reward:
             unused -= {name for name in unused if name.startswith("column ")}
-        self._check("\n".join(strings_in(row)))
+        if not self.for_scoring or "text" in row:
+            self._check("\n".join(strings_in(row)))
         return row
 
     def _usable_rows(self, sources: Iterable[Source]) -> Iterator[tuple[Record, Row]]:
@@ -349,6 +372,47 @@ class Corpus:
                 yield record, self._convert(record, set())
             except UnusableRecord:
                 continue  # `read` counts it as dropped
+
+    def _rows_or_prompts(self, sources: Iterable[Source]) -> Iterator[Row]:
+        """Yield each record as a row, or only its prompt if its answer is blank or cannot be read."""
+        for record in chain.from_iterable(map(self._records, sources)):
+            if isinstance(record.value, dict):
+                try:
+                    yield self.readings[record.file].convert(record.value, set())
+                except UnusableRecord:
+                    with suppress(UnusableRecord):
+                        yield read_request(Fields(self.columns.rename(record.value)[0], set()))
+
+    @cached_property
+    def _validation_keys(self) -> set[int]:
+        """Return the keys of the validation files' rows, whether or not that split is read."""
+        return (
+            set()
+            if self._keeps_splits
+            else set(map(self._match_key, self._rows_or_prompts(self.sources["validation"])))
+        )
+
+    def _rule_for(self, record: Record, row: Row) -> Holdout:
+        """Return the rule that gives a training file's row its split."""
+        if not self._holdout or self.precedence.is_never_held_out(row):
+            return _NOTHING_HELD_OUT
+        if self.was_trained and self._holdout.part(row, "validation") and self._is_known(row):
+            self.notes.add(
+                record.file,
+                record.line,
+                [Note("not held out, since the starting model was trained on the same prompt")],
+            )
+            return _NOTHING_HELD_OUT
+        return self._holdout
+
+    def _is_known(self, row: Row) -> bool:
+        """Return whether the starting model was trained on any answer of a row, but for a greeting that many share."""
+        if not self.was_trained or "prompt" not in row:
+            return False
+        turns = each_turn(row)
+        if len(turns) > 1 and prompt_hash(row) in self._common_openings:
+            turns = turns[1:]
+        return any(map(self.was_trained, turns))
 
     @cached_property
     def precedence(self) -> Precedence:
@@ -400,12 +464,30 @@ class Corpus:
         row = source_story(row)
         return self._prompt_key(row) if self.options.split_by == "prompt" else _content_hash(row)
 
+    def _match_key(self, row: Row) -> int:
+        """Return the hash by which a row of one file is found in another, which may already have `--system`."""
+        if "prompt" in row and self.options.split_by == "prompt":
+            row = row | {"prompt": self.stated.with_system(row["prompt"])}
+        return self._prompt_key(row) if _has_only_a_prompt(row) else self._split_key(row)
+
+    def _is_among(self, row: Row, keys: set[int]) -> bool:
+        if not keys:
+            return False
+        return self._match_key(row) in keys or ("prompt" in row and self._match_key({"prompt": row["prompt"]}) in keys)
+
     def _accept(self, record: Record, whole: Row, part: Row, split: str) -> list[Row]:
         """Count the `part` of a row that belongs to `split`, and return its final rows, or none if it is dropped."""
         self.counts[split].source += 1
         try:
-            if self.excluded and self._split_key(whole) in self.excluded:
+            if self._is_among(whole, self.excluded):
                 raise UnusableRecord("it is in the excluded file", "excluded")
+            if split == "train" and self._is_among(whole, self._validation_keys):
+                subject = (
+                    "its prompt" if self.options.split_by == "prompt" and "prompt" in source_story(whole) else "it"
+                )
+                raise UnusableRecord(f"{subject} is also in the validation split", "duplicate")
+            if split == "validation" and self._is_known(whole):
+                raise UnusableRecord("the starting model was trained on it", "trained")
             if split == "train" or not self.sources["validation"]:  # a validation file keeps its own answers
                 self.precedence.refuse_if_overruled(record, whole)
             is_text = "text" in source_story(part)
@@ -416,36 +498,32 @@ class Corpus:
                     row | self._example(record, row, "text" in part).as_columns()
                     for row in self._final_rows(record, part, split)
                 ]
-                self._refuse_duplicate(part, {"rows": [row | {SOURCE_COLUMN: ""} for row in rows]}, split, is_text)
+                self._refuse_duplicate({"rows": [row | {SOURCE_COLUMN: ""} for row in rows]}, split, is_text)
             else:
-                self._refuse_duplicate(part, part, split, is_text)
+                self._refuse_duplicate(part, split, is_text)
                 rows = self._final_rows(record, part, split)
             if self.options.reader_version > 1:
                 rows = [self._with_stated_task(record, row) if "prompt" in row else row for row in rows]
         except UnusableRecord as problem:
+            if split == "validation" and problem.reason == "schema":
+                self.refused_validation.append(self.stated.apply(part, set(), drops_misfits=False))
             self.drop(Drop(split, record.file, record.line, problem.reason, problem.cause))
             return []
         self.counts[split].kept += len(rows)
         return rows
 
     def _with_stated_task(self, record: Record, row: Row) -> Row:
-        row = self.stated.apply(row, unused := set[str]())
+        unused: set[str] = set()
+        row = self.stated.apply(row, unused, drops_misfits=not self.for_scoring)
         if unused:
             self.notes.add_unused(record.file, unused)
         return row
 
-    def _refuse_duplicate(self, row: Row, content: Row, split: str, is_text: bool) -> None:
-        """Refuse a training row that is also in validation and, if duplicates are dropped, a repeated `content`."""
+    def _refuse_duplicate(self, content: Row, split: str, is_text: bool) -> None:
+        """Refuse a repeated `content`, if duplicates are dropped."""
         if self._prepared:
             return
-        by_prompt, keep = self.options.split_by == "prompt", self.options.keep_duplicates
-        if self.sources["validation"]:
-            key = self._split_key(row) if by_prompt else _content_hash(content)
-            if split == "validation":
-                self._held_out.add(key)
-            elif key in self._held_out:
-                subject = "its prompt" if by_prompt and not is_text else "it"
-                raise UnusableRecord(f"{subject} is also in the validation split", "duplicate")
+        keep = self.options.keep_duplicates
         # By default a repeated answer is kept, as evidence for it. A repeated text would only be memorised.
         drops_duplicates = is_text if keep is None else not keep
         if drops_duplicates:
@@ -483,6 +561,10 @@ class Corpus:
             }
             return Example(others | {"prompt": row["prompt"][-1]["content"]}, True, answer_of(row), source)
         return Example(written, has_text_prompt(self.columns.rename(value)[0], row["prompt"]), answer_of(row), source)
+
+
+def _has_only_a_prompt(row: Row) -> bool:
+    return row.keys().isdisjoint(("text", "completion", "chosen"))
 
 
 def _unpaired(row: Row) -> list[Row]:

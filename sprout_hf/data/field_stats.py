@@ -1,6 +1,8 @@
-"""Learn a JSON Schema from answers."""
+"""Learn a JSON Schema from answers, or widen an earlier one so that it allows them too."""
 
+import re
 from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
@@ -11,6 +13,13 @@ _MOST_DISTINCT = 1000  # counting stops here, since so many values or keys are n
 _MOST_KEY_ORDERS = 30
 _USES_OF_A_CHOICE = 5  # a field is an enum only if its values occur this often on average
 _RARE = 0.01
+_NEW_SHARE, _FEW_VALUES = 0.2, 10  # if more values than both occur only once, they are no fixed set
+_CONTACT = re.compile(r"[^\s@]@[^\s@]+\.\w|\+\d[\d ()-]{7,}\d|\b\d{3}[ -]\d{3}[ -]\d{4}\b")
+
+
+def has_contact_details(texts: Iterable[str]) -> bool:
+    """Return whether a text has an e-mail address or a phone number, which must not be saved with a model."""
+    return any(map(_CONTACT.search, texts))
 
 
 class FieldStats:
@@ -42,45 +51,90 @@ class FieldStats:
         return 2 * self.copied > self.strings.total()
 
     @property
-    def seen_once(self) -> int:
-        return sum(count == 1 for count in self.strings.values())
-
-    @property
     def is_closed_set(self) -> bool:
         """Whether a new row is unlikely to bring a new string. As in Good-Turing, those seen once tell how likely."""
-        return self.seen_once <= _RARE * self.strings.total()
+        return self._count_seen_once() <= _RARE * self.strings.total()
 
-    def schema(self, enums: bool) -> Json:
-        """Return a schema that allows what was seen. A place that only ever held null allows anything."""
-        names = sorted(self.types - {"integer"} if "number" in self.types else self.types)
-        options = [option for name in names for option in self._schemas_of(name, enums)]
-        if not self.types - {"null"}:
+    def has_many_new(self, known: Collection[str]) -> bool:
+        """Return whether so many strings occur once, and are not `known`, that no list of them can be complete."""
+        return self._count_seen_once(known) > max(_FEW_VALUES, _NEW_SHARE * self.strings.total())
+
+    def _count_seen_once(self, known: Collection[str] = ()) -> int:
+        return sum(count == 1 and text not in known for text, count in self.strings.items())
+
+    def private_fields(self, path: str = "") -> list[str]:
+        """Return the path of each field whose values would be a fixed list, were they not contact details."""
+        paths = [path] if self._is_fixed_list and has_contact_details(self.strings) else []
+        for key, values in self.fields.items():
+            paths += values.private_fields(f"{path}.{key}" if path else key)
+        return paths + (self.items.private_fields(path) if self.items else [])
+
+    @property
+    def _is_fixed_list(self) -> bool:
+        repeat = 1 < len(self.strings) <= min(self.strings.total() / _USES_OF_A_CHOICE, _MOST_DISTINCT)
+        return repeat and self.is_closed_set and not self.mostly_copied
+
+    def schema(self, enums: bool, earlier: Iterable[object] = ()) -> Json:
+        """Return a schema that allows what was seen, and all that any of the `earlier` schemas allows.
+
+        A place that only ever held null allows anything.
+        """
+        known: list[Json] = []
+        for schema in earlier:
+            if not schema or not isinstance(schema, dict):
+                return {}
+            known += schema.get("anyOf", [schema])
+        if not known and not self.types - {"null"}:
             return {}
+        names = sorted(self.types - {"integer"} if "number" in self.types else self.types)
+        options = []
+        for name in names:
+            options += self._schemas_of(name, enums, [option for option in known if option.get("type") == name])
+        options += [option for option in known if option.get("type") not in names]
         return options[0] if len(options) == 1 else {"anyOf": options}
 
-    def _schemas_of(self, name: str, enums: bool) -> list[Json]:
+    def _schemas_of(self, name: str, enums: bool, earlier: list[Json]) -> list[Json]:
         if name == "object":
-            return self._object_schemas(enums)
+            return self._object_schemas(enums, earlier)
         if name == "array" and self.items:
-            return [{"type": name, "items": self.items.schema(enums)}]
-        repeat = 1 < len(self.strings) <= min(self.strings.total() / _USES_OF_A_CHOICE, _MOST_DISTINCT)
-        is_enum = enums and name == "string" and repeat and self.is_closed_set and not self.mostly_copied
-        return [{"type": name, "enum": sorted(self.strings)} if is_enum else {"type": name}]
+            items = [None if "prefixItems" in option else option.get("items") for option in earlier]
+            return [{"type": name, "items": self.items.schema(enums, items)}]
+        if name != "string" or not enums or has_contact_details(self.strings):
+            return [{"type": name}]
+        known = {value for option in earlier for value in option.get("enum", ())}
+        if earlier:
+            is_enum = all("enum" in option for option in earlier) and not self.has_many_new(known)
+        else:
+            is_enum = self._is_fixed_list
+        return [{"type": name, "enum": sorted(known.union(self.strings))} if is_enum else {"type": name}]
 
-    def _object_schemas(self, enums: bool) -> list[Json]:
+    def _object_schemas(self, enums: bool, earlier: list[Json]) -> list[Json]:
         """A grammar fixes the order of keys, so objects whose orders disagree get a schema for each order."""
+        layouts = [(list(order), list(order)) for order in self.key_orders]  # each has keys, and the required ones
+        known: dict[str, list[object]] = defaultdict(list)
+        for option in earlier:
+            layouts.append((list(option.get("properties", ())), option.get("required", [])))
+            for key, schema in option.get("properties", {}).items():
+                known[key].append(schema)
         uses = Counter(key for order in self.key_orders.elements() for key in order)
-        keys_are_data = 2 * sum(count == 1 for count in uses.values()) > len(uses) or len(uses) > _MOST_DISTINCT
-        sorter = TopologicalSorter[str](dict.fromkeys(uses, ()))
-        for earlier, later in (pair for order in self.key_orders for pair in pairwise(order)):
-            sorter.add(later, earlier)
+        keys = list(dict.fromkeys([*uses, *known]))
+        seen_once = sum(count == 1 and key not in known for key, count in uses.items())
+        keys_are_data = 2 * seen_once > len(keys) or len(keys) > _MOST_DISTINCT or has_contact_details(keys)
+
+        sorter = TopologicalSorter[str](dict.fromkeys(keys, ()))
+        for first, second in (pair for order, _ in layouts for pair in pairwise(order)):
+            sorter.add(second, first)
         try:
             merged = list(sorter.static_order())
-            layouts = [(merged, [key for key in merged if uses[key] == self.key_orders.total()])]
+            layouts = [(merged, [key for key in merged if all(key in required for _, required in layouts)])]
         except CycleError:
-            layouts = [(list(order), list(order)) for order in self.key_orders]
+            pass
         if keys_are_data or len(layouts) > _MOST_KEY_ORDERS:
             return [{"type": "object"}]
-        fields = {key: values.schema(enums) for key, values in self.fields.items()}
+
+        fields = {key: self.fields[key].schema(enums, known.get(key, ())) for key in keys}
         closed = {"type": "object", "additionalProperties": False}
-        return [closed | {"properties": {key: fields[key] for key in keys}, "required": must} for keys, must in layouts]
+        schemas = [
+            closed | {"properties": {key: fields[key] for key in own}, "required": must} for own, must in layouts
+        ]
+        return schemas + [option for option in earlier if option.get("additionalProperties") is not False]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from sprout_hf.data.cells import without_escapes
 from sprout_hf.data.records import (
     Fields,
     Message,
@@ -60,6 +61,10 @@ def message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
+def _message_from_file(role: str, content: str) -> Message:
+    return message(role, without_escapes(content) if role == "assistant" else content)
+
+
 def is_trained(turn: Message) -> bool:
     return turn["role"] == "assistant" and turn.get("weight") != 0
 
@@ -75,10 +80,25 @@ def as_messages(value: object, name: str, unused: set[str], role: str | None = N
         normalised = ({normalise_key(key): cell for key, cell in item.items()} for item in items)
         turns = [Fields(item, unused, "message field") for item in normalised]
         if all(_is_message(turn, any_role=role is None) for turn in turns):
-            return [_read_message(turn) for turn in turns]
+            return _with_calls_in_one_turn([_read_message(turn) for turn in turns])
     if role is None:
         raise UnusableRecord(f"{name} is not a list of messages with roles")
-    return [message(role, as_content(value))]
+    return [_message_from_file(role, as_content(value))]
+
+
+def _with_calls_in_one_turn(turns: list[Message]) -> list[Message]:
+    """Join a call to the assistant's turn before it. As two turns, the model would learn to stop after the first."""
+    joined = turns[:1]
+    for turn in turns[1:]:
+        last = joined[-1]
+        if "tool_calls" in turn and last["role"] == "assistant" and last.get("weight") == turn.get("weight"):
+            content = "\n".join(filter(None, (last["content"], turn["content"])))
+            joined[-1] = (
+                turn | last | {"content": content, "tool_calls": last.get("tool_calls", []) + turn["tool_calls"]}
+            )
+        else:
+            joined.append(turn)
+    return joined
 
 
 def as_content(value: object) -> str:
@@ -129,7 +149,7 @@ def _read_message(fields: Fields) -> Message:
     if role == "call":
         role, content, calls = "assistant", "", content
     parts = None if role == "tool" else _join_parts(content)
-    turn = message(role, as_text(content) if parts is None else parts["text"])
+    turn = _message_from_file(role, as_text(content) if parts is None else parts["text"])
     if parts and parts["reasoning"]:
         turn[REASONING[0]] = parts["reasoning"]
     if not fields.left and not calls:

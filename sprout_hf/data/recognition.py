@@ -1,10 +1,11 @@
 """Detect a file's dataset format from a sample of its records, or say which `--columns` would read it."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from sprout_hf.data.cells import answer_converter
 from sprout_hf.data.columns import (
     ANSWERS_TO_A_TEXT,
     LABELS,
@@ -39,6 +40,7 @@ class Reading:
     columns: Columns
     labelled: bool  # its answers are unpaired preferences
     sample: list[Row]  # the records that it was recognised from
+    converters: dict[str, Callable[[object], object]]  # for the cells of the answer's columns, by their key
 
     @property
     def name(self) -> str:
@@ -46,7 +48,8 @@ class Reading:
 
     def convert(self, record: Row, unused: set[str]) -> Row:
         """Convert a record to a row, and add the fields that were not read to `unused`."""
-        readable, others = self.columns.rename(record)
+        converted = {key: convert(record[key]) for key, convert in self.converters.items() if key in record}
+        readable, others = self.columns.rename(record | converted)
         if problem := next((cell for cell in readable.values() if isinstance(cell, UnusableRecord)), None):
             raise problem
         fields = Fields(readable, unused)
@@ -65,7 +68,9 @@ class Reading:
         return row
 
 
-def recognise(name: str, records: list[Row], columns: Columns, purpose: Purpose, for_reward: bool = False) -> Reading:
+def recognise(
+    name: str, records: list[Row], columns: Columns, purpose: Purpose, for_reward: bool, is_table: bool
+) -> Reading:
     """Decide how to read the file `name` from a sample of its `records`, or raise an error that says what to do."""
     present = list(dict.fromkeys(key for record in records for key in record))
     keys = ", ".join(present[:20]) + (", ..." if len(present) > 20 else "") or "none"
@@ -112,7 +117,11 @@ def recognise(name: str, records: list[Row], columns: Columns, purpose: Purpose,
             f"{name} has neither pairs nor a label of true or false among {keys}; "
             "name one with --columns prompt=A,completion=B,label=C"
         )
-    return Reading(best, columns, all_boolean and best.kind == "supervised", records)
+    converters = {}
+    for key, is_field in columns.answer_columns(dict.fromkeys(present)).items():
+        if converter := answer_converter([record.get(key) for record in records], is_table, is_field):
+            converters[key] = converter
+    return Reading(best, columns, all_boolean and best.kind == "supervised", records, converters)
 
 
 def refuse_lost_label(name: str, reading: Reading) -> None:

@@ -116,6 +116,18 @@ class Number(str):
     """A number from a JSON file, kept as the text that was written, so that `1.50` stays `1.50`."""
 
 
+class ClassName(str):
+    """The name of a value in a `ClassLabel` column. A reward, and a label of true or false, need its `number`."""
+
+    number: int
+
+
+class Formatted(str):
+    """A workbook's number as its cell shows it. `exact` has the digits that the format has rounded away."""
+
+    exact: str
+
+
 DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False)  # allows raw tabs and newlines
 
 
@@ -156,7 +168,7 @@ _BITS = {"1": True, "0": False, "1.0": True, "0.0": False}
 
 def as_flag(value: object, bits: bool = True) -> bool | None:
     """Read true/false or yes/no, and with `bits` also 1/0. Return None for any other value."""
-    word = str(value).strip().lower()
+    word = str(value.number if isinstance(value, ClassName) else value).strip().lower()
     return _FLAGS.get(word, _BITS.get(word) if bits else None)
 
 
@@ -264,6 +276,8 @@ def _for_json(value: object) -> object:
         return list(map(_for_json, value))
     if isinstance(value, Number):
         return json.loads(value)
+    if isinstance(value, ClassName):
+        return value.number
     if isinstance(value, str | int | float | None):
         return value
     kind = next((cls.__name__ for cls in type(value).__mro__ if cls.__name__ in _REVIVERS), None)
@@ -303,7 +317,8 @@ class Counts:
 
     def stats(self) -> dict[str, int | None]:
         """Return the original Sprout's six counts, which group drops into three reasons, and any unwanted rows."""
-        duplicate = sum(self.reasons[reason] for reason in ("duplicate", "excluded", "overruled", "undecided"))
+        repeats = ("duplicate", "excluded", "overruled", "undecided", "trained")
+        duplicate = sum(self.reasons[reason] for reason in repeats)
         unwanted = {
             reason: self.reasons[reason] for reason in ("labelled_false", "untrained") if reason in self.reasons
         }

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Literal, TypeVar, cast
 
@@ -64,6 +65,10 @@ def required_first(schema: Json) -> Json:
     return rewritten(schema, reorder)
 
 
+def without_keyword(schema: Json, keyword: str) -> Json:
+    return rewritten(schema, lambda part: {name: value for name, value in part.items() if name != keyword})
+
+
 def _with_null_type(schema: Json) -> Json:
     """Write OpenAPI's `nullable: true`, which JSON Schema does not have, as a type."""
     if schema.get("nullable") is not True:
@@ -87,6 +92,27 @@ def fits(value: object, schema: Json) -> bool:
     """Return whether `value`, as `json.loads` returns it, is valid under `schema`."""
     with as_sprout_error("cannot check an answer against its schema"):
         return _validator(json.dumps(schema)).is_valid(value)
+
+
+def _fits_part(value: object, part: object, root: Json) -> bool:
+    """Return whether `value` is valid under a `part` of the schema `root`. Nothing fits a part that is broken."""
+    with suppress(SproutError), as_sprout_error("cannot check an answer against its schema"):
+        return _validator(json.dumps(root)).evolve(schema=rewritten(part, _with_null_type)).is_valid(value)
+    return False
+
+
+def without_stray_nulls(value: object, schema: object, root: Json) -> object:
+    """Remove the keys whose value is null although `schema` does not allow that, at every depth."""
+    if not isinstance(value, dict | list):
+        return value
+    chosen = _describing(value, schema, root)
+    if isinstance(value, list):
+        return [without_stray_nulls(item, chosen.get("items"), root) for item in value]
+    properties, kept = chosen.get("properties") or {}, {}
+    for key, item in value.items():
+        if item is not None or _fits_part(None, properties.get(key, False), root):
+            kept[key] = without_stray_nulls(item, properties.get(key), root)
+    return kept
 
 
 def in_schema_order(value: object, schema: object, root: Json) -> object:
@@ -113,11 +139,8 @@ def _describing(value: dict | list, schema: object, root: Json) -> Json:
     options = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
     if not options or "properties" in schema:
         return schema
-    with as_sprout_error("cannot check an answer against its schema"):
-        validator = _validator(json.dumps(root))
-        plain = as_structure(value, "the answer")  # the reader keeps numbers as text
-        valid = [own for own in options if validator.evolve(schema=rewritten(own, _with_null_type)).is_valid(plain)]
-    described = [_describing(value, option, root) for option in valid]
+    plain = as_structure(value, "the answer")  # the reader keeps numbers as text
+    described = [_describing(value, option, root) for option in options if _fits_part(plain, option, root)]
     # An object may fit several alternatives, so prefer one that names all of its keys.
     keys = set(value) if isinstance(value, dict) else set()
     return min(described, key=lambda option: len(keys - set(option.get("properties", ()))), default={})
@@ -155,7 +178,8 @@ def json_grammar(schema: Json, spacing: Spacing = "standard") -> str:
 
 def unenforced(schema: Json) -> list[str]:
     """Return a remark on each part of `schema` that its grammar does not enforce."""
-    remarks = list(_matcher(json_grammar(schema)).get_grammar_warnings())
+    matcher = _matcher(json_grammar(schema))
+    remarks = matcher.get_error().splitlines()[:1] if matcher.is_error() else list(matcher.get_grammar_warnings())
 
     def check_pattern(part: Json) -> Json:
         if "pattern" in part and not _is_supported(part["pattern"]):

@@ -8,8 +8,8 @@ from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.options import option
 
 WORDS_PER_STORY = 3
-# Increase this whenever the same file would give different rows. A resumed run reads with the version that it recorded.
-READER_VERSION = 2
+# Increase this whenever the same file would give different rows, so that a run which was paused before can go on.
+READER_VERSION = 3
 RECORDED_OPTIONS = ("keep_duplicates", "split_by", "reader_version")  # a run records these, to resume with them
 # These options control how instructions are derived from stories.
 DERIVING_OPTIONS = ("sentence_rate", "draws", "drills", "swap_rate", "extra_fields_rate", "max_words")
@@ -63,7 +63,7 @@ class DataOptions(FileOptions, TaskOptions):
         >>> options = DataOptions(columns="prompt=Message,completion=Team", validation_fraction=0.1)
     """
 
-    # When reading for predictions, blank rows are kept, numbers are not rounded, and plain text holds prompts.
+    # When reading for predictions, blank rows are kept, and plain text holds prompts.
     for_predictions: ClassVar[bool] = False
 
     dataset_config: str | None = option(None, "The configuration of a dataset, or the subfolder to read.")

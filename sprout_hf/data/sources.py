@@ -50,7 +50,7 @@ SUFFIXES = (*_JSON, *_TABLES, ".txt", *MARKDOWN, *ARROW_SUFFIXES, *WORKBOOK_SUFF
 
 
 STATS_FILE, DROPPED_FILE = "stats.json", "dropped.jsonl"
-SPLITS = ("validation", "train")  # validation is read first, so that a row in both splits stays there
+SPLITS = ("validation", "train")
 
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice)(\.(txt|md|markdown))?|(stats|expected|dataset_infos?|dropped)\.jsonl?|~\$.*", re.I
@@ -75,6 +75,11 @@ class Source:
     size: int = 1
     path: Path | None = None
     settings: tuple[str, ...] = ()  # the names of the `FileOptions` that apply to this source
+
+    @property
+    def is_table(self) -> bool:
+        """Whether a list may stand in a cell as text. That includes rows in memory, which may come from a table."""
+        return self.path is None or suffix_of(self.path) not in (*_JSON, *ARROW_SUFFIXES)
 
 
 def dataset_source(rows: Dataset, name: str, path: Path | None = None) -> Source:
@@ -143,7 +148,7 @@ def _choose_sheet(path: Path, options: DataOptions) -> str:
 def _read_sheet(path: Path, sheet: str, options: DataOptions, known_columns: Collection[str]) -> Iterator[Record]:
     name = f"{path}[{sheet}]"
     with as_sprout_error(f"cannot read {name}"):
-        count, rows = read_sheet(path, sheet, options.reader_version > 1, rounds=not options.for_predictions)
+        count, rows = read_sheet(path, sheet, options.reader_version > 1)
         for line, value in read_table(name, rows, known_columns, options.for_predictions):
             yield Record(name, line, value, line / count)
 
@@ -253,6 +258,7 @@ class Sources:
     prepared: bool = False  # written by `sprout prepare`, so its splits and duplicates are intended
     notes: list[str] = field(default_factory=list)
     prepared_with: Json = field(default_factory=dict)  # the columns and the schema that `sprout prepare` was given
+    model_labelled: bool = False  # `sprout prepare` took its validation split from a model's predictions
 
 
 def looks_like_hub_id(name: str) -> bool:
@@ -317,7 +323,9 @@ def _folder_sources(folder: Path, options: DataOptions) -> Sources:
     names = {path: (path.parent / _SHARD.sub("", path.name.partition(".")[0])).as_posix() for path in files}
     chosen = choose_splits(str(folder), dict.fromkeys(names.values()), options.named_splits, others_train=True)
     sources, read = Sources(prepared=prepared), defaultdict(list)
-    sources.prepared_with = read_json(stats).get("task", {}) if prepared else {}
+    if prepared:
+        sources.prepared_with = read_json(stats).get("task", {})
+        sources.model_labelled = read_json(stats).get("model_labelled", False)
     for split, split_names in chosen.items():
         read[split] = [path for path in files if names[path] in split_names]
         setattr(sources, split, [file_source(folder / path, options) for path in read[split]])

@@ -21,9 +21,20 @@ from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from datasets import ClassLabel, Features
 from python_calamine import CalamineSheet, CalamineWorkbook
 
-from sprout_hf.data.records import MAX_RECORD_CHARS, Entry, Note, Row, UnusableRecord, normalise_key, with_names
+from sprout_hf.data.records import (
+    MAX_RECORD_CHARS,
+    ClassName,
+    Entry,
+    Formatted,
+    Note,
+    Row,
+    UnusableRecord,
+    normalise_key,
+    with_names,
+)
 from sprout_hf.data.text_files import TextFile, suffix_of
 from sprout_hf.errors import SproutError
 
@@ -271,19 +282,19 @@ def filled_sheets(path: Path) -> list[str]:
     return [name for name in book.sheet_names if book.get_sheet_by_name(name).height]
 
 
-def read_sheet(path: Path, name: str, as_shown: bool, rounds: bool) -> tuple[int, Iterator[tuple[int, Cells]]]:
+def read_sheet(path: Path, name: str, as_shown: bool) -> tuple[int, Iterator[tuple[int, Cells]]]:
     """Return the number of rows in a sheet, and an iterator of each row's number and cells.
 
-    Number formats are applied only with `as_shown`, and those that would round a value only with `rounds` too.
+    Number formats are applied only with `as_shown`.
     """
     with path.open("rb") as file:
         sheet = CalamineWorkbook.from_filelike(file).get_sheet_by_name(name)
     if as_shown and zipfile.is_zipfile(path) and zipfile.Path(path, "xl/workbook.xml").exists():
-        return sheet.total_height + 1, enumerate(_shown_rows(path, sheet, rounds), 1)
+        return sheet.total_height + 1, enumerate(_shown_rows(path, sheet), 1)
     return sheet.total_height + 1, enumerate(([_as_text(cell) for cell in row] for row in sheet.iter_rows()), 1)
 
 
-def _shown_rows(path: Path, sheet: CalamineSheet, rounds: bool) -> Iterator[Cells]:
+def _shown_rows(path: Path, sheet: CalamineSheet) -> Iterator[Cells]:
     import openpyxl  # imported late, since that takes a quarter of a second
 
     (_, first_column), (last_row, last_column) = sheet.start or (0, 0), sheet.end or (0, 0)
@@ -293,7 +304,7 @@ def _shown_rows(path: Path, sheet: CalamineSheet, rounds: bool) -> Iterator[Cell
         )
         for values, cells in zip(sheet.iter_rows(), styled, strict=False):
             yield [
-                str(cell.value) if cell.data_type == "e" else _as_shown(value, cell.number_format or "General", rounds)
+                str(cell.value) if cell.data_type == "e" else _as_shown(value, cell.number_format or "General")
                 for value, cell in zip(values, cells, strict=False)
             ]
 
@@ -303,7 +314,7 @@ _FORMAT_TOKEN = re.compile(r'"([^"]*)"|\\(.)|\[\$([^-\]]*)[^\]]*\]|\[[^\]]*\]|[_
 _DIGITS = ("0", "#", "?")
 
 
-def _as_shown(value: object, number_format: str, rounds: bool) -> str:
+def _as_shown(value: object, number_format: str) -> str:
     """Format a cell's value as Excel shows it under `number_format`."""
     if not isinstance(value, float):
         return _as_text(value)
@@ -322,8 +333,6 @@ def _as_shown(value: object, number_format: str, rounds: bool) -> str:
     whole, _, decimals = re.sub(r"[^0#?.,]", "", codes).partition(".")
     number = abs(Decimal(plain)) * 100 ** codes.count("%")
     rounded = number.quantize(Decimal(10) ** -len(decimals), ROUND_HALF_UP, Context(prec=400))
-    if rounded != number and not rounds:
-        return plain
     digits, _, fraction = format(rounded, ",f" if "," in whole else "f").partition(".")
     digits = digits.lstrip("0").zfill(whole.count("0"))
     fraction = fraction.rstrip("0").ljust(decimals.count("0"), "0")
@@ -333,7 +342,9 @@ def _as_shown(value: object, number_format: str, rounds: bool) -> str:
     before = [digits[:spare], *digits[spare:]] if spare > 0 else [*[""] * (1 - spare), *digits]
     fill = iter([*before, *fraction])
     shown = "".join(next(fill, "") if code in _DIGITS else text + code.strip(",") for text, code in tokens)
-    return "-" * (value < 0 and section == 0) + shown.strip()
+    cell = Formatted("-" * (value < 0 and section == 0) + shown.strip())
+    cell.exact = str(cell) if rounded == number else plain
+    return cell
 
 
 def _as_text(cell: object) -> str:
@@ -368,9 +379,37 @@ def rows_of(batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[Row]:
     words = (*_PADDED, "json")
     for batch in batches:
         nested = [field for field in batch.schema if any(word in f"{field.name} {field.type}" for word in words)]
+        class_names = _class_names(batch.schema)
         for start in range(0, len(batch), 1000):
-            for row in batch.slice(start, 1000).to_pylist():
-                yield row | {f.name: _restore(row[f.name], f.type, f.name in _PADDED) for f in nested}
+            for row in _with_short_floats(batch.slice(start, 1000)).to_pylist():
+                row |= {f.name: _restore(row[f.name], f.type, f.name in _PADDED) for f in nested}
+                yield row | {column: _named(row[column], names) for column, names in class_names.items()}
+
+
+def _with_short_floats(batch: pa.RecordBatch | pa.Table) -> pa.RecordBatch | pa.Table:
+    """Widen float32 columns by way of their text, or 19.99 would become 19.989999771118164."""
+    for index, field in enumerate(batch.schema):
+        if field.type == pa.float32():
+            batch = batch.set_column(index, field.name, batch.column(index).cast(pa.string()).cast(pa.float64()))
+    return batch
+
+
+def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """Return the names of the classes in each column that `datasets` has marked as one or a list of `ClassLabel`s."""
+    if b"ClassLabel" not in (schema.metadata or {}).get(b"huggingface", b""):
+        return {}
+    features = {name: getattr(own, "feature", own) for name, own in Features.from_arrow_schema(schema).items()}
+    return {name: feature.names for name, feature in features.items() if isinstance(feature, ClassLabel)}
+
+
+def _named(cell: int | list | None, names: list[str]) -> object:
+    if isinstance(cell, list):
+        return [_named(item, names) for item in cell]
+    if cell is None or cell < 0:  # `datasets` gives -1 to a row without a label
+        return None
+    name = ClassName(names[cell])
+    name.number = cell
+    return name
 
 
 def _restore(value: object, arrow_type: pa.DataType, padded: bool) -> object:

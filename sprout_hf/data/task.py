@@ -6,18 +6,31 @@ The user may state parts of it, with `--system`, `--tools` and `--schema`. A run
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
+from itertools import islice
 from pathlib import Path
+from statistics import fmean, median
 from typing import Literal, Self
 
 from sprout_hf.assets import EXAMPLE_REQUEST
-from sprout_hf.data.answers import AnswerKind, answer_of, as_json, strip_reasoning
+from sprout_hf.data.answers import AnswerKind, answer_of, as_json, could_be_a_label, is_brief, strip_reasoning
 from sprout_hf.data.chat import reasoning_of
-from sprout_hf.data.field_stats import FieldStats
-from sprout_hf.data.formats import is_trained, message
+from sprout_hf.data.field_stats import FieldStats, has_contact_details
+from sprout_hf.data.formats import ANSWERS, is_trained, message
 from sprout_hf.data.records import InMemory, Message, Row, UnusableRecord, as_structure, as_text, parse_json
-from sprout_hf.data.schemas import SPACINGS, Spacing, acceptor, fits, in_schema_order, json_grammar, required_first
+from sprout_hf.data.schemas import (
+    SPACINGS,
+    Spacing,
+    acceptor,
+    fits,
+    in_schema_order,
+    json_grammar,
+    required_first,
+    unenforced,
+    without_keyword,
+)
 from sprout_hf.data.settings import TaskOptions
 from sprout_hf.data.stories import asks_for_a_story
 from sprout_hf.data.tools import (
@@ -25,17 +38,20 @@ from sprout_hf.data.tools import (
     arguments_grammar,
     as_tool,
     calls_of,
+    merged_tools,
     with_calls_from_text,
     with_ordered_arguments,
 )
+from sprout_hf.data.words import find_words, share_in
+from sprout_hf.display import counted
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.storage import Json
 
 Rows = Callable[[], Iterator[Row]]  # reads the training rows, each time that it is called
 
-_STRAY_SHARE = 0.02  # up to this share of the answers may be of another kind, and count as mistakes
-_SHORT_ANSWER = 60  # characters
-_NEW_SHARE, _FEW_ANSWERS = 0.2, 10  # if more answers than both occur only once, they are not a fixed set of labels
+_COMPARED_ROWS, _COMPARED_LABELS = 1000, 20  # so many tell whether answers are taken from their prompts
+_COPIED_SHARE = 0.9  # a real label also stands in many of its prompts, but not in this share of them
+_QUOTED_LENGTH, _SHOWN_REMARKS = 100, 3
 
 
 @dataclass(frozen=True)
@@ -61,8 +77,8 @@ class Task:
 
     @property
     def has_one_answer(self) -> bool:
-        """Whether each prompt has one right answer, so that sampling could only do harm."""
-        return self.kind != "text"
+        """Whether each prompt has one right answer, so that sampling could only do harm. A chat or a story has many."""
+        return self.kind != "text" or (self.one_turn and not self.request)
 
     def with_schema(self, schema: Json | None) -> Self:
         """Return the task with the `schema` that a user has stated, if there is one."""
@@ -97,15 +113,19 @@ def _as_regex(text: str) -> str:
     return "".join(char if char.isalnum() else f"\\x{{{ord(char):x}}}" for char in text)
 
 
-def learn_task(rows: Rows, stated: Task, inherited: Task, trains_on_answers: bool) -> Task | None:
+def learn_task(
+    rows: Rows, stated: Task, inherited: Task, trains_on_answers: bool, notes: list[str] | None = None
+) -> Task | None:
     """Return the task of the training `rows`, or None if there are none.
 
     Args:
         rows: Conversations in TRL's format.
         stated: The user's `--columns` and `--schema`.
-        inherited: The task of the model that training starts from.
+        inherited: The task of the model that training starts from. The new grammar allows all that its own did.
         trains_on_answers: Whether the method teaches the model to write the answers, which GRPO does not.
+        notes: Gets a sentence for each way in which the grammar is off, or looser than the rows.
     """
+    notes = [] if notes is None else notes
     shared, counts = dict[str, object](), Counter[str]()
 
     def rows_with_defaults() -> Iterator[Row]:
@@ -127,31 +147,49 @@ def learn_task(rows: Rows, stated: Task, inherited: Task, trains_on_answers: boo
                 seen.add(key)
                 counts["answers"] += 1
                 counts["known labels"] += answer in inherited.labels
-                counts["long answers"] += len(answer) > _SHORT_ANSWER or "\n" in answer
+                counts["long answers"] += not could_be_a_label(answer)
+                counts["brief answers"] += is_brief(answer)
                 yield answer
 
     kind = AnswerKind.of(distinct_answers())
     if not counts:
         return None
+    are_brief = 0 < counts["answers"] == counts["brief answers"]
     extends_labels = 2 * counts["known labels"] > counts["answers"] and not counts["long answers"]
-    if 2 * counts["calls"] > counts["rows"]:
-        task = _calling_task(rows_with_defaults)
+    could_be_labels = kind.name != "json" and (kind.name == "labels" or are_brief or extends_labels)
+    if 2 * counts["calls"] > counts["rows"] or (inherited.kind == "tool_calls" and kind.name == "text"):
+        task = _calling_task(rows_with_defaults, notes)
     elif stated.schema is not None:
-        task = Task("json", schema=stated.schema, constrained=True, has_preamble=_has_reasoning(rows))
-    elif inherited.has_one_answer and (not counts["answers"] or _fits(inherited, rows)):
+        task = _stated_json_task(rows, stated.schema, notes)
+    elif inherited.kind != "text" and (not counts["answers"] or _fits(inherited, rows)):
         task = inherited
-    elif inherited.kind == "labels" and extends_labels:
-        task = _labelling_task(rows, inherited) if trains_on_answers else inherited
+    elif inherited.kind == "labels" and could_be_labels:
+        task = _labelling_task(rows, inherited, notes)
+    elif inherited.kind == "json" and (kind.name == "json" or extends_labels):
+        task = _json_task(rows, inherited, notes)
+    elif kind.name == "text":
+        task = Task()
     else:
-        learners: dict[str, Callable[[Rows], Task]] = {"labels": _labelling_task, "json": _json_task}
-        task = learners[kind.name](rows) if kind.name in learners else Task()
-        task = replace(task, constrained=task.constrained and trains_on_answers)
+        task = (_labelling_task if kind.name == "labels" else _json_task)(rows, Task(), notes)
+        if task.constrained and not trains_on_answers:
+            task = _without_grammar(task, "this method does not teach the model to write the answers", notes)
+
+    if task.kind != "text":
+        task = replace(task, has_preamble=task.has_preamble or _has_reasoning(rows))
+    if task.kind == inherited.kind:
+        task = replace(task, has_preamble=task.has_preamble or inherited.has_preamble)
+    if task.constrained and stated.schema is None and _taught_other_answers(inherited, task, stated):
+        task = _without_grammar(task, "the starting model was taught answers that it would forbid", notes)
+
     defaults: Json = {name: value or getattr(inherited, name) for name, value in shared.items()}
+    defaults["tools"] = merged_tools(inherited.tools, defaults["tools"])
+    # A table of questions and answers is a one-turn task, but a chat model that is taught a style still chats.
+    is_task = task.kind != "text" or kind.name == "labels" or are_brief or not stated.columns.keys().isdisjoint(ANSWERS)
+    is_task = is_task or (inherited.one_turn and inherited.kind == "text") or _restates_prompts(rows)
     return replace(
         task,
         **defaults,
-        # A table of questions and answers is a one-turn task, but a chat model that is taught a style still chats.
-        one_turn=not counts["dialogues"] and (task.has_one_answer or bool(stated.columns)),
+        one_turn=is_task and not counts["dialogues"],
         # One story request in 20 is enough, since the drills derived from stories may outnumber them.
         request=EXAMPLE_REQUEST if 20 * counts["stories"] >= counts["rows"] else None,
         columns=stated.columns or (inherited.columns if task.kind == inherited.kind else {}),
@@ -173,58 +211,161 @@ def _texts(rows: Rows) -> Iterator[tuple[str, str]]:
             yield strip_reasoning(text) if "</think>" in text else text, row["prompt"][-1]["content"]
 
 
-def _fits(task: Task, rows: Rows) -> bool:
-    if not task.constrained or task.kind == "tool_calls":
-        return False
+def _restates_prompts(rows: Rows) -> bool:
+    """Return whether most answers take most of their words from their prompts, as rewrites and summaries do."""
+    shares = [share_in(text, prompt) for text, prompt in islice(_texts(rows), _COMPARED_ROWS)]
+    return bool(shares) and median(shares) > 0.5
+
+
+def _taught_other_answers(inherited: Task, task: Task, stated: Task) -> bool:
+    """Return whether the starting model learnt the same job with answers that the grammar of `task` lacks."""
+    if inherited.kind == task.kind:
+        return not inherited.constrained
+    has_other_columns = stated.columns and inherited.columns and stated.columns != inherited.columns
+    return inherited.has_one_answer and not has_other_columns
+
+
+def _without_grammar(task: Task, reason: str, notes: list[str]) -> Task:
+    """Turn the grammar off. Its lists of values go with it, since they are the user's text and have no other use."""
+    notes.append(f"answers are not held to a grammar, since {reason}")
+    schema = task.schema and without_keyword(task.schema, "enum")
+    return replace(task, labels=[], schema=schema, constrained=False)
+
+
+def _first_misfit(task: Task, rows: Rows) -> str | None:
+    """Return the first answer that the grammar of `task` forbids, or None."""
     accepts = acceptor(task.answer_grammar())
-    return all(accepts(text) for text, _ in _texts(rows))
+    return next((text for text, _ in _texts(rows) if not accepts(text)), None)
 
 
-def _labelling_task(rows: Rows, earlier: Task | None = None) -> Task:
+def _fits(task: Task, rows: Rows) -> bool:
+    return task.constrained and task.kind != "tool_calls" and _first_misfit(task, rows) is None
+
+
+def _labelling_task(rows: Rows, earlier: Task, notes: list[str]) -> Task:
     """Return the task with the rows' labels, and those of the `earlier` task that they add to."""
-    labels = {answer for answer in map(answer_of, rows()) if answer}.union(earlier.labels if earlier else ())
+    labels = {answer for answer in map(answer_of, rows()) if answer}.union(earlier.labels)
     values = FieldStats()
     for text, prompt in _texts(rows):
         values.add(text, prompt)
     texts = values.strings.keys()
+    spacing: Spacing = "standard" if texts <= labels and earlier.spacing == "standard" else "free"
+    task = Task("labels", sorted(labels), None, spacing, constrained=True)
+
+    if not earlier.labels and _are_copied(rows, task.labels):
+        return _without_grammar(Task(), "they are copied from their prompts", notes)
+    if has_contact_details(labels):
+        return _without_grammar(task, "its list of labels would save e-mail addresses or phone numbers", notes)
     # Sums and names that were extracted repeat too, but a new row may well need another.
-    is_open = not earlier.constrained if earlier else values.mostly_copied and not values.is_closed_set
-    is_open |= values.seen_once > max(_FEW_ANSWERS, _NEW_SHARE * values.strings.total())
-    constrained = not is_open and {text.strip() for text in texts} <= labels
-    spacing: Spacing = "standard" if texts <= labels else "free"
-    return Task("labels", sorted(labels), None, spacing, constrained, _has_reasoning(rows))
+    may_be_extracted = not earlier.labels and values.mostly_copied and not values.is_closed_set
+    if may_be_extracted or values.has_many_new(earlier.labels):
+        return _without_grammar(task, "so many labels occur only once that a new row may need another", notes)
+    if others := {text.strip() for text in texts} - labels:
+        return _without_grammar(
+            task, f"an earlier turn has the answer {_quoted(min(others))}, which is no label", notes
+        )
+
+    counts = Counter(map(answer_of, rows()))
+    for alike in AnswerKind("labels", task.labels).labels_that_look_alike():
+        spellings = ", ".join(f"{label!r} ({counted(counts[label], 'row')})" for label in alike)
+        notes.append(f"these are different labels, though only their case or punctuation differs: {spellings}")
+    return task
 
 
-def _json_task(rows: Rows) -> Task:
-    """Return the task with the strictest schema and spacing that allow every JSON answer exactly as it is trained."""
-    values, others, total = FieldStats(), Counter[str](), 0
-    for total, (text, prompt) in enumerate(_texts(rows), 1):  # noqa: B007
+def _are_copied(rows: Rows, labels: list[str]) -> bool:
+    """Return whether nearly every answer stands in its prompt, and not merely in a list of all the choices."""
+    choices, is_copied = labels[:_COMPARED_LABELS], []
+    for text, prompt in islice(_texts(rows), _COMPARED_ROWS):
+        lists_choices = 2 * sum(bool(find_words(label, prompt)) for label in choices) > len(choices)
+        is_copied.append(bool(find_words(text.strip(), prompt)) and not lists_choices)
+    return fmean(is_copied) >= _COPIED_SHARE
+
+
+def _json_task(rows: Rows, earlier: Task, notes: list[str]) -> Task:
+    """Return the task with the strictest schema and spacing that allow the rows' answers and the `earlier` ones."""
+    values, others = FieldStats(), Counter[str]()
+    for text, prompt in _texts(rows):
         if (value := as_json(text)) is None:
             others[text] += 1
         else:
             values.add(value, prompt)
-    labels = sorted(text for text, count in others.items() if count > 1 and 0 < len(text) <= _SHORT_ANSWER)
-    strays = others.total() - sum(others[label] for label in labels)
-    task = Task("json", labels, values.schema(enums=True), has_preamble=_has_reasoning(rows))
-    for schema in (task.schema, values.schema(enums=False), {}):
-        for spacing in SPACINGS:
-            accepts = acceptor((candidate := replace(task, schema=schema, spacing=spacing)).answer_grammar())
-            if all(text in others or accepts(text) for text, _ in _texts(rows)):
-                return replace(candidate, constrained=strays <= _STRAY_SHARE * total)
-    return task
+    recurring = {text for text, count in others.items() if count > 1 and text and could_be_a_label(text)}
+    labels = sorted({text for text in recurring if not has_contact_details([text])}.union(earlier.labels))
+
+    known = [] if earlier.schema is None else [earlier.schema]
+    definitions = {key: own[key] for own in known for key in ("$defs", "definitions") if key in own}
+    strict, without_enums = (values.schema(enums, known) | definitions for enums in (True, False))
+    task = Task("json", labels, strict, constrained=True)
+    if strays := [text for text in others if text not in labels]:
+        return _without_grammar(task, f"not every answer is JSON (first: {_quoted(strays[0])})", notes)
+
+    looser = {
+        "no field is limited to its values": without_enums,
+        "any object or array is allowed": {"anyOf": [{"type": "object"}, {"type": "array"}]},
+    }
+    for consequence, schema in {"": strict, **looser}.items():
+        for spacing in (earlier.spacing, "free") if known else SPACINGS:
+            candidate = replace(task, schema=schema, spacing=spacing)
+            with suppress(SproutError):  # no grammar can be made of this schema
+                if _first_misfit(candidate, rows) is None:
+                    if consequence:
+                        notes.append(f"{consequence}, since no stricter grammar allows every answer as it is written")
+                    elif _has_open_object(schema):
+                        notes.append("the grammar allows any keys in an object, since the answers' keys vary so much")
+                    for field_name in values.private_fields():
+                        notes.append(f"{field_name!r} may have any value, so that its contact details are not saved")
+                    return candidate
+    return _without_grammar(task, "none allows every answer as it is written", notes)
 
 
-def _calling_task(rows: Rows) -> Task:
-    acceptors = cache(lambda schema: acceptor(arguments_grammar(json.loads(schema))))
-    fitting, has_preamble = Counter[bool](), False
+def _has_open_object(schema: Json) -> bool:
+    return json.dumps({"type": "object"}) in json.dumps(schema)
+
+
+def _stated_json_task(rows: Rows, schema: Json, notes: list[str]) -> Task:
+    """Return the task for `--schema`. The rows fit it, but a grammar can be stricter, above all about formats."""
+    task = Task("json", schema=schema, constrained=True)
+    notes += (f"the grammar does not enforce all of --schema ({remark})" for remark in unenforced(schema))
+    misfit = _first_misfit(task, rows)
+    if misfit is None:
+        return task
+    without_formats = replace(task, schema=without_keyword(schema, "format"))
+    if _first_misfit(without_formats, rows) is None:
+        notes.append(f"the grammar does not enforce the formats in --schema, which would forbid {_quoted(misfit)}")
+        return without_formats
+    notes.append(f"answers are not held to a grammar, since that of --schema would forbid {_quoted(misfit)}")
+    return replace(task, constrained=False)
+
+
+def _calling_task(rows: Rows, notes: list[str]) -> Task:
+    remarks: dict[str, None] = {}
+
+    @cache
+    def acceptor_for(name: str, schema_text: str) -> Callable[[str], bool]:
+        schema = json.loads(schema_text)
+        for remark in unenforced(schema):
+            remarks[f"the grammar does not enforce all of the tool {name!r} ({remark})"] = None
+        return acceptor(arguments_grammar(schema))
+
+    has_preamble, misfits = False, []
     for row in rows():
         schemas = argument_schemas(row.get("tools") or [])
         for turn in _trained_turns(row):
-            has_preamble |= bool(turn["content"].strip() or reasoning_of(turn))
+            has_preamble |= bool(turn["content"].strip())
             for call in calls_of(turn):
                 schema, arguments = schemas.get(call["name"]), json.dumps(call["arguments"], ensure_ascii=False)
-                fitting[schema is not None and acceptors(json.dumps(schema))(arguments)] += 1
-    return Task("tool_calls", constrained=fitting[False] <= _STRAY_SHARE * fitting.total(), has_preamble=has_preamble)
+                if schema is None or not acceptor_for(call["name"], json.dumps(schema))(arguments):
+                    misfits.append(f"{call['name']} {arguments}")
+    task = Task("tool_calls", constrained=True, has_preamble=has_preamble)
+    if misfits:
+        reason = f"{counted(len(misfits), 'call')} would not fit any of the tools (first: {_quoted(misfits[0])})"
+        return _without_grammar(task, reason, notes)
+    notes += islice(remarks, _SHOWN_REMARKS)
+    return task
+
+
+def _quoted(answer: str) -> str:
+    return repr(answer if len(answer) <= _QUOTED_LENGTH else f"{answer[:_QUOTED_LENGTH]}...")
 
 
 class StatedTask:
@@ -248,13 +389,25 @@ class StatedTask:
             raise SproutError(f"--tools has no use, since this model was trained to answer with {task.kind}")
         return replace(task, system=self.system or task.system, tools=self.tools or task.tools).with_schema(self.schema)
 
-    def apply(self, row: Row, unused: set[str]) -> Row:
-        """Give a row the system message and the tools, and write its answers in the order of their schemas."""
-        if self.system and self.system.strip():
-            system, turns = message("system", self.system), row["prompt"]
-            has_system = turns[0]["role"] == "system"
-            unused.update(["a system message that --system replaces"] if has_system and turns[0] != system else [])
-            row = row | {"prompt": [system, *turns[has_system:]]}
+    def continue_with(self, model_tools: list[Json]) -> None:
+        """Take the tools of the model that training starts from. Those of `--tools` are added to them."""
+        self.model_tools = model_tools
+        if self.tools:
+            self.tools = merged_tools(model_tools, self.tools)
+
+    def with_system(self, turns: list[Message]) -> list[Message]:
+        if not self.system or not self.system.strip():
+            return turns
+        return [message("system", self.system), *(turns[1:] if turns[0]["role"] == "system" else turns)]
+
+    def apply(self, row: Row, unused: set[str], drops_misfits: bool = True) -> Row:
+        """Give a row the system message and the tools, and write its answers in the order of their schemas.
+
+        With `drops_misfits`, a row whose answer does not fit `--schema` is unusable.
+        """
+        first, row = row["prompt"][0], row | {"prompt": self.with_system(row["prompt"])}
+        if first["role"] == "system" and first != row["prompt"][0]:
+            unused.add("a system message that --system replaces")
         if tools := list(map(as_tool, row.get("tools") or ())) or self.tools:
             unused.update(["tools that --tools replaces"] if self.tools and tools != self.tools else [])
             row = row | {"tools": self.tools or tools}
@@ -264,7 +417,11 @@ class StatedTask:
             row = row | {key: turns}
         if self.schema is not None and row.get("label", True):
             for key in row.keys() & {"completion", "chosen"}:
-                row = row | {key: [*row[key][:-1], self._in_schema_order(row[key][-1], self.schema)]}
+                try:
+                    row = row | {key: [*row[key][:-1], self._in_schema_order(row[key][-1], self.schema)]}
+                except UnusableRecord:
+                    if drops_misfits:
+                        raise
         return row
 
     def to_prompt(self, row: Row) -> Row:
@@ -274,9 +431,12 @@ class StatedTask:
     def _in_schema_order(self, turn: Message, schema: Json) -> Message:
         answer = turn["content"].rpartition("</think>")[2].lstrip()
         thought = turn["content"].removesuffix(answer).lstrip()
-        value = parse_json(answer)
+        try:
+            value = parse_json(answer)
+        except UnusableRecord as problem:
+            raise UnusableRecord(f"its answer has {problem.cause}", "schema") from problem
         if not fits(as_structure(answer, "the answer"), schema):
-            raise UnusableRecord("its answer does not fit --schema")
+            raise UnusableRecord("its answer does not fit --schema", "schema")
         return turn | {"content": thought + as_text(in_schema_order(value, schema, schema))}
 
 

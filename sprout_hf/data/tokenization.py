@@ -176,10 +176,10 @@ class RowTokenizer:
         """Return a pair's chosen and rejected sequences, or else the one or more sequences that a row gives."""
         notes = [] if notes is None else notes
         if "text" in row:
-            return self._fit([_window([*self.sequence(row["text"]), self.separator])])
+            return self._fit([_window([*self.sequence(row["text"]), self.separator])], notes)
         if "completion" not in row:
-            return self._fit([self._conversation(row, key, notes)[0] for key in ("chosen", "rejected")])
-        return tuple(self._fit([tokens])[0] for tokens in self._conversation(row, "completion", notes))
+            return self._fit([self._conversation(row, key, notes)[0] for key in ("chosen", "rejected")], notes)
+        return tuple(self._fit([tokens], notes)[0] for tokens in self._conversation(row, "completion", notes))
 
     def windows(self, texts: Iterable[list[int]], length: int | None = None) -> Iterator[Tokens]:
         """Cut the ids of texts, each followed by the separator, into windows. Every token but BOS is a target once."""
@@ -205,7 +205,7 @@ class RowTokenizer:
             raise missing_embedding_error(self.tokenizer, max(ids), self.embeddings)
         return ids
 
-    def _fit(self, sides: list[Tokens]) -> tuple[Tokens, ...]:
+    def _fit(self, sides: list[Tokens], notes: list[Note]) -> tuple[Tokens, ...]:
         """Truncate a sequence, or both sides of a pair, to `max_length`, or raise `UnusableRecord`."""
         if (excess := max(len(side.ids) for side in sides) - self.max_length) <= 0:
             return tuple(sides)
@@ -216,6 +216,8 @@ class RowTokenizer:
             raise UnusableRecord(
                 f"{self.max_length + excess} tokens, over the limit of {self.max_length}", "over_context"
             )
+        lost = "start" if self.truncation == "keep_end" else "end"
+        notes.append(Note(f"its {lost} is cut off, to fit {self.max_length} tokens"))
         return tuple(sides)
 
     def _conversation(self, row: Row, key: str, notes: list[Note]) -> list[Tokens]:

@@ -5,7 +5,14 @@ import re
 from contextlib import suppress
 
 from sprout_hf.data.records import Message, Row
-from sprout_hf.data.schemas import acceptor, in_schema_order, json_grammar, required_first
+from sprout_hf.data.schemas import (
+    acceptor,
+    in_schema_order,
+    json_grammar,
+    required_first,
+    rewritten,
+    without_stray_nulls,
+)
 from sprout_hf.errors import SproutError
 from sprout_hf.storage import Json
 
@@ -19,7 +26,9 @@ def as_tool(tool: Json) -> Json:
     Anthropic's has an `input_schema`, and xLAM's has no schema, but a Python type for each parameter.
     """
     if "name" not in tool:
-        return tool
+        function = tool.get("function")
+        return tool | {"function": _without_padding(function)} if isinstance(function, dict) else tool
+    tool = _without_padding(tool)
     function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
     parameters = function.get("parameters")
     is_flat = isinstance(parameters, dict) and all(isinstance(item, dict) for item in parameters.values())
@@ -27,6 +36,18 @@ def as_tool(tool: Json) -> Json:
         properties = {name: _with_json_type(item) for name, item in function["parameters"].items()}
         function["parameters"] = {"type": "object", "properties": properties}
     return {"type": "function", "function": function}
+
+
+def _without_padding(function: Json) -> Json:
+    """Remove the nulls with which `Dataset.to_json` gives each tool the keys and the parameters of all the others."""
+
+    def without_nulls(schema: Json) -> Json:
+        kept = {key: value for key, value in schema.items() if value is not None or key in ("default", "const")}
+        if isinstance(kept.get("properties"), dict):
+            kept["properties"] = {name: own for name, own in kept["properties"].items() if own is not None}
+        return kept
+
+    return {key: rewritten(value, without_nulls) for key, value in function.items() if value is not None}
 
 
 def _with_json_type(parameter: Json) -> Json:
@@ -42,6 +63,38 @@ def argument_schemas(tools: list[Json]) -> dict[str, Json]:
     return {name: closed | required_first(schema) for name, schema in schemas.items() if isinstance(schema, dict)}
 
 
+def merged_tools(earlier: list[Json], later: list[Json]) -> list[Json]:
+    """Return the tools of both lists. One that is in both gets the later definition, widened to allow earlier calls."""
+    if not earlier or earlier == later:
+        return later
+    by_name = {tool.get("function", {}).get("name"): tool for tool in earlier}
+    for tool in later:
+        function = tool.get("function", {})
+        old = by_name.get(function.get("name"), {}).get("function", {}).get("parameters")
+        if isinstance(old, dict) and isinstance(function.get("parameters"), dict):
+            tool = tool | {"function": function | {"parameters": _widened(function["parameters"], old)}}
+        by_name[function.get("name")] = tool
+    return list(by_name.values())
+
+
+def _widened(schema: Json, earlier: Json) -> Json:
+    """Return `schema` with the properties and the fixed values that only `earlier` has."""
+    schema = dict(schema)
+    if "enum" in schema:
+        schema["enum"] = [*(value for value in earlier.get("enum", ()) if value not in schema["enum"]), *schema["enum"]]
+        if "enum" not in earlier:
+            del schema["enum"]
+    if "required" in schema:
+        schema["required"] = [key for key in schema["required"] if key in earlier.get("required", ())]
+    if isinstance(schema.get("items"), dict) and isinstance(earlier.get("items"), dict):
+        schema["items"] = _widened(schema["items"], earlier["items"])
+    if "properties" in earlier:
+        old, new = earlier["properties"], schema.get("properties", {})
+        shared = [key for key in old if isinstance(old[key], dict) and isinstance(new.get(key), dict)]
+        schema["properties"] = old | new | {key: _widened(new[key], old[key]) for key in shared}
+    return schema
+
+
 def arguments_grammar(schema: Json) -> str:
     """Return the rule for a tool's arguments. Where its `schema` is not valid, any object will do."""
     with suppress(SproutError):
@@ -51,11 +104,14 @@ def arguments_grammar(schema: Json) -> str:
 
 
 def with_ordered_arguments(turn: Message, schemas: dict[str, Json]) -> Message:
-    """Sort each call's arguments by their schema, since a server's grammar would skip those that are out of order."""
+    """Sort each call's arguments by their schema, since a server's grammar would skip those that are out of order.
+
+    A null that the schema does not allow is left out, since Arrow pads each call with the arguments of all the others.
+    """
     calls = []
     for call in turn.get("tool_calls", ()):
         schema = schemas.get(call["function"]["name"], {})
-        arguments = in_schema_order(call["function"]["arguments"], schema, schema)
+        arguments = in_schema_order(without_stray_nulls(call["function"]["arguments"], schema, schema), schema, schema)
         calls.append(call | {"function": call["function"] | {"arguments": arguments}})
     return turn | {"tool_calls": calls} if calls else turn
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sprout_hf.data.corrections import correction_row
 from sprout_hf.data.task import Task
-from sprout_hf.display import format_table
+from sprout_hf.display import counted, format_table
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
 from sprout_hf.evaluation.report import ReportLayout, commonest_confusions, confusion_table, require_writable_report
@@ -18,8 +18,9 @@ from sprout_hf.inference.served import BASE_URL_HELP
 from sprout_hf.inference.tables import SUFFIXES, TableWriter
 from sprout_hf.keywords import Data, as_data, build_settings, python_call
 from sprout_hf.loading.models import DeviceOptions
-from sprout_hf.loading.tasks import load_task
+from sprout_hf.loading.tasks import RUN_FILE, TASK_FILE, load_record, load_task
 from sprout_hf.options import option
+from sprout_hf.runs.held_out import VALIDATION_FILE
 from sprout_hf.scoring.answers import is_right
 from sprout_hf.storage import Json, require_replaceable_file, staged_file
 
@@ -54,10 +55,11 @@ class Evaluation(Mapping[str, float]):
         return len(self.report["models"][-1]["scores"])
 
     def __repr__(self) -> str:
-        last, parts = self.report["models"][-1], [format_table(self.layout.comparison(self.report))]
-        parts.append("Brackets are 95% intervals.")
-        if table := confusion_table(last.get("confusion", {})) or commonest_confusions(last.get("confusion", {}), 5):
-            parts.append(f"The labels of {last['name']}:\n{format_table(table)}")
+        best = self.report["models"][self.report["best_model"]]
+        data = f"{counted(len(best['samples']), 'prompt')} of {self.report['settings']['prompts']}"
+        parts = [format_table(self.layout.comparison(self.report)), f"On {data}. Brackets are 95% intervals."]
+        if table := confusion_table(best.get("confusion", {})) or commonest_confusions(best.get("confusion", {}), 5):
+            parts.append(f"The labels of {best['name']}:\n{format_table(table)}")
         return "\n\n".join([*parts, *self.layout.verdicts(self.report)])
 
     def _repr_html_(self) -> str:
@@ -96,12 +98,14 @@ def compare(models: Sequence[str], settings: Sequence, given: Collection[str], c
         raise SproutError("--out must end in .json")
     if sheet and sheet.suffix.lower() not in SUFFIXES:
         raise SproutError(f"--wrong_rows must end in {', '.join(SUFFIXES)}")
+    local = models[:-1] if outputs.base_url else models
+    if not options.prompts and not options.stories:
+        options.prompts = _held_out_file(local)
     if out:
         inputs = [options.prompts, options.stories, options.tools, options.schema, options.baseline_data, config]
         require_writable_report(out, inputs)
     if sheet:
         require_replaceable_file(sheet, is_ours=lambda path: False, inputs=())  # it may hold someone's corrections
-    local = models[:-1] if outputs.base_url else models
     if outputs.base_url and not device_options.dtype:  # local rounding must not look like a difference in the server
         device_options = replace(device_options, dtype="float32")
     # The last run's task also holds for the models that have none. Loading it first finds a mistyped name at once.
@@ -128,6 +132,16 @@ def compare(models: Sequence[str], settings: Sequence, given: Collection[str], c
     if sheet:
         _write_wrong_rows(sheet, suite, report["models"][-1]["samples"], models[-1])
     return Evaluation(report, suite.layout)
+
+
+def _held_out_file(models: Sequence[str]) -> str | None:
+    """Return the held-out rows of the last model that was trained on a user's data. Story models need none."""
+    trained = [model for model in models if load_record(model, TASK_FILE) or load_record(model, RUN_FILE).get("task")]
+    trained = [model for model in trained if not load_task(model).request]
+    files = [Path(model).expanduser() / VALIDATION_FILE for model in reversed(trained)]
+    if trained and not any(file.is_file() for file in files):
+        raise SproutError(f"{trained[-1]} has no held-out rows in its folder; name the data to score with --prompts")
+    return next((str(file) for file in files if file.is_file()), None)
 
 
 def _write_wrong_rows(path: Path, suite: Suite, samples: list[Json], model: str) -> None:

@@ -74,13 +74,14 @@ def chosen_wins(model: CausalLM, tokenizer: PreTrainedTokenizerBase, prompts: Se
             with suppress(UnusableRecord):
                 sides[index] = row_tokenizer.row(prompt.row(chosen=prompt.answer, rejected=prompt.rejected))
     if dropped := sum(bool(prompt.rejected) for prompt in prompts) - len(sides):
-        logger.warning("Dropped from the pairs: %d that this model cannot take", dropped)
+        logger.warning("Note: this model cannot take %d of the pairs, which count as lost.", dropped)
     scores = score(model, [side.sequence() for pair in sides.values() for side in pair], "Pairs") if sides else []
     wins = {
         index: {"chosen_wins": bool(a.sum() > b.sum()), "chosen_wins_per_token": bool(a.mean() > b.mean())}
         for index, a, b in zip(sides, scores[::2], scores[1::2], strict=True)
     }
-    return [wins.get(index, {}) for index in range(len(prompts))]
+    lost = {"chosen_wins": False, "chosen_wins_per_token": False}
+    return [wins.get(index, lost if prompt.rejected else {}) for index, prompt in enumerate(prompts)]
 
 
 def judge_loss(judge: CausalLM, tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> Estimate | None:

@@ -10,8 +10,8 @@ from jinja2 import Environment, FileSystemLoader
 
 from sprout_hf.display import counted
 from sprout_hf.scoring.answers import CERTAIN_PERCENTAGES, SCORE_NAMES
-from sprout_hf.scoring.baselines import verdict
 from sprout_hf.scoring.intervals import Estimate, format_estimate
+from sprout_hf.scoring.verdicts import FEWEST_ROWS, verdict
 from sprout_hf.storage import Inputs, Json, read_json, require_replaceable_file, write_json, write_text
 
 Rows = Mapping[str, tuple[str, str]]  # a score's name -> its label and format; a name that ends in / is a prefix
@@ -64,7 +64,7 @@ class ReportLayout:
         return table
 
     def verdicts(self, report: Json) -> list[str]:
-        """Say whether each model differs from the first by more than noise, and the last from the best baseline."""
+        """Say whether each model differs from the first by more than noise, and the best from the best baseline."""
         first, *others = report["models"]
         key, sentences = report.get("main_score", ""), []
         for model in others:
@@ -75,13 +75,24 @@ class ReportLayout:
                 size = f"{gap:.2f}" if digits else counted(round(gap), "point")
                 side = f"{size} {'above' if change['value'] > 0 else 'below'}" if change["value"] else "level with"
                 interval = " to ".join(f"{change[end] * scale:+.{digits}f}" for end in ("low", "high"))
-                noise = "is more than noise" if change["low"] > 0 or change["high"] < 0 else "could be noise"
+                is_clear = change["n"] >= FEWEST_ROWS and (change["low"] > 0 or change["high"] < 0)
+                noise = "is more than noise" if is_clear else "could be noise"
                 sentences.append(f"On {label}, {model['name']} is {side} {first['name']} ({interval}): that {noise}.")
         if differing := others and others[-1].get("differing_rows"):
             names = " and ".join(model["name"] for model in report["models"][-2:])
             sentences.append(f"{names} answer differently on {len(differing['rows'])} of {differing['of']} rows.")
-        if report.get("baselines"):
-            sentences.append(verdict(report["models"][-1]["name"], key, report["baselines"][0]))
+        best = report["models"][report["best_model"]]
+        if len(others) > 1 and best["scores"].get(key):
+            sentences.append(f"The best of these models on {self._rows(report)[key][0]} is {best['name']}.")
+        if report["baselines"]:
+            rows = counted(best["scores"][key]["n"], "row")
+            sentences.append(f"{best['name']} gets {best['wholly_right']:,} of {rows} wholly right.")
+            sentences.append(verdict(best["name"], key, report["baselines"]))
+        if report["near_copies"]:
+            count = counted(report["near_copies"], "row")
+            sentences.append(f"The training data has a near copy of {count}, so new rows may score lower.")
+        if report["model_labelled"]:
+            sentences.append("A model labelled these rows, so the scores measure agreement with it.")
         return sentences
 
     def write(self, report: Json, path: Path) -> Path:

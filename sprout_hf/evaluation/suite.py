@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -11,8 +12,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal, TypeVar
 
-from sprout_hf.data.answers import AnswerKind, reference_of
-from sprout_hf.data.columns import Columns, columns_hint, columns_option
+from sprout_hf.data.answers import AnswerKind, each_turn, reference_of
+from sprout_hf.data.columns import Columns, columns_hint, columns_option, require_trained_layout, spelt_as_trained
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.holdout import seeded_sample
 from sprout_hf.data.records import Row
@@ -24,16 +25,18 @@ from sprout_hf.evaluation.losses import base_loss, chosen_wins, instruction_loss
 from sprout_hf.evaluation.metrics import NamedMetric
 from sprout_hf.evaluation.report import ReportLayout
 from sprout_hf.inference.models import AnswerOptions, LocalModel
-from sprout_hf.inference.prompts import Answer, Prompt, as_attempt, as_prompt, fitting, read_rows
+from sprout_hf.inference.prompts import Answer, Prompt, as_attempt, as_prompt, read_rows, warn_of_refusals
 from sprout_hf.inference.served import ServedModel
 from sprout_hf.loading.models import DeviceOptions, load_on_device, weights_hash
 from sprout_hf.loading.names import locate
-from sprout_hf.loading.tasks import RUN_FILE, load_task
+from sprout_hf.loading.tasks import RUN_FILE, load_record, load_task
 from sprout_hf.options import option
 from sprout_hf.rewards import RewardOptions, Rewards
-from sprout_hf.runs.held_out import VALIDATION_FILE, load_training_sample, was_trained
+from sprout_hf.runs.held_out import VALIDATION_FILE, load_training_sample
+from sprout_hf.runs.trained_rows import TrainedRows
 from sprout_hf.scoring.answers import (
     SCORE_NAMES,
+    is_right,
     kind_of,
     main_score,
     paired_difference,
@@ -42,7 +45,9 @@ from sprout_hf.scoring.answers import (
     summarise,
 )
 from sprout_hf.scoring.baselines import FITTED_ROWS, score_baselines
+from sprout_hf.scoring.edits import inputs_of
 from sprout_hf.scoring.intervals import Estimate, mean, proportion
+from sprout_hf.scoring.near_copies import count_near_copies
 from sprout_hf.storage import Json, public_name
 
 logger = logging.getLogger(__name__)
@@ -57,7 +62,9 @@ _MOST_PROMPTS = 100_000  # more would hardly tighten an interval
 
 @dataclass
 class SuiteOptions(FileOptions, AnswerOptions, RewardOptions):
-    prompts: str | None = option(None, "The data to evaluate on: its validation split if it has one, and else all.")
+    prompts: str | None = option(
+        None, "The data: its validation split if it has one, and else all. By default a run's held-out rows."
+    )
     stories: str | None = option(None, "Plain text for the base loss. For stories, by default the data's own.")
     num_prompts: int | None = option(None, "Draw this many rows. By default all, but 200 of stories and long answers.")
     baseline_data: str | None = option(None, "Training rows to fit a baseline to. By default the last run's own.")
@@ -79,11 +86,16 @@ class SuiteOptions(FileOptions, AnswerOptions, RewardOptions):
     def reading(self) -> DataOptions:
         return DataOptions(validation_fraction=0)
 
+    @property
+    def held_out_by(self) -> Path | None:
+        """The folder of the run whose held-out rows are the prompts, if they are."""
+        path = Path(self.prompts or "")
+        return path.parent if path.name == VALIDATION_FILE and path.with_name(RUN_FILE).exists() else None
+
     def take_columns(self, task: Task) -> None:
         """Without `--columns`, read those that the task was trained on, if the prompts have them."""
-        path = Path(self.prompts or "")
-        is_held_out = path.name == VALIDATION_FILE and path.with_name(RUN_FILE).exists()  # it has TRL's columns
-        if self.prompts and task.columns and not self.columns and not is_held_out:
+        self.columns = spelt_as_trained(self.columns, task.columns)
+        if self.prompts and task.columns and not self.columns and not self.held_out_by:  # those have TRL's columns
             trained = replace(self, columns=columns_option(task.columns))
             with suppress(SproutError):
                 trained.open_prompts(self.prompts, keep_duplicates=True)
@@ -95,7 +107,9 @@ class SuiteOptions(FileOptions, AnswerOptions, RewardOptions):
         shared = {key: getattr(self, key) for key in (*names, "system", "tools", "schema")}
         options = replace(self.reading(), keep_duplicates=keep_duplicates, **shared)
         options.reader_version = self.reader_version
-        return Corpus([name], "prompts", options, seed=self.seed, splits=[split], for_reward=bool(self.named_rewards))
+        for_reward = bool(self.named_rewards)
+        for_scoring = split == "validation" and not for_reward
+        return Corpus([name], "prompts", options, None, self.seed, [split], for_reward, for_scoring)
 
 
 class Suite:
@@ -120,9 +134,13 @@ class Suite:
         self.task, self.schema = task or Task(), corpus.stated.schema
         corpus.stated.model_tools = corpus.stated.override(self.task).tools
         self.held_out = bool(corpus.sources["validation"])
-        asked = self._half(map(as_prompt, read_rows(corpus, "validation")))
-        prompts = seeded_sample(asked, max(_MOST_PROMPTS, options.num_prompts or 0))
-        self.kind = kind_of([prompt.row_with_answer for prompt in prompts], self.task)
+        rows = self._half(read_rows(corpus, "validation"))
+        if not options.named_rewards:
+            rows = (turn for row in rows for turn in each_turn(row))
+        prompts = seeded_sample(map(as_prompt, rows), max(_MOST_PROMPTS, options.num_prompts or 0))
+        if not options.columns and not options.held_out_by:
+            require_trained_layout(self.source, [prompt.instruction for prompt in prompts], self.task.columns)
+        self.kind = kind_of([prompt.row_with_answer for prompt in prompts], self.task.with_schema(self.schema))
         self.answered = self.choose(prompts)
         if not self.answered:
             raise SproutError(f"{self.source} has no prompt for this evaluation")
@@ -175,8 +193,14 @@ class Suite:
 
     def leave_out_trained(self, models: Sequence[str]) -> None:
         rows = [prompt.row_with_answer for prompt in self.answered]
-        by_model = [was_trained(model, rows) for model in models]
-        unseen = [not any(trained[index] for trained in by_model) for index in range(len(rows))]
+        by_model = {model: TrainedRows.of(model) for model in models}
+        for model, trained in by_model.items():
+            if not trained.is_complete:
+                raise SproutError(
+                    f"--skip_trained cannot tell which rows {model} was trained on, since it has no full record of "
+                    "them; evaluate the run that it came from, or leave out --skip_trained"
+                )
+        unseen = [not any(row in trained for trained in by_model.values()) for row in rows]
         if not any(unseen):
             raise SproutError(
                 f"the models were trained on every row of {self.source}; "
@@ -184,11 +208,17 @@ class Suite:
             )
         logger.info("Leaving out %d rows that were trained on.", unseen.count(False))
         self.prompts, self.answered = list(compress(self.prompts, unseen)), list(compress(self.answered, unseen))
+        self.answers = [answer for answer in map(_answer, self.answered) if answer]
+        self.kind = kind_of(list(compress(rows, unseen)), self.task.with_schema(self.schema))
 
     def score_answers(self, prompts: Sequence[Prompt], written: Sequence[Answer]) -> Json:
         """Return the overall `scores`, and `samples` that each have a `score`."""
-        predictions, answers = [output.prediction for output in written], list(map(_answer, prompts))
-        result, scores = score_predictions(predictions, answers, self.kind, [output.probability for output in written])
+        # As in `predict`, a server's answer that does not fit the schema is no answer.
+        predictions = [output.prediction if output.is_valid else "" for output in written]
+        probabilities = [0.0 if output.refusal else output.probability for output in written]
+        answers, inputs = list(map(_answer, prompts)), inputs_of([prompt.row() for prompt in prompts])
+        result, scores = score_predictions(predictions, answers, self.kind, probabilities, inputs)
+        result["wholly_right"] = sum(is_right(score, self.kind) for score in scores if score)
         result["scores"]["ended"] = proportion(output.ended for output in written)
         result["samples"] = [
             {
@@ -203,20 +233,17 @@ class Suite:
 
     def evaluate(self, name: str, label: str | None = None, constrain: bool = True) -> Json:
         """Load the model `name`, and return its entry of the report: its scores, samples and loss curves."""
-        logger.info("Evaluating %s on %d prompts.", label or name, len(self.prompts))
+        logger.info("Evaluating %s on %d prompts of %s.", label or name, len(self.prompts), self.source)
         trained_on, task = self._count_trained(name), load_task(name)
         if not self.options.baseline_data:
             self.training = load_training_sample(name) or self.training
-        is_chat_model = not (task.has_one_answer or task.system or task.tools)
-        task = self.task if task == Task() or (is_chat_model and self.task.has_one_answer) else task
+        writes_free_text = task.kind == "text" and not task.system and not task.tools
+        task = self.task if task == Task() or (writes_free_text and self.task.kind != "text") else task
         constrain &= self.options.constrain
         local = LocalModel.load(name, self.device_options, task.with_schema(self.schema), constrain)
-        model, tokenizer, complete = local.model, local.tokenizer, list(map(local.with_defaults, self.prompts))
-        prompts = fitting(complete, model, tokenizer)
-        numbers = {id(prompt): number for number, prompt in enumerate(complete)}
-        rows = [numbers[id(prompt)] for prompt in prompts]  # each keeps its seed, whichever others fit this model
-        written = local.answer(prompts, self.sampling, self.options.seed, rows)
-        result, wins = self._entry(prompts, rows, written), chosen_wins(model, tokenizer, prompts)
+        model, tokenizer, prompts = local.model, local.tokenizer, list(map(local.with_defaults, self.prompts))
+        written = local.answer_all(prompts, self.sampling, self.options.seed)
+        result, wins = self._entry(prompts, written), chosen_wins(model, tokenizer, prompts)
         for sample, won in zip(result["samples"], wins, strict=True):
             sample["score"] |= won
         scores = result["scores"] = summarise(wins) | result["scores"]
@@ -248,16 +275,18 @@ class Suite:
         logger.info("Evaluating %s at %s on %d prompts.", name, served.host, len(self.prompts))
         prompts, rows = list(map(served.with_defaults, self.prompts)), range(len(self.prompts))
         written = served.answer(prompts, self.sampling, self.options.seed, rows)
-        for prompt, answer in zip(prompts, written, strict=True):
-            if answer.refusal:
-                raise SproutError(f"{prompt.instruction[:40]!r} has no answer, since {answer.refusal}")
-        entry = self._entry(prompts, rows, written)
+        if all(answer.refusal for answer in written):
+            raise SproutError(f"no prompt has an answer, since {written[0].refusal}")
+        entry = self._entry(prompts, written)
         return {"name": f"{name} (served)", "sha256": None, "trained_on": None, "curves": {}, **entry, "served": True}
 
-    def _entry(self, prompts: Sequence[Prompt], rows: Sequence[int], written: Sequence[Answer]) -> Json:
+    def _entry(self, prompts: Sequence[Prompt], written: Sequence[Answer]) -> Json:
+        warn_of_refusals(written)
         result = self.score_answers(prompts, written)
-        for sample, row, prompt, answer in zip(result["samples"], rows, prompts, written, strict=True):
+        for row, (sample, prompt, answer) in enumerate(zip(result["samples"], prompts, written, strict=True)):
             sample |= {"row": row, "prompt": prompt.messages, "seed": answer.seed}
+            if answer.refusal:
+                sample["refusal"] = answer.refusal
         answered = [
             (answer.prediction, text) for answer, text in zip(written, map(_answer, prompts), strict=True) if text
         ]
@@ -280,19 +309,30 @@ class Suite:
         settings |= {key: public_name(settings[key]) for key in _FILE_SETTINGS if settings[key]}
         settings |= {"reward": self.options.reward_names(), "reward_funcs": None}
         settings["metric"] = [metric.name for metric in self.metrics]
-        compared = {"main_score": self.main_score, "models": list(results), "baselines": self._baselines(results[-1])}
-        return {"settings": settings, "data_sha256": self.data_hashes(), **compared}
+        values = [(result["scores"].get(self.main_score) or {}).get("value", -math.inf) for result in results]
+        best = max(reversed(range(len(results))), key=values.__getitem__)
+        baselines, rows = self._baselines(results[best]), [prompt.row_with_answer for prompt in self.prompts]
+        record = load_record(self.options.held_out_by, RUN_FILE) if self.options.held_out_by else {}
+        return {
+            "settings": settings,
+            "data_sha256": self.data_hashes(),
+            "main_score": self.main_score,
+            "models": list(results),
+            "best_model": best,
+            "baselines": baselines,
+            "near_copies": count_near_copies(rows, self.training) if baselines else 0,
+            "model_labelled": (record.get("results") or {}).get("held_out", {}).get("model_labelled", False),
+        }
 
     def data_hashes(self) -> dict[str, str]:
         messages = [prompt.messages for prompt in self.prompts]
         return {"prompts": content_hash(messages), "stories": content_hash(self.texts)}
 
     def _baselines(self, result: Json) -> list[Json]:
-        """Score the baselines on the rows that the model of `result` has answered."""
+        """Score the baselines, and compare the model of `result` with each."""
         if self.main_score not in result["scores"].keys() & SCORE_NAMES.keys():
             return []
-        prompts = [self.prompts[sample["row"]] for sample in result["samples"]]
-        rows = [prompt.row_with_answer for prompt in prompts]
+        rows = [prompt.row_with_answer for prompt in self.prompts]
         scores = [sample["score"] for sample in result["samples"]]
         return score_baselines(rows, self.training, self.kind, scores, self.main_score)
 
@@ -302,9 +342,14 @@ class Suite:
         items = list(items)
         return items[: len(items) // 2] if self.options.half == "first" else items[len(items) // 2 :]
 
-    def _count_trained(self, name: str) -> int:
-        """Return how many of the rows the model was trained on, and warn if there are any."""
-        if count := sum(was_trained(name, (prompt.row_with_answer for prompt in self.answered))):
+    def _count_trained(self, name: str) -> int | None:
+        """Return how many of the rows the model was trained on, or None if that is unknown, and warn if any may be."""
+        trained = TrainedRows.of(name)
+        count = sum(prompt.row_with_answer in trained for prompt in self.answered)
+        if not count and not trained.is_complete:
+            logger.warning("Note: cannot tell whether %s was trained on these rows, since it has no full record.", name)
+            return None
+        if count:
             held_out, hint = Path(name, VALIDATION_FILE), ""
             if held_out.exists() and held_out.resolve() != Path(self.source).resolve():
                 hint = f"; the rows that it held out are in {held_out}"

@@ -20,7 +20,7 @@ from sprout_hf.data.templates import add_tools, without_defaults
 from sprout_hf.data.tools import calls_of, find_calls
 from sprout_hf.engine.grammar import Grammar
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling
-from sprout_hf.errors import as_sprout_error
+from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.inference.prompts import Answer, Prompt, Stream, sample_answers
 from sprout_hf.loading.models import (
     CausalLM,
@@ -103,6 +103,21 @@ class LocalModel:
         sampled = sample_answers(self.model, self.tokenizer, prompts, sampling, seed, 1, numbers, bar, self.grammar)
         pairs = zip(prompts, sampled, strict=True)
         return [replace(answer, calls=self._calls(prompt, answer)) for prompt, (answer,) in pairs]
+
+    def answer_all(self, prompts: Sequence[Prompt], sampling: Sampling, seed: int) -> list[Answer]:
+        """Answer the prompts of a test. One that the model cannot take gets a refusal, which then counts as wrong."""
+        answers = {}
+        for number, prompt in enumerate(prompts):
+            try:
+                self.require_usable(prompt)
+            except UnusableRecord as problem:
+                answers[number] = Answer("", False, [seed, number, 0], probability=0.0, refusal=problem.cause)
+        usable = [number for number in range(len(prompts)) if number not in answers]
+        if not usable:
+            raise SproutError(f"the model can answer none of the prompts (first: {answers[0].refusal})")
+        written = self.answer([prompts[number] for number in usable], sampling, seed, usable)
+        answers.update(zip(usable, written, strict=True))
+        return [answers[number] for number in range(len(prompts))]
 
     def _calls(self, prompt: Prompt, answer: Answer) -> list[Row]:
         if not answer.ended or not (tools := prompt.template_kwargs.get("tools")):

@@ -19,6 +19,7 @@ from sprout_hf.data.records import Example, Message, Row, as_text
 from sprout_hf.data.sources import SPLITS
 from sprout_hf.data.stories import words_and_sentence
 from sprout_hf.data.task import Task
+from sprout_hf.display import counted
 from sprout_hf.engine.grammar import Grammar
 from sprout_hf.engine.logits_process import Guide, Required
 from sprout_hf.engine.sampler import Processor, Sampling, decode, sample, tokens_left
@@ -76,7 +77,7 @@ class Answer:
     probability: float | None = None  # that the model gave the whole answer, before any constraint
     calls: list[Row] = field(default_factory=list)  # the name and arguments of each tool that it calls
     is_valid: bool = True  # a server may ignore the labels or the schema that it was asked for
-    refusal: str = ""  # why a server gave no answer to this prompt
+    refusal: str = ""  # why the model or its server gave no answer to this prompt
     usage: list[int] = field(default_factory=list)  # the tokens that a server counted, in the prompt and the answer
 
     @property
@@ -99,6 +100,14 @@ def as_prompt(row: Row) -> Prompt:
     template_kwargs = {key: row[key] for key in TEMPLATE_COLUMNS if key in row}
     answer = row.get("completion") or row.get("chosen")
     return Prompt(row["prompt"], answer, template_kwargs, row.get("rejected"), Example.of(row))
+
+
+def warn_of_refusals(answers: Sequence[Answer]) -> None:
+    refusals = [answer.refusal for answer in answers if answer.refusal]
+    if refusals:
+        logger.warning(
+            "Note: %s got no answer, which counts as wrong (first: %s)", counted(len(refusals), "row"), refusals[0]
+        )
 
 
 def as_attempt(prompt: Prompt, answer: Answer, tokenizer: PreTrainedTokenizerBase) -> Attempt:

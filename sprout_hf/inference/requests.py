@@ -2,14 +2,15 @@
 
 import hashlib
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from sprout_hf.data.columns import ANSWER_NAMES, Columns, columns_option, guess_prompt_column
+from sprout_hf.data.columns import Columns, guess_prompt_column, only_inputs, require_trained_layout, spelt_as_trained
 from sprout_hf.data.formats import REQUEST_KEYS, read_request
 from sprout_hf.data.holdout import seeded_sample
-from sprout_hf.data.records import Fields, InMemory, Note, Notes, Row, UnusableRecord, as_text, as_written
+from sprout_hf.data.records import Fields, Formatted, InMemory, Note, Notes, Row, UnusableRecord, as_text, as_written
 from sprout_hf.data.settings import DataOptions, FileOptions
 from sprout_hf.data.sources import file_source, memory_source
 from sprout_hf.data.task import StatedTask, Task
@@ -32,7 +33,8 @@ class Requests:
         if self._rows is None and not path.is_file():
             raise SproutError(f"{path} is a folder; name one file in it" if path.is_dir() else f"{path}: no such file")
         self.path, self.notes, self.options, self.stated = path, Notes(), options, stated
-        columns, inputs = (only_inputs(mapping) for mapping in (Columns(columns).mapping, task.columns))
+        columns = only_inputs(Columns(spelt_as_trained(columns, task.columns)).mapping)
+        inputs = only_inputs(task.columns)
         if not columns and inputs and Columns(inputs).finds_any(self._open(inputs)):
             columns = inputs
             self.notes.general.append(f"read with --columns {shlex.quote(inputs)}, as in training")
@@ -45,9 +47,16 @@ class Requests:
         if absent := self.columns.absent(sample):
             raise SproutError(f"{path} has no column {absent[0]!r}; its keys are: {keys}")
         if not any(self.columns.rename(record)[0].keys() & REQUEST_KEYS for record in sample):
+            require_trained_layout(str(path), [], task.columns)
             raise SproutError(
-                f"{path} has no prompt among {keys}; name it with --columns {guess_prompt_column(sample)}"
+                f"{path} has no prompt among {keys}; name it with --columns {guess_prompt_column(sample, task.columns)}"
             )
+        if not columns:
+            prompts = []
+            for record in sample:
+                with suppress(UnusableRecord):
+                    prompts.append(self.request(record)["prompt"][-1]["content"])
+            require_trained_layout(str(path), prompts, task.columns)
 
     def __iter__(self) -> Iterator[tuple[int, Row | UnusableRecord]]:
         for record in self._source.read(self.columns.known):
@@ -63,7 +72,10 @@ class Requests:
 
     def written(self) -> Iterator[Row]:
         """Yield every row as the file has it, including the unusable ones."""
-        return (as_written(record) for _, record in self)
+        for _, record in self:
+            yield {
+                name: cell.exact if isinstance(cell, Formatted) else cell for name, cell in as_written(record).items()
+            }
 
     def request(self, record: Row | UnusableRecord) -> Row:
         """Return the record's `prompt`, with any tools and other inputs of the chat template."""
@@ -87,8 +99,3 @@ class Requests:
 
         sample = seeded_sample(records(), _SAMPLED_RECORDS)
         return list({id(record): record for record in [*sample, *first_with.values()]}.values())
-
-
-def only_inputs(columns: Mapping[str, str]) -> str | None:
-    """Return `--columns` without the answers, which rows that are still to be answered do not have."""
-    return columns_option({role: column for role, column in columns.items() if role not in ANSWER_NAMES}) or None

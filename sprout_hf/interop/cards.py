@@ -3,8 +3,6 @@
 import json
 import re
 import textwrap
-from collections.abc import Iterator
-from typing import cast
 
 from huggingface_hub import ModelCardData
 
@@ -13,12 +11,12 @@ from sprout_hf.data.schemas import keys_of
 from sprout_hf.data.task import Task
 from sprout_hf.data.tools import argument_schemas
 from sprout_hf.display import code, listed, markdown_table, printable
-from sprout_hf.scoring.baselines import describe_held_out
+from sprout_hf.scoring.verdicts import describe_held_out
 from sprout_hf.storage import Json
 
 RESULTS_HEADER = "measured in this run"
 _BRACKETS = "The brackets hold a 95% interval."
-_SHOWN_LABELS, _SHOWN_CHARS = 5, 60
+_SHOWN_VALUES, _SHOWN_CHARS = 100, 60
 _METHODS = {
     "pretrain": "pretraining",
     "sft": "supervised fine-tuning",
@@ -71,7 +69,7 @@ def model_card(record: Json, repo: str | None = None, base: str | None = None) -
             f"```python\n{_snippet(record, task, repo or '.', base)}\n```",
             *_serving(task),
             "## Results",
-            *([f"It has {describe_held_out(results['held_out'])}. {_BRACKETS}"] if "held_out" in results else []),
+            *([f"It has {describe_held_out(results['held_out'], code)}. {_BRACKETS}"] if "held_out" in results else []),
             markdown_table([[RESULTS_HEADER, "value"], *measured]),
             "## Data",
             code(data["name"]),
@@ -88,8 +86,9 @@ def model_card(record: Json, repo: str | None = None, base: str | None = None) -
 
 
 def is_unedited(card: str, record: Json) -> bool:
-    """Return whether `card` is the one that this run wrote, with any settings, and with or without its serving part."""
-    actual, expected = (re.sub(r"## Settings\n\n(\|.*\n)+", "", text) for text in (card, model_card(record)))
+    """Return whether `card` is the one that this run wrote, but for the parts that releases word differently."""
+    reworded = rf"## Settings\n\n(\|.*\n)+|It has .* held-out .*\. {_BRACKETS}|do_sample=(False|True, temperature=0.8)"
+    actual, expected = (re.sub(reworded, "", text) for text in (card, model_card(record)))
     return actual in (expected, re.sub(r"(?s)\n## Serving\n.*?(?=\n## Results\n)", "", expected))
 
 
@@ -102,32 +101,35 @@ def describe_disclosure(record: Json, task: Task) -> str:
         "the name of your data": [record["data"]["name"]] if record else [],
         "your column names": list(task.columns.values()),
         "your labels": task.labels,
-        "your JSON schema, with its keys and any lists of their values": list(dict.fromkeys(_quoted_in(task.schema))),
+        "the keys of your JSON schema": _listed_in(task.schema, "properties"),
+        "the values that it allows": _listed_in(task.schema, "enum"),
         "your chat template's arguments": list(task.chat_template_kwargs),
         "your whole system prompt": [textwrap.shorten(task.system, _SHOWN_CHARS)] if task.system else [],
         "the definitions of your tools": list(argument_schemas(task.tools)),
+        "the values that they allow": _listed_in(task.tools, "enum"),
         "your rewards' names": record.get("settings", {}).get("reward"),
     }
     for what, texts in quoted.items():
         if texts:
-            revealed.append(f"{what} ({listed(list(map(repr, texts)), _SHOWN_LABELS)})")
+            revealed.append(f"{what} ({listed(list(map(repr, texts)), _SHOWN_VALUES)})")
     return "; ".join(revealed)
 
 
-def _quoted_in(schema: object) -> Iterator[str]:
-    """Yield the keys and the values that a schema names, at any depth."""
+def _listed_in(schema: object, keyword: str) -> list[str]:
+    """Return the names or the values that `schema` lists under `keyword`, at any depth."""
+    names = list(map(str, schema.get(keyword) or ())) if isinstance(schema, dict) else []
     for item in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
-        yield from _quoted_in(item)
-    for keyword in ("properties", "enum") if isinstance(schema, dict) else ():
-        yield from map(str, cast(Json, schema).get(keyword) or ())
+        names += _listed_in(item, keyword)
+    return list(dict.fromkeys(names))
 
 
 def _describe_task(task: Task) -> str:
     """Describe the task. `describe_disclosure` must list every kind of text that this quotes."""
     columns, keys, tools = task.columns, keys_of(task.schema or {}), ", ".join(map(code, argument_schemas(task.tools)))
     prompt = f"a {code(columns['prompt'])}" if "prompt" in columns else "a message"
+    labels = ", ".join(map(code, task.labels))
     answer = {
-        "labels": f"one of {len(task.labels)} labels: {', '.join(map(code, task.labels))}",
+        "labels": f"one of {len(task.labels)} labels: {labels}" if labels else "a label",
         "json": "JSON" + f" that has the keys {', '.join(map(code, keys))}" * bool(keys),
         "tool_calls": "a call of a tool",
         "text": "text",

@@ -4,6 +4,7 @@ An adapter is first merged into its full-precision base.
 """
 
 import shlex
+import shutil
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ from sprout_hf.interop.ollama import modelfile, write_modelfile
 from sprout_hf.loading.models import load_config, load_model, without_peft
 from sprout_hf.loading.names import has_file, locate
 from sprout_hf.loading.registration import ADAPTER_CONFIG
-from sprout_hf.loading.tasks import load_task, save_task
+from sprout_hf.loading.tasks import TRAINED_FILE, load_task, save_task, trained_rows_file
 from sprout_hf.storage import read_json, require_replaceable_file, sha256_of, staged_file, staged_folder, write_json
 
 FORMATS = ("sprout", "llama", "gguf")
@@ -42,6 +43,8 @@ def export(name: str, out: Path, format: str = "sprout", half: bool = False, dty
             require_finite(tensor, weight, str(weight.dtype).removeprefix("torch."))
         model.save_pretrained(staging)
         _record_source(name, staging)
+        if trained_rows_file(name).is_file():  # so that no later run holds those rows out
+            shutil.copyfile(trained_rows_file(name), staging / TRAINED_FILE)
         if half:  # stored in half the space, but still loaded as float32, which a CPU runs far faster
             model.config.dtype = "float32"
             model.config.save_pretrained(staging)

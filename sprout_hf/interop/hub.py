@@ -22,7 +22,7 @@ from sprout_hf.interop.cards import RESULTS_HEADER, describe_disclosure, is_uned
 from sprout_hf.interop.export import SOURCE_FILE, WEIGHT_FILES, export, source_weights
 from sprout_hf.loading.names import locate
 from sprout_hf.loading.registration import ADAPTER_CONFIG, BASE_RECORD, nano_version_of_adapter
-from sprout_hf.loading.tasks import RUN_FILE, TASK_FILE, load_task
+from sprout_hf.loading.tasks import RUN_FILE, TASK_FILE, TRAINED_FILE, load_task
 from sprout_hf.storage import FORMAT_VERSION, WRITTEN_FILE, Json, hashes_of, read_json, sha256_of, write_text
 
 logger = logging.getLogger(__name__)
@@ -215,7 +215,7 @@ def push(
 ) -> str:
     """Upload a folder in one commit, and return a message that says where it went.
 
-    An adapter with a local base needs `base_model` or `merge`. With `announces`, first warn of what becomes public.
+    An adapter with a local base needs `base_model` or `merge`. With `announces`, first say which text goes out.
     """
     path = Path(locate(path)) if str(path) in NANO_NAMES else path
     if not path.is_dir():
@@ -233,6 +233,7 @@ def push(
         staging = Path(scratch, "upload")
         if merge:
             export(str(path), staging)
+            (staging / TRAINED_FILE).unlink(missing_ok=True)
         else:
             names = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
             for name in filter_repo_objects(names, allow_patterns=_DATA_FILES if is_data else _MODEL_FILES):
@@ -246,17 +247,24 @@ def push(
             if merge or not card.exists() or is_unedited(card.read_text("utf-8"), record):
                 record["adapter"] &= not merge
                 write_text(card, model_card(record, remote.repo, base_model))
-        if not private and announces:
+        if announces:
             user_card = (path / CARD).exists() and not record
             text = (
                 "every row of the dataset"
                 if is_data
                 else describe_disclosure(record, load_task(path)) + ", and its README.md" * user_card
             )
-            logger.warning("Anyone will be able to read %s, with %s.", remote.repo, text)
+            announce_upload(remote, text)
         with as_sprout_error(f"cannot upload to {repo}"):
             address = remote.upload(staging, _DATA_FILES[1:]) if is_data else _upload(staging, remote, record.get("id"))
     return f"Uploaded to {remote}: {address}"
+
+
+def announce_upload(remote: HubRepo, contents: str) -> None:
+    if remote.private:
+        logger.info("Whoever you let into %s will be able to read it, with %s.", remote.repo, contents)
+    else:
+        logger.warning("Anyone will be able to read %s, with %s.", remote.repo, contents)
 
 
 def require_public_base(base: str, choice: str) -> None:

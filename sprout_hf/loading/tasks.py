@@ -11,7 +11,7 @@ from sprout_hf.errors import as_sprout_error
 from sprout_hf.loading.names import has_file, locate
 from sprout_hf.storage import Json, read_json, write_json
 
-TASK_FILE, RUN_FILE = "task.json", "run.json"
+TASK_FILE, RUN_FILE, TRAINED_FILE = "task.json", "run.json", "trained-rows.npy"
 _GREEDY = {"do_sample": False, **dict.fromkeys(["temperature", "top_k", "top_p", "min_p", "repetition_penalty"])}
 
 
@@ -29,6 +29,12 @@ def load_task(model: str | Path) -> Task:
     content = load_record(model, TASK_FILE) or load_record(model, RUN_FILE).get("task")
     with as_sprout_error(f"cannot read the task of {model}"):
         return Task.from_json(content or {})
+
+
+def trained_rows_file(model: str | Path) -> Path:
+    """Return where the fingerprints of a model's training rows would be. A checkpoint has those of its run."""
+    folder = Path(locate(model))
+    return (folder.parent if folder.name.startswith("checkpoint-") else folder) / TRAINED_FILE
 
 
 def save_task(task: Task, folder: Path) -> None:

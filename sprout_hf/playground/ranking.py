@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sprout_hf.data.answers import reference_of
 from sprout_hf.data.arrow import in_chunks
-from sprout_hf.data.columns import columns_option
+from sprout_hf.data.columns import columns_option, only_inputs, require_trained_layout, spelt_as_trained
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.holdout import text_hash
 from sprout_hf.data.records import UnusableRecord
@@ -23,11 +23,10 @@ from sprout_hf.errors import SproutError
 from sprout_hf.inference.journal import Journal
 from sprout_hf.inference.models import LocalModel
 from sprout_hf.inference.prompts import Answer, Prompt, as_prompt, fitting, read_rows
-from sprout_hf.inference.requests import only_inputs
 from sprout_hf.options import values_of
-from sprout_hf.runs.held_out import was_trained
+from sprout_hf.runs.trained_rows import TrainedRows
 from sprout_hf.scoring.answers import is_right, kind_of, score_answer
-from sprout_hf.scoring.baselines import cross_validate
+from sprout_hf.scoring.classifier import cross_validate
 from sprout_hf.storage import Json
 
 logger = logging.getLogger(__name__)
@@ -51,6 +50,7 @@ def read_review_rows(
     name: str, columns: str | None, files: FileOptions, stated: TaskOptions, task: Task
 ) -> list[Prompt]:
     """Read every row. Without `columns`, try those of training, and then those without the answer."""
+    columns = spelt_as_trained(columns, task.columns)
     options = DataOptions(validation_fraction=0, columns=columns, **vars(files), **values_of(stated, TaskOptions))
     trained = [] if columns or not task.columns else [columns_option(task.columns), only_inputs(task.columns)]
     corpus = None
@@ -58,7 +58,11 @@ def read_review_rows(
         with suppress(SproutError):
             corpus = corpus or Corpus([name], "prompts", replace(options, columns=choice), for_reward=True)
     # As for a reward, a row is kept even if it has no answer.
-    return list(map(as_prompt, read_rows(corpus or Corpus([name], "prompts", options, for_reward=True), "train")))
+    corpus = corpus or Corpus([name], "prompts", options, for_reward=True)
+    prompts = list(map(as_prompt, read_rows(corpus, "train")))
+    if not corpus.columns.mapping:
+        require_trained_layout(name, [prompt.instruction for prompt in prompts], task.columns)
+    return prompts
 
 
 def rank_rows(
@@ -86,7 +90,8 @@ def rank_rows(
         )
         for prompt, answer, result in zip(prompts, answers, journal, strict=True)
     ]
-    if kind.labels and any(was_trained(name, conversations)):
+    trained = TrainedRows.of(name)
+    if kind.labels and (not trained.is_complete or any(row in trained for row in conversations)):
         # A model may have learnt a wrong label by heart, so a classifier that has not seen the row is asked too.
         logger.info("The model was trained on rows of this file, so a cross-validated classifier checks them too.")
         labelled = [number for number, answer in enumerate(answers) if answer]

@@ -23,7 +23,7 @@ from transformers import TrainerState
 from sprout_hf.data.task import Task
 from sprout_hf.errors import SproutError, as_sprout_error, first_line
 from sprout_hf.interop.cards import describe_disclosure
-from sprout_hf.interop.hub import MANIFEST, REPLACED_FILES, HubRepo, make_portable, push
+from sprout_hf.interop.hub import MANIFEST, REPLACED_FILES, HubRepo, announce_upload, make_portable, push
 from sprout_hf.loading.tasks import RUN_FILE
 from sprout_hf.storage import (
     Json,
@@ -215,9 +215,7 @@ class Uploader:
             remote = HubRepo(self.repo, **self._options)
             remote.require_write_access()
         logger.info("%-9s %s", "hub", remote)
-        if not remote.private:
-            revealed = describe_disclosure(record, Task.from_json(record["task"] or {}))
-            logger.warning("Anyone will be able to read %s, with %s.", self.repo, revealed)
+        announce_upload(remote, describe_disclosure(record, Task.from_json(record["task"] or {})))
 
     def send_checkpoint(self, checkpoint: Path, wait: bool) -> None:
         """Upload a checkpoint in the background, as `hub_strategy` says.

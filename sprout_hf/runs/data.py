@@ -28,6 +28,7 @@ from sprout_hf.loading.models import CausalLM
 from sprout_hf.loading.tasks import load_task
 from sprout_hf.options import option
 from sprout_hf.runs.small_files import fit_defaults, is_small_task
+from sprout_hf.runs.trained_rows import TrainedRows
 from sprout_hf.storage import Json, public_name
 from sprout_hf.trainers.base import data_seed
 from sprout_hf.trainers.configs import RecipeConfig
@@ -136,6 +137,8 @@ class Examples:
     given_task: Task = field(default_factory=Task)  # the user's `--columns` and `--schema`
     corrected_model: str | None = None  # whose answers the data's corrections were made to
     is_model_labelled: bool = False  # whether the held-out answers are a model's predictions
+    refused_validation: list[Row] = field(default_factory=list)  # held-out rows that count only in the final score
+    trained_before: TrainedRows = field(default_factory=TrainedRows)  # the rows of the starting model
     conflicts: list[Json] = field(default_factory=list)
     options: DataOptions = field(default_factory=DataOptions)
 
@@ -172,6 +175,7 @@ def load_examples(
         ignored = [name for name, buffer in model.named_buffers() if buffer.dtype == torch.bool]
         vars(model)["_ddp_params_and_buffers_to_ignore"] = ignored
 
+    examples.trained_before = TrainedRows.of(tokenizer.name_or_path if args.method != "pretrain" else None)
     corpus, examples.options = None, replace(data_args).resume(args.recorded)
     if args.dataset_preparation == "trl":
         args.max_length = args.max_length or min(tokenizing.limit, _TRLS_MAX_LENGTH)
@@ -187,7 +191,9 @@ def load_examples(
     else:
         corpus = open_corpus(data_args, args, tokenizing.row_tokenizer.check, rows)
         if has_defaults(tokenizer):
-            corpus.stated.model_tools = load_task(tokenizer.name_or_path).tools
+            corpus.stated.continue_with(load_task(tokenizer.name_or_path).tools)
+        if examples.trained_before.hashes:
+            corpus.was_trained = examples.trained_before.__contains__
         if corpus.uses_tools and corpus.options.reader_version > 1:
             add_tools(tokenizer)
         _read_splits(examples, corpus, tokenizing, limit)
@@ -249,7 +255,7 @@ def _read_splits(examples: Examples, corpus: Corpus, tokenizing: DatasetTokenize
         setattr(examples, split, rows)
         examples.hashes[split] = sha256
     examples.conflicts, examples.corrected_model = corpus.list_conflicts(), corpus.precedence.corrected_model
-    examples.is_model_labelled = corpus.precedence.has_only_predictions and not corpus.sources["validation"]
+    examples.is_model_labelled, examples.refused_validation = corpus.is_model_labelled, corpus.refused_validation
     examples.counts, examples.drops, examples.notes = corpus.counts, corpus.drops, corpus.notes.lines()
     examples.given_task, examples.fraction_read = Task.from_json(corpus.columns_and_schema), corpus.fraction_read
     examples.read_as = ", ".join(dict.fromkeys(reading.name for reading in corpus.readings.values()))

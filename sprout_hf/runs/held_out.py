@@ -1,4 +1,4 @@
-"""Score a finished run on its held-out rows, and keep the rows and fingerprints that `sprout evaluate` reads."""
+"""Score a finished run on its held-out rows, and keep the rows that `sprout evaluate` reads."""
 
 from __future__ import annotations
 
@@ -7,25 +7,30 @@ import os
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-import numpy as np
 from datasets import Dataset
 
-from sprout_hf.data.answers import answer_of, reference_of
-from sprout_hf.data.formats import TEMPLATE_COLUMNS
-from sprout_hf.data.holdout import seeded_sample, text_hash
+from sprout_hf.data.answers import each_turn, reference_of
+from sprout_hf.data.corrections import dialogue_key
+from sprout_hf.data.formats import TEMPLATE_COLUMNS, is_trained
+from sprout_hf.data.holdout import seeded_sample
 from sprout_hf.data.records import EXAMPLE_COLUMN, Example, Row
 from sprout_hf.data.task import Task
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.inference.models import LocalModel
-from sprout_hf.inference.prompts import as_prompt, fitting
+from sprout_hf.inference.prompts import as_prompt, warn_of_refusals
 from sprout_hf.loading.models import load_tokenizer
 from sprout_hf.loading.names import locate
-from sprout_hf.scoring.answers import kind_of, main_score, score_predictions
+from sprout_hf.loading.tasks import TRAINED_FILE, load_task
+from sprout_hf.scoring.answers import is_right, kind_of, main_score, score_predictions
 from sprout_hf.scoring.baselines import FITTED_ROWS, score_baselines
+from sprout_hf.scoring.edits import inputs_of
+from sprout_hf.scoring.near_copies import count_near_copies
+from sprout_hf.scoring.verdicts import unbeaten_keys
 from sprout_hf.storage import Json
 
 if TYPE_CHECKING:  # `sprout evaluate` reads these files too, and should not wait for TRL's import
@@ -35,72 +40,87 @@ if TYPE_CHECKING:  # `sprout evaluate` reads these files too, and should not wai
     from sprout_hf.trainers.grpo import GRPOArguments
 
 VALIDATION_FILE = "validation.jsonl"
-TRAINED_FILE = "trained-rows.npy"
 SAMPLE_FILE = "training-sample.jsonl"
 
 _KEPT_ROWS = 2000  # of the validation set
-_LONG_ANSWER = 200  # characters
 _COLUMNS = ("prompt", "completion", "chosen", "rejected", *TEMPLATE_COLUMNS)
 _SCORED_ROWS, _SCORED_CHARS = 300, 40_000  # the most rows, and characters in their answers, that a run is scored on
 
 
-def score_held_out(trainer: SproutTrainer, examples: Examples, task: Task) -> Json | None:
+def score_held_out(trainer: SproutTrainer, examples: Examples, task: Task, base: str | None) -> Json | None:
     """Return the model's main score on the held-out rows, with the best baseline's, or None if there are no rows."""
-    rows = [row for row in _sample(examples.validation, _SCORED_ROWS) if reference_of(row)]
+    conversations = _held_out_rows(examples, trainer.args, _SCORED_ROWS)
+    rows = [turn for row in conversations for turn in each_turn(row) if reference_of(turn)]
     if not rows:
         return None
+    unit = "turn" if len(rows) > len(conversations) else "row"
     characters = sum(len(reference_of(row) or "") for row in rows)
-    rows = seeded_sample(rows, max(1, len(rows) * _SCORED_CHARS // characters))
+    rows = seeded_sample(rows, max(1, min(_SCORED_ROWS, len(rows) * _SCORED_CHARS // characters)))
     model = LocalModel(trainer.model.eval(), trainer.processing_class, task)
-    prompts = fitting([model.with_defaults(as_prompt(row)) for row in rows], model.model, model.tokenizer)
+    prompts = [model.with_defaults(as_prompt(row)) for row in rows]
     rows = [prompt.row_with_answer for prompt in prompts]
     answers = [reference_of(row) or "" for row in rows]
     # An answer that never ends is stopped well after the longest reference.
     longest = max(len(model.tokenizer.encode(json.dumps(row["completion"], ensure_ascii=False))) for row in rows)
     with trainer.accelerator.autocast():
-        written = model.answer(prompts, Sampling(temperature=0, max_new_tokens=2 * longest), 0, range(len(prompts)))
-    kind = kind_of(rows, task)
+        written = model.answer_all(prompts, Sampling(temperature=0, max_new_tokens=2 * longest), 0)
+    warn_of_refusals(written)
+
+    kind, training = kind_of(rows, task), _training_sample(examples, task, base)
     name = main_score(kind, answers)
-    result, scores = score_predictions([output.prediction for output in written], answers, kind)
-    best, *_ = score_baselines(rows, _sample(examples.train, FITTED_ROWS), kind, scores, name)
-    baseline = {"name": best["name"], "score": best["scores"][name], "lead": best["lead"]}
+    predictions = [output.prediction for output in written]
+    result, scores = score_predictions(predictions, answers, kind, inputs=inputs_of(rows))
+    best, *_ = baselines = score_baselines(rows, training, kind, scores, name)
     return {
         "main_score": name,
         "score": result["scores"][name],
-        "baseline": baseline,
+        "unit": unit,
+        "wholly_right": sum(is_right(score, kind) for score in scores),
+        "baseline": {"name": best["name"], "score": best["scores"][name], "lead": best["lead"]},
+        "unbeaten_keys": unbeaten_keys(baselines),
+        "near_copies": count_near_copies(rows, training),
         "model_labelled": examples.is_model_labelled,
     }
 
 
-def save_evaluation_rows(folder: Path, examples: Examples, base: str | None) -> None:
-    """Save the fingerprints of the rows that this run and its base trained on, and a sample of each split."""
-    if not len(trained := _fingerprints(chat_rows(examples.train))):
-        return
-    np.save(folder / TRAINED_FILE, np.union1d(trained, _load_fingerprints(base) if base else trained))
-    held_out = [row.get(EXAMPLE_COLUMN, row) for row in seeded_sample(chat_rows(examples.validation), _KEPT_ROWS)]
-    training = (row for row in _sample(examples.train, FITTED_ROWS) if reference_of(row))
-    sample = [{"prompt": row["prompt"], "completion": row.get("completion") or row["chosen"]} for row in training]
-    for name, rows in {VALIDATION_FILE: held_out, SAMPLE_FILE: sample}.items():
+def save_evaluation_rows(folder: Path, examples: Examples, args: RecipeConfig, task: Task, base: str | None) -> None:
+    """Save a sample of each split, for `sprout evaluate`."""
+    held_out = [row.get(EXAMPLE_COLUMN, row) for row in _held_out_rows(examples, args, _KEPT_ROWS)]
+    for name, rows in {VALIDATION_FILE: held_out, SAMPLE_FILE: _training_sample(examples, task, base)}.items():
         if rows:
             lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
             (folder / name).write_text("".join(lines), "utf-8")
+
+
+def _held_out_rows(examples: Examples, args: RecipeConfig, count: int) -> list[Row]:
+    """Draw `count` held-out rows, also from those that were too long to train on or did not fit the schema."""
+    kept = examples.validation if isinstance(examples.validation, Dataset) else ()
+    rows = seeded_sample(_as_chats(chain(kept, examples.refused_validation)), count)
+    if args.method == "sft" and not args.trains_every_answer:
+        for row in rows:
+            row["prompt"] = [
+                {**turn, "weight": turn.get("weight", 0)} if is_trained(turn) else turn for turn in row["prompt"]
+            ]
+    return rows
+
+
+def _training_sample(examples: Examples, task: Task, base: str | None) -> list[Row]:
+    """Return the rows that a baseline is fitted to. It gets those of the runs that this one continues too."""
+    rows = []
+    if isinstance(train := examples.train, Dataset):
+        for row in chat_rows(train.select(seeded_sample(range(len(train)), FITTED_ROWS))):
+            if reference_of(row):
+                rows.append({"prompt": row["prompt"], "completion": row.get("completion") or row["chosen"]})
+    if base and task.has_one_answer and load_task(base).kind == task.kind:
+        own = {dialogue_key(row) for row in rows}
+        rows += [row for row in load_training_sample(base) if dialogue_key(row) not in own]
+    return rows[:FITTED_ROWS]
 
 
 def load_training_sample(model: str) -> list[Row]:
     """Return the training rows that the run in the folder `model` has kept, if any."""
     with as_sprout_error(f"cannot read {(path := Path(locate(model), SAMPLE_FILE))}"):
         return list(map(json.loads, path.read_bytes().splitlines())) if path.is_file() else []
-
-
-def _sample(dataset: object, count: int) -> list[Row]:
-    if not isinstance(dataset, Dataset):
-        return []
-    return list(chat_rows(dataset.select(seeded_sample(range(len(dataset)), count))))
-
-
-def was_trained(model: str, rows: Iterable[Row]) -> list[bool]:
-    """Return for each row whether the run in the folder `model`, or one that it continued, was trained on it."""
-    return np.isin(_fingerprints(rows), _load_fingerprints(model)).tolist()
 
 
 def evaluation_command(folder: Path, base: str | None, args: RecipeConfig, examples: Examples) -> str | None:
@@ -140,13 +160,16 @@ def _reward_flags(args: GRPOArguments, examples: Examples) -> list[object]:
 
 def chat_rows(dataset: object) -> Iterator[Row]:
     """Yield the rows that are conversations, with only the columns that an evaluation needs."""
-    if isinstance(dataset, Dataset) and "prompt" in dataset.column_names:
-        for row in dataset:
-            chat = {name: row[name] for name in _COLUMNS if row.get(name)}
-            if row.get("label") is False:  # an undesirable completion is not a reference answer
-                chat.pop("completion", None)
-            if "prompt" in chat and all(_is_chat(chat[name]) for name in chat.keys() - set(TEMPLATE_COLUMNS)):
-                yield chat | {EXAMPLE_COLUMN: Example.of(row).record} if row.get(EXAMPLE_COLUMN) else chat
+    return _as_chats(dataset if isinstance(dataset, Dataset) and "prompt" in dataset.column_names else ())
+
+
+def _as_chats(rows: Iterable[Row]) -> Iterator[Row]:
+    for row in rows:
+        chat = {name: row[name] for name in _COLUMNS if row.get(name)}
+        if row.get("label") is False:  # an undesirable completion is not a reference answer
+            chat.pop("completion", None)
+        if "prompt" in chat and all(_is_chat(chat[name]) for name in chat.keys() - set(TEMPLATE_COLUMNS)):
+            yield chat | {EXAMPLE_COLUMN: Example.of(row).record} if row.get(EXAMPLE_COLUMN) else chat
 
 
 def _is_chat(turns: object) -> bool:
@@ -154,20 +177,3 @@ def _is_chat(turns: object) -> bool:
     return isinstance(turns, list) and all(
         isinstance(turn, dict) and "role" in turn and isinstance(turn.get("content"), str) for turn in turns
     )
-
-
-def _fingerprints(rows: Iterable[Row]) -> np.ndarray:
-    """Hash each row by its prompt, or by its answer if that is long, since many long answers may share a prompt."""
-
-    def fingerprint(row: Row) -> int:
-        text = answer_of(row) or ""
-        if len(text) < _LONG_ANSWER:
-            text = " ".join(turn["content"] for turn in row["prompt"] if turn["role"] != "system")
-        return text_hash(" ".join(text.casefold().split()))
-
-    return np.fromiter(map(fingerprint, rows), np.uint64)
-
-
-def _load_fingerprints(model: str) -> np.ndarray:
-    with as_sprout_error(f"cannot read {(path := Path(locate(model), TRAINED_FILE))}"):
-        return np.load(path) if path.is_file() else np.empty(0, np.uint64)

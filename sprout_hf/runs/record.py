@@ -23,6 +23,7 @@ import sprout_hf
 from sprout_hf.data.chat import ChatFormat
 from sprout_hf.data.records import SOURCE_COLUMN, UnusableRecord
 from sprout_hf.data.settings import RECORDED_OPTIONS
+from sprout_hf.data.sources import SPLITS
 from sprout_hf.data.task import Task, learn_task
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.loading.adapters import base_stop_tokens
@@ -44,6 +45,7 @@ logger = logging.getLogger(__name__)
 
 STATE_FILE = "trainer_state.json"
 
+_PREVIOUS_READER = 2  # its rules, unlike those of the first, are not kept
 _TOKEN_COLUMNS = ("_ids", "labels", "_weights")
 _LIBRARIES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers")
 
@@ -51,9 +53,12 @@ _LIBRARIES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", 
 def describe_task(trainer: SproutTrainer, examples: Examples, base: str | None) -> Json | None:
     """Return the task that the run trains, or None if its rows are not conversations."""
     rows, trains_on_answers = partial(chat_rows, examples.train), trainer.args.method in ("sft", "orpo")
-    if (task := learn_task(rows, examples.given_task, load_task(base) if base else Task(), trains_on_answers)) is None:
+    task = learn_task(rows, examples.given_task, load_task(base) if base else Task(), trains_on_answers, examples.notes)
+    if task is None:
         return None
-    if task.has_one_answer and not task.has_preamble and "enable_thinking" not in task.chat_template_kwargs:
+    if task.kind == "tool_calls" and task.constrained and not ChatFormat(trainer.processing_class).call_format({}):
+        examples.notes.append("calls are not held to a grammar, since this chat template does not write them as JSON")
+    if task.kind != "text" and not task.has_preamble and "enable_thinking" not in task.chat_template_kwargs:
         # Qwen3's template trains an empty <think> block before each answer, and can write it into the prompt instead.
         quiet = {"enable_thinking": False}
         with suppress(UnusableRecord):
@@ -129,6 +134,21 @@ def require_same_run(saved: Json, current: Json, args: RecipeConfig, folder: Pat
         raise SproutError(
             f"cannot resume {folder}: {'; '.join(differences[:5])}. Undo that, or train in a new --output_dir"
         )
+
+
+def _with_todays_rows(saved: Json, current: Json) -> Json:
+    """Return the saved record with today's hashes of the rows, if an earlier reader made others of as many records."""
+    names = [name for name in saved["hashes"] if name not in ("tokenizer", "base weights")]
+    hashes = {name: current["hashes"].get(name) for name in names}
+    records = [sum(own["data"].get(split, {}).get("source", 0) for split in SPLITS) for own in (saved, current)]
+    has_earlier_rows = saved["settings"]["reader_version"] == _PREVIOUS_READER and not saved.get("rows_changed")
+    if not has_earlier_rows or records[0] != records[1] or hashes.items() <= saved["hashes"].items():
+        return saved
+    notice = (
+        "This run began under an earlier release, and its data now gives other rows. "
+        "It goes on from its weights, optimizer and step."
+    )
+    return saved | {"hashes": saved["hashes"] | hashes, "notice": notice, "rows_changed": True}
 
 
 def _hash_tokens(dataset: object) -> str | None:
@@ -209,6 +229,7 @@ class Start:
             return record, self._checkpoint_elsewhere(record)
         saved, path = existing
         with as_sprout_error(f"{path} is not a run's record"):
+            saved = _with_todays_rows(saved, record)
             require_same_run(saved, record, self.args, self.folder)
         for candidate in checkpoints.list_checkpoints(self.folder):
             if (checkpoints.record_in(candidate) or saved)["id"] != saved["id"]:
@@ -255,7 +276,7 @@ class Start:
         if (checkpoint / checkpoints.MANIFEST).exists():
             if damage := checkpoints.find_damage(checkpoint):
                 raise SproutError(f"{checkpoint} is damaged: {damage}; give an earlier checkpoint")
-            saved = read_json(checkpoint / checkpoints.MANIFEST)["run"]
+            saved = _with_todays_rows(read_json(checkpoint / checkpoints.MANIFEST)["run"], record)
             require_same_run(saved, record, self.args, checkpoint)
         return checkpoint
 

@@ -39,10 +39,11 @@ from sprout_hf.runs.callbacks import (
 )
 from sprout_hf.runs.checkpoints import Uploader, claimed
 from sprout_hf.runs.data import DataArguments, Examples, load_examples
-from sprout_hf.runs.held_out import evaluation_command, save_evaluation_rows, score_held_out
+from sprout_hf.runs.held_out import chat_rows, evaluation_command, save_evaluation_rows, score_held_out
 from sprout_hf.runs.models import ArchitectureArguments, ModelArguments, ModelSettings, load_policy, new_policy
 from sprout_hf.runs.record import STATE_FILE, Start, describe_run, final_results
-from sprout_hf.scoring.baselines import describe_held_out
+from sprout_hf.runs.trained_rows import TrainedRows
+from sprout_hf.scoring.verdicts import describe_held_out
 from sprout_hf.storage import Json, read_json, write_json, write_jsonl, write_text
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.configs import RecipeConfig
@@ -174,7 +175,9 @@ class Run:
                     cause = "every group tied" if tied and self.args.method == "grpo" else "raise --learning_rate"
                     raise SproutError(f"the run has changed no weight, so no model is saved; {cause}")
                 self.record["results"] = final_results(trainer.state.log_history, per_epoch)
-                saver.save_final_model(lambda folder: save_evaluation_rows(folder, examples, self._base))
+                saver.save_final_model(
+                    lambda folder: save_evaluation_rows(folder, examples, self.args, self._task, self._base)
+                )
         if not stopper.paused:
             return self._finish(examples)
         step = max(trainer.state.global_step, state.global_step if checkpoint else 0)
@@ -184,6 +187,10 @@ class Run:
         if stopper.signal:
             raise Interrupted(stopper.signal)
         return None
+
+    @property
+    def _task(self) -> Task:
+        return Task.from_json(self.record["task"] or {})
 
     def _claim(self) -> Json | None:
         """Lock the folder, and return the record of the run that this one continues, if there is one."""
@@ -217,6 +224,10 @@ class Run:
             self._uploader.begin(record)
         if not record["results"]:
             self._start.prepare(record, checkpoint)
+            trained = examples.trained_before.with_rows(chat_rows(examples.train))
+            if record.get("rows_changed"):
+                trained = trained.with_unknown_rows()
+            trained.save(self.folder)
         lists = {DROPPED_FILE: [drop.as_dict() for drop in examples.drops], CONFLICTS_FILE: examples.conflicts}
         for name, rows in lists.items():
             if rows and not (self.folder / name).exists():
@@ -277,17 +288,18 @@ class Run:
 
     def _score(self, examples: Examples) -> None:
         """Score an SFT run on its held-out rows. The model is already saved, so that an interrupt here keeps it."""
-        trainer, task = self.trainer, Task.from_json(self.record["task"] or {})
+        trainer, task = self.trainer, self._task
         is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
         # Stories have scores of their own, which take minutes.
         if self.args.method != "sft" or self.args.eval_strategy == "no" or task.request or is_sharded:
             return
         try:
-            held_out = score_held_out(trainer, examples, task)
+            held_out = score_held_out(trainer, examples, task, self._base)
         except SproutError as error:
             logger.warning("Note: the held-out rows are not scored: %s", error)
             return
         if held_out:
+            held_out["may_be_trained"] = not TrainedRows.of(str(self.folder)).is_complete
             self.record["results"]["held_out"] = held_out
             write_text(self.folder / "README.md", model_card(self.record))
             write_json(self.folder / RUN_FILE, self.record)

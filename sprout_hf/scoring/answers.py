@@ -1,24 +1,40 @@
 """Score predictions against reference answers: labels, JSON, tool calls or free text."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
-import regex
 from scipy.optimize import linear_sum_assignment
 
-from sprout_hf.data.answers import AnswerKind, as_calls, as_json, reference_of
+from sprout_hf.data.answers import AnswerKind, as_calls, as_json, could_be_a_label, reference_of
+from sprout_hf.data.cells import cell_text
 from sprout_hf.data.records import Row
 from sprout_hf.data.task import Task
+from sprout_hf.data.tools import argument_schemas
+from sprout_hf.data.words import WORD, count_words
+from sprout_hf.scoring.edits import are_edits, edits_between, inputs_of
+from sprout_hf.scoring.fields import (
+    canonical,
+    comparable,
+    count_fields,
+    count_right,
+    find_sets,
+    find_usual_values,
+    lopsided_value,
+    stated_sets,
+)
 from sprout_hf.scoring.intervals import Estimate, bootstrap, difference, padded_mean, proportion
 from sprout_hf.storage import Json
 
 # What tables call each score, in their order. A name that ends in / is a prefix.
 SCORE_NAMES = {
+    "minority_f1": "minority F1",
+    "minority_precision": "  precision",
+    "minority_recall": "  recall",
     "accuracy": "accuracy",
     "macro_f1": "macro F1",
     "field_f1": "field F1",
@@ -28,10 +44,16 @@ SCORE_NAMES = {
     "key_accuracy/": "  key ",
     "json_parses": "JSON parses",
     "calls_equal": "wholly right",
+    "call_f1": "call F1",
+    "call_precision": "  precision",
+    "call_recall": "  recall",
     "right_tool": "right tool",
     "argument_f1": "argument F1",
     "argument_precision": "  precision",
     "argument_recall": "  recall",
+    "edit_f1": "edit F1",
+    "edit_precision": "  precision",
+    "edit_recall": "  recall",
     "rouge1": "ROUGE-1",
     "rouge2": "ROUGE-2",
     "rougeL": "ROUGE-L",
@@ -43,27 +65,54 @@ CERTAIN_PERCENTAGES = (50, 75, 90)
 _IS_RIGHT = {"labels": "accuracy", "json": "json_equal", "tool_calls": "calls_equal"}
 _SHORT_ANSWER = 5  # words
 _NO_LABEL = "(other)"
-# A token is a word, or a single character of Japanese or Chinese, which are written without spaces. Unlike
-# that of `re`, this module's \w has the vowel signs of scripts such as Hindi's.
-_TOKEN = regex.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
 
 
 def kind_of(rows: Sequence[Row], task: Task) -> AnswerKind:
-    """Return the kind of the rows' answers, which is labels if most of them are among the labels of `task`."""
-    answers = [answer for answer in map(reference_of, rows) if answer]
-    known = set(task.labels if task.kind == "labels" else ())
-    if any(turn.get("tool_calls") for row in rows for turn in row["completion"][:1]):
-        return AnswerKind("tool_calls")
-    if 2 * sum(answer in known for answer in answers) > len(answers):
-        return AnswerKind("labels", sorted(known.union(answers)))
-    return AnswerKind.of(answers)
+    """Return the kind of the rows' answers, with what their scores need to know of them all."""
+    rows = [row for row in rows if reference_of(row)]
+    answers, prompts = [str(reference_of(row)) for row in rows], [row["prompt"][-1]["content"] for row in rows]
+    majority = lopsided_value(answers, len(answers)) if len(set(answers)) > 1 else None
+    if any(row["completion"][0].get("tool_calls") for row in rows):
+        calls = [{call["name"]: call["arguments"] for call in as_calls(answer)} for answer in answers]
+        schemas = argument_schemas([*task.tools, *(rows[0].get("tools") or ())])
+        sets = find_sets(calls, prompts) | stated_sets({"properties": schemas})
+        return AnswerKind("tool_calls", sets=sets, majority=majority if as_calls(majority or "") else None)
+
+    if task.kind == "labels":
+        # A label that is spelt in another way, such as 1.0 for 1, is the trained one.
+        spellings = {cell_text(label): label for label in task.labels}
+        labels = [answer if answer in task.labels else spellings.get(cell_text(answer), answer) for answer in answers]
+        is_known = [label in task.labels if task.labels else could_be_a_label(label) for label in labels]
+        if 2 * sum(is_known) > len(labels):
+            return AnswerKind("labels", sorted({*task.labels, *labels}), majority=majority)
+
+    kind = AnswerKind.of(answers)
+    if kind.name == "json":
+        values = list(map(as_json, answers))
+        sets = find_sets(values, prompts) | stated_sets(task.schema)
+        kind = replace(kind, sets=sets, from_columns="+" in task.columns.get("completion", ""))
+        return replace(kind, usual_values=find_usual_values(values, kind))
+    is_long_text = kind.name == "text" and not _are_short(answers)
+    return replace(kind, majority=majority, are_edits=is_long_text and are_edits(inputs_of(rows), answers))
+
+
+def _are_short(answers: Sequence[str]) -> bool:
+    return all(count_words(answer) <= _SHORT_ANSWER for answer in answers)
 
 
 def main_score(kind: AnswerKind, answers: Sequence[str]) -> str:
-    """Return the name of the score that models are compared by."""
-    if kind.name == "text":
-        return "exact_match" if all(len(answer.split()) <= _SHORT_ANSWER for answer in answers) else "rouge1"
-    return "field_f1" if kind.name == "json" else _IS_RIGHT[kind.name]
+    """Return the name of the score that models are compared by. A model that has learnt nothing does badly on it."""
+    if kind.name == "json":
+        return "field_f1"
+    if kind.are_edits:
+        return "edit_f1"
+    if kind.majority:
+        return "minority_f1"
+    if kind.name == "tool_calls":
+        return "calls_equal" if all(map(as_calls, answers)) else "call_f1"
+    if kind.name == "labels":
+        return "accuracy"
+    return "exact_match" if _are_short(answers) else "rougeL"
 
 
 def is_right(score: Json, kind: AnswerKind) -> bool:
@@ -76,10 +125,13 @@ def score_predictions(
     answers: Sequence[str | None],
     kind: AnswerKind,
     probabilities: Sequence[float | None] = (),
+    inputs: Sequence[str] = (),
 ) -> tuple[Json, list[Json]]:
     """Return the `scores` of all rows, with the `confusion` of labels, and each row's own. An answer may be missing."""
     pairs = list(zip(predictions, answers, strict=True))
-    rows = [score_answer(prediction, answer, kind) if answer else {} for prediction, answer in pairs]
+    rows = []
+    for (prediction, answer), source in zip(pairs, inputs or [""] * len(pairs), strict=True):
+        rows.append(score_answer(prediction, answer, kind, source) if answer else {})
     result: Json = {"scores": summarise(rows)}
     if kind.labels and (labelled := [pair for pair in pairs if pair[1]]):
         given, expected = zip(*labelled, strict=True)
@@ -91,78 +143,97 @@ def score_predictions(
     return result, rows
 
 
-def score_answer(prediction: str, answer: str, kind: AnswerKind) -> Json:
-    scores: Json = {"exact_match": prediction == answer}
+def score_answer(prediction: str, answer: str, kind: AnswerKind, source: str = "") -> Json:
+    """Return one row's scores. `source` is its input, which only the score of edits needs."""
+    scores: Json = {
+        "exact_match": prediction == answer or (kind.name == "text" and _is_same_number(prediction, answer))
+    }
     if kind.name == "labels":
-        return scores | {"accuracy": kind.label_of(prediction) == answer}
-    if kind.name == "json":
-        return scores | _score_json(prediction, answer, kind.keys)
-    if kind.name == "tool_calls":
-        broken = [{"name": "", "arguments": {}}] * ("<tool_call>" in prediction)  # which is not the same as no call
-        scores |= _score_calls(as_calls(prediction) or broken, as_calls(answer))
-    if kind.name == "text" or not as_calls(answer):
+        scores["accuracy"] = kind.label_of(prediction) == (kind.label_of(answer) or answer)
+    elif kind.name == "json":
+        scores |= _score_json(prediction, answer, kind)
+    elif kind.name == "tool_calls":
+        scores |= _score_calls(prediction, answer, kind)
+    if kind.name == "text" or (kind.name == "tool_calls" and not as_calls(answer)):
         scores |= _rouge(prediction, answer) | {"token_f1": token_f1(prediction, answer)}
+
+    if kind.are_edits:
+        made, expected = edits_between(source, prediction), edits_between(source, answer)
+        scores |= _with_f1("edit", len(made & expected), len(made), len(expected))
+    elif kind.majority:
+        majority = kind.label_of(kind.majority) or kind.majority
+        is_given, is_expected = ((kind.label_of(text) or text) != majority for text in (prediction, answer))
+        credit = scores["rougeL"] if kind.name == "text" else int(is_right(scores, kind))
+        scores |= _with_f1("minority", credit * is_given * is_expected, int(is_given), int(is_expected))
     return scores
+
+
+def _is_same_number(prediction: str, answer: str) -> bool:
+    return answer[-1:].isdigit() and cell_text(prediction) == cell_text(answer)
 
 
 def _rouge(prediction: str, answer: str) -> dict[str, float]:
     from rouge_score.rouge_scorer import RougeScorer  # slow to import, and needed only for free text
 
     # On English this equals rouge-score's own tokenizer, which would drop every letter beyond a to z.
-    tokenizer = SimpleNamespace(tokenize=lambda text: _TOKEN.findall(text.lower().replace("_", " ")))
+    tokenizer = SimpleNamespace(tokenize=lambda text: WORD.findall(text.lower().replace("_", " ")))
     scores = RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=tokenizer).score(answer, prediction)
     return {name: float(score.fmeasure) for name, score in scores.items()}
 
 
 def token_f1(prediction: str, answer: str) -> float:
-    predicted, expected = (Counter(_TOKEN.findall(text.casefold())) for text in (prediction, answer))
+    predicted, expected = (Counter(WORD.findall(text.casefold())) for text in (prediction, answer))
     if not predicted or not expected:
         return float(prediction == answer)
     return 2 * (predicted & expected).total() / (predicted.total() + expected.total())
 
 
-def _score_json(prediction: str, answer: str, keys: Sequence[str]) -> Json:
-    parsed, expected = as_json(prediction), as_json(answer)
+def _score_json(prediction: str, answer: str, kind: AnswerKind) -> Json:
+    parsed, expected = (comparable(as_json(text), kind) for text in (prediction, answer))
     if expected is None:  # such as "none", which has no fields
-        return {"json_equal": prediction == answer} | _score_fields("field", parsed, None)
-    scores = {"json_parses": parsed is not None, "json_equal": _canonical(parsed) == _canonical(expected)}
+        return {"json_equal": prediction == answer} | _score_fields("field", parsed, None, kind)
+    scores = {"json_parses": parsed is not None, "json_equal": canonical(parsed) == canonical(expected)}
+    given = parsed if isinstance(parsed, dict) else {}
     for key, value in expected.items() if isinstance(expected, dict) else ():
-        if key in keys:
-            is_given = isinstance(parsed, dict) and key in parsed
-            scores[f"key_accuracy/{key}"] = is_given and _canonical(dict(parsed or {})[key]) == _canonical(value)
-    return scores | _score_fields("field", parsed, expected)
+        if key in kind.keys:
+            scores[f"key_accuracy/{key}"] = key in given and canonical(given[key]) == canonical(value)
+    return scores | _score_fields("field", parsed, expected, kind)
 
 
-def _score_calls(predicted: list[Json], expected: list[Json]) -> Json:
+def _score_calls(prediction: str, answer: str, kind: AnswerKind) -> Json:
     """Calls may come in any order, and an argument counts only under the right tool."""
-    sides = [[{call["name"]: call["arguments"]} for call in calls] for calls in (predicted, expected)]
+    predicted, expected = as_calls(prediction), as_calls(answer)
+    if not predicted and ("<tool_call>" in prediction or not prediction):
+        predicted = [
+            {"name": "", "arguments": {}}
+        ]  # a broken call, or no answer, is not the same as an answer in words
+    made, wanted = (
+        [comparable({call["name"]: call["arguments"]}, kind) for call in own] for own in (predicted, expected)
+    )
+    right = Counter(map(canonical, made)) & Counter(map(canonical, wanted))
+
+    fields = np.array([[count_right(one, other, kind) for other in wanted] for one in made]).reshape(
+        len(made), len(wanted)
+    )
+    right_fields = int(fields[linear_sum_assignment(fields, maximize=True)].sum())
+    totals = (sum(count_fields(call, kind) for call in calls) for calls in (made, wanted))
     return {
         "right_tool": sorted(call["name"] for call in predicted) == sorted(call["name"] for call in expected),
-        "calls_equal": sorted(map(_canonical, predicted)) == sorted(map(_canonical, expected)),
-    } | _score_fields("argument", *sides)
+        "calls_equal": right.total() == len(made) == len(wanted),
+        **_with_f1("call", right.total(), len(made), len(wanted)),
+        **_with_f1("argument", right_fields, *totals),
+    }
 
 
-def _score_fields(name: str, predicted: object, expected: object) -> Json:
-    """Return a row's own F1, and its counts of right, predicted and expected fields, which are pooled over rows."""
-    counts = [_count_right(predicted, expected), _count_fields(predicted), _count_fields(expected)]
-    return {f"{name}_counts": counts, f"{name}_f1": _pooled(np.array([counts]), "f1") if any(counts) else 1.0}
+def _score_fields(name: str, predicted: object, expected: object, kind: AnswerKind) -> Json:
+    right = count_right(predicted, expected, kind)
+    return _with_f1(name, right, count_fields(predicted, kind), count_fields(expected, kind))
 
 
-def _count_fields(value: object) -> int:
-    """Count the values at any depth that are neither null nor empty text."""
-    if isinstance(value, dict | list):
-        return sum(map(_count_fields, value.values() if isinstance(value, dict) else value))
-    return int(value is not None and value != "")
-
-
-def _count_right(predicted: object, expected: object) -> int:
-    """Count the fields that both have with one value. The items of two lists are paired in the way that fits best."""
-    if isinstance(predicted, dict) and isinstance(expected, dict):
-        return sum(_count_right(predicted.get(key), value) for key, value in expected.items())
-    if isinstance(predicted, list) and isinstance(expected, list) and predicted and expected:
-        right = np.array([[_count_right(one, other) for other in expected] for one in predicted])
-        return int(right[linear_sum_assignment(right, maximize=True)].sum())
-    return _count_fields(expected) if _canonical(predicted) == _canonical(expected) else 0
+def _with_f1(name: str, right: float, predicted: int, expected: int) -> Json:
+    """Return a row's own F1, and its counts, which are pooled over rows."""
+    total = predicted + expected
+    return {f"{name}_counts": [right, predicted, expected], f"{name}_f1": 2 * right / total if total else 1.0}
 
 
 def _pooled(counts: np.ndarray, measure: str, rows: np.ndarray | slice = slice(None)) -> float:
@@ -170,15 +241,6 @@ def _pooled(counts: np.ndarray, measure: str, rows: np.ndarray | slice = slice(N
     right, predicted, expected = counts[rows].sum(0).tolist()
     total = {"precision": predicted, "recall": expected, "f1": (predicted + expected) / 2}[measure]
     return right / total if total else 0.0
-
-
-def _canonical(value: object) -> str:
-    """Return one text for all values that are equal as JSON, where 1 equals 1.0 but neither equals true."""
-
-    def number(text: str) -> float:
-        return int(parsed) if (parsed := float(text)).is_integer() else parsed
-
-    return json.dumps(json.loads(json.dumps(value), parse_float=number), sort_keys=True)
 
 
 def _score_most_certain(outcomes: list[tuple[float, bool]]) -> Json:
@@ -192,7 +254,7 @@ def _score_most_certain(outcomes: list[tuple[float, bool]]) -> Json:
 
 
 def summarise(rows: Sequence[Json]) -> dict[str, Estimate | None]:
-    """Return each score over the rows that have it: pooled for fields and arguments, and otherwise the mean."""
+    """Return each score over the rows that have it: pooled where the rows have counts, and otherwise the mean."""
     estimates, pooled = dict[str, Estimate | None](), dict[str, Estimate | None]()
     for name in dict.fromkeys(name for row in rows for name in row):
         values = [row[name] for row in rows if name in row]

@@ -130,7 +130,8 @@ class DatasetTokenizer:
         processes = getattr(self.args, "dataset_num_proc", None)
         loaded = load_splits(corpus, splits, limit, TokenizeJob(tokenize, features, key, processes))
         for split in splits:
-            if split not in loaded and (split == "train" or corpus.sources[split]):
+            is_required = split == "train" or (corpus.sources[split] and not corpus.counts[split].reasons["trained"])
+            if is_required and split not in loaded:
                 raise corpus.no_rows_error(split)
         for rows, tokens, _ in loaded.values() if features else ():
             if purpose == "text":
