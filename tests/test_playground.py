@@ -310,3 +310,12 @@ def test_a_new_label_must_be_meant():
     assert editor.read(task, "billing", {editor.label: "+spa"}) == "spa"
     with pytest.raises(SproutError, match="'rep' is no label"):
         editor.read(task, "billing", {editor.label: "rep"})
+
+
+def test_a_label_is_typed_where_the_run_stored_no_list():
+    with gr.Blocks(analytics_enabled=False):
+        editor = Editor([task := Task("labels", [])])
+    updates = editor.show(task, "billing")
+    assert [widget for widget in editor.widgets if updates[widget]["visible"]] == [editor.text]
+    assert updates[editor.text]["value"] == "billing"
+    assert editor.read(task, "billing", {editor.label: None, editor.text: "spa "}) == "spa"

@@ -42,7 +42,7 @@ class Editor:
         updates = {widget: gr.update(visible=False) for widget in self.widgets}
         if answer is None:
             return updates
-        if task.kind == "labels":
+        if _has_label_list(task):
             return updates | {self.label: gr.update(choices=task.labels, value=answer, visible=True)}
         if (fields := _fields_of(task, answer)) is None:
             return updates | {self.text: gr.update(value=answer, visible=True)}
@@ -51,11 +51,11 @@ class Editor:
 
     def read(self, task: Task, shown: str, values: dict) -> str:
         """Return the answer in the widgets' `values`, which began as `shown`."""
-        if task.kind == "labels" or (fields := _fields_of(task, shown)) is None:
-            answer = (values[self.label if task.kind == "labels" else self.text] or "").strip()
+        if _has_label_list(task) or (fields := _fields_of(task, shown)) is None:
+            answer = (values[self.label if _has_label_list(task) else self.text] or "").strip()
             if not answer:
                 raise SproutError("the answer is empty")
-            if task.kind == "labels" and answer not in (*task.labels, shown):
+            if _has_label_list(task) and answer not in (*task.labels, shown):
                 if not answer.removeprefix("+").strip() or not answer.startswith("+"):
                     raise SproutError(f"{answer!r} is no label; to add it, type +{answer}")
                 return answer[1:].strip()
@@ -73,6 +73,11 @@ class Editor:
             elif text.strip() or key in schema.get("required", fields):
                 corrected[key] = _field_value(key, text.strip(), schema)
         return task.as_answer(corrected)
+
+
+def _has_label_list(task: Task) -> bool:
+    """A run stores its labels only for a grammar. Without them, a label is typed like any other text."""
+    return task.kind == "labels" and bool(task.labels)
 
 
 def _fields_of(task: Task, answer: str) -> Json | None:
