@@ -17,6 +17,8 @@ from sprout_hf.errors import SproutError, as_sprout_error, first_line
 from sprout_hf.migration import FORMAT_VERSION, Json, upgrade
 
 STAGING_PREFIX = ".tmp-"
+_STAGING_LOCK = ".sprout-lock"  # ends the name of the lock that a writer holds beside its staging path
+_DAY = 24 * 60 * 60
 
 WRITTEN_FILE = ".sprout-files.json"  # the hash of each file that the package wrote beside it
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # left by merely looking at a folder
@@ -44,19 +46,57 @@ def is_staging(path: Path) -> bool:
     return bool(re.match(rf"{re.escape(STAGING_PREFIX)}([0-9a-f]{{8}}-.|save$)", path.name))
 
 
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _lock_file_of(staging: Path) -> Path:
+    return staging.with_name(staging.name + _STAGING_LOCK)
+
+
+def _remove_abandoned(target: Path) -> None:
+    """Remove what killed writers of `target` have left. A live one holds its lock, which ends with its process."""
+    pattern = rf"{re.escape(STAGING_PREFIX)}[0-9a-f]{{8}}-{re.escape(target.name)}"
+    names = {path.name.removesuffix(_STAGING_LOCK) for path in target.parent.glob(f"{STAGING_PREFIX}*")}
+    for staging in (target.with_name(name) for name in names if re.fullmatch(pattern, name)):
+        with suppress(OSError, NotImplementedError):  # a lock that is held raises `Timeout`, which is an `OSError`
+            # Version 0.2.0 took no lock, so only its age can tell that such a write is over.
+            if _lock_file_of(staging).exists() or time.time() - staging.lstat().st_mtime > _DAY:
+                with FileLock(_lock_file_of(staging), timeout=0):
+                    _remove(staging)
+                _lock_file_of(staging).unlink(missing_ok=True)
+
+
+@contextmanager
+def _locked_staging_path(target: Path) -> Iterator[Path]:
+    """Yield a staging path that other writers of `target` leave alone, and remove whatever is there at the end."""
+    _remove_abandoned(target.absolute())
+    staging = staging_path(target)
+    lock = FileLock(_lock_file_of(staging), timeout=10, thread_local=False)
+    with suppress(OSError, NotImplementedError):  # a file system that has no locks can still be written to
+        lock.acquire()
+    try:
+        yield staging
+    finally:
+        with suppress(OSError):
+            _remove(staging)
+        lock.release()
+        with suppress(OSError):
+            _lock_file_of(staging).unlink()
+
+
 @contextmanager
 def staged_file(target: Path) -> Iterator[Path]:
     """Yield a temporary path that becomes `target` when the block ends, and vanishes if it fails."""
-    staging = staging_path(target)
-    try:
-        with as_sprout_error(f"cannot write {target}"):
-            target.parent.mkdir(parents=True, exist_ok=True)
+    with as_sprout_error(f"cannot write {target}"):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _locked_staging_path(target) as staging:
             yield staging
             flush_to_disk([staging])
             staging.replace(target)
-    finally:
-        if staging.exists():
-            staging.unlink()
 
 
 def write_text(target: Path, text: str) -> None:
@@ -187,24 +227,29 @@ def replaceable_folder(target: Path, overwrite: bool, inputs: Inputs) -> Iterato
 def _staged(target: Path, check: Callable[[], None]) -> Iterator[Path]:
     check()
     place = target.resolve()
-    staging, old = staging_path(place), staging_path(place)
     created = [path for path in place.parents if not path.exists()]
     try:
         with as_sprout_error(f"cannot write to {target}"):
-            staging.mkdir(parents=True)
-        yield staging
-        flush_to_disk(staging.rglob("*"))
-        check()  # again, since the work may have taken hours
-        if place.exists():
-            place.rename(old)
-        staging.rename(place)
-        shutil.rmtree(old, ignore_errors=True)
+            place.parent.mkdir(parents=True, exist_ok=True)
+        with _locked_staging_path(place) as staging:
+            with as_sprout_error(f"cannot write to {target}"):
+                staging.mkdir()
+            yield staging
+            flush_to_disk(staging.rglob("*"))
+            check()  # again, since the work may have taken hours
+            with _locked_staging_path(place) as old:
+                if place.exists():
+                    place.rename(old)
+                try:
+                    staging.rename(place)
+                finally:
+                    if old.exists() and not place.exists():  # the swap failed, so the old folder is the only one
+                        old.rename(place)
     except Exception as error:
         if isinstance(error, SproutError) or not (isinstance(error, OSError) or "os error" in str(error)):
             raise
         raise SproutError(f"cannot write {target}: {first_line(error)}") from error  # Rust code raises no OSError
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
         with suppress(OSError):  # succeeds only on folders that stayed empty
             for path in created:
                 path.rmdir()

@@ -4,12 +4,15 @@ import errno
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from helpers import posix_only, snapshot, sprout, uneven_rows, write_jsonl
 
 from sprout_hf import SproutForCausalLM
+from sprout_hf.storage import staged_folder, write_text
 
 
 @pytest.fixture
@@ -92,6 +95,54 @@ def test_an_export_on_a_full_disk(tiny, untouched, monkeypatch):
 
     monkeypatch.setattr(SproutForCausalLM, "save_pretrained", fill)
     assert "No space left" in untouched("export", tiny, "new/out") and not Path("new").exists()
+
+
+WRITER = """
+import sys
+from pathlib import Path
+from sprout_hf import storage
+
+with getattr(storage, sys.argv[1])(Path("data")) as staging:
+    half = staging / "half" if staging.is_dir() else staging
+    half.write_text("half")
+    print(half, flush=True)
+    input()
+"""
+
+
+@pytest.mark.parametrize("staged", ["staged_folder", "staged_file"])
+def test_the_next_write_removes_what_a_killed_one_left_and_not_what_a_live_one_has(rows, staged):
+    command, pipes = [sys.executable, "-c", WRITER, staged], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **pipes) as killed, subprocess.Popen(command, text=True, **pipes) as live:
+        abandoned, in_use = (Path(writer.stdout.readline().strip()) for writer in (killed, live))
+        killed.kill()
+        killed.wait()
+        assert abandoned.read_text() == "half"
+        sprout("prepare", rows, out="data")
+        assert not abandoned.exists() and in_use.read_text() == "half"
+        live.kill()
+    sprout("prepare", rows, out="data", overwrite=True)
+    assert sorted(path.name for path in Path().iterdir()) == ["data", "rows.jsonl"]
+
+
+def test_a_leftover_without_a_lock_is_removed_only_if_it_is_old_and_of_that_target():
+    old, recent, other = (Path(f".tmp-0123456{name}") for name in ("a-[a].txt", "b-[a].txt", "c-b-[a].txt"))
+    for path in (old, recent, other):
+        path.write_text("half")
+    for path in (old, other):
+        os.utime(path, (0, 0))
+    write_text(Path("[a].txt"), "whole")
+    assert set(Path().iterdir()) == {Path("[a].txt"), recent, other}
+
+
+def test_a_file_system_without_locks_is_written_to(monkeypatch):
+    def refuse(lock):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr("filelock.FileLock.acquire", refuse)
+    with staged_folder(Path("data")) as staging:
+        write_text(staging / "a.txt", "whole")
+    assert snapshot() == {Path("data/a.txt"): b"whole"}
 
 
 def test_a_tilde_is_the_home_folder(rows, tiny, monkeypatch):
