@@ -2,10 +2,12 @@
 
 import json
 import re
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
+import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -40,6 +42,13 @@ _SPLITS = {
 
 class NoGGUFForm(SproutError):
     """The model has something that the export does not write, although llama.cpp's own converter may."""
+
+
+class _Tensor(np.ndarray):
+    """An array that is written through Python's file, since NumPy's own `tofile` does not say why a write failed."""
+
+    def tofile(self, file: BinaryIO) -> None:  # type: ignore[override]
+        file.write(np.ascontiguousarray(self).data)
 
 
 def _add_vocabulary(writer: "GGUFWriter", model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -183,7 +192,8 @@ def write_gguf(
 
     if config.rope_parameters.get("rope_type", "default") != "default":
         plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, head_dim, 2) / head_dim)
-        writer.add_tensor("rope_freqs.weight", (plain / model.get_buffer("model.rotary_emb.inv_freq")).numpy())
+        factors = plain / model.get_buffer("model.rotary_emb.inv_freq")
+        writer.add_tensor("rope_freqs.weight", factors.numpy().view(_Tensor))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], layers)
     parameters = dict(model.named_parameters())  # a tied head is listed once, as the embedding
     with progress_bar("Converting", len(parameters), "tensor") as bar:
@@ -201,12 +211,13 @@ def write_gguf(
             kind = gguf.GGMLQuantizationType[dtype.upper()]
             stored = gguf.quants.quantize(weight.contiguous().numpy(), kind)
             require_finite(name, torch.from_numpy(gguf.quants.dequantize(stored, kind)), dtype)
-            writer.add_tensor(str(names.get_name(name, try_suffixes=[".weight", ".bias"])), stored, raw_dtype=kind)
+            gguf_name = str(names.get_name(name, try_suffixes=[".weight", ".bias"]))
+            writer.add_tensor(gguf_name, stored.view(_Tensor), raw_dtype=kind)
             bar.update()
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    with closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
 
 
 def _add_sizes(writer: "GGUFWriter", model: PreTrainedModel) -> None:

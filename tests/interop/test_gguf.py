@@ -1,5 +1,6 @@
 """GGUF files and Modelfiles. With llama.cpp and Ollama on the PATH, those run them."""
 
+import errno
 import json
 import os
 import re
@@ -62,6 +63,22 @@ def test_a_sentencepiece_prompt_that_llama_cpp_would_change_is_refused(refused):
         "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
     )
     assert "tokenize this model's prompts differently" in refused("export", "model", "m.gguf")
+
+
+@pytest.mark.parametrize("out", ["m.gguf", "folder"])
+def test_a_write_that_runs_out_of_room_names_the_systems_reason(tiny, refused, out):
+    resource = pytest.importorskip("resource")
+    sprout("export", tiny, "whole.gguf")
+    largest = max(gguf.GGUFReader("whole.gguf").tensors, key=lambda tensor: tensor.n_bytes)
+    before, limits = set(Path().iterdir()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    # A limit on a file's size cuts a write short as a full disk does.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (largest.data_offset + largest.n_bytes // 2, limits[1]))
+    try:
+        message = refused("export", tiny, out, format="gguf")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"cannot write {out}" in message and os.strerror(errno.EFBIG) in message
+    assert set(Path().iterdir()) == before
 
 
 def test_a_modelfile_is_replaced_until_it_is_edited(tiny, labeller):
