@@ -43,6 +43,11 @@ def __getattr__(name: str) -> Any:  # a module's attributes have no one type
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
+def __dir__() -> list[str]:
+    """List the public names, which are not imported yet, in place of this module's own imports."""
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]
+
+
 class _AfterImport:
     """An import hook that calls `register` as soon as the program has imported `library`."""
 

@@ -122,6 +122,11 @@ def test_a_suggested_command_keeps_its_flags():
     assert in_keywords(message) == "pass constrain=False for '--mine', or run sprout push run --public"
 
 
+def test_the_package_lists_its_public_names():
+    assert {name for name in dir(sprout_hf) if not name.startswith("_")} == set(sprout_hf.__all__)
+    assert {"fit", "__version__"} < set(dir(sprout_hf))
+
+
 def notebook_client(notebook, monkeypatch):
     nbclient = pytest.importorskip("nbclient")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
