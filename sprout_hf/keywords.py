@@ -103,16 +103,30 @@ def in_keywords(message: str) -> str:
     return _FLAG.sub(keyword, text) + "".join(command)
 
 
-@contextmanager
-def python_call(progress: bool = False) -> Iterator[None]:
-    """Raise what the user can fix as a `SproutError` in Python's words. With `progress`, show bars and messages.
+class _Silence(logging.NullHandler):
+    """Drops messages. With no handler at all, `logging` would print the warnings itself."""
 
+
+def _has_set_up_logging(logger: logging.Logger) -> bool:
+    """Return whether messages have a place to go. A quiet call in another thread does not count."""
+    is_handled = any(not isinstance(handler, _Silence) for handler in logger.handlers)
+    return is_handled or (logger.propagate and logging.getLogger().hasHandlers())
+
+
+@contextmanager
+def python_call(progress: bool | None = None) -> Iterator[None]:
+    """Raise what the user can fix as a `SproutError` in Python's words.
+
+    With `progress`, show bars and messages. If it is False, show none, and if None, leave warnings to `logging`.
     An application that has set up logging gets the messages there.
     """
-    logger, handler = logging.getLogger("sprout_hf"), MessageHandler(in_keywords)
-    level, speaks, shown = logger.level, progress and not logger.hasHandlers(), SHOW_PROGRESS.set(progress)
-    if speaks:
+    logger = logging.getLogger("sprout_hf")
+    level, speaks = logger.level, progress and not _has_set_up_logging(logger)
+    handler = MessageHandler(in_keywords) if speaks else _Silence()
+    shown = SHOW_PROGRESS.set(bool(progress))
+    if progress is not None:
         logger.addHandler(handler)
+    if speaks:
         logger.setLevel(logging.INFO)
     try:
         with if_out_of_memory("use a smaller model, or dtype='bfloat16'"):
@@ -121,6 +135,6 @@ def python_call(progress: bool = False) -> Iterator[None]:
         raise SproutError(in_keywords(str(error))) from None
     finally:
         SHOW_PROGRESS.reset(shown)
+        logger.removeHandler(handler)
         if speaks:
-            logger.removeHandler(handler)
             logger.setLevel(level)

@@ -1,6 +1,7 @@
 """`fit`, `predict` and `evaluate` give what the commands give, from whatever holds the rows."""
 
 import json
+import logging
 import os
 import shutil
 import sys
@@ -125,6 +126,20 @@ def test_a_suggested_command_keeps_its_flags():
 def test_the_package_lists_its_public_names():
     assert {name for name in dir(sprout_hf) if not name.startswith("_")} == set(sprout_hf.__all__)
     assert {"fit", "__version__"} < set(dir(sprout_hf))
+
+
+def test_a_call_without_progress_prints_no_notes(tiny, frame, monkeypatch, capsys, caplog):
+    def fit_and_predict(progress):
+        sprout_hf.fit(tiny, frame, columns=COLUMNS, max_steps=1, progress=progress)
+        sprout_hf.predict(tiny, ["Hi", ""], max_new_tokens=1, progress=progress)
+        return capsys.readouterr()
+
+    with monkeypatch.context() as without_logging:
+        without_logging.setattr(logging.getLogger(), "handlers", [])
+        assert "Note: " in fit_and_predict(progress=True).err
+        assert fit_and_predict(progress=False) == ("", "")
+    fit_and_predict(progress=False)
+    assert "Note: " in caplog.text
 
 
 def notebook_client(notebook, monkeypatch):
