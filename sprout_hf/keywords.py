@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
@@ -21,13 +22,23 @@ Data = str | Path | pd.DataFrame | Dataset | Collection
 
 _DATA_SETTINGS = ("validation", "exclude", "replay_dataset", "examples", "baseline_data", "stories")
 _KEYWORDS = {"use_peft": "lora", "model_name_or_path": "model", "dataset_name": "data", "prompts": "data"}
-_KEYWORDS |= {"num_train_epochs": "epochs", "per_device_train_batch_size": "batch_size"}
+_KEYWORDS |= {"num_train_epochs": "epochs", "per_device_train_batch_size": "batch_size", "device_name": "device"}
 _SWITCHES = ("lora", "resume", "strict", "overwrite", "packing")
-# A flag, with its value if it has one. A flag directly after a quotation mark is the user's text, and is left alone.
-_FLAG = re.compile(
-    r"--columns (?P<columns>'\w+=[^']*'|\w+=\S*[^\s,;.])"
-    r"|--(?P<text_flag>output_dir|split_by) (?P<text>(?!is )\S*[^\s,;.])"
-    r"|(?<![\w'\"-])--(?P<name>[a-z]\w+)(?: (?P<value>true|false|\d[\d.e-]*)\b)?"
+_KNOWN_SETTINGS: set[str] = set()  # of the calls so far; any other flag is another program's, or the user's text
+_MESSAGE_PART = re.compile(
+    r"""
+    # A quotation is the user's text, and a suggested command is for the shell, so both are passed over.
+      (?<!\w) (?: '(?:\\.|[^'\\])*' | "(?:\\.|[^"\\])*" ) (?!\w)
+    | \bsprout\ [a-z]+\ .*
+    # A flag is a word of its own, and not a part of a file's name.
+    | (?<![^\s(]) (?:
+          --columns\ (?P<columns> '\w+=[^']*'(?:"'"'[^']*')* | \w+=\S*[^\s,;.] )
+        | --resume\ --output_dir\ (?P<folder> .+ )
+        | --split_by\ (?P<split_by> prompt|row )\b
+        | --(?P<name> [a-z]\w+ ) (?! [\w/\\-] | \.\w ) (?: \ (?P<value> true|false|\d[\d.e-]* )\b )?
+    )
+    """,
+    re.VERBOSE | re.DOTALL,
 )
 
 
@@ -64,6 +75,7 @@ def build_settings(command: str, classes: Sequence[type], given: Mapping[str, ob
     """Return an instance of each dataclass, from the values that were `given` and are not None."""
     values = {key: _as_setting(key, value) for key, value in given.items() if value is not None}
     accepted = {cls: {field.name for field in fields(cls) if field.init} for cls in classes}
+    _KNOWN_SETTINGS.update(*accepted.values(), _KEYWORDS.values())
     if unknown := sorted(values.keys() - set().union(*accepted.values())):
         raise SproutError(f"{command} has no setting {', '.join(map(repr, unknown))}")
     for field in (field for cls in classes for field in fields(cls) if field.name in values):
@@ -88,19 +100,24 @@ def _as_setting(key: str, value: object) -> object:
 
 def in_keywords(message: str) -> str:
     """Rewrite the flags in a message as keyword arguments. A command that it suggests stays as it is."""
+    return _MESSAGE_PART.sub(_as_keyword, message)
 
-    def keyword(flag: re.Match[str]) -> str:
-        if flag["columns"]:
-            pairs = (pair.partition("=") for pair in flag["columns"].strip("'").split(","))
-            return f"columns={ {name: column for name, _, column in pairs} }"
-        if flag["text_flag"]:
-            return f"{flag['text_flag']}={flag['text']!r}"
-        name = _KEYWORDS.get(flag["name"], flag["name"])
-        value = flag["value"] or ("true" if name in _SWITCHES else "")
-        return f"{name}={value.capitalize()}" if value else f"`{name}`"
 
-    text, *command = re.split(r"(?=\bsprout [a-z]+ )", message, maxsplit=1)
-    return _FLAG.sub(keyword, text) + "".join(command)
+def _as_keyword(part: re.Match[str]) -> str:
+    if part["columns"]:
+        option = part["columns"]
+        if option.startswith("'"):
+            (option,) = shlex.split(option)
+        return f"columns={dict(pair.split('=', 1) for pair in re.split(r',(?=[^,=]*=)', option))}"
+    if part["folder"]:
+        return f"resume=True output_dir={part['folder']!r}"
+    if part["split_by"]:
+        return f"split_by={part['split_by']!r}"
+    if part["name"] not in _KNOWN_SETTINGS:
+        return part[0]
+    name = _KEYWORDS.get(part["name"], part["name"])
+    value = part["value"] or ("true" if name in _SWITCHES else "")
+    return f"{name}={value.capitalize()}" if value else f"`{name}`"
 
 
 class _Silence(logging.NullHandler):

@@ -17,7 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sprout_hf
 from sprout_hf import SproutError
-from sprout_hf.keywords import in_keywords
+from sprout_hf.inference.jobs import SETTINGS
+from sprout_hf.keywords import build_settings, in_keywords
 
 COLUMNS = {"prompt": "Thing", "completion": "Kind"}
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -118,7 +119,12 @@ def test_mistakes_are_told_in_pythons_words(tiny, frame, call, message):
     assert message in str(error.value) and "--" not in str(error.value)
 
 
-def test_a_suggested_command_keeps_its_flags():
+@pytest.fixture
+def known_settings():
+    build_settings("predict", SETTINGS, {})
+
+
+def test_a_suggested_command_keeps_its_flags(known_settings):
     message = "pass --constrain false for '--mine', or run sprout push run --public"
     assert in_keywords(message) == "pass constrain=False for '--mine', or run sprout push run --public"
 
@@ -140,6 +146,31 @@ def test_a_call_without_progress_prints_no_notes(tiny, frame, monkeypatch, capsy
         assert fit_and_predict(progress=False) == ("", "")
     fit_and_predict(progress=False)
     assert "Note: " in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        repr("run it with --seed 3"),
+        repr("it's the --seed flag"),
+        repr('"it\'s" --seed'),
+        repr("the sprout tray is dry"),
+        "the model's data/--seed/a.csv",
+        "old --seed.csv",
+        "the server says: start it with --jinja",
+    ],
+)
+def test_only_the_packages_own_flags_are_reworded(known_settings, text):
+    assert in_keywords(f"{text}; pass --constrain false") == f"{text}; pass constrain=False"
+
+
+def test_the_users_names_reach_an_error_as_they_are(tiny):
+    with pytest.raises(SproutError, match="no column 'With --seed 3'"):
+        sprout_hf.predict(tiny, [{"a": "Hi"}], columns={"prompt": "With --seed 3"})
+    with pytest.raises(SproutError) as error:
+        sprout_hf.predict(tiny, [{"guest's,note": "Hi"}])
+    assert str(error.value).endswith("""columns={'prompt': "guest's,note"}""")
+    assert in_keywords("go on with --resume --output_dir my run") == "go on with resume=True output_dir='my run'"
 
 
 def notebook_client(notebook, monkeypatch):
