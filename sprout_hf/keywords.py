@@ -4,14 +4,19 @@ import json
 import logging
 import re
 import shlex
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
+from numbers import Real
 from pathlib import Path
-from typing import Literal, cast, get_args, get_origin
+from types import NoneType, UnionType
+from typing import Literal, Union, cast, get_args, get_origin, get_type_hints
 
+import numpy as np
 import pandas as pd
+import torch
 from datasets import Dataset
+from transformers.trainer_pt_utils import AcceleratorConfig
 
 from sprout_hf.data.columns import columns_option
 from sprout_hf.data.records import InMemory
@@ -24,6 +29,18 @@ _DATA_SETTINGS = ("validation", "exclude", "replay_dataset", "examples", "baseli
 _KEYWORDS = {"use_peft": "lora", "model_name_or_path": "model", "dataset_name": "data", "prompts": "data"}
 _KEYWORDS |= {"num_train_epochs": "epochs", "per_device_train_batch_size": "batch_size", "device_name": "device"}
 _SWITCHES = ("lora", "resume", "strict", "overwrite", "packing")
+_LONGEST_VALUE = 40  # characters of a wrong value that a message repeats
+# A setting's annotation describes its flag. From Python, these settings also take other types.
+_ALSO_TAKEN: dict[str, tuple[object, ...]] = {
+    "reward": (Callable, list[str | Callable]),
+    "reward_funcs": (Callable, list[str | Callable]),
+    "choices": (list,),
+    "run_name": (int,),
+    "resume_from_checkpoint": (bool,),
+    "scale_rewards": (bool,),
+    "fsdp": (bool, list),
+    "accelerator_config": (AcceleratorConfig,),
+}
 _KNOWN_SETTINGS: set[str] = set()  # of the calls so far; any other flag is another program's, or the user's text
 _MESSAGE_PART = re.compile(
     r"""
@@ -78,10 +95,10 @@ def build_settings(command: str, classes: Sequence[type], given: Mapping[str, ob
     _KNOWN_SETTINGS.update(*accepted.values(), _KEYWORDS.values())
     if unknown := sorted(values.keys() - set().union(*accepted.values())):
         raise SproutError(f"{command} has no setting {', '.join(map(repr, unknown))}")
-    for field in (field for cls in classes for field in fields(cls) if field.name in values):
-        literals = [kind for kind in (field.type, *get_args(field.type)) if get_origin(kind) is Literal]
-        if literals and values[field.name] not in (choices := get_args(literals[0])):
-            raise SproutError(f"{field.name} is one of {', '.join(map(repr, choices))}, not {values[field.name]!r}")
+    for cls, names in accepted.items():
+        annotations = get_type_hints(cls)  # `HfArgumentParser` narrows the `type` of each field that it has parsed
+        for name in sorted(names & values.keys()):
+            values[name] = checked(name, values[name], annotations[name])
     with as_sprout_error("bad settings"):
         return [cls(**{key: values[key] for key in names & values.keys()}) for cls, names in accepted.items()]
 
@@ -95,7 +112,75 @@ def _as_setting(key: str, value: object) -> object:
         return columns_option(value)
     if key in ("tools", "schema") and isinstance(value, list | dict):
         return InMemory.of(f"the given {key}", value)
-    return str(value) if isinstance(value, Path) else value
+    if key in ("tools", "schema") and not isinstance(value, str | Path):
+        raise SproutError(f"{key} must be a path or a {'list' if key == 'tools' else 'dict'}, not {_described(value)}")
+    if key == "metric" and isinstance(value, str | Path):
+        return [str(value)]
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, Path | torch.device):
+        return str(value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def checked(name: str, value: object, annotation: object) -> object:
+    """Return a setting's value, or refuse one whose type its `annotation` does not allow."""
+    kinds = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    if int in kinds and isinstance(value, float) and value.is_integer():
+        return int(value)
+    is_empty = isinstance(value, int | str | list | dict) and not value
+    if is_empty and NoneType in kinds and int not in kinds and float not in kinds:  # it is as good as None
+        return value
+    if any(_fits(value, kind) for kind in (*kinds, *_ALSO_TAKEN.get(name, ()))):
+        return value
+    name = _KEYWORDS.get(name, name)
+    if get_origin(kinds[0]) is Literal:
+        raise SproutError(f"{name} is one of {', '.join(map(repr, get_args(kinds[0])))}, not {_described(value)}")
+    wanted = dict.fromkeys(_kind_name(kind) for kind in kinds if kind is not NoneType)
+    raise SproutError(f"{name} must be {' or '.join(wanted)}, not {_described(value)}")
+
+
+def _fits(value: object, kind: object) -> bool:
+    origin = get_origin(kind) or kind
+    if origin is Literal:
+        return isinstance(value, str | int) and value in get_args(kind)
+    if origin is bool:
+        return isinstance(value, int) and value in (0, 1)
+    if origin is float:
+        return isinstance(value, Real)
+    if origin is dict:
+        return isinstance(value, Mapping)
+    if origin is list:
+        item_kinds = get_args(kind) or (object,)
+        if isinstance(value, str):  # one name stands for a list of it
+            return str in item_kinds
+        if isinstance(value, Mapping | bytes) or not isinstance(value, Collection):
+            return False
+        return all(_fits(item, item_kinds[0]) for item in value)
+    if origin is str:
+        return isinstance(value, str | Path)
+    if get_origin(kind) is UnionType:
+        return any(_fits(value, option) for option in get_args(kind))
+    return not isinstance(origin, type) or isinstance(value, origin)
+
+
+def _kind_name(kind: object) -> str:
+    if kind == list[str]:
+        return "a list of strings"
+    if kind == list[float]:
+        return "a list of numbers"
+    names: dict[object, str] = {bool: "True or False", int: "a whole number", float: "a number", str: "a string"}
+    return names.get(kind, f"a {getattr(get_origin(kind) or kind, '__name__', kind)}")
+
+
+def _described(value: object) -> str:
+    """Return a short value as it is, and name the type of any other, so that the message stays one line."""
+    text = repr(value)
+    if len(text) <= _LONGEST_VALUE and "\n" not in text and "<" not in text:
+        return text
+    if isinstance(value, list | tuple) and value:
+        return f"a list that holds {' and '.join(sorted({type(item).__name__ for item in value}))}"
+    return f"a {'class' if isinstance(value, type) else type(value).__name__}"
 
 
 def in_keywords(message: str) -> str:

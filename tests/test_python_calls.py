@@ -8,8 +8,10 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+import torch
 from datasets import Dataset
 from helpers import read_jsonl, same_weights, sprout
 from servers import scripted_server
@@ -171,6 +173,44 @@ def test_the_users_names_reach_an_error_as_they_are(tiny):
         sprout_hf.predict(tiny, [{"guest's,note": "Hi"}])
     assert str(error.value).endswith("""columns={'prompt': "guest's,note"}""")
     assert in_keywords("go on with --resume --output_dir my run") == "go on with resume=True output_dir='my run'"
+
+
+@pytest.mark.parametrize(
+    ("call", "settings", "message"),
+    [
+        ("evaluate", {"metric": lambda answers: 1}, "metric must be a list of strings, not a function"),
+        (
+            "evaluate",
+            {"metric": [lambda answers: 1]},
+            "metric must be a list of strings, not a list that holds function",
+        ),
+        ("evaluate", {"half": np.arange(2)}, "half is one of 'first', 'second', not array([0, 1])"),
+        ("fit", {"learning_rate": [0.1, 0.2]}, "learning_rate must be a number, not [0.1, 0.2]"),
+        ("fit", {"epochs": "3"}, "epochs must be a number, not '3'"),
+        ("fit", {"batch_size": 2.5}, "batch_size must be a whole number, not 2.5"),
+        ("fit", {"lora": "false"}, "lora must be True or False, not 'false'"),
+        ("fit", {"schema": dict}, "schema must be a path or a dict, not a class"),
+        ("predict", {"system": pd.Series(["a", "b"])}, "system must be a string, not a Series"),
+        ("predict", {"tools": pd.Series(["a", "b"])}, "tools must be a path or a list, not a Series"),
+        ("predict", {"max_new_tokens": []}, "max_new_tokens must be a whole number, not []"),
+    ],
+)
+def test_a_value_of_the_wrong_type_gets_one_line(tiny, frame, call, settings, message):
+    with pytest.raises(SproutError) as error:
+        getattr(sprout_hf, call)(tiny, frame, columns=COLUMNS, **settings)
+    assert str(error.value) == message
+
+
+def test_values_that_stand_for_the_right_type_are_taken(tiny):
+    numbers = {"learning_rate": np.float32(0.5), "batch_size": np.int64(2), "max_steps": 1.0, "epochs": 1}
+    others = {"lora": 1, "lora_target_modules": ("q_proj",), "report_to": [], "sheet": 0, "dtype": torch.float32}
+    rows = pd.DataFrame({"prompt": list("abcdef"), "completion": list("121212")})
+    run = sprout_hf.fit(tiny, rows, output_dir=Path("out"), **numbers, **others)
+    assert run.steps == 1 and json.loads(Path("out/adapter_config.json").read_text())["target_modules"] == ["q_proj"]
+    assert set(sprout_hf.predict(run.path, rows, choices=range(1, 3), device=torch.device("cpu")).prediction) <= {
+        "1",
+        "2",
+    }
 
 
 def notebook_client(notebook, monkeypatch):
