@@ -1,15 +1,20 @@
 """`fit`, `predict` and `evaluate` give what the commands give, from whatever holds the rows."""
 
+import csv
+import io
 import json
 import logging
 import os
 import shutil
 import sys
 import threading
+from datetime import date, time
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from datasets import Dataset
@@ -19,8 +24,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sprout_hf
 from sprout_hf import SproutError
+from sprout_hf.data.records import as_text
 from sprout_hf.inference.jobs import SETTINGS
-from sprout_hf.keywords import build_settings, in_keywords
+from sprout_hf.keywords import as_data, build_settings, in_keywords
 
 COLUMNS = {"prompt": "Thing", "completion": "Kind"}
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -78,6 +84,56 @@ def test_a_frame_reads_as_its_csv_file_does():
     sprout_hf.prepare_dataset(frame, "out", options)
     (row,) = pd.read_parquet(next(Path("out/data").glob("train*"))).to_dict("records")
     assert (row["prompt"][0]["content"], row["completion"][0]["content"]) == ("2020-01-02", "1")
+
+
+DAYS = pd.to_datetime(["2021-03-04", None, "2021-03-05"])
+TYPED_COLUMNS = {
+    "float32": np.array([4.35, np.nan, 3e10], "float32"),
+    "float64": [0.1 + 0.2, 1e-20, np.inf],
+    "whole floats": [1.0, 2.0, 3.0],
+    "nullable float32": pd.array([4.35, None, 2], "Float32"),
+    "nullable integers": pd.array([2**60 + 1, None, 2], "Int64"),
+    "categorical integers": pd.Categorical([7, None, 8]),
+    "categorical days": pd.Categorical(DAYS),
+    "days": DAYS,
+    "moments": DAYS + pd.to_timedelta([0, 0, 1500], "ms"),
+    "days in a zone": DAYS.tz_localize("UTC"),
+    "objects": [date(2021, 3, 4), time(9, 30), np.float32(4.35)],
+    "timedeltas": pd.to_timedelta(["1 day", None, "2 days"]),
+    "periods": DAYS.to_period("M"),
+    "intervals": pd.cut([1, np.nan, 9], 2),
+    "decimals": [Decimal("4.50"), None, Decimal("12345678901234567890.1")],
+    "text": ['a "b",\r\nc', None, "NA"],
+    "Arrow floats": pd.array([4.35, None, 2], "float32[pyarrow]"),
+    "Arrow days": pd.array([date(2021, 3, 4), None, date(2021, 3, 5)], "date32[pyarrow]"),
+    "Arrow moments": pd.array(DAYS, "timestamp[us][pyarrow]"),
+    "Arrow decimals": pd.array([Decimal("4.50"), None, Decimal(3)], pd.ArrowDtype(pa.decimal128(5, 2))),
+}
+
+
+@pytest.mark.parametrize("name", TYPED_COLUMNS)
+def test_each_cell_has_the_text_of_the_frames_csv_file(name):
+    frame = pd.DataFrame({"id": range(3), name: TYPED_COLUMNS[name]}).set_axis([5, 5, 1])
+    expected = [row[name] for row in csv.DictReader(io.StringIO(frame.to_csv(), newline=""))]
+    assert [as_text(row[name]) for row in as_data(frame).value] == expected
+    assert [as_text(row["prompt"]) for row in as_data(frame[name]).value] == expected
+
+
+def test_structures_numbers_and_booleans_in_a_frame_stay_what_they_are():
+    columns = {
+        "nested": [{"at": (np.int64(1), np.nan)}, np.array([4.35], "float32")],
+        "arrow": pd.array([["a"], None], pd.ArrowDtype(pa.list_(pa.string()))),
+        "price": np.array([4.35, 1], "float32"),
+        "count": [3, None],
+        "rank": pd.Series([3, None]).astype("category"),
+        "paid": pd.array([True, None], "boolean"),
+    }
+    assert json.dumps(as_data(pd.DataFrame(columns)).value) == (
+        '[{"nested": {"at": [1, null]}, "arrow": ["a"], "price": 4.35, "count": 3, "rank": 3, "paid": true}, '
+        '{"nested": [4.35], "arrow": null, "price": 1.0, "count": null, "rank": null, "paid": null}]'
+    )
+    with pytest.raises(SproutError, match="same name"):
+        as_data(pd.DataFrame([[1, 2]], columns=["a", "a"]))
 
 
 def test_other_data_and_a_schema_may_be_in_memory_too(tiny, frame):
