@@ -2,16 +2,18 @@
 
 import re
 import shutil
+import threading
 import time
 import urllib.error
 import urllib.request
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import httpx
 import pytest
-from helpers import assistant, greedy_answer, losses, read_jsonl, sprout, user
+from helpers import assistant, greedy_answer, losses, posix_only, read_jsonl, sprout, user, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sprout_hf import SproutError, nano_path
@@ -19,7 +21,7 @@ from sprout_hf.data.settings import FileOptions, TaskOptions
 from sprout_hf.data.task import Task
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.inference.models import LocalModel
-from sprout_hf.inference.prompts import Stream
+from sprout_hf.inference.prompts import Prompt, Stream
 from sprout_hf.loading.models import DeviceOptions
 from sprout_hf.loading.tasks import load_task
 
@@ -31,7 +33,7 @@ from sprout_hf.playground.conversation import Contender, Conversation
 from sprout_hf.playground.editor import Editor
 from sprout_hf.playground.files import Corrections, Votes
 from sprout_hf.playground.page import Page
-from sprout_hf.playground.ranking import rank_rows, read_review_rows
+from sprout_hf.playground.ranking import ReviewRow, rank_rows, read_review_rows
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 HOSTILE = "<img src=x onerror=\"document.title='ran'\"> **bold** ${7*7} {{#if value}}x{{/if}} `a` \\n $x$"
@@ -95,6 +97,19 @@ class Browser:
     def answer(self, side="A"):
         expect(self.button("Correct it").first).to_be_enabled()
         return self.page.locator(f"#answer-{side} .answer").text_content()
+
+    def ready(self):
+        """Wait until the review takes the next decision."""
+        expect(self.button("Back")).to_be_visible()
+        expect(self.page.locator("#review-row")).to_contain_text("rows reviewed")
+        expect(self.page.locator("#review-buttons[aria-busy=true]")).to_have_count(0)
+
+    def press(self, key):
+        self.ready()
+        self.page.keyboard.press(key)
+
+    def shows(self, text):
+        expect(self.page.locator("#review-row")).to_contain_text(text)
 
     def says(self, text):
         expect(self.page.get_by_role("status").filter(has_text=text)).to_be_in_viewport()
@@ -229,7 +244,7 @@ def test_corrections_reach_training_and_a_review_goes_on_after_a_restart(browser
         expect(page.locator("#review-row")).to_contain_text(
             f"{done} of 40 rows reviewed.{rows[done].prompt.instruction}"
         )
-        page.keyboard.press(key)
+        browser.press(key)
     browser.says("Skipped")
     browser.serve(model, rows=ranked(model, data))
     page.reload()
@@ -251,6 +266,170 @@ def test_corrections_reach_training_and_a_review_goes_on_after_a_restart(browser
     ]
     assert {("The cat 0", "animal"), ("The cat on the mat", "plant")} < set(trained)
     assert len(trained) == 41 and data.read_text() == text
+
+
+FILE_ROWS = [{"prompt": f"Parcel {name}", "completion": f"right {name}"} for name in ("one", "two", "three")]
+
+
+def disputed_rows():
+    """Return the rows of `FILE_ROWS`, each with a wrong prediction."""
+    rows = []
+    for row in FILE_ROWS:
+        prompt = Prompt([user(row["prompt"])], answer=[assistant(row["completion"])])
+        rows.append(
+            ReviewRow(prompt, row["completion"], row["completion"].replace("right", "wrong"), 0.9, True, 0, True)
+        )
+    return rows
+
+
+def decided():
+    return [(row["prompt"], row["corrected_answer"]) for row in read_jsonl("corrections.jsonl")]
+
+
+@pytest.mark.long
+def test_keys_that_come_before_the_next_row_are_refused_aloud(browser, tiny, monkeypatch):
+    may_answer, read = threading.Event(), gr.JSON.preprocess
+
+    def read_slowly(widget, payload):
+        may_answer.wait(60)
+        return read(widget, payload)
+
+    monkeypatch.setattr(gr.JSON, "preprocess", read_slowly)
+    page = browser.serve(contender(tiny), rows=disputed_rows())
+    browser.press("k")
+    for key in "aks":
+        page.keyboard.press(key)
+    may_answer.set()
+    browser.shows("Parcel two")
+    browser.ready()
+    assert decided() == [("Parcel one", "right one")]
+    browser.says("did not count")
+    browser.says("Saved “right one” for “Parcel one”")
+
+    # This key comes in the very moment in which the next row does, so nobody can have read that row.
+    page.evaluate("""() => new MutationObserver((changes, observer) => {
+        if (!document.getElementById("review-row").textContent.includes("Parcel three")) return;
+        observer.disconnect();
+        document.body.dispatchEvent(new KeyboardEvent("keydown", { key: "a", bubbles: true }));
+    }).observe(document.body, { subtree: true, childList: true, characterData: true })""")
+    browser.press("a")
+    browser.shows("Parcel three")
+    browser.says("did not count")
+    browser.press("k")
+    browser.shows("3 of 3")
+    expect(page.get_by_text("did not count")).to_be_hidden()
+    assert decided() == [("Parcel one", "right one"), ("Parcel two", "wrong two"), ("Parcel three", "right three")]
+
+
+@pytest.mark.long
+def test_a_double_click_accepts_one_row(browser, tiny):
+    page = browser.serve(contender(tiny), rows=disputed_rows())
+    browser.ready()
+    browser.button("Accept").click()
+    browser.shows("Parcel two")
+    browser.ready()  # the server is faster than the second click of the pair
+    browser.button("Accept").hover()
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    browser.press("k")
+    browser.shows("Parcel three")
+    assert decided() == [("Parcel one", "wrong one"), ("Parcel two", "right two")]
+
+
+@pytest.mark.long
+def test_a_second_tab_is_shown_the_first_decision_and_does_not_replace_it(browser, tiny):
+    page = browser.serve(contender(tiny), rows=disputed_rows())
+    other = Browser(page.context.browser.new_page())
+    other.address = browser.address
+    other.page.goto(other.address)
+    other.ready()
+    browser.press("k")
+    browser.shows("Parcel two")
+    other.press("a")
+    other.shows("1 of 3")
+    assert decided() == [("Parcel one", "right one")]
+    other.says("Not saved: this row was decided in another tab")
+    other.shows("You decided on: right one")
+
+    other.page.get_by_label("The right answer").locator("visible=true").fill(HOSTILE)
+    other.ready()
+    other.button("Accept").click()
+    other.shows("Parcel two")
+    assert decided() == [("Parcel one", HOSTILE)]
+    browser.press("b")
+    browser.shows(f"You decided on: {HOSTILE}")
+
+
+@pytest.mark.long
+def test_a_withdrawn_answer_is_not_trained_on(browser, tiny):
+    # Version 0.2.0 added a row for each change of mind.
+    earlier = [("Parcel one", "first thought"), ("Elsewhere", "stays"), ("Parcel one", "second thought")]
+    write_jsonl("corrections.jsonl", [{"prompt": prompt, "corrected_answer": answer} for prompt, answer in earlier])
+    browser.serve(contender(tiny), rows=disputed_rows())
+    browser.press("a")
+    browser.shows("Parcel three")
+    browser.press("b")
+    browser.shows("Parcel two")
+    browser.press("s")
+    browser.shows("Parcel three")
+    assert ("Parcel two", "wrong two") not in decided()
+    browser.says("Skipped “Parcel two”, and withdrew “wrong two”")
+
+    browser.press("b")
+    browser.shows("You skipped this row")
+    browser.press("b")
+    browser.shows("You decided on: second thought")
+    browser.ready()
+    browser.button("Withdraw and skip").click()
+    browser.says("withdrew “second thought”")
+    flags = {"model_name_or_path": tiny, "max_steps": 1, "validation_fraction": 0, "output_dir": "out"}
+    sprout("sft", "--dataset_name", write_jsonl("data.jsonl", FILE_ROWS), "corrections.jsonl", **flags)
+    trained = {row["completion"][0]["content"] for row in read_jsonl("out/training-sample.jsonl")}
+    assert trained == {"right one", "right two", "right three", "stays"}
+
+
+@pytest.mark.long
+def test_a_kept_answer_with_reasoning_is_shown_as_kept_and_stays_whole(browser, tiny):
+    reasoned = Prompt([user("Parcel one")], answer=[assistant("right") | {"reasoning_content": "It is."}])
+    browser.serve(contender(tiny), rows=[ReviewRow(reasoned, "right", "wrong", 0.9, True, 0, True)])
+    for key, answer in (("a", "wrong"), ("k", "right")):
+        browser.press(key)
+        browser.shows("--dataset_name")
+        browser.press("b")
+        browser.shows(f"You decided on: {answer}")
+    assert decided() == [("Parcel one", None)]
+
+
+@pytest.mark.long
+def test_a_review_goes_on_after_a_press_that_reached_no_server(browser, tiny):
+    page = browser.serve(model := contender(tiny), rows=disputed_rows())
+    browser.ready()
+    browser.close()
+    browser.press("a")
+    expect(page.get_by_text("Connection to the server was lost").first).to_be_visible()
+    with page.expect_event("load", timeout=60_000):  # Gradio loads the page again once a server answers
+        browser.serve(model, rows=disputed_rows())
+    browser.press("k")
+    browser.shows("Parcel two")
+    assert decided() == [("Parcel one", "right one")]
+
+
+@posix_only
+def test_a_decision_keeps_the_rest_of_the_file_even_if_it_fails(monkeypatch):
+    Path("corrections.jsonl").symlink_to(real := Path("real.jsonl"))
+    corrections = Corrections(Path("corrections.jsonl"))
+    corrections.add({"prompt": [user("One")]}, {}, "first", "model")
+    (shown,) = corrections.decisions().values()
+    by_hand = '{"prompt":"Two",  "corrected_answer":1.50}'
+    real.write_text(before := real.read_text() + by_hand)
+    real.chmod(0o600)
+    with monkeypatch.context() as full_disk, pytest.raises(SproutError, match="No space left"):
+        full_disk.setattr("os.fsync", Mock(side_effect=OSError("No space left on device")))
+        corrections.decide({"prompt": "One", "corrected_answer": None}, shown)
+    assert real.read_text() == before
+    corrections.decide({"prompt": "One", "corrected_answer": None}, shown)
+    assert real.read_text().splitlines() == [by_hand, '{"prompt": "One", "corrected_answer": null}']
+    assert real.stat().st_mode & 0o777 == 0o600 and len(list(Path().iterdir())) == 2
 
 
 def test_rows_without_answers_come_least_certain_first(labeller):

@@ -34,6 +34,9 @@ _CSS = """
 .notice { position: fixed; inset: auto 0 0; z-index: 1000; margin: 0 !important; padding: .6rem 1rem;
           text-align: center; overflow-wrap: anywhere; color: white !important; background: #374151;
           pointer-events: none; }
+#review-early { inset: 0 0 auto; min-height: 3.75rem; align-content: center; background: #92400e; }
+#review-buttons[aria-busy="true"] { opacity: .6; }
+.turn.decision { margin-top: .8rem; border: 2px solid var(--color-accent); }
 .html-container { padding: 0 !important; }
 .gradio-container { padding-bottom: 3rem !important; }
 .dark button.selected { color: #4ade80; }

@@ -5,28 +5,49 @@ from functools import partial
 
 import gradio as gr
 
-from sprout_hf.data.corrections import CORRECTED, correction_row
-from sprout_hf.data.formats import TEMPLATE_COLUMNS, message
-from sprout_hf.data.records import Row, as_text
+from sprout_hf.data.corrections import correction_row
+from sprout_hf.data.formats import message
+from sprout_hf.data.records import Row
 from sprout_hf.data.task import Task
 from sprout_hf.errors import SproutError
 from sprout_hf.playground.editor import QUIET, Editor, escape, notice
-from sprout_hf.playground.files import Corrections
+from sprout_hf.playground.files import KEPT, AlreadyDecided, Corrections, Decision, prompt_key
 from sprout_hf.playground.ranking import ReviewRow
 
-# Each key presses the button `review-KEY`, unless the user is typing.
+# Each key presses the button `review-KEY`, unless the user is typing. After a press, the buttons are busy until the
+# next row has been on screen for as long as a person takes to react. A press before that cannot be meant for the new
+# row, and the old one is decided, so it is refused with a message that stays until the next press that counts.
 KEYS_SCRIPT = """<script>
 document.addEventListener("keydown", (event) => {
+  if (event.repeat && event.key === "Enter" && event.target.closest("#review-buttons")) event.preventDefault();
   const button = document.getElementById(`review-${event.key.toLowerCase()}`);
-  const isBusy = event.target.matches("input, textarea") || event.ctrlKey || event.metaKey || event.altKey;
-  if (button?.offsetParent && !isBusy && !event.repeat) button.click();
+  const isTyping = event.target.matches("input, textarea") || event.ctrlKey || event.metaKey || event.altKey;
+  if (button?.offsetParent && !isTyping && !event.repeat) button.click();
 });
+
+document.addEventListener("click", (event) => {
+  const buttons = event.target.closest("button")?.closest("#review-buttons");
+  if (!buttons) return;
+  const isDoubleClick = event.detail > 1 && event.target.id !== "review-b";
+  const isEarly = buttons.getAttribute("aria-busy") === "true" || isDoubleClick;
+  document.getElementById("review-early").hidden = !isEarly;
+  if (isEarly) event.stopPropagation();
+  else buttons.setAttribute("aria-busy", "true");
+}, { capture: true });
+
+function freeReviewButtons() {
+  const reactionMilliseconds = 250;
+  const free = () => document.getElementById("review-buttons")?.setAttribute("aria-busy", "false");
+  requestAnimationFrame(() => setTimeout(free, reactionMilliseconds));
+}
 </script>"""
+_EARLY = (
+    '<p id="review-early" class="notice" role="status" hidden>'
+    "A key or click came before you could see the next row, so it did not count.</p>"
+)
 _BUTTONS = {"a": "Accept (A)", "k": "Keep the file's answer (K)", "s": "Skip (S)", "b": "Back (B)"}
-
-
-def _key_of(correction: Row) -> str:
-    return as_text([correction.get(name) for name in ("prompt", "system", *TEMPLATE_COLUMNS)])
+_WITHDRAW = "Withdraw and skip (S)"
+_QUOTED_CHARS = 40
 
 
 class ReviewTab:
@@ -36,64 +57,109 @@ class ReviewTab:
         self, rows: Sequence[ReviewRow], model: str, task: Task, corrections: Corrections, blocks: gr.Blocks
     ) -> None:
         self.rows, self.model, self.task, self.corrections = rows, model, task, corrections
-        self._keys = [_key_of(correction_row(row.prompt.row(), {}, None, model)) for row in rows]
+        self._keys = [prompt_key(correction_row(row.prompt.row(), {}, None, model)) for row in rows]
         self.shown, self.place = gr.HTML(elem_id="review-row", padding=False), gr.JSON(visible=False)
         self.editor = Editor([task])
-        with gr.Row():
+        with gr.Row(elem_id="review-buttons"):
             self.buttons = {
                 key: gr.Button(
-                    label, variant="primary" if key == "a" else "secondary", elem_id=f"review-{key}", min_width=140
+                    label,
+                    variant="primary" if key == "a" else "secondary",
+                    interactive=False,
+                    elem_id=f"review-{key}",
+                    min_width=140,
                 )
                 for key, label in _BUTTONS.items()
             }
         self.status = gr.HTML(elem_id="review-status", padding=False)
+        gr.HTML(_EARLY, padding=False)
+        inputs: set[gr.blocks.Block] = {self.place, *self.editor.widgets}
         outputs = [self.shown, self.place, self.status, *self.editor.widgets, *self.buttons.values()]
         for key, button in self.buttons.items():
-            button.click(partial(self._decide, key), {self.place, *self.editor.widgets}, outputs, **QUIET)
-        blocks.load(lambda: self._view(self._next_open(0)), None, outputs, **QUIET)
+            # By default, Gradio drops a click in silence while it takes the last one to be under way.
+            pressed = button.click(partial(self._press, key), inputs, outputs, trigger_mode="multiple", **QUIET)
+            pressed.then(None, js="() => freeReviewButtons()", **QUIET)
+        blocks.load(self._open, None, outputs, **QUIET)
 
-    def _decisions(self) -> dict[str, str | None]:
-        return {_key_of(row): row[CORRECTED] for row in self.corrections.rows}
-
-    def _next_open(self, start: int) -> int:
-        decided = self._decisions()
-        return next((n for n in range(start, len(self.rows)) if self._keys[n] not in decided), len(self.rows))
-
-    def _view(self, number: int, status: str = "") -> dict:
-        row, decided = self.rows[number] if number < len(self.rows) else None, self._decisions()
-        done = f"{sum(key in decided for key in self._keys):,} of {len(self.rows):,} rows reviewed."
-        usable = {"a": bool(row), "k": bool(row and row.answer), "s": bool(row), "b": number > 0}
-        updates: dict = {self.buttons[key]: gr.update(interactive=is_usable) for key, is_usable in usable.items()}
-        suggestion = (decided.get(self._keys[number]) or row.prediction) if row else None
-        place = {"number": number, "key": row and self._keys[number], "suggestion": suggestion}
-        body = _as_html(row) if row else escape(f"Add {self.corrections.path} to the --dataset_name of sprout sft.")
-        updates |= {self.shown: f"<p><small>{done}</small></p>{body}", self.place: place, self.status: notice(status)}
-        return updates | self.editor.show(self.task, suggestion)
-
-    def _decide(self, key: str, values: dict) -> dict:
-        number, suggestion, shown_key = (values[self.place][name] for name in ("number", "suggestion", "key"))
-        if key == "b":
-            return self._view(min(number, len(self.rows)) - 1)
-        if shown_key not in self._keys[number : number + 1]:
-            return self._view(self._next_open(0), "Not saved: the server was restarted with other rows.")
-        row, earlier = self.rows[number], self._decisions().get(shown_key)
+    def _open(self) -> dict:
         try:
-            answer = (
-                self.editor.read(self.task, suggestion, values) if key == "a" else row.answer if key == "k" else None
-            )
-            if answer == row.prediction and not row.ended:
-                raise SproutError("the model's answer was cut off; finish it first")
-            # The file's answer may have reasoning or more turns, which a correction with only its text would replace.
-            if answer and answer == row.answer and not earlier and row.prompt.answer != [message("assistant", answer)]:
-                answer = None
-            if answer or not earlier:  # a skip leaves an earlier decision as it is
-                shown = {"expected": row.answer, "predicted": row.prediction}
-                self.corrections.add(row.prompt.row(), shown, answer, self.model)
+            return self._view_next(0)
+        except SproutError as error:
+            return {self.status: notice(f"{error}.")}
+
+    def _view_next(self, start: int, status: str = "") -> dict:
+        """Show the first row from `start` on that has no decision."""
+        decisions = self.corrections.decisions()
+        undecided = (number for number in range(start, len(self.rows)) if self._keys[number] not in decisions)
+        return self._view(next(undecided, len(self.rows)), decisions, status)
+
+    def _view(self, number: int, decisions: dict[str, Decision], status: str = "") -> dict:
+        row, key = (self.rows[number], self._keys[number]) if number < len(self.rows) else (None, "")
+        decision = decisions.get(key)
+        answer = decision.answer if decision else None
+        if row:
+            suggestion, body = answer or row.prediction, _as_html(row) + _decision_as_html(decision)
+        else:
+            suggestion, body = None, escape(f"Add {self.corrections.path} to the --dataset_name of sprout sft.")
+        done = f"{sum(own in decisions for own in self._keys):,} of {len(self.rows):,} rows reviewed."
+        place = {"number": number, "key": key, "suggestion": suggestion, "decided": bool(decision), "answer": answer}
+        return self.editor.show(self.task, suggestion) | {
+            self.shown: f"<p><small>{done}</small></p>{body}",
+            self.place: place,
+            self.status: notice(status),
+            self.buttons["a"]: gr.update(interactive=bool(row)),
+            self.buttons["k"]: gr.update(interactive=bool(row and row.answer)),
+            self.buttons["s"]: gr.update(interactive=bool(row), value=_WITHDRAW if answer else _BUTTONS["s"]),
+            self.buttons["b"]: gr.update(interactive=number > 0),
+        }
+
+    def _press(self, button: str, values: dict) -> dict:
+        number, key = values[self.place]["number"], values[self.place]["key"]
+        try:
+            if button == "b":
+                return self._view(min(number, len(self.rows)) - 1, self.corrections.decisions())
+            if key not in self._keys[number : number + 1]:
+                return self._view_next(0, "Not saved: the server was restarted with other rows.")
+            status = self._decide(button, self.rows[number], values)
+            return self._view_next(number + 1, status)
+        except AlreadyDecided as error:
+            return self._view(number, self.corrections.decisions(), f"Not saved: {error}.")
         except SproutError as error:
             return {self.status: notice(f"Not saved: {error}.")}
-        return self._view(
-            self._next_open(number + 1), "Skipped." if key == "s" else f"Saved to {self.corrections.path}."
-        )
+
+    def _decide(self, button: str, row: ReviewRow, values: dict) -> str:
+        """Save the decision on `row`, and return the message that says so."""
+        place = values[self.place]
+        if button == "a":
+            answer: str | None = self.editor.read(self.task, place["suggestion"], values)
+        else:
+            answer = row.answer if button == "k" else None
+        if answer == row.prediction and not row.ended:
+            raise SproutError("the model's answer was cut off; finish it first")
+        shown = Decision(place["answer"]) if place["decided"] else None
+        self.corrections.decide(self._correction(row, answer), shown)
+        name = _quoted(row.prompt.instruction)
+        if answer:
+            return f"Saved {_quoted(answer)} for {name} to {self.corrections.path}."
+        return f"Skipped {name}, and withdrew {_quoted(place['answer'])}." if place["answer"] else f"Skipped {name}."
+
+    def _correction(self, row: ReviewRow, answer: str | None) -> Row:
+        cells: Row = {"expected": row.answer, "predicted": row.prediction}
+        # The file's answer may have reasoning or more turns, which a correction with only its text would replace.
+        if answer and answer == row.answer and row.prompt.answer != [message("assistant", answer)]:
+            return correction_row(row.prompt.row(), cells | {KEPT: True}, None, self.model)
+        return correction_row(row.prompt.row(), cells, answer, self.model)
+
+
+def _quoted(text: str) -> str:
+    return f"“{text[:_QUOTED_CHARS]}{'…' if len(text) > _QUOTED_CHARS else ''}”"
+
+
+def _decision_as_html(decision: Decision | None) -> str:
+    if decision is None:
+        return ""
+    said = f"You decided on: <b>{escape(decision.answer)}</b>" if decision.answer else "You skipped this row."
+    return f'<div class="turn decision">{said}</div>'
 
 
 def _as_html(row: ReviewRow) -> str:
