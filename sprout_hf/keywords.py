@@ -7,7 +7,8 @@ import math
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import fields
 from decimal import Decimal
 from numbers import Real
@@ -20,6 +21,7 @@ import pandas as pd
 import torch
 from datasets import Dataset
 from transformers.trainer_pt_utils import AcceleratorConfig
+from transformers.utils.logging import set_tqdm_hook
 
 from sprout_hf.data.columns import columns_option
 from sprout_hf.data.records import InMemory, Number, Row, as_text
@@ -47,6 +49,7 @@ _ALSO_TAKEN: dict[str, tuple[object, ...]] = {
     "fsdp": (bool, list),
     "accelerator_config": (AcceleratorConfig,),
 }
+_IS_QUIET = ContextVar("_IS_QUIET", default=False)
 _KNOWN_SETTINGS: set[str] = set()  # of the calls so far; any other flag is another program's, or the user's text
 _MESSAGE_PART = re.compile(
     r"""
@@ -263,6 +266,22 @@ def _has_set_up_logging(logger: logging.Logger) -> bool:
 
 
 @contextmanager
+def _without_transformers_bars() -> Iterator[None]:
+    """Hide the bars of loading and saving weights, for this call and not for the application's other threads."""
+
+    def make_bar(factory: Callable[..., object], args: tuple, options: dict[str, object]) -> object:
+        options = options | {"disable": True} if _IS_QUIET.get() else options
+        return earlier_hook(factory, args, options) if earlier_hook else factory(*args, **options)
+
+    earlier_hook, was_quiet = set_tqdm_hook(make_bar), _IS_QUIET.set(True)
+    try:
+        yield
+    finally:
+        _IS_QUIET.reset(was_quiet)
+        set_tqdm_hook(earlier_hook)
+
+
+@contextmanager
 def python_call(progress: bool | None = None) -> Iterator[None]:
     """Raise what the user can fix as a `SproutError` in Python's words.
 
@@ -278,7 +297,8 @@ def python_call(progress: bool | None = None) -> Iterator[None]:
     if speaks:
         logger.setLevel(logging.INFO)
     try:
-        with if_out_of_memory("use a smaller model, or dtype='bfloat16'"):
+        bars = _without_transformers_bars() if progress is False else nullcontext()
+        with bars, if_out_of_memory("use a smaller model, or dtype='bfloat16'"):
             yield
     except (SproutError, OSError) as error:
         raise SproutError(in_keywords(str(error))) from None

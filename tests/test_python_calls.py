@@ -200,8 +200,10 @@ def test_a_call_without_progress_prints_no_notes(tiny, frame, monkeypatch, capsy
 
     with monkeypatch.context() as without_logging:
         without_logging.setattr(logging.getLogger(), "handlers", [])
-        assert "Note: " in fit_and_predict(progress=True).err
+        without_logging.setattr("transformers.utils.logging._tqdm_active", True)  # any command has turned it off
         assert fit_and_predict(progress=False) == ("", "")
+        printed = fit_and_predict(progress=True).err
+        assert "Note: " in printed and "Loading weights" in printed
     fit_and_predict(progress=False)
     assert "Note: " in caplog.text
 
