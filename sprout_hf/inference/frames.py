@@ -97,5 +97,6 @@ def _answer(predictor: Predictor, total: int) -> pd.DataFrame:
             journal = Journal(Path("runs", f"predictions-{text_hash(json.dumps(settings)):x}.partial"), settings)
         predictor.complete(journal, total)
         cells = pd.DataFrame(plain(list(added_rows(predictor.job, journal))))
-        journal.path.unlink()
+        if not journal.refused:  # or else the same call asks for those rows again
+            journal.path.unlink()
     return cells

@@ -13,7 +13,7 @@ from sprout_hf.errors import SproutError
 from sprout_hf.inference.examples import DEFAULT_EXAMPLES, read_examples
 from sprout_hf.inference.models import AnswerOptions, LocalModel
 from sprout_hf.inference.requests import Requests
-from sprout_hf.inference.served import BASE_URL_HELP, ServedModel
+from sprout_hf.inference.served import BASE_URL_HELP, REASONING_EFFORT_HELP, ServedModel
 from sprout_hf.loading.models import DeviceOptions
 from sprout_hf.loading.tasks import load_task
 from sprout_hf.options import option, values_of
@@ -32,6 +32,7 @@ class PredictOptions(AnswerOptions):
     prediction_column: str = option("prediction", "The new column's name.")
     seed: int = option(0, "The seed, if you sample.")
     base_url: str | None = option(None, BASE_URL_HELP.format("the model"))
+    reasoning_effort: str | None = option(None, REASONING_EFFORT_HELP)
     examples: str | None = option(None, "Labelled rows for the prompt. They give the labels or the schema.")
     max_examples: int | None = option(
         None, f"How many examples go into the prompt. By default {DEFAULT_EXAMPLES}, or one for each label."
@@ -42,6 +43,8 @@ class PredictOptions(AnswerOptions):
         self.choices = choices = [word.strip() for word in (words[0].split(",") if len(words) == 1 else words)]
         if choices and (len(choices) < 2 or len(set(choices)) < len(choices) or not all(choices)):
             raise SproutError("--choices takes two or more different labels, as in a,b,c")
+        if self.reasoning_effort is not None and not self.base_url:
+            raise SproutError("--reasoning_effort is for a model on a server, and needs --base_url")
         if not self.prediction_column.strip():
             raise SproutError("--prediction_column needs a name")
         if self.max_examples is not None and (self.max_examples < 1 or not self.examples):
@@ -82,9 +85,10 @@ class PredictionJob:
         self.requests = Requests(data, options.columns, file_options, self.task, stated)
 
     def load(self) -> LocalModel | ServedModel:
-        if self.options.base_url:
-            return ServedModel(self.model, self.options.base_url, self.task, self.options.constrain)
-        return LocalModel.load(self.model, self.device_options, self.task, self.options.constrain)
+        options = self.options
+        if options.base_url:
+            return ServedModel(self.model, options.base_url, self.task, options.constrain, options.reasoning_effort)
+        return LocalModel.load(self.model, self.device_options, self.task, options.constrain)
 
 
 def _require_trained(choices: Sequence[str], labels: Sequence[str], complete: bool) -> None:

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import cast
@@ -24,20 +23,22 @@ from sprout_hf.display import counted, progress_bar
 from sprout_hf.engine.sampler import continuation_logprobs
 from sprout_hf.errors import SproutError
 from sprout_hf.inference.jobs import PredictionJob
-from sprout_hf.inference.journal import Journal
+from sprout_hf.inference.journal import Journal, has_written
 from sprout_hf.inference.models import LocalModel
 from sprout_hf.inference.prompts import Answer, Prompt, as_prompt
 from sprout_hf.inference.served import ServedModel
 from sprout_hf.inference.tables import SUFFIXES, TableWriter
-from sprout_hf.storage import Json, one_writer, require_replaceable_file, staged_file
+from sprout_hf.storage import Json, one_writer, require_replaceable_file, sha256_of, staged_file
 
 logger = logging.getLogger(__name__)
 
 _CHUNK_ROWS = 128  # a server is asked for this many rows at a time
 _LOCAL_CHUNK_ROWS = 512  # the journal is saved after this many rows; fewer would leave the last batches short of rows
-_FEW_REFUSALS = 10  # if a server refuses more rows of a chunk, the fault is not theirs
 _CUT = "the answer did not end, and is cut off"
 _INVALID = "no prediction, since the answer does not fit the labels or the schema"
+_REFUSED = "no prediction, since the server gave no answer"
+
+Record = tuple[int, Row | UnusableRecord]  # with its line in the file
 
 
 def added_columns(job: PredictionJob, result: Json) -> Row:
@@ -56,26 +57,30 @@ def added_columns(job: PredictionJob, result: Json) -> Row:
         "probability" if job.column == "prediction" else f"{job.column}_probability": result.get("probability"),
         f"{job.column}_cut_off": result.get("remark") == _CUT,
         f"{job.column}_invalid": result.get("invalid"),
+        f"{job.column}_refusal": result.get("refusal"),
     }
 
 
 def predict_file(job: PredictionJob, out: Path) -> int:
-    """Write `out`, and return its number of rows. After an interruption, the same call resumes."""
+    """Write `out`, and return its number of rows. The same call resumes, and asks again for any refused rows."""
     if out.suffix.lower() not in SUFFIXES:
         raise SproutError(f"--out must end in {', '.join(SUFFIXES)}")
     requests, writer = job.requests, TableWriter(out.suffix.lower())
-    require_replaceable_file(out, is_ours=lambda path: False, inputs=[requests.path])
+    journal_path = out.with_name(f"{out.name}.partial")
+    require_replaceable_file(out, is_ours=lambda path: has_written(journal_path, path), inputs=[requests.path])
     total = survey(job, writer)
     predictor = Predictor(job.load(), job)
     out.parent.mkdir(parents=True, exist_ok=True)
     with one_writer(out.with_name(f".{out.name}.lock"), out):
         settings = predictor.settings()
-        predictor.complete(journal := Journal(out.with_name(f"{out.name}.partial"), settings), total)
+        journal = Journal(journal_path, settings)
+        predictor.complete(journal, total)
         if requests.sha256() != settings["the file"]:
             raise SproutError(f"{requests.path} changed while it was read; delete {journal.path} and start again")
         _write(out, job, journal, writer)
         has_prediction = any("text" in result for result in journal)
-        journal.path.unlink()
+        if not journal.refused:
+            journal.path.unlink()
     if not has_prediction:
         raise SproutError(f"every answer failed the labels or the schema; see the column {job.column}_invalid in {out}")
     return total
@@ -108,7 +113,7 @@ def survey(job: PredictionJob, writer: TableWriter) -> int:
 def added_rows(job: PredictionJob, journal: Journal) -> Iterator[Row]:
     """Yield the cells that each row gets. A column that marks a problem is left out if no row has that problem."""
     remarks = {result.get("remark") for result in journal}
-    marks = {f"{job.column}_cut_off": _CUT, f"{job.column}_invalid": _INVALID}
+    marks = {f"{job.column}_cut_off": _CUT, f"{job.column}_invalid": _INVALID, f"{job.column}_refusal": _REFUSED}
     unneeded = {name for name, remark in marks.items() if remark not in remarks}
     for result in journal:
         yield {name: cell for name, cell in added_columns(job, result).items() if name not in unneeded}
@@ -130,7 +135,10 @@ def _write(out: Path, job: PredictionJob, journal: Journal, writer: TableWriter)
     rows = (row | cells for row, cells in zip(job.requests.written(), added_rows(job, journal), strict=True))
     with staged_file(out) as staging:
         writer.write(staging, rows, from_csv)
-        require_replaceable_file(out, is_ours=lambda path: False, inputs=())  # again, after what may be hours
+        # This is checked again, after what may be hours.
+        require_replaceable_file(out, is_ours=lambda path: has_written(journal.path, path), inputs=())
+        if journal.refused:
+            journal.add({"written": sha256_of(staging)})
     if writer.guarded:
         logger.warning(
             "Note: %d cells start with an added ', so that they open as text and not as a formula.", writer.guarded
@@ -150,6 +158,7 @@ class Predictor:
         flags = asdict(self.job.sampling) | {"seed": self.job.options.seed, "choices": self.job.choices}
         flags |= {"columns": self.requests.columns.mapping, **vars(self.requests.options)}
         flags["examples"] = text_hash(json.dumps(self.job.examples)) if self.job.examples else None
+        flags["reasoning_effort"] = self.job.options.reasoning_effort
         del flags["batch_size"]
         return {
             "the file": self.requests.sha256(),
@@ -160,26 +169,45 @@ class Predictor:
 
     def complete(self, journal: Journal, total: int) -> None:
         """Answer those of the `total` rows that the `journal` lacks, and warn of any that have a remark."""
-        if journal.rows:
+        if 0 < journal.rows < total:
             logger.info("Resuming after row %s.", f"{journal.rows:,}")
         if isinstance(self.model, ServedModel):
             logger.info("Sending %s to %s.", counted(self._count_unanswered(journal), "row"), self.model.host)
         least = _CHUNK_ROWS if isinstance(self.model, ServedModel) else _LOCAL_CHUNK_ROWS
         chunk_rows = max(least, self.job.sampling.batch_size or 0)
-        with progress_bar("Predicting", total, "row", initial=journal.rows) as bar:
-            for chunk in in_chunks(islice(self.requests, journal.rows, None), chunk_rows):
-                journal.add(self._answer(chunk, journal, bar))
-                bar.update(journal.rows - bar.n)
-        if not any(result.keys() & {"text", "invalid"} for result in journal):
-            (first,) = (result["where"] for result in islice(journal, 1))
-            journal.path.unlink()
-            raise SproutError(f"{self.requests.path} has no usable prompt (first: {first})")
+        to_ask_again = {number for number in journal.refused if number < journal.rows}
+        with progress_bar("Predicting", total, "row", initial=journal.rows - len(to_ask_again)) as bar:
+            for chunk in in_chunks(islice(enumerate(self.requests), journal.rows, None), chunk_rows):
+                results = self._answer(dict(chunk), journal, bar)
+                journal.add(results)
+                bar.update(journal.rows - len(to_ask_again) - bar.n)
+                if journal.rows < total:
+                    _require_a_valid_answer(results)
+            if to_ask_again:
+                again = (numbered for numbered in enumerate(self.requests) if numbered[0] in to_ask_again)
+                for chunk in in_chunks(again, chunk_rows):
+                    self._answer(dict(chunk), journal, bar)  # a server's answers are saved as they arrive
+        self._require_an_answer(journal)
         _warn_of_remarks(journal)
         if isinstance(self.model, ServedModel):
             _log_usage(journal)
+        if journal.refused:
+            rows = counted(len(journal.refused), "row")
+            logger.warning(
+                "Note: run this again to ask only for %s without an answer, or delete %s.", rows, journal.path
+            )
+
+    def _require_an_answer(self, journal: Journal) -> None:
+        if any(result.keys() & {"text", "invalid"} for result in journal):
+            return
+        first = next((result for result in journal if "refusal" in result), None) or next(iter(journal))
+        journal.path.unlink()
+        if "refusal" in first:
+            raise SproutError(f"the server answered no row (first: {first['where']})")
+        raise SproutError(f"{self.requests.path} has no usable prompt (first: {first['where']})")
 
     def _count_unanswered(self, journal: Journal) -> int:
-        count = 0
+        count = len(journal.refused)
         for number, (_, record) in islice(enumerate(self.requests), journal.rows, None):
             with suppress(UnusableRecord):
                 self._prompt(record)
@@ -191,37 +219,33 @@ class Predictor:
         self.model.require_usable(prompt)
         return prompt
 
-    def _answer(self, records: list[tuple[int, Row | UnusableRecord]], journal: Journal, bar: tqdm) -> list[Json]:
-        """Return a result for each record of the `journal`'s next chunk. Seeds come from row numbers."""
-        job, lines, results = self.job, {}, dict(journal.single_results)
+    def _answer(self, records: dict[int, Record], journal: Journal, bar: tqdm) -> list[Json]:
+        """Return a result for each of the numbered `records`. Seeds come from those numbers."""
+        job, refused_before = self.job, set(journal.refused)
+        results = {number: result for number, result in journal.single_results.items() if number not in refused_before}
         prompts, choice_tokens = dict[int, Prompt](), []
-        for number, (line, record) in enumerate(records, journal.rows):
-            lines[number] = line
+        for number, (line, record) in records.items():
             try:
                 if number not in results:
-                    choice_tokens += self._tokenize_choices(prompt := self._prompt(record))
+                    prompt = self._prompt(record)
+                    choice_tokens += self._tokenize_choices(prompt)
                     prompts[number] = prompt
             except UnusableRecord as problem:
                 results[number] = {"remark": "no prediction", "where": f"line {line}: {problem.cause}"}
 
         def keep(number: int, answer: Answer) -> None:
-            if not answer.refusal:
-                journal.add({"row": number, "result": _result(answer)})
+            results[number] = _located(_result(answer), records[number][0])
+            journal.add({"row": number, "result": results[number]})
+            bar.update()
 
         if job.choices:
-            predictions = self._choose(choice_tokens)
+            results.update(zip(prompts, self._choose(choice_tokens), strict=True))
+        elif isinstance(self.model, ServedModel):
+            self.model.ask_all(prompts, job.sampling, job.options.seed, keep, refused_before)
         else:
-            answer = partial(self.model.answer, keep=keep) if isinstance(self.model, ServedModel) else self.model.answer
-            predictions = list(
-                map(_result, answer(list(prompts.values()), job.sampling, job.options.seed, list(prompts), bar))
-            )
-        for number, result in zip(prompts, predictions, strict=True):
-            if "refusal" in result:
-                result = {"remark": "no prediction", "where": f"line {lines[number]}: {result['refusal']}"}
-            results[number] = result
-        if len(refusals := [output["refusal"] for output in predictions if "refusal" in output]) > _FEW_REFUSALS:
-            raise SproutError(f"{len(refusals)} of {len(records)} rows have no answer, since {refusals[0]}")
-        return [({"where": f"line {line}"} if "remark" in results[n] else {}) | results[n] for n, line in lines.items()]
+            answers = self.model.answer(list(prompts.values()), job.sampling, job.options.seed, list(prompts), bar)
+            results.update(zip(prompts, map(_result, answers), strict=True))
+        return [_located(results[number], line) for number, (line, _) in records.items()]
 
     def _tokenize_choices(self, prompt: Prompt) -> list[tuple[list[int], list[int]]]:
         """Return the prompt's tokens and each choice's, with its stop token, exactly as training would have them."""
@@ -248,10 +272,27 @@ class Predictor:
         ]
 
 
+def _require_a_valid_answer(results: list[Json]) -> None:
+    """Stop paying a server whose answers to a whole chunk do not fit. A resume goes on with the next chunk."""
+    invalid = [result["invalid"] for result in results if "invalid" in result]
+    if 2 * len(invalid) > len(results) and not any("text" in result for result in results):
+        raise SproutError(
+            f"none of {len(invalid)} answers fits the labels or the schema (first: {invalid[0][:80]!r}); "
+            "try another model, or run this again to go on"
+        )
+
+
+def _located(result: Json, line: int) -> Json:
+    """Say where the row of a result with a remark is."""
+    if "remark" not in result or "where" in result:
+        return result
+    return result | {"where": f"line {line}: {result['refusal']}" if "refusal" in result else f"line {line}"}
+
+
 def _result(answer: Answer) -> Json:
-    if answer.refusal:
-        return {"refusal": answer.refusal}
     usage = {"usage": answer.usage} if answer.usage else {}
+    if answer.refusal:
+        return usage | {"refusal": answer.refusal, "remark": _REFUSED}
     if answer.ended and not answer.is_valid:
         return usage | {"invalid": answer.prediction, "remark": _INVALID}
     probability = answer.probability and float(f"{answer.probability:.4g}")

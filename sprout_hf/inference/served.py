@@ -1,67 +1,53 @@
 """A model on a server with OpenAI's API, such as llama.cpp, Ollama, vLLM or a provider."""
 
 import json
-import logging
-import math
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
-from importlib.util import find_spec
-from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
+import re
+import threading
+from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
+from itertools import count
 
 from tqdm import tqdm
 
-from sprout_hf.data.answers import as_json, strip_reasoning
-from sprout_hf.data.records import Message, Row, UnusableRecord, as_text
-from sprout_hf.data.schemas import acceptor, in_schema_order
+from sprout_hf.data.answers import strip_reasoning
+from sprout_hf.data.records import Message, Row, UnusableRecord
+from sprout_hf.data.schemas import fits
 from sprout_hf.data.task import Task
-from sprout_hf.data.tools import argument_schemas, arguments_grammar, calls_of, find_calls
+from sprout_hf.data.tools import argument_schemas, find_calls
 from sprout_hf.display import progress_bar
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling
-from sprout_hf.errors import SproutError, as_sprout_error, first_line
+from sprout_hf.errors import SproutError
+from sprout_hf.inference.endpoint import Endpoint, RequestFailed
+from sprout_hf.inference.in_flight import run_requests
 from sprout_hf.inference.prompts import Answer, Prompt
+from sprout_hf.inference.replies import read_reply, read_usage
+from sprout_hf.inference.response_format import ResponseFormat
+from sprout_hf.inference.truncation import TruncationCheck
 from sprout_hf.storage import Json
 
-if TYPE_CHECKING:
-    from openai.types.chat import ChatCompletion
-
-logger = logging.getLogger(__name__)
-
 BASE_URL_HELP = "The address of a server with OpenAI's API, such as http://127.0.0.1:8080/v1, which runs {}."
-_KEY_VARIABLE = "SPROUT_API_KEY"  # not OPENAI_API_KEY, which must not go to whichever server is named
+REASONING_EFFORT_HELP = "How long the model at --base_url may think, such as none, low or high. By default its own."
 _REQUESTS_AT_ONCE = 4
-_RETRIES = 5  # after a 429, a server's error or a lost connection; the client waits as long as `Retry-After` says
-_PENALTY_NAMES = ("repetition_penalty", "repeat_penalty")  # in vLLM, and in llama.cpp
-_OPTIONAL = ("logprobs", "seed", "top_k", "max_tokens")  # a server that refuses one of these is asked without it
-_REFUSED_ROW = (400, 413, 422)  # the statuses for a prompt that is too long or filtered
+_RETRIES = 5  # after a 429, a server's error, a lost connection or a reply that is no chat completion
+_FEW_REFUSALS = 10  # if more consecutive rows get no answer, the fault is not theirs
+_WEIGHT_OF_RETRIES = 3  # a row that has used up its retries counts as this many, since it may have taken an hour
+_HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")  # JSON can hold half of an emoji, but no table can
 
 
 class ServedModel:
     """The model `name` on the server at `base_url`. With `constrain`, it is asked for the task's labels or schema."""
 
-    def __init__(self, name: str, base_url: str, task: Task, constrain: bool = True) -> None:
-        if not find_spec("openai"):
-            raise SproutError("--base_url needs the openai package: pip install openai")
-        import openai
-
-        self.name, self.task, self._refused = name, task, set[str]()
-        self._key = os.environ.get(_KEY_VARIABLE, "").strip()
-        with as_sprout_error("cannot read --base_url"):
-            address = urlsplit(base_url)
-        if address.scheme not in ("http", "https") or not address.hostname:
-            raise SproutError("--base_url must start with http:// or https://, as in http://127.0.0.1:8080/v1")
-        self.host = address.netloc.rpartition("@")[2]  # without any password
-        # The client also adds headers from OPENAI_* variables. They are meant for OpenAI, and may hold secrets.
-        custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()]
-        self._headers = dict.fromkeys(["OpenAI-Organization", "OpenAI-Project", *custom], openai.omit) | {
-            "Authorization": f"Bearer {self._key}" if self._key else openai.omit
-        }
-        self._client = openai.OpenAI(base_url=base_url, api_key="unused", max_retries=_RETRIES)
+    def __init__(
+        self, name: str, base_url: str, task: Task, constrain: bool = True, reasoning_effort: str | None = None
+    ) -> None:
+        self.name, self.task, self.reasoning_effort = name, task, reasoning_effort
+        self._endpoint = Endpoint(base_url, _RETRIES)
+        self.host = self._endpoint.host
         self.constrained = constrain and task.constrained and task.kind in ("labels", "json")
+        self._format = ResponseFormat(task) if self.constrained else None
         self._checks_calls = constrain
-        self._accepts = acceptor(task.answer_grammar()) if self.constrained else None
+        self._truncation = TruncationCheck(self._endpoint)
 
     def identity(self) -> list[object]:
         return [self.name, self.host, vars(self.task), self.constrained]
@@ -74,127 +60,149 @@ class ServedModel:
             raise UnusableRecord("OpenAI's API has no place for its documents")
 
     def answer(
+        self, prompts: Sequence[Prompt], sampling: Sampling, seed: int, numbers: Sequence[int], bar: tqdm | None = None
+    ) -> list[Answer]:
+        """Return an answer for each prompt. Some may have a `refusal`, but if all do, that is an error."""
+        answers: dict[int, Answer] = {}
+        with progress_bar("Asking", len(prompts), "answer") if bar is None else nullcontext(bar) as shown:
+
+            def keep(number: int, answer: Answer) -> None:
+                answers[number] = answer
+                shown.update()
+
+            self.ask_all(dict(zip(numbers, prompts, strict=True)), sampling, seed, keep)
+        if answers and all(answer.refusal for answer in answers.values()):
+            raise SproutError(f"{self.host} answered no row: {answers[numbers[0]].refusal}")
+        return [answers[number] for number in numbers]
+
+    def ask_all(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Mapping[int, Prompt],
         sampling: Sampling,
         seed: int,
-        numbers: Sequence[int],
-        bar: tqdm | None = None,
-        keep: Callable[[int, Answer], None] = lambda number, answer: None,
-    ) -> list[Answer]:
-        """Ask several questions at a time. `keep` gets each answer as it arrives, even if another request fails."""
-        pool, failed = ThreadPoolExecutor(sampling.batch_size or _REQUESTS_AT_ONCE), list[Exception]()
+        keep: Callable[[int, Answer], None],
+        refused_before: Container[int] = (),
+    ) -> None:
+        """Ask several of the numbered `prompts` at a time. `keep` gets each answer or refusal as it arrives.
 
-        def ask(prompt: Prompt, number: int) -> Answer:
-            if failed:
-                raise failed[0]
-            try:
-                answer = self._ask(prompt, sampling, seed + number)
-                keep(number, answer)
-            except Exception as error:
-                failed.append(error)
-                raise
-            shown.update()
-            return answer
+        Many refusals of consecutive rows end the job. Those `refused_before` do not count, so a resume gets past them.
+        """
+        places = {number: place for place, number in enumerate(n for n in prompts if n not in refused_before)}
+        weights: dict[int, int] = {}  # of each refused row, by its place
+        jobs = {number: partial(self._ask, prompt, sampling, seed + number) for number, prompt in prompts.items()}
 
-        with progress_bar("Asking", len(prompts), "answer") if bar is None else nullcontext(bar) as shown:
-            try:
-                return list(pool.map(ask, prompts, numbers))
-            finally:
-                pool.shutdown(cancel_futures=True)  # after Ctrl-C too, wait only for what is already paid for
+        def receive(number: int, outcome: Answer | RequestFailed) -> None:
+            weight = 1
+            if isinstance(outcome, RequestFailed):
+                weight = _WEIGHT_OF_RETRIES if outcome.is_temporary else 1
+                outcome = self._refusal(outcome, seed + number)
+            keep(number, outcome)
+            if outcome.refusal and number in places:
+                weights[places[number]] = weight
+                streak = _streak_around(places[number], weights)
+                if sum(streak) > _FEW_REFUSALS:
+                    raise SproutError(f"{self.host} answered none of {len(streak)} consecutive rows: {outcome.refusal}")
 
-    def _ask(self, prompt: Prompt, sampling: Sampling, seed: int) -> Answer:
-        request = {
+        run_requests(jobs, sampling.batch_size or _REQUESTS_AT_ONCE, receive)
+
+    def _ask(self, prompt: Prompt, sampling: Sampling, seed: int, stop: threading.Event) -> Answer:
+        request = self._request(prompt, sampling, seed)
+        completion = self._endpoint.complete(request, stop)
+        reply, usage = read_reply(completion), read_usage(completion)
+        if self._truncation.was_cut(request, completion, stop):
+            advice = "start Ollama with a larger OLLAMA_CONTEXT_LENGTH, or lower --max_examples"
+            return self._refusal(f"the server cut the prompt to {usage[0]:,} tokens; {advice}", seed, usage)
+        if reply.problem:
+            return self._refusal(reply.problem, seed, usage)
+
+        text, calls, tools = reply.text, reply.calls, request.get("tools")
+        if not calls and reply.ended and (tools or "<tool_call>" in text):  # a server parses only with `tools`
+            calls = find_calls(strip_reasoning(text))[0]
+        if self._format:
+            as_trained = self._format.read(strip_reasoning(text))
+            text, is_valid = as_trained or text, as_trained is not None
+        else:
+            is_valid = all(self._is_valid_call(call, tools) for call in calls)
+        answer = Answer(
+            text, reply.ended, [seed], probability=reply.probability, calls=calls, is_valid=is_valid, usage=usage
+        )
+        if _HALF_A_CHARACTER.search(answer.prediction):
+            return self._refusal("the answer is not valid Unicode", seed, usage)
+        return answer
+
+    def _refusal(self, cause: object, seed: int, usage: Sequence[int] = ()) -> Answer:
+        return Answer("", False, [seed], refusal=self._endpoint.printable(cause), usage=list(usage))
+
+    def _request(self, prompt: Prompt, sampling: Sampling, seed: int) -> Json:
+        request: Json = {
+            "model": self.name,
+            "messages": [self._for_api(turn) for turn in _with_call_ids(prompt.messages)],
             "temperature": sampling.temperature,
             "max_tokens": sampling.max_new_tokens or DEFAULT_NEW_TOKENS,
             "seed": seed,
             "logprobs": True,
-            **({"top_k": sampling.top_k, "top_p": sampling.top_p} if sampling.temperature else {}),
-            **dict.fromkeys(_PENALTY_NAMES if sampling.repetition_penalty else (), sampling.repetition_penalty),
-            **self._response_format(),
             **prompt.template_kwargs,
         }
-        try:
-            reply = self._create(list(map(self._for_api, prompt.messages)), request)
-            choice, usage = reply.choices[0], reply.usage
-            text, calls = choice.message.content or "", calls_of(choice.message.model_dump())
-        except Exception as error:
-            cause = first_line(error).replace(self._key, "***") if self._key else first_line(error)  # servers echo keys
-            if getattr(error, "status_code", None) in _REFUSED_ROW:
-                return Answer("", False, [seed], refusal=f"{self.host} refused it: {cause}")
-            raise SproutError(f"{self.host} gave no answer to {prompt.instruction[:40]!r}: {cause}") from None
-        ended = choice.finish_reason not in ("length", "content_filter")
-        calls = [c | {"arguments": as_json(c["arguments"])} for c in calls]
-        if not calls and ended and ("tools" in request or "<tool_call>" in text):  # a server parses only with `tools`
-            calls = find_calls(strip_reasoning(text))[0]
-        text = self._as_trained(strip_reasoning(text)) if self.constrained else text
-        tokens = choice.logprobs and choice.logprobs.content
-        return Answer(
-            text,
-            ended,
-            [seed],
-            probability=math.exp(sum(token.logprob for token in tokens)) if tokens else None,
-            calls=calls,
-            is_valid=self._is_valid(text, calls, request.get("tools") or []),
-            usage=[usage.prompt_tokens or 0, usage.completion_tokens or 0] if usage else [],
-        )
-
-    def _create(self, messages: list, request: Json) -> "ChatCompletion":
-        from openai import APIStatusError
-
-        body = {name: value for name, value in request.items() if name not in self._refused}
-        if "max_tokens" in self._refused:  # OpenAI's newer models have another name for it
-            body["max_completion_tokens"] = request["max_tokens"]
-        try:
-            create = self._client.chat.completions.create
-            return create(model=self.name, messages=messages, extra_body=body, extra_headers=self._headers)
-        except APIStatusError as error:
-            refused = [name for name in _OPTIONAL if name in body and name in error.message.lower()]
-            if not refused or error.status_code not in (400, 403, 422):
-                raise
-            self._refused.update(refused)
-            return self._create(messages, request)
-
-    def _is_valid(self, text: str, calls: list[Row], tools: list[Json]) -> bool:
-        if self._accepts or not (self._checks_calls and tools):
-            return not self._accepts or self._accepts(text)
-        schemas = argument_schemas(tools)
-        for call in calls:
-            if (schema := schemas.get(call["name"])) is None:
-                return False
-            if not acceptor(arguments_grammar(schema))(as_text(in_schema_order(call["arguments"], schema, schema))):
-                return False
-        return True
-
-    def _response_format(self) -> Json:
-        """Return the request's schema. OpenAI takes only an object, so a label goes inside one."""
-        task = self.task
-        if not self.constrained or (task.kind == "json" and task.labels):  # no schema allows both JSON and "none"
-            return {}
-        stated: Json = {"schema": task.schema}
-        if task.kind == "labels":
-            label = {"properties": {"label": {"type": "string", "enum": task.labels}}, "required": ["label"]}
-            stated = {"schema": {"type": "object", **label, "additionalProperties": False}, "strict": True}
-        return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", **stated}}}
-
-    def _as_trained(self, text: str) -> str:
-        """Return the label in a reply, or its JSON in the task's order of keys and spacing."""
-        value = as_json(text)
-        if self.task.kind == "labels":
-            return as_text(value["label"]) if isinstance(value, dict) and "label" in value else text
-        return text if value is None else self.task.as_answer(value)
+        if sampling.temperature:
+            request |= {"top_k": sampling.top_k, "top_p": sampling.top_p}
+        if sampling.repetition_penalty:  # vLLM knows the first name, and llama.cpp the second
+            request |= dict.fromkeys(["repetition_penalty", "repeat_penalty"], sampling.repetition_penalty)
+        if self._format:
+            request |= self._format.request
+        if self.reasoning_effort:
+            request["reasoning_effort"] = self.reasoning_effort
+            # llama.cpp ignores that parameter, and leaves reasoning to the variables of the chat template.
+            is_off = self.reasoning_effort == "none"
+            variables = {"enable_thinking": False} if is_off else {"reasoning_effort": self.reasoning_effort}
+            request["chat_template_kwargs"] = request.get("chat_template_kwargs", {}) | variables
+        return request
 
     def _for_api(self, turn: Message) -> Message:
-        """Return a message as OpenAI's API takes it, where a call has an id, and its arguments as text."""
-        if (
-            self.constrained
-            and self.task.kind == "labels"
-            and turn["role"] == "assistant"
-            and turn["content"] in self.task.labels
-        ):
-            turn = turn | {"content": as_text({"label": turn["content"]})}  # an example, in the form that is asked for
+        """Return a message as OpenAI's API takes it, where a call has its arguments as text."""
+        turn = {key: value for key, value in turn.items() if key != "weight"}
+        if self._format and turn["role"] == "assistant":
+            turn["content"] = self._format.as_example(turn["content"])
         calls = []
-        for number, call in enumerate(turn.get("tool_calls", ())):
+        for call in turn.get("tool_calls", ()):
             function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
-            calls.append({"id": f"call_{number}"} | call | {"function": function})
-        return {key: value for key, value in turn.items() if key != "weight"} | ({"tool_calls": calls} if calls else {})
+            calls.append(call | {"function": function})
+        return turn | {"tool_calls": calls} if calls else turn
+
+    def _is_valid_call(self, call: Row, tools: list[Json] | None) -> bool:
+        if not isinstance(call["arguments"], dict):
+            return False
+        if not self._checks_calls or not tools:
+            return True
+        schema = argument_schemas(tools).get(call["name"])
+        with suppress(SproutError):
+            return schema is not None and fits(call["arguments"], schema)
+        return True  # as on this machine, a tool whose schema is broken takes any object
+
+
+def _with_call_ids(messages: Sequence[Message]) -> list[Message]:
+    """Give every call an id, and every result the id of its call: the one with its name, or else the earliest."""
+    new_ids = (f"call{number:05}" for number in count())  # Mistral takes only nine letters and digits
+    paired: list[Message] = []
+    unanswered: list[Json] = []
+    for turn in messages:
+        if turn.get("tool_calls"):
+            unanswered = [{"id": next(new_ids)} | call for call in turn["tool_calls"]]
+            turn = turn | {"tool_calls": list(unanswered)}
+        elif turn["role"] == "tool" and unanswered:
+            by_id = [call for call in unanswered if call["id"] == turn.get("tool_call_id")]
+            by_name = [call for call in unanswered if call["function"]["name"] == turn.get("name")]
+            call = (by_id or by_name or unanswered)[0]
+            unanswered.remove(call)
+            turn = turn | {"tool_call_id": call["id"]}
+        paired.append(turn)
+    return paired
+
+
+def _streak_around(place: int, weights: Mapping[int, int]) -> list[int]:
+    """Return the weights of the unbroken run of refused rows that holds `place`. They may have come in any order."""
+    first = last = place
+    while first - 1 in weights:
+        first -= 1
+    while last + 1 in weights:
+        last += 1
+    return [weights[other] for other in range(first, last + 1)]
