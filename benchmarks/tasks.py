@@ -55,8 +55,12 @@ class EmbeddingClassifier:
         return self.classifier.predict(self.embed(texts)).tolist()
 
 
+def rows_of(file: Path, columns: str | None) -> list[dict]:
+    return list(Corpus([str(file)], "supervised", DataOptions(columns=columns, validation_fraction=0)).rows("train"))
+
+
 def texts_and_labels(file: Path, columns: str | None = None) -> tuple[list[str], list[str]]:
-    rows = list(Corpus([str(file)], "supervised", DataOptions(columns=columns, validation_fraction=0)).rows("train"))
+    rows = rows_of(file, columns)
     return [row["prompt"][-1]["content"] for row in rows], list(map(reference_of, rows))
 
 

@@ -21,6 +21,7 @@ _MAX_KEYS = 30
 
 FieldPath = tuple[str, ...]  # the keys that lead to a place in a JSON value
 ITEMS = "[]"  # in a path, it stands for any item of a list
+Place = tuple[str | int, ...]  # like a path, but with the index of each item
 
 
 def strip_reasoning(answer: str) -> str:
@@ -89,7 +90,7 @@ class AnswerKind:
     keys: list[str] = field(default_factory=list)
     # The rest says how the answers are scored.
     sets: set[FieldPath] = field(default_factory=set)  # the lists whose order does not count
-    usual_values: dict[FieldPath, str] = field(default_factory=dict)  # they earn nothing, like null
+    usual_values: dict[Place, str] = field(default_factory=dict)  # they earn nothing, like null
     from_columns: bool = False  # the JSON is made of a table's cells
     majority: str | None = None  # an answer that so many rows have that always giving it would score well
     are_edits: bool = False  # the answers are their inputs with changes

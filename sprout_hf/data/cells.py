@@ -74,7 +74,7 @@ def _python_structure_in(cell: object) -> object:
         value = ast.literal_eval(cell)
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return cell
-    return value if isinstance(value, list | dict) and repr(value) == cell != as_text(value) else cell
+    return value if isinstance(value, list | dict) and cell == repr(value) and cell != as_text(value) else cell
 
 
 def without_escapes(answer: str) -> str:

@@ -10,7 +10,7 @@ from sprout_hf.data.records import Message, Row, UnusableRecord, as_flag, as_tex
 # This matches a cell that a spreadsheet would run as a formula. A signed number is not one.
 FORMULA = re.compile(r"(?![+-]?\d*\.?\d+([eE][+-]?\d+)?\Z)(\s*[=+\-@＝＋－＠]|[\t\r])")
 
-_ADDED_BY_PREDICT = re.compile(r"prediction\..*|prediction_cut_off|prediction_invalid|probability|correction")
+_ADDED_BY_PREDICT = re.compile(r"prediction\..*|prediction_(cut_off|invalid|refusal)|probability|correction")
 
 
 def with_correction(row: Row, named: Container[str] = ()) -> Row:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
+from sprout_hf.data.words import find_words
 from sprout_hf.storage import Json
 
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
@@ -14,7 +15,9 @@ _MOST_KEY_ORDERS = 30
 _USES_OF_A_CHOICE = 5  # a field is an enum only if its values occur this often on average
 _RARE = 0.01
 _NEW_SHARE, _FEW_VALUES = 0.2, 10  # if more values than both occur only once, they are no fixed set
-_CONTACT = re.compile(r"[^\s@]@[^\s@]+\.\w|\+\d[\d ()-]{7,}\d|\b\d{3}[ -]\d{3}[ -]\d{4}\b")
+_CONTACT = re.compile(r"[^\s@]@[^\s@]+\.\w|(\d[ ().-]{0,2}){8}\d")  # an address, or nine digits
+_LIKE_A_NAME = re.compile(r"[^a-z_]")
+_FEW_NAMES = 3
 
 
 def has_contact_details(texts: Iterable[str]) -> bool:
@@ -28,7 +31,8 @@ class FieldStats:
     def __init__(self) -> None:
         self.types: set[str] = set()
         self.strings, self.key_orders = Counter[str](), Counter[tuple[str, ...]]()
-        self.copied = 0  # how many of the strings were numbers, or stood in their prompt
+        self.copied = 0  # how many of the strings were numbers, or appeared in their prompt
+        self.quoted = Counter[str]()  # how often each string or key appeared in its prompt as whole words
         self.fields: dict[str, FieldStats] = defaultdict(FieldStats)
         self.items: FieldStats | None = None
 
@@ -36,6 +40,7 @@ class FieldStats:
         self.types.add(_TYPES.get(type(value), "object"))
         if isinstance(value, str) and len(self.strings) <= _MOST_DISTINCT:
             self.strings[value] += 1
+            self._note_if_quoted(value, prompt)
             self.copied += value.casefold() in prompt.casefold() or value.strip("-").replace(".", "").isdigit()
         elif isinstance(value, list):
             self.items = self.items or FieldStats()
@@ -45,6 +50,17 @@ class FieldStats:
             self.key_orders[tuple(value)] += 1
             for key, item in value.items():
                 self.fields[key].add(item, prompt)
+                self._note_if_quoted(key, prompt)
+
+    def _note_if_quoted(self, text: str, prompt: str) -> None:
+        if _LIKE_A_NAME.search(text) and find_words(text, prompt):
+            self.quoted[text] += 1
+
+    def has_copied_names(self, uses: Counter[str], known: Collection[str]) -> bool:
+        """Return whether most of the new strings or keys are names or codes that always come from their prompt."""
+        new = [text for text in uses if text not in known]
+        copied = sum(self.quoted[text] >= uses[text] for text in new)
+        return copied >= _FEW_NAMES and 2 * copied > len(new)
 
     @property
     def mostly_copied(self) -> bool:
@@ -84,6 +100,8 @@ class FieldStats:
             if not schema or not isinstance(schema, dict):
                 return {}
             known += schema.get("anyOf", [schema])
+        if not all(isinstance(option, dict) for option in known):
+            return {}
         if not known and not self.types - {"null"}:
             return {}
         names = sorted(self.types - {"integer"} if "number" in self.types else self.types)
@@ -101,8 +119,10 @@ class FieldStats:
             return [{"type": name, "items": self.items.schema(enums, items)}]
         if name != "string" or not enums or has_contact_details(self.strings):
             return [{"type": name}]
-        known = {value for option in earlier for value in option.get("enum", ())}
-        if earlier:
+        known = {value for option in earlier for value in option.get("enum", ()) if isinstance(value, str)}
+        if self.has_copied_names(self.strings, known):
+            is_enum = False
+        elif earlier:
             is_enum = all("enum" in option for option in earlier) and not self.has_many_new(known)
         else:
             is_enum = self._is_fixed_list
@@ -120,6 +140,8 @@ class FieldStats:
         keys = list(dict.fromkeys([*uses, *known]))
         seen_once = sum(count == 1 and key not in known for key, count in uses.items())
         keys_are_data = 2 * seen_once > len(keys) or len(keys) > _MOST_DISTINCT or has_contact_details(keys)
+        optional = Counter({key: count for key, count in uses.items() if count < self.key_orders.total()})
+        keys_are_data = keys_are_data or self.has_copied_names(optional, known)
 
         sorter = TopologicalSorter[str](dict.fromkeys(keys, ()))
         for first, second in (pair for order, _ in layouts for pair in pairwise(order)):

@@ -140,10 +140,11 @@ def _describing(value: dict | list, schema: object, root: Json) -> Json:
     if not options or "properties" in schema:
         return schema
     plain = as_structure(value, "the answer")  # the reader keeps numbers as text
-    described = [_describing(value, option, root) for option in options if _fits_part(plain, option, root)]
+    valid = [option for option in options if _fits_part(plain, option, root)]
+    described = [_describing(value, option, root) for option in valid or options]
     # An object may fit several alternatives, so prefer one that names all of its keys.
-    keys = set(value) if isinstance(value, dict) else set()
-    return min(described, key=lambda option: len(keys - set(option.get("properties", ()))), default={})
+    keys = {key for key, item in value.items() if item is not None or valid} if isinstance(value, dict) else set()
+    return min(described, key=lambda option: len(keys - set(option.get("properties", ()))))
 
 
 def _pointed_to(reference: str, root: Json) -> object:

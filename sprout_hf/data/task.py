@@ -6,20 +6,28 @@ The user may state parts of it, with `--system`, `--tools` and `--schema`. A run
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from statistics import fmean, median
-from typing import Literal, Self
+from typing import Literal, Self, cast
 
 from sprout_hf.assets import EXAMPLE_REQUEST
 from sprout_hf.data.answers import AnswerKind, answer_of, as_json, could_be_a_label, is_brief, strip_reasoning
 from sprout_hf.data.chat import reasoning_of
 from sprout_hf.data.field_stats import FieldStats, has_contact_details
 from sprout_hf.data.formats import ANSWERS, is_trained, message
-from sprout_hf.data.records import InMemory, Message, Row, UnusableRecord, as_structure, as_text, parse_json
+from sprout_hf.data.records import (
+    InMemory,
+    Message,
+    Row,
+    UnusableRecord,
+    as_structure,
+    as_text,
+    normalise_key,
+    parse_json,
+)
 from sprout_hf.data.schemas import (
     SPACINGS,
     Spacing,
@@ -50,7 +58,7 @@ from sprout_hf.storage import Json
 Rows = Callable[[], Iterator[Row]]  # reads the training rows, each time that it is called
 
 _COMPARED_ROWS, _COMPARED_LABELS = 1000, 20  # so many tell whether answers are taken from their prompts
-_COPIED_SHARE = 0.9  # a real label also stands in many of its prompts, but not in this share of them
+_COPIED_SHARE = 0.9  # a real label also appears in many of its prompts, but not in this share of them
 _QUOTED_LENGTH, _SHOWN_REMARKS = 100, 3
 
 
@@ -154,7 +162,7 @@ def learn_task(
     kind = AnswerKind.of(distinct_answers())
     if not counts:
         return None
-    are_brief = 0 < counts["answers"] == counts["brief answers"]
+    are_brief = counts["answers"] > 0 and counts["brief answers"] == counts["answers"]
     extends_labels = 2 * counts["known labels"] > counts["answers"] and not counts["long answers"]
     could_be_labels = kind.name != "json" and (kind.name == "labels" or are_brief or extends_labels)
     if 2 * counts["calls"] > counts["rows"] or (inherited.kind == "tool_calls" and kind.name == "text"):
@@ -179,7 +187,7 @@ def learn_task(
     if task.kind == inherited.kind:
         task = replace(task, has_preamble=task.has_preamble or inherited.has_preamble)
     if task.constrained and stated.schema is None and _taught_other_answers(inherited, task, stated):
-        task = _without_grammar(task, "the starting model was taught answers that it would forbid", notes)
+        task = _without_grammar(task, "the starting model was taught answers that the grammar would forbid", notes)
 
     defaults: Json = {name: value or getattr(inherited, name) for name, value in shared.items()}
     defaults["tools"] = merged_tools(inherited.tools, defaults["tools"])
@@ -221,7 +229,8 @@ def _taught_other_answers(inherited: Task, task: Task, stated: Task) -> bool:
     """Return whether the starting model learnt the same job with answers that the grammar of `task` lacks."""
     if inherited.kind == task.kind:
         return not inherited.constrained
-    has_other_columns = stated.columns and inherited.columns and stated.columns != inherited.columns
+    old, new = (normalise_key(own.columns.get("completion", "")) for own in (inherited, stated))
+    has_other_columns = old and new and old != new
     return inherited.has_one_answer and not has_other_columns
 
 
@@ -252,7 +261,9 @@ def _labelling_task(rows: Rows, earlier: Task, notes: list[str]) -> Task:
     spacing: Spacing = "standard" if texts <= labels and earlier.spacing == "standard" else "free"
     task = Task("labels", sorted(labels), None, spacing, constrained=True)
 
-    if not earlier.labels and _are_copied(rows, task.labels):
+    lists_choices = _lists_choices(rows, task.labels)
+    are_copied = values.has_copied_names(values.strings, earlier.labels) or (not earlier.labels and _are_copied(rows))
+    if are_copied and not lists_choices:
         return _without_grammar(Task(), "they are copied from their prompts", notes)
     if has_contact_details(labels):
         return _without_grammar(task, "its list of labels would save e-mail addresses or phone numbers", notes)
@@ -272,24 +283,29 @@ def _labelling_task(rows: Rows, earlier: Task, notes: list[str]) -> Task:
     return task
 
 
-def _are_copied(rows: Rows, labels: list[str]) -> bool:
-    """Return whether nearly every answer stands in its prompt, and not merely in a list of all the choices."""
-    choices, is_copied = labels[:_COMPARED_LABELS], []
-    for text, prompt in islice(_texts(rows), _COMPARED_ROWS):
-        lists_choices = 2 * sum(bool(find_words(label, prompt)) for label in choices) > len(choices)
-        is_copied.append(bool(find_words(text.strip(), prompt)) and not lists_choices)
+def _are_copied(rows: Rows) -> bool:
+    is_copied = [bool(find_words(text.strip(), prompt)) for text, prompt in islice(_texts(rows), _COMPARED_ROWS)]
     return fmean(is_copied) >= _COPIED_SHARE
+
+
+def _lists_choices(rows: Rows, labels: list[str]) -> bool:
+    """Return whether most prompts name most of the labels, as in "Is this good or bad?"."""
+    choices, prompts = labels[:_COMPARED_LABELS], (prompt for _, prompt in islice(_texts(rows), _COMPARED_ROWS))
+    return median(fmean(bool(find_words(label, prompt)) for label in choices) for prompt in prompts) > 0.5
 
 
 def _json_task(rows: Rows, earlier: Task, notes: list[str]) -> Task:
     """Return the task with the strictest schema and spacing that allow the rows' answers and the `earlier` ones."""
-    values, others = FieldStats(), Counter[str]()
+    values, others, copied = FieldStats(), Counter[str](), Counter[str]()
     for text, prompt in _texts(rows):
         if (value := as_json(text)) is None:
             others[text] += 1
+            copied[text] += bool(find_words(text, prompt))
         else:
             values.add(value, prompt)
-    recurring = {text for text, count in others.items() if count > 1 and text and could_be_a_label(text)}
+    recurring = {
+        text for text, count in others.items() if count > max(1, copied[text]) and text and could_be_a_label(text)
+    }
     labels = sorted({text for text in recurring if not has_contact_details([text])}.union(earlier.labels))
 
     known = [] if earlier.schema is None else [earlier.schema]
@@ -299,22 +315,25 @@ def _json_task(rows: Rows, earlier: Task, notes: list[str]) -> Task:
     if strays := [text for text in others if text not in labels]:
         return _without_grammar(task, f"not every answer is JSON (first: {_quoted(strays[0])})", notes)
 
-    looser = {
-        "no field is limited to its values": without_enums,
-        "any object or array is allowed": {"anyOf": [{"type": "object"}, {"type": "array"}]},
-    }
-    for consequence, schema in {"": strict, **looser}.items():
-        for spacing in (earlier.spacing, "free") if known else SPACINGS:
-            candidate = replace(task, schema=schema, spacing=spacing)
-            with suppress(SproutError):  # no grammar can be made of this schema
-                if _first_misfit(candidate, rows) is None:
-                    if consequence:
-                        notes.append(f"{consequence}, since no stricter grammar allows every answer as it is written")
-                    elif _has_open_object(schema):
-                        notes.append("the grammar allows any keys in an object, since the answers' keys vary so much")
-                    for field_name in values.private_fields():
-                        notes.append(f"{field_name!r} may have any value, so that its contact details are not saved")
-                    return candidate
+    schemas: list[tuple[Json, str | None]] = [
+        (strict, None),
+        (without_enums, "no field is limited to its values"),
+        ({"anyOf": [{"type": "object"}, {"type": "array"}]}, "any object or array is allowed"),
+    ]
+    for (schema, loss), spacing in product(schemas, (earlier.spacing, "free") if known else SPACINGS):
+        candidate = replace(task, schema=schema, spacing=cast(Spacing, spacing))
+        try:
+            if not _fits(candidate, rows):
+                continue
+        except SproutError:  # no grammar can be made of this schema
+            continue
+        if loss:
+            notes.append(f"{loss}, since no stricter grammar allows every answer as it is written")
+        elif _has_open_object(schema):
+            notes.append("the grammar allows any keys in an object, since they vary or are copied from the prompts")
+        for name in values.private_fields():
+            notes.append(f"{name!r} may have any value, so that its contact details are not saved")
+        return candidate
     return _without_grammar(task, "none allows every answer as it is written", notes)
 
 

@@ -18,6 +18,7 @@ from sprout_hf.storage import Json
 
 _PYTHON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "list": "array"}
 _JSON_TYPES = {name: name for name in (*_PYTHON_TYPES.values(), "object")} | _PYTHON_TYPES | {"dict": "object"}
+_MERGED_KEYWORDS = {"type", "enum", "items", "title", "description", "default"}
 
 
 def as_tool(tool: Json) -> Json:
@@ -78,20 +79,26 @@ def merged_tools(earlier: list[Json], later: list[Json]) -> list[Json]:
 
 
 def _widened(schema: Json, earlier: Json) -> Json:
-    """Return `schema` with the properties and the fixed values that only `earlier` has."""
+    """Return `schema` with the types, properties and fixed values that only `earlier` has."""
+    if schema == earlier:
+        return schema
+    is_alike = schema.get("type") == earlier.get("type") and schema.keys() | earlier.keys() <= _MERGED_KEYWORDS
+    if not is_alike and "properties" not in earlier:
+        return {"anyOf": [schema, earlier]}
     schema = dict(schema)
-    if "enum" in schema:
-        schema["enum"] = [*(value for value in earlier.get("enum", ()) if value not in schema["enum"]), *schema["enum"]]
-        if "enum" not in earlier:
-            del schema["enum"]
-    if "required" in schema:
-        schema["required"] = [key for key in schema["required"] if key in earlier.get("required", ())]
-    if isinstance(schema.get("items"), dict) and isinstance(earlier.get("items"), dict):
-        schema["items"] = _widened(schema["items"], earlier["items"])
-    if "properties" in earlier:
-        old, new = earlier["properties"], schema.get("properties", {})
+    if "enum" in schema and "enum" in earlier:
+        schema["enum"] = [*(value for value in earlier["enum"] if value not in schema["enum"]), *schema["enum"]]
+    else:
+        schema.pop("enum", None)
+    if "items" in schema:
+        schema["items"] = _widened(schema["items"], earlier.get("items", {}))
+    # Required arguments are written first, so only without any do the earlier ones keep their trained order.
+    if set(schema.get("required", ())) != set(earlier.get("required", ())):
+        schema["required"] = []
+    for keyword in earlier.keys() & {"properties", "$defs"}:
+        old, new = required_first(earlier)[keyword], schema.get(keyword, {})
         shared = [key for key in old if isinstance(old[key], dict) and isinstance(new.get(key), dict)]
-        schema["properties"] = old | new | {key: _widened(new[key], old[key]) for key in shared}
+        schema[keyword] = old | new | {key: _widened(new[key], old[key]) for key in shared}
     return schema
 
 

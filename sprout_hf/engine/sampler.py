@@ -55,7 +55,7 @@ class Sampling:
     temperature: float = option(
         0.8,
         "How random the answers are; 0 always takes the likeliest token. By default 0.8, but 0 in `predict`, in "
-        "`evaluate` unless it scores stories, and for a model that was trained on labels, JSON or tool calls.",
+        "`evaluate` unless it scores stories, and for a model that was trained on a task and not to chat.",
     )
     top_k: int = option(50, "When sampling, keep this many likeliest tokens; 0 keeps them all.")
     top_p: float = option(1.0, "When sampling, keep the likeliest tokens that add up to this probability.")
@@ -64,7 +64,7 @@ class Sampling:
         None, "Answers written at once. By default as many as fit in memory, or 4 on a server."
     )
     repetition_penalty: float | None = option(
-        None, "Above 1, it lowers repeated tokens. By default the model's own, and none for labels, JSON and calls."
+        None, "Above 1, it lowers repeated tokens. By default the model's own, and none for a task."
     )
 
     def __post_init__(self) -> None:

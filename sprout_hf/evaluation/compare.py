@@ -14,7 +14,7 @@ from sprout_hf.errors import SproutError
 from sprout_hf.evaluation.report import ReportLayout, commonest_confusions, confusion_table, require_writable_report
 from sprout_hf.evaluation.stories import STORY_FLAGS, EvaluationOptions, StorySuite
 from sprout_hf.evaluation.suite import Suite
-from sprout_hf.inference.served import BASE_URL_HELP
+from sprout_hf.inference.served import BASE_URL_HELP, REASONING_EFFORT_HELP
 from sprout_hf.inference.tables import SUFFIXES, TableWriter
 from sprout_hf.keywords import Data, as_data, build_settings, python_call
 from sprout_hf.loading.models import DeviceOptions
@@ -32,6 +32,7 @@ class ReportOptions:
     out: str | None = option(None, "The report, as FILE.json, with an HTML page beside it.")
     wrong_rows: str | None = option(None, "A new spreadsheet of the last model's wrong rows, to correct and train on.")
     base_url: str | None = option(None, BASE_URL_HELP.format("the last MODEL") + " The others use float32.")
+    reasoning_effort: str | None = option(None, REASONING_EFFORT_HELP)
 
 
 SETTINGS = (EvaluationOptions, ReportOptions, Sampling, DeviceOptions)
@@ -94,6 +95,8 @@ def compare(models: Sequence[str], settings: Sequence, given: Collection[str], c
     """Evaluate `models` and write what was asked for. `settings` has an instance of each class in `SETTINGS`."""
     options, outputs, sampling, device_options = settings
     out, sheet = (Path(name).expanduser() if name else None for name in (outputs.out, outputs.wrong_rows))
+    if outputs.reasoning_effort and not outputs.base_url:
+        raise SproutError("--reasoning_effort is for a served model, so it needs --base_url")
     if out and out.suffix != ".json":
         raise SproutError("--out must end in .json")
     if sheet and sheet.suffix.lower() not in SUFFIXES:
@@ -121,7 +124,7 @@ def compare(models: Sequence[str], settings: Sequence, given: Collection[str], c
         raise SproutError("--wrong_rows needs reference answers, which stories and bare prompts do not have")
     if options.skip_trained:
         suite.leave_out_trained(local)
-    served = [suite.evaluate_served(models[-1], outputs.base_url)] if outputs.base_url else []
+    served = [suite.evaluate_served(models[-1], outputs.base_url, outputs.reasoning_effort)] if outputs.base_url else []
     # A server gets no grammar but a stated schema, so a local model beside it decodes in the same way.
     constrain = not served or bool(options.schema)
     if local and not constrain and task.constrained:

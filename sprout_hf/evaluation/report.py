@@ -10,8 +10,8 @@ from jinja2 import Environment, FileSystemLoader
 
 from sprout_hf.display import counted
 from sprout_hf.scoring.answers import CERTAIN_PERCENTAGES, SCORE_NAMES
-from sprout_hf.scoring.intervals import Estimate, format_estimate
-from sprout_hf.scoring.verdicts import FEWEST_ROWS, verdict
+from sprout_hf.scoring.intervals import FEWEST_ROWS, Estimate, format_estimate
+from sprout_hf.scoring.verdicts import verdict
 from sprout_hf.storage import Inputs, Json, read_json, require_replaceable_file, write_json, write_text
 
 Rows = Mapping[str, tuple[str, str]]  # a score's name -> its label and format; a name that ends in / is a prefix

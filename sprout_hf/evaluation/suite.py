@@ -19,6 +19,7 @@ from sprout_hf.data.holdout import seeded_sample
 from sprout_hf.data.records import Row
 from sprout_hf.data.settings import READER_VERSION, DataOptions, FileOptions
 from sprout_hf.data.task import Task
+from sprout_hf.data.words import count_words
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.evaluation.losses import base_loss, chosen_wins, instruction_loss, judge_loss
@@ -32,8 +33,8 @@ from sprout_hf.loading.names import locate
 from sprout_hf.loading.tasks import RUN_FILE, load_record, load_task
 from sprout_hf.options import option
 from sprout_hf.rewards import RewardOptions, Rewards
-from sprout_hf.runs.held_out import VALIDATION_FILE, load_training_sample
-from sprout_hf.runs.trained_rows import TrainedRows
+from sprout_hf.runs.held_out import VALIDATION_FILE
+from sprout_hf.runs.trained_rows import TrainedRows, load_training_sample
 from sprout_hf.scoring.answers import (
     SCORE_NAMES,
     is_right,
@@ -180,7 +181,7 @@ class Suite:
         return seeded_sample(prompts, count)  # this ignores --seed, so that every seed gets the same rows
 
     def has_long_answers(self, prompts: list[Prompt]) -> bool:
-        return fmean([len((_answer(prompt) or "").split()) for prompt in prompts] or [0]) > _LONG_ANSWER
+        return fmean([count_words(_answer(prompt) or "") for prompt in prompts] or [0]) > _LONG_ANSWER
 
     @property
     def main_score(self) -> str:
@@ -265,18 +266,15 @@ class Suite:
             **result,
         }
 
-    def evaluate_served(self, name: str, base_url: str) -> Json:
+    def evaluate_served(self, name: str, base_url: str, reasoning_effort: str | None) -> Json:
         """Return the entry of a served model, which has the scores that need only its answers."""
         if self.rewards or self.options.stories or any(prompt.rejected or prompt.required for prompt in self.prompts):
             raise SproutError("a served model gives no tokens, which pairs, --reward, --stories and --guide need")
-        served = ServedModel(
-            name, base_url, self.task.with_schema(self.schema), self.schema is not None and self.options.constrain
-        )
+        constrain = self.schema is not None and self.options.constrain
+        served = ServedModel(name, base_url, self.task.with_schema(self.schema), constrain, reasoning_effort)
         logger.info("Evaluating %s at %s on %d prompts.", name, served.host, len(self.prompts))
         prompts, rows = list(map(served.with_defaults, self.prompts)), range(len(self.prompts))
         written = served.answer(prompts, self.sampling, self.options.seed, rows)
-        if all(answer.refusal for answer in written):
-            raise SproutError(f"no prompt has an answer, since {written[0].refusal}")
         entry = self._entry(prompts, written)
         return {"name": f"{name} (served)", "sha256": None, "trained_on": None, "curves": {}, **entry, "served": True}
 

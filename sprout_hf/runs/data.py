@@ -15,6 +15,7 @@ from trl import DatasetMixtureConfig, get_dataset
 from trl.scripts.utils import DatasetConfig
 
 from sprout_hf.assets import SAMPLE_PAIRS, SAMPLE_PROMPTS, SAMPLE_STORIES
+from sprout_hf.data.columns import spelt_as_trained
 from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.holdout import seeded_sample
 from sprout_hf.data.records import Counts, Drop, Row
@@ -189,9 +190,11 @@ def load_examples(
         if limit and isinstance(splits["train"], Dataset):
             examples.fraction_read = min(1.0, limit / len(splits["train"]))
     else:
-        corpus = open_corpus(data_args, args, tokenizing.row_tokenizer.check, rows)
+        inherited = Task() if args.method == "pretrain" else load_task(tokenizer.name_or_path)
+        as_trained = replace(data_args, columns=spelt_as_trained(data_args.columns, inherited.columns))
+        corpus = open_corpus(as_trained, args, tokenizing.row_tokenizer.check, rows)
         if has_defaults(tokenizer):
-            corpus.stated.continue_with(load_task(tokenizer.name_or_path).tools)
+            corpus.stated.continue_with(inherited.tools)
         if examples.trained_before.hashes:
             corpus.was_trained = examples.trained_before.__contains__
         if corpus.uses_tools and corpus.options.reader_version > 1:

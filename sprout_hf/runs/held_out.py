@@ -20,12 +20,12 @@ from sprout_hf.data.holdout import seeded_sample
 from sprout_hf.data.records import EXAMPLE_COLUMN, Example, Row
 from sprout_hf.data.task import Task
 from sprout_hf.engine.sampler import Sampling
-from sprout_hf.errors import SproutError, as_sprout_error
+from sprout_hf.errors import SproutError
 from sprout_hf.inference.models import LocalModel
 from sprout_hf.inference.prompts import as_prompt, warn_of_refusals
 from sprout_hf.loading.models import load_tokenizer
-from sprout_hf.loading.names import locate
 from sprout_hf.loading.tasks import TRAINED_FILE, load_task
+from sprout_hf.runs.trained_rows import SAMPLE_FILE, TrainedRows, load_training_sample
 from sprout_hf.scoring.answers import is_right, kind_of, main_score, score_predictions
 from sprout_hf.scoring.baselines import FITTED_ROWS, score_baselines
 from sprout_hf.scoring.edits import inputs_of
@@ -40,7 +40,6 @@ if TYPE_CHECKING:  # `sprout evaluate` reads these files too, and should not wai
     from sprout_hf.trainers.grpo import GRPOArguments
 
 VALIDATION_FILE = "validation.jsonl"
-SAMPLE_FILE = "training-sample.jsonl"
 
 _KEPT_ROWS = 2000  # of the validation set
 _COLUMNS = ("prompt", "completion", "chosen", "rejected", *TEMPLATE_COLUMNS)
@@ -96,11 +95,16 @@ def _held_out_rows(examples: Examples, args: RecipeConfig, count: int) -> list[R
     """Draw `count` held-out rows, also from those that were too long to train on or did not fit the schema."""
     kept = examples.validation if isinstance(examples.validation, Dataset) else ()
     rows = seeded_sample(_as_chats(chain(kept, examples.refused_validation)), count)
-    if args.method == "sft" and not args.trains_every_answer:
-        for row in rows:
-            row["prompt"] = [
-                {**turn, "weight": turn.get("weight", 0)} if is_trained(turn) else turn for turn in row["prompt"]
-            ]
+    if args.method != "sft":
+        return rows
+    # An earlier answer is not scored if such answers are not trained, or if this one is, like the reply to a greeting.
+    trained = TrainedRows.of(str(args.folder))
+    for row in rows:
+        turns = row["prompt"]
+        for index, turn in enumerate(turns):
+            is_untrained = not args.trains_every_answer and "weight" not in turn
+            if is_trained(turn) and (is_untrained or row | {"prompt": turns[:index], "completion": [turn]} in trained):
+                turns[index] = turn | {"weight": 0}
     return rows
 
 
@@ -115,12 +119,6 @@ def _training_sample(examples: Examples, task: Task, base: str | None) -> list[R
         own = {dialogue_key(row) for row in rows}
         rows += [row for row in load_training_sample(base) if dialogue_key(row) not in own]
     return rows[:FITTED_ROWS]
-
-
-def load_training_sample(model: str) -> list[Row]:
-    """Return the training rows that the run in the folder `model` has kept, if any."""
-    with as_sprout_error(f"cannot read {(path := Path(locate(model), SAMPLE_FILE))}"):
-        return list(map(json.loads, path.read_bytes().splitlines())) if path.is_file() else []
 
 
 def evaluation_command(folder: Path, base: str | None, args: RecipeConfig, examples: Examples) -> str | None:

@@ -1,5 +1,7 @@
 """The fingerprints of the rows that a run, and every run that it continues, was trained on."""
 
+import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,14 +11,20 @@ from typing import Self
 import numpy as np
 
 from sprout_hf.data.answers import answer_of, each_turn
+from sprout_hf.data.cells import cell_text
 from sprout_hf.data.holdout import loose_hash
 from sprout_hf.data.records import Row, as_text
 from sprout_hf.data.stories import asks_for_a_story
 from sprout_hf.errors import as_sprout_error
-from sprout_hf.loading.tasks import TASK_FILE, TRAINED_FILE, load_record, trained_rows_file
+from sprout_hf.loading.names import locate
+from sprout_hf.loading.tasks import TASK_FILE, TRAINED_FILE, load_record, load_task, trained_rows_file
 from sprout_hf.storage import staged_file
 
+SAMPLE_FILE = "training-sample.jsonl"
+
 _LONG_ANSWER = 200  # characters
+_MOST_ANSWERS = 10  # a prompt with more long answers is a request such as "Write a poem", which identifies no row
+_NAMED_LINE = re.compile(r"([^:]{1,40}: )(.*)")
 _UNKNOWN = 0  # stands in the file for the rows that were trained on and not recorded
 
 
@@ -35,7 +43,13 @@ class TrainedRows:
         if not path.is_file():
             return cls(frozenset([_UNKNOWN] if load_record(model, TASK_FILE) else []))
         with as_sprout_error(f"cannot read {path}"):
-            return cls(frozenset(np.load(path).tolist()))
+            trained = cls(frozenset(np.load(path).tolist()))
+        # Version 0.2.0 hashed a prompt of several columns as it was written, so its rows are hashed again.
+        return (
+            trained.with_rows(load_training_sample(model))
+            if "+" in load_task(model).columns.get("prompt", "")
+            else trained
+        )
 
     @property
     def is_complete(self) -> bool:
@@ -43,7 +57,8 @@ class TrainedRows:
 
     def __contains__(self, row: Row) -> bool:
         """Return whether the model was trained to answer this row's prompt, or to write its long answer."""
-        candidates = (_prompt_hash(row), _prompt_hash({"prompt": row["prompt"]}), _long_answer_hash(row))
+        as_written = loose_hash([turn["content"] for turn in row["prompt"] if turn["role"] != "system"])
+        candidates = (_prompt_hash(row), as_written, _long_answer_hash(row))
         return any(candidate in self.hashes for candidate in candidates)
 
     def with_rows(self, rows: Iterable[Row]) -> Self:
@@ -57,7 +72,10 @@ class TrainedRows:
             else:
                 answers[_prompt_hash(turn)].add(answer)
         for prompt, own in answers.items():
-            hashes.update([prompt] if len(own) == 1 else (answer or prompt for answer in own))
+            if len(own) <= _MOST_ANSWERS or None in own:
+                hashes.add(prompt)
+            if len(own) > _MOST_ANSWERS:
+                hashes.update(filter(None, own))
         return type(self)(frozenset(hashes))
 
     def with_unknown_rows(self) -> Self:
@@ -70,8 +88,25 @@ class TrainedRows:
 
 
 def _prompt_hash(row: Row) -> int:
-    turns = [turn["content"] for turn in row["prompt"] if turn["role"] != "system"]
+    turns = [_in_one_layout(turn["content"]) for turn in row["prompt"] if turn["role"] != "system"]
     return loose_hash([*turns, as_text(row.get("documents"))])
+
+
+def _in_one_layout(prompt: str) -> str:
+    """Sort the lines of a prompt of several columns, so that their order in `--columns` does not count."""
+    lines = prompt.splitlines()
+    if len(lines) < 2 or not _NAMED_LINE.match(prompt):
+        return prompt
+    return "\n".join(
+        sorted(_NAMED_LINE.sub(lambda line: line[1] + cell_text(line[2]), own).casefold() for own in lines)
+    )
+
+
+def load_training_sample(model: str) -> list[Row]:
+    """Return the training rows that the run in the folder `model` has kept, if any."""
+    path = Path(locate(model), SAMPLE_FILE)
+    with as_sprout_error(f"cannot read {path}"):
+        return list(map(json.loads, path.read_bytes().splitlines())) if path.is_file() else []
 
 
 def _long_answer_hash(row: Row) -> int | None:

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
+from statistics import median
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,7 +18,7 @@ from sprout_hf.data.records import Row
 from sprout_hf.data.task import Task
 from sprout_hf.data.tools import argument_schemas
 from sprout_hf.data.words import WORD, count_words
-from sprout_hf.scoring.edits import are_edits, edits_between, inputs_of
+from sprout_hf.scoring.edits import are_edits, count_edits, inputs_of
 from sprout_hf.scoring.fields import (
     canonical,
     comparable,
@@ -26,8 +28,9 @@ from sprout_hf.scoring.fields import (
     find_usual_values,
     lopsided_value,
     stated_sets,
+    without_usual,
 )
-from sprout_hf.scoring.intervals import Estimate, bootstrap, difference, padded_mean, proportion
+from sprout_hf.scoring.intervals import FEWEST_ROWS, Estimate, bootstrap, difference, padded_mean, proportion
 from sprout_hf.storage import Json
 
 # What tables call each score, in their order. A name that ends in / is a prefix.
@@ -64,6 +67,7 @@ CERTAIN_PERCENTAGES = (50, 75, 90)
 
 _IS_RIGHT = {"labels": "accuracy", "json": "json_equal", "tool_calls": "calls_equal"}
 _SHORT_ANSWER = 5  # words
+_COMPARED_ANSWERS = 20
 _NO_LABEL = "(other)"
 
 
@@ -71,7 +75,9 @@ def kind_of(rows: Sequence[Row], task: Task) -> AnswerKind:
     """Return the kind of the rows' answers, with what their scores need to know of them all."""
     rows = [row for row in rows if reference_of(row)]
     answers, prompts = [str(reference_of(row)) for row in rows], [row["prompt"][-1]["content"] for row in rows]
-    majority = lopsided_value(answers, len(answers)) if len(set(answers)) > 1 else None
+    spellings = list(map(cell_text, answers))
+    majority = lopsided_value(spellings, len(answers)) if len(set(spellings)) > 1 else None
+    majority = majority and answers[spellings.index(majority)]
     if any(row["completion"][0].get("tool_calls") for row in rows):
         calls = [{call["name"]: call["arguments"] for call in as_calls(answer)} for answer in answers]
         schemas = argument_schemas([*task.tools, *(rows[0].get("tools") or ())])
@@ -80,8 +86,8 @@ def kind_of(rows: Sequence[Row], task: Task) -> AnswerKind:
 
     if task.kind == "labels":
         # A label that is spelt in another way, such as 1.0 for 1, is the trained one.
-        spellings = {cell_text(label): label for label in task.labels}
-        labels = [answer if answer in task.labels else spellings.get(cell_text(answer), answer) for answer in answers]
+        trained = {cell_text(label): label for label in task.labels}
+        labels = [answer if answer in task.labels else trained.get(cell_text(answer), answer) for answer in answers]
         is_known = [label in task.labels if task.labels else could_be_a_label(label) for label in labels]
         if 2 * sum(is_known) > len(labels):
             return AnswerKind("labels", sorted({*task.labels, *labels}), majority=majority)
@@ -103,7 +109,7 @@ def _are_short(answers: Sequence[str]) -> bool:
 def main_score(kind: AnswerKind, answers: Sequence[str]) -> str:
     """Return the name of the score that models are compared by. A model that has learnt nothing does badly on it."""
     if kind.name == "json":
-        return "field_f1"
+        return "field_f1" if _fields_tell_answers_apart(answers, kind) else "json_equal"
     if kind.are_edits:
         return "edit_f1"
     if kind.majority:
@@ -112,7 +118,24 @@ def main_score(kind: AnswerKind, answers: Sequence[str]) -> str:
         return "calls_equal" if all(map(as_calls, answers)) else "call_f1"
     if kind.name == "labels":
         return "accuracy"
-    return "exact_match" if _are_short(answers) else "rougeL"
+    return "exact_match" if _are_short(answers) or _follow_a_template(answers) else "rougeL"
+
+
+def _fields_tell_answers_apart(answers: Sequence[str], kind: AnswerKind) -> bool:
+    """Return whether the answers have fields, and always giving the commonest answer would get few of them right."""
+    if not any(count_fields(as_json(answer), kind) for answer in answers):
+        return False
+    ((commonest, _),) = Counter(answers).most_common(1)
+    counts = [_score_json(commonest, answer, kind)["field_counts"] for answer in answers[:: 1 + len(answers) // 500]]
+    return len(answers) < FEWEST_ROWS or _pooled(np.array(counts), "f1") < 2 / 3
+
+
+def _follow_a_template(answers: Sequence[str]) -> bool:
+    """Return whether the answers share most of their words, so that any of them would score well as another."""
+    overlaps = [
+        _rouge(one, other)["rougeL"] for one, other in pairwise(list(dict.fromkeys(answers))[:_COMPARED_ANSWERS])
+    ]
+    return bool(overlaps) and median(overlaps) > 0.5
 
 
 def is_right(score: Json, kind: AnswerKind) -> bool:
@@ -158,12 +181,11 @@ def score_answer(prediction: str, answer: str, kind: AnswerKind, source: str = "
         scores |= _rouge(prediction, answer) | {"token_f1": token_f1(prediction, answer)}
 
     if kind.are_edits:
-        made, expected = edits_between(source, prediction), edits_between(source, answer)
-        scores |= _with_f1("edit", len(made & expected), len(made), len(expected))
+        scores |= _with_f1("edit", *count_edits(source, prediction, answer))
     elif kind.majority:
         majority = kind.label_of(kind.majority) or kind.majority
         is_given, is_expected = ((kind.label_of(text) or text) != majority for text in (prediction, answer))
-        credit = scores["rougeL"] if kind.name == "text" else int(is_right(scores, kind))
+        credit = 1 if is_right(scores, kind) else scores["rougeL"] if kind.name == "text" else 0
         scores |= _with_f1("minority", credit * is_given * is_expected, int(is_given), int(is_expected))
     return scores
 
@@ -226,6 +248,7 @@ def _score_calls(prediction: str, answer: str, kind: AnswerKind) -> Json:
 
 
 def _score_fields(name: str, predicted: object, expected: object, kind: AnswerKind) -> Json:
+    predicted, expected = without_usual(predicted, kind), without_usual(expected, kind)
     right = count_right(predicted, expected, kind)
     return _with_f1(name, right, count_fields(predicted, kind), count_fields(expected, kind))
 

@@ -37,6 +37,18 @@ def edits_between(source: str, text: str) -> set[Edit]:
     return {Edit(start, end, "".join(after[i:j])) for change, start, end, i, j in changes if change != "equal"}
 
 
+def count_edits(source: str, prediction: str, answer: str) -> tuple[int, int, int]:
+    """Return the numbers of right, made and expected edits.
+
+    A wrong edit counts once for each token that it should have left alone, or it would cost little to wreck a text.
+    """
+    made, expected = edits_between(source, prediction), edits_between(source, answer)
+    to_change = {token for edit in expected for token in range(edit.start, edit.end)}
+    wrong = sum(max(1, len(set(range(edit.start, edit.end)) - to_change)) for edit in made - expected)
+    right = len(made & expected)
+    return right, right + wrong, len(expected)
+
+
 def inputs_of(rows: Sequence[Row]) -> list[str]:
     """Return the text that each row is about, without an instruction or other columns that all rows put around it."""
     messages = [row["prompt"][-1]["content"].strip() for row in rows]

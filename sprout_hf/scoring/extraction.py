@@ -81,7 +81,7 @@ def _leaves(value: object, path: FieldPath = ()) -> Iterator[tuple[FieldPath, ob
 def _copied_values(
     path: FieldPath, values: dict[int, object], texts: Sequence[str]
 ) -> dict[int, list[tuple[str, Slot]]]:
-    """Return each row's values at `path` with their slots, if most of them stand in their texts."""
+    """Return each row's values at `path` with their slots, if most of them appear in their texts."""
     parts: list[tuple[int, object, str | None, object]] = []  # a row, an item, and a key of that item with its value
     for row, value in values.items():
         for item in value if isinstance(value, list) else [value]:

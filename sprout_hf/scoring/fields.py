@@ -9,12 +9,15 @@ from itertools import combinations
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from sprout_hf.data.answers import ITEMS, AnswerKind, FieldPath
+from sprout_hf.data.answers import ITEMS, AnswerKind, FieldPath, Place
 from sprout_hf.data.cells import cell_text
+from sprout_hf.scoring.intervals import FEWEST_ROWS
 from sprout_hf.storage import Json
 
-_LOPSIDED_SHARE, _FEWEST_ROWS = 2 / 3, 10
+_LOPSIDED_SHARE = 2 / 3
 _USES_OF_A_TAG = 3
+_EMPTY = "(empty)"
+_NAME_OF_A_SEQUENCE = re.compile(r"(?i)step|stop|route|path|rank|sequence|sorted|ordered|plan")
 _NAME_OF_A_SET = re.compile(r"(?i)(tags|labels|categories|topics|intents|keywords|entities)$")
 _TYPE_OF_AN_ENTITY = {"type", "label", "tag", "kind", "category", "entity", "entity_type"}
 
@@ -39,12 +42,24 @@ def comparable(value: object, kind: AnswerKind, path: FieldPath = ()) -> object:
     return cell_text(value) if kind.from_columns and len(path) == 1 and value is not None else value
 
 
+def without_usual(value: object, kind: AnswerKind, place: Place = ()) -> object:
+    """Return `value` with null wherever it has the usual value, and with a mark where it is empty in its stead."""
+    if place in kind.usual_values:
+        if canonical(value) == kind.usual_values[place]:
+            return None
+        if value in (None, "", []):
+            return _EMPTY
+    if isinstance(value, dict):
+        return {key: without_usual(item, kind, (*place, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_usual(item, kind, (*place, index)) for index, item in enumerate(value)]
+    return value
+
+
 def count_fields(value: object, kind: AnswerKind, path: FieldPath = ()) -> int:
-    """Count the values at any depth that are neither null, empty text nor their field's usual value."""
+    """Count the values at any depth that are neither null nor empty text."""
     if isinstance(value, dict):
         return sum(count_fields(item, kind, (*path, key)) for key, item in value.items())
-    if path in kind.usual_values and canonical(value) == kind.usual_values[path]:
-        return 0
     if isinstance(value, list) and _is_set(value, kind, path):
         return len(value)  # an entity is one field, or its type alone would earn half
     if isinstance(value, list) and not _is_vector(value, kind, path):
@@ -63,6 +78,8 @@ def count_right(predicted: object, expected: object, kind: AnswerKind, path: Fie
         return most if canonical(predicted) == canonical(expected) else 0
     if _is_set(expected, kind, path):
         return min(most, (Counter(map(canonical, predicted)) & Counter(map(canonical, expected))).total())
+    if any(_lies_in(place, path) for place in kind.usual_values):  # each item has its position, like a word's tag
+        return sum(count_right(*pair, kind, (*path, ITEMS)) for pair in zip(predicted, expected, strict=False))
 
     right = np.array([[count_right(one, other, kind, (*path, ITEMS)) for other in expected] for one in predicted])
     distance = abs(np.subtract.outer(range(len(predicted)), range(len(expected))))
@@ -71,6 +88,11 @@ def count_right(predicted: object, expected: object, kind: AnswerKind, path: Fie
     pairs = [(i, j) for i, j in zip(*pairing, strict=True) if right[i, j]]
     in_order = [(i, j) for i, j in pairs if all((i < k) == (j < m) for k, m in pairs)]
     return min(most, int(sum(right[pair] for pair in in_order)))
+
+
+def _lies_in(place: Place, path: FieldPath) -> bool:
+    steps = tuple(ITEMS if isinstance(step, int) else step for step in place)
+    return len(steps) > len(path) and steps[: len(path)] == path
 
 
 def _is_set(items: list, kind: AnswerKind, path: FieldPath) -> bool:
@@ -96,24 +118,33 @@ def places_in(value: object, path: FieldPath = ()) -> Iterator[tuple[FieldPath, 
 
 def lopsided_value(values: Sequence[str], rows: int) -> str | None:
     """Return the value that over two thirds of the `rows` have, if there are enough rows to tell."""
-    if rows < _FEWEST_ROWS or not values:
+    if rows < FEWEST_ROWS or not values:
         return None
     ((value, count),) = Counter(values).most_common(1)
     return value if count > _LOPSIDED_SHARE * rows else None
 
 
-def find_usual_values(answers: Sequence[object], kind: AnswerKind) -> dict[FieldPath, str]:
+def find_usual_values(answers: Sequence[object], kind: AnswerKind) -> dict[Place, str]:
     """Return the canonical value of each field that most answers give alike, such as `"spam": false`."""
     answers = [comparable(answer, kind) for answer in answers]
     if len(set(map(canonical, answers))) < 2:
         return {}
     values = defaultdict(list)
+
+    def collect(value: object, place: Place, path: FieldPath) -> None:
+        if isinstance(value, dict):
+            for key, item in value.items():
+                collect(item, (*place, key), (*path, key))
+        elif isinstance(value, list) and not _is_set(value, kind, path) and not _is_vector(value, kind, path):
+            for index, item in enumerate(value):
+                collect(item, (*place, index), (*path, ITEMS))
+        elif value not in (None, "", []):
+            values[place].append(canonical(value))
+
     for answer in answers:
-        for path, value in places_in(answer):
-            if ITEMS not in path and not isinstance(value, dict):
-                values[path].append(canonical(value))
-    usual = {path: lopsided_value(own, len(answers)) for path, own in values.items()}
-    return {path: value for path, value in usual.items() if value}
+        collect(answer, (), ())
+    usual = {place: lopsided_value(own, len(answers)) for place, own in values.items()}
+    return {place: value for place, value in usual.items() if value}
 
 
 def find_sets(answers: Sequence[object], prompts: Sequence[str]) -> set[FieldPath]:
@@ -123,12 +154,14 @@ def find_sets(answers: Sequence[object], prompts: Sequence[str]) -> set[FieldPat
         for path, value in places_in(answer):
             if isinstance(value, list):
                 lists[path].append((value, prompt))
-    return {path for path, own in lists.items() if _are_tags([items for items, _ in own]) or _are_entities(own)}
+    return {path for path, own in lists.items() if _are_tags([items for items, _ in own], path) or _are_entities(own)}
 
 
-def _are_tags(lists: Sequence[list]) -> bool:
+def _are_tags(lists: Sequence[list], path: FieldPath) -> bool:
     """Tags recur, a row has any number of them once each, and no two come in both orders, as a route's stops would."""
-    if any(isinstance(item, dict | list) for items in lists for item in items):
+    name = path[-1] if path else ""
+    tag_types = (str, int) if _NAME_OF_A_SET.search(name) else str
+    if _NAME_OF_A_SEQUENCE.search(name) or not all(isinstance(item, tag_types) for items in lists for item in items):
         return False
     uses = Counter(item for items in lists for item in items)
     in_order = {pair for items in lists for pair in combinations(items, 2)}

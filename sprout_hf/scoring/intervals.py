@@ -7,6 +7,8 @@ from typing import TypedDict
 
 import numpy as np
 
+FEWEST_ROWS = 10  # fewer rows are too few to tell a usual answer, or a difference from noise
+
 _RESAMPLES = 1000
 _Z = NormalDist().inv_cdf(0.975)
 

@@ -4,10 +4,8 @@ from collections.abc import Callable, Sequence
 
 from sprout_hf.display import counted, listed
 from sprout_hf.scoring.answers import SCORE_NAMES
-from sprout_hf.scoring.intervals import Estimate, format_estimate
+from sprout_hf.scoring.intervals import FEWEST_ROWS, Estimate, format_estimate
 from sprout_hf.storage import Json
-
-FEWEST_ROWS = 10  # on fewer rows, no difference is called more than noise
 
 
 def verdict(model: str, main_score: str, baselines: Sequence[Json]) -> str:

@@ -85,8 +85,10 @@ cell = cell.filter(lambda text: "<|" not in text).map(lambda text: f"a{text}z") 
 )
 @given(st.lists(st.tuples(cell, cell), min_size=1, max_size=5, unique=True))
 def test_what_is_written_is_read_back(rows):
+    # A few bytes with a control character among them look like no text, and the error then asks for --encoding.
+    has_controls = any(char < " " and char not in "\t\n" for row in rows for char in "".join(row))
     for name, writer in WRITERS.items():
-        assert exchanges(name, writer(rows)) == rows
+        assert exchanges(name, writer(rows), encoding="utf-8" if has_controls else None) == rows
     pq.write_table(pa.Table.from_pylist(as_dicts(rows)), "a.parquet")
     assert exchanges("a.parquet") == rows
 

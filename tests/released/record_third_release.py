@@ -75,6 +75,7 @@ def record(checkout):
     shutil.rmtree("pretrained")
     for name in ("labels", "fields", "calls"):
         finished(f"{SAME_ROWS[name]} --output_dir {name}")
+    finished(f"{OTHER_ROWS['float-prompts']} --output_dir floats")
     sprout("export fields exported")
 
     expected = {"paused": {}, "logits": {}, "predictions": {}}

@@ -77,6 +77,13 @@ def test_a_finished_run_knows_its_card_and_its_rows(capsys):
     assert scored == {"Message 2", *(row["prompt"][-1]["content"] for row in read_jsonl("labels/validation.jsonl"))}
 
 
+def test_a_run_that_continues_one_whose_prompts_had_floats_holds_none_of_them_out(expected):
+    sprout(*expected["paused"]["float-prompts"]["command"].split(), model_name_or_path="floats", output_dir="later")
+    trained = {row["prompt"][0]["content"].split("\n")[1] for row in read_jsonl("floats/training-sample.jsonl")}
+    held_out = read_jsonl("later/validation.jsonl") if Path("later/validation.jsonl").exists() else []
+    assert len(trained) > 40 and trained.isdisjoint(row["prompt"][0]["content"].split("\n")[1] for row in held_out)
+
+
 def test_a_clients_state_goes_on_to_the_same_losses(expected):
     client = ServiceClient().create_training_client_from_state_with_optimizer("client-state")
     data = [Datum(ModelInput.from_ints(range(20)), {"target_tokens": list(range(1, 21)), "weights": [1.0] * 20})]

@@ -66,9 +66,20 @@ GUESTS = [("Ada Kowal", "Ben Ortiz", "Cleo Nagy")[n % 3] for n in range(40)]
         (table(MAILBOXES), "desk1"),
         (table([{"to": own} for own in MAILBOXES]), "desk1"),
         (table(GUESTS, "Row {n}, from {answer}"), "Kowal"),
+        (table([own if n % 5 < 2 else "nobody" for n, own in enumerate(GUESTS)], "Row {n}, from {answer}"), "Kowal"),
+        (table([{own: 1} for own in GUESTS], "Row {n}, from {answer}"), "Kowal"),
+        (table([f"(415) 555-013{n % 3}" for n in range(30)]), "555-013"),
         (table(["a", "b"] * 20 + [f"Ada Kowal {n}" for n in range(15)]), "Kowal"),
     ],
-    ids=["addresses as labels", "addresses in a field", "copied names", "an open list"],
+    ids=[
+        "addresses as labels",
+        "addresses in a field",
+        "copied names",
+        "some names",
+        "names as keys",
+        "phone numbers",
+        "an open list",
+    ],
 )
 def test_only_a_closed_list_that_a_grammar_needs_is_saved(train, rows, secret):
     task, _, notes = train(rows)
@@ -104,6 +115,45 @@ def test_a_later_month_keeps_the_tools_of_the_first(train):
     task, _, _ = train([{"messages": [user("Lock"), calling("lock")]}], "first", tools=later)
     schemas = argument_schemas(task.tools)
     assert list(schemas) == ["dim", "ring", "lock"] and schemas["dim"]["properties"]["level"]["enum"] == ["low", "off"]
+
+
+def test_a_tool_that_is_defined_again_allows_its_earlier_calls(train):
+    first = tool("set", ["b"], a={"type": "integer"}, b={"$ref": "#/$defs/Unit"})
+    first["parameters"]["$defs"] = {"Unit": {"enum": ["c"]}}
+    later = tool("set", a={"type": "string"}, b={"$ref": "#/$defs/Unit"})
+    later["parameters"]["$defs"] = {"Unit": {"enum": ["k"]}}
+    train([{"messages": [user("One"), calling("set", a=1, b="c")]}], out="first", tools=[first])
+    task, _, _ = train([{"messages": [user("Two"), calling("set", a="x", b="k")]}], "first", tools=[later])
+    accepts = acceptor(arguments_grammar(argument_schemas(task.tools)["set"]))
+    assert task.constrained and accepts('{"b": "c", "a": 1}') and not accepts('{"b": "f"}')
+
+
+@pytest.mark.parametrize("field", [{"anyOf": [True, {"type": "null"}]}, {"type": "string", "enum": ["x", None]}])
+def test_a_stated_schema_is_widened_by_later_rows(train, field):
+    schema = {"type": "object", "properties": {"a": field}, "additionalProperties": False}
+    train(table([{"a": "x"}]), out="first", schema=schema)
+    task, _, _ = train(table([{"a": "y", "b": 1}] * 2), "first")
+    assert allows(task, {"a": "x"}) and allows(task, {"a": "y", "b": 1})
+
+
+def test_another_spelling_of_the_columns_is_the_same_prompt(train):
+    rows = [{"Room": n, "Text": "Hi", "Team": "xy"[n % 2]} for n in range(40)]
+    _, first, _ = train(rows, out="first", columns="prompt=Room+Text,completion=Team")
+    _, later, _ = train(rows, "first", columns="prompt=text+room,completion=team", validation_fraction=0.3)
+    assert later == first and not Path("run/validation.jsonl").exists()
+
+
+def test_a_prompt_with_a_few_long_answers_is_known_whatever_its_answer(train):
+    train([{"prompt": f"Row {n % 20}", "completion": f"Answer {n}. " * 20} for n in range(40)], out="first")
+    train(table(["Another answer. " * 20] * 20), "first", validation_fraction=0.5)
+    assert not Path("run/validation.jsonl").exists()
+
+
+def test_a_greeting_that_is_trained_is_not_scored(train):
+    rows = [{"messages": [user("Hi"), assistant("Hello"), user(f"Row {n}"), assistant("xy"[n % 2])]} for n in range(40)]
+    train(rows, validation_fraction=0.3)
+    held_out = json.loads(Path("run/run.json").read_text())["results"]["held_out"]
+    assert held_out["score"]["n"] == len(read_jsonl("run/validation.jsonl"))
 
 
 def test_escaped_letters_are_trained_as_letters(train):

@@ -53,6 +53,16 @@ def example(kind, n):
         "rare spans": ("none", first) if n % 8 else (first, "none"),
         "fields": (json.dumps({"from": first, "to": third}), json.dumps({"from": third, "to": first})),
         "flags": tuple(json.dumps({key: key == "pqrst"[(n + step) % 5] for key in "pqrst"}) for step in (0, 1)),
+        "word tags": tuple(
+            json.dumps(["X" if place == (n + step) % 9 else "O" for place in range(9)]) for step in (0, 1)
+        ),
+        "checks": tuple(
+            json.dumps([{"name": key, "ok": key != "pqrst"[(n + step) % 5]} for key in "pqrst"]) for step in (0, 1)
+        ),
+        "mostly one tag": ('{"tags": ["ok"]}', '{"tags": []}')[:: 1 if n % 5 else -1],
+        "steps": tuple(json.dumps({"steps": WORDS[n % 5 : 7 + n % 3][::step]}) for step in (1, -1)),
+        "template": tuple(f"We have noted that your parcel goes to {place} today" for place in (third, first)),
+        "whole numbers": (("1", "1.0")[n % 2], "0") if n % 10 else ("0", "1"),
         "one-hot": (one_hot(n), one_hot(n + 1)),
         "route": tuple(json.dumps({"stops": [first, second, third][::step]}) for step in (1, -1)),
         "entities": (entities([first, third], ["start", "end"]), entities([first, third], ["end", "start"])),
@@ -77,7 +87,10 @@ def table(pairs, **columns):
     return [{"prompt": prompt, "completion": answer, **columns} for prompt, answer in pairs]
 
 
-KINDS = "labels,rare labels,rare spans,fields,flags,one-hot,route,entities,calls,rare calls,rewrite,summary".split(",")  # noqa: SIM905
+KINDS = [
+    *("labels", "rare labels", "whole numbers", "rare spans", "rewrite", "summary", "template", "calls", "rare calls"),
+    *("fields", "flags", "checks", "one-hot", "route", "steps", "word tags", "mostly one tag", "entities"),
+]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,0 +1,40 @@
+"""Fit the baselines to the whole training file of each public task, and give their test scores and seconds."""
+
+import argparse
+import time
+from pathlib import Path
+
+from tasks import TASKS, rows_of
+
+from sprout_hf.data.answers import reference_of
+from sprout_hf.data.task import Task
+from sprout_hf.display import markdown_table
+from sprout_hf.scoring.answers import SCORE_NAMES, kind_of, score_predictions
+from sprout_hf.scoring.baselines import baseline_predictions
+
+
+def measure(name: str, folder: Path) -> list[list[str]]:
+    columns, shown = TASKS[name]
+    train, test = (rows_of(next(folder.glob(f"{split}.*")), columns) for split in ("train", "test"))
+    kind, started = kind_of(test, Task()), time.perf_counter()
+    predictions = baseline_predictions(test, train, kind)
+    seconds = time.perf_counter() - started
+    answers = list(map(reference_of, test))
+    scores = {baseline: score_predictions(own, answers, kind)[0]["scores"] for baseline, own in predictions.items()}
+    lines = []
+    for score in shown:
+        best = max(scores, key=lambda baseline: scores[baseline][score]["value"])
+        lines.append([name, SCORE_NAMES[score], best, f"{scores[best][score]['value']:.1%}", f"{seconds:.1f}"])
+    return lines
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="A folder with a subfolder for each task, which holds train and test.")
+    data = parser.parse_args().data
+    lines = [line for name in TASKS for line in measure(name, data / name)]
+    print(markdown_table([["task", "score", "best baseline", "value", "seconds"], *lines]))
+
+
+if __name__ == "__main__":
+    main()
