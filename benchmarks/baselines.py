@@ -6,11 +6,11 @@ from pathlib import Path
 
 from tasks import TASKS, rows_of
 
-from sprout_hf.data.answers import reference_of
-from sprout_hf.data.task import Task
-from sprout_hf.display import markdown_table
-from sprout_hf.scoring.answers import SCORE_NAMES, kind_of, score_predictions
-from sprout_hf.scoring.baselines import baseline_predictions
+from sprout_hf.tasks.definition.answers import reference_of
+from sprout_hf.tasks.definition.task import Task
+from sprout_hf.tasks.scoring.answers import SCORE_NAMES, kind_of, score_predictions
+from sprout_hf.tasks.scoring.baselines import baseline_predictions
+from sprout_hf.utils.display import markdown_table
 
 
 def measure(name: str, folder: Path) -> list[list[str]]:

@@ -10,19 +10,19 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from bench import ratios, spread
+from workload import training_rows
 
 from sprout_hf.cli.arguments import tune_process
 from sprout_hf.data.columns import columns_option
-from sprout_hf.data.corpus import Corpus
-from sprout_hf.data.settings import DataOptions
-from sprout_hf.display import markdown_table
 from sprout_hf.engine.batching import common_prefix_length
 from sprout_hf.engine.sampler import Sampling
-from sprout_hf.inference.models import LocalModel
-from sprout_hf.inference.prompts import Prompt
-from sprout_hf.interop.export import export
 from sprout_hf.loading.models import DeviceOptions, load_tokenizer
-from sprout_hf.loading.tasks import load_task
+from sprout_hf.stories.options import DataOptions
+from sprout_hf.tasks.definition.files import load_task
+from sprout_hf.tasks.inference.models import LocalModel
+from sprout_hf.tasks.inference.prompts import Prompt
+from sprout_hf.tasks.serving.export import export
+from sprout_hf.utils.display import markdown_table
 
 Chats = list[list[dict]]
 Timed = tuple[list[str], float]  # the answers, and the seconds for all but loading the model
@@ -77,7 +77,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="How often each is timed, in turn.")
     args = parser.parse_args()
     options = DataOptions(columns=columns_option(load_task(args.run).columns), validation_fraction=0)
-    chats = [row["prompt"][-1:] for row in Corpus([args.test], "supervised", options).rows("train")]
+    chats = [row["prompt"][-1:] for row in training_rows(args.test, "supervised", options)]
     with tempfile.TemporaryDirectory(prefix="sprout-bench-") as folder:
         merged, converted = export(args.run, Path(folder, "merged")), Path(folder, "converted")
         convert(merged, converted)

@@ -13,14 +13,14 @@ from pathlib import Path
 
 import torch
 from watch import Contender, watch
+from workload import training_rows
 
 from sprout_hf import nano_path
 from sprout_hf.assets import SAMPLE_STORIES
-from sprout_hf.data.corpus import Corpus
-from sprout_hf.data.settings import DataOptions
-from sprout_hf.display import code, markdown_table
-from sprout_hf.loading.models import best_device
+from sprout_hf.loading.devices import best_device
 from sprout_hf.storage import new_folder_name, write_text
+from sprout_hf.stories.options import DataOptions
+from sprout_hf.utils.display import code, markdown_table
 
 ROOT = Path(__file__).parent.parent
 LIBRARIES = ("sprout-hf", "torch", "transformers", "trl", "peft", "accelerate")
@@ -39,8 +39,8 @@ def attempt(name: str, words: list[object], folder: Path, device: str) -> tuple[
 
 def speeds(folder: Path, device: str) -> str:
     print("benchmark ...", file=sys.stderr, flush=True)
-    corpus = Corpus([str(SAMPLE_STORIES)], "supervised", DataOptions(draws=8, validation_fraction=0))
-    rows = ({key: row[key] for key in ("prompt", "completion")} for row in corpus.rows("train"))
+    stories = training_rows(SAMPLE_STORIES, "supervised", DataOptions(draws=8, validation_fraction=0))
+    rows = ({key: row[key] for key in ("prompt", "completion")} for row in stories)
     data, out = folder / "rows.jsonl", folder / "timed"
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     script = [sys.executable, ROOT / "benchmarks/contenders/stock_trl.py", nano_path(), data, out]

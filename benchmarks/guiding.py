@@ -4,14 +4,14 @@ import argparse
 from dataclasses import replace
 
 from sprout_hf.assets import NANO
-from sprout_hf.data.formats import message
-from sprout_hf.data.stories import format_instruction, parse_instruction
-from sprout_hf.display import markdown_table
 from sprout_hf.engine.sampler import Sampling
-from sprout_hf.evaluation.losses import judge_loss
-from sprout_hf.evaluation.stories import EvaluationOptions, StorySuite, guided
-from sprout_hf.inference.prompts import Prompt, sample_answers
 from sprout_hf.loading.models import load_on_device
+from sprout_hf.stories.evaluation import EvaluationOptions, StorySuite, guided
+from sprout_hf.stories.instructions import format_instruction, parse_instruction
+from sprout_hf.tasks.evaluation.losses import judge_loss
+from sprout_hf.tasks.inference.prompts import Prompt, sample_answers
+from sprout_hf.tokenization.rows import message
+from sprout_hf.utils.display import markdown_table
 
 
 def untold(prompt: Prompt) -> Prompt:

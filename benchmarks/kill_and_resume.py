@@ -16,8 +16,8 @@ from pathlib import Path
 from forking import fork
 
 from sprout_hf.assets import SAMPLE_PAIRS, SAMPLE_STORIES
-from sprout_hf.display import markdown_table
 from sprout_hf.storage import sha256_of
+from sprout_hf.utils.display import markdown_table
 
 KILLS_PER_RUN = 5
 COMMON = (

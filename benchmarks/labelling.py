@@ -15,12 +15,12 @@ from servers import scripted_server
 
 import sprout_hf
 from sprout_hf.cli.arguments import tune_process
-from sprout_hf.data.settings import FileOptions, TaskOptions
 from sprout_hf.engine.sampler import Sampling
-from sprout_hf.inference.models import LocalModel
 from sprout_hf.loading.models import DeviceOptions
-from sprout_hf.loading.tasks import load_task
-from sprout_hf.playground.ranking import rank_rows, read_review_rows
+from sprout_hf.tasks.definition.files import load_task
+from sprout_hf.tasks.definition.stated import TaskDataOptions
+from sprout_hf.tasks.inference.models import LocalModel
+from sprout_hf.tasks.pages.ranking import rank_rows, read_review_rows
 
 MODEL, COLUMNS = "HuggingFaceTB/SmolLM2-135M-Instruct", {"prompt": "text", "completion": "category"}
 ROWS_PER_LABEL, FLIPPED, REVIEWED = 2, 0.1, 0.15
@@ -55,7 +55,7 @@ def review(train: pd.DataFrame, test: pd.DataFrame, out: Path) -> None:
     train.to_csv(file := out / "flipped.csv", index=False)
     run = str(sprout_hf.fit(MODEL, file, columns=COLUMNS, lora=True, output_dir=out / "flipped").path)
     model = LocalModel.load(run, DeviceOptions(), task := load_task(run))
-    prompts = read_review_rows(str(file), None, FileOptions(), TaskOptions(), task)
+    prompts = read_review_rows(str(file), TaskDataOptions(), task)
     wrong = set(flipped.text.str.strip())
     # Under its base's name, the model counts as not trained on the file, and so ranks the rows alone.
     for way, name in {"sprout review": run, "without the classifier": MODEL}.items():

@@ -16,7 +16,7 @@ from forking import fork
 from transformers.utils.logging import disable_progress_bar
 
 from sprout_hf import SproutConfig, SproutForCausalLM, SproutTokenizer, nano_path
-from sprout_hf.display import markdown_table
+from sprout_hf.utils.display import markdown_table
 
 CAP = 3 << 30  # bytes, over what the imports take
 STORY = "Once there was a small robot. It lived in a garden, and it liked to count the bees."

@@ -10,9 +10,9 @@ from itertools import count
 from pathlib import Path
 
 import psutil
+from workload import training_rows
 
-from sprout_hf.data.corpus import Corpus
-from sprout_hf.data.stories import FIELDS
+from sprout_hf.stories.instructions import FIELDS
 
 
 def write_records(rows: list[dict], path: Path, megabytes: int) -> None:
@@ -45,7 +45,7 @@ def measure(source: Path, out: Path) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stories", help="A file or folder of plain stories.")
-    rows = list(Corpus([parser.parse_args().stories]).rows("train", 20_000))
+    rows = training_rows(parser.parse_args().stories, "any", limit=20_000)
     with tempfile.TemporaryDirectory(prefix="sprout-bench-") as folder:
         for megabytes in (27, 270):
             source, out = Path(folder, f"{megabytes}.txt"), Path(folder, f"out-{megabytes}")

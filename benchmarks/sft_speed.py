@@ -6,7 +6,8 @@ from bench import BATCH, SMOLLM2, STEPS, Bench, Table, speeds
 from watch import Contender, race, watch
 
 from sprout_hf import nano_path
-from sprout_hf.loading.models import cpu_has_bfloat16, gains_from_bfloat16, load_config
+from sprout_hf.loading.configs import load_config
+from sprout_hf.loading.devices import cpu_has_bfloat16, gains_from_bfloat16
 
 LORA_BATCH = 4
 PRETRAIN_STEPS = 80

@@ -16,22 +16,24 @@ from transformers import pipeline
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from servers import llama_server, ollama
+from workload import training_rows
 
 from sprout_hf.cli.arguments import tune_process
-from sprout_hf.data.answers import as_json, reference_of
 from sprout_hf.data.columns import columns_option
-from sprout_hf.data.corpus import Corpus
-from sprout_hf.data.holdout import seeded_sample
-from sprout_hf.data.settings import DataOptions
-from sprout_hf.data.task import Task
-from sprout_hf.data.tools import argument_schemas, find_calls
-from sprout_hf.display import markdown_table
 from sprout_hf.engine.sampler import Sampling
-from sprout_hf.inference.models import LocalModel
-from sprout_hf.inference.prompts import Prompt
-from sprout_hf.interop.export import export, export_gguf
 from sprout_hf.loading.models import DeviceOptions
-from sprout_hf.loading.tasks import load_task
+from sprout_hf.stories.options import DataOptions
+from sprout_hf.tasks.definition.answers import reference_of
+from sprout_hf.tasks.definition.files import load_task
+from sprout_hf.tasks.definition.task import Task
+from sprout_hf.tasks.definition.tools import argument_schemas
+from sprout_hf.tasks.inference.models import LocalModel
+from sprout_hf.tasks.inference.prompts import Prompt
+from sprout_hf.tasks.serving.export import export, export_gguf
+from sprout_hf.tokenization.chat import find_calls
+from sprout_hf.tokenization.rows import as_json
+from sprout_hf.utils.display import markdown_table
+from sprout_hf.utils.sampling import seeded_sample
 
 NEW_TOKENS, PARALLEL_REQUESTS = 200, 4
 
@@ -102,7 +104,7 @@ def main() -> None:
     tune_process()
     task = load_task(args.run)
     options = DataOptions(columns=columns_option(task.columns), validation_fraction=0)
-    rows = seeded_sample(Corpus([args.test], "supervised", options).rows("train"), args.rows)
+    rows = seeded_sample(training_rows(args.test, "supervised", options), args.rows)
     messages, expected = [row["prompt"][-1:] for row in rows], [value_of(reference_of(row)) for row in rows]
 
     ways = {"constrained": (True, args.dtype), "free": (False, args.dtype)}

@@ -13,7 +13,7 @@ from sft_speed import drop_in, gemma, optimizers, quantized, second_run, sft, sm
 from workload import SIZES, Workload
 
 from sprout_hf.cli.console import command
-from sprout_hf.display import markdown_table
+from sprout_hf.utils.display import markdown_table
 
 METHODS = ["sft", "dpo", "orpo", "grpo", "predict"]
 FOR_EACH_SIZE = {own.__name__: own for own in (sft, sampling)}

@@ -12,12 +12,14 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from transformers import AutoModel, AutoTokenizer
 
-from sprout_hf.data.answers import reference_of
-from sprout_hf.data.corpus import Corpus
-from sprout_hf.data.settings import DataOptions
-from sprout_hf.display import markdown_table
-from sprout_hf.scoring.answers import SCORE_NAMES
-from sprout_hf.scoring.intervals import format_estimate, proportion
+from sprout_hf.data.opening import open_data
+from sprout_hf.stories.options import DataOptions
+from sprout_hf.tasks.definition.answers import reference_of
+from sprout_hf.tasks.definition.reading import stated_rows
+from sprout_hf.tasks.definition.stated import StatedTask
+from sprout_hf.tasks.scoring.answers import SCORE_NAMES
+from sprout_hf.tasks.scoring.intervals import format_estimate, proportion
+from sprout_hf.utils.display import markdown_table
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 TASKS = {  # the columns, and the scores to show
@@ -56,7 +58,9 @@ class EmbeddingClassifier:
 
 
 def rows_of(file: Path, columns: str | None) -> list[dict]:
-    return list(Corpus([str(file)], "supervised", DataOptions(columns=columns, validation_fraction=0)).rows("train"))
+    options = DataOptions(columns=columns, validation_fraction=0)
+    data = open_data([str(file)], "supervised", options)
+    return [item.row for item in stated_rows(data, StatedTask(options), ["train"])]
 
 
 def texts_and_labels(file: Path, columns: str | None = None) -> tuple[list[str], list[str]]:

@@ -11,13 +11,15 @@ from typing import NamedTuple
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from sprout_hf import SproutConfig, SproutForCausalLM, SproutTokenizer, nano_path
-from sprout_hf.data.corpus import Corpus
-from sprout_hf.data.formats import message
-from sprout_hf.data.records import Message, Row, UnusableRecord
-from sprout_hf.data.tokenization import RowTokenizer, Tokens
-from sprout_hf.interop.export import export, stock_tokenizer
+from sprout_hf import DataOptions, SproutConfig, SproutForCausalLM, SproutTokenizer, nano_path
+from sprout_hf.data.opening import open_data
+from sprout_hf.data.splitting import split_rows
+from sprout_hf.data.transforms import transform_rows
+from sprout_hf.hub.llama import stock_tokenizer
 from sprout_hf.loading.models import load_tokenizer
+from sprout_hf.tasks.serving.export import export
+from sprout_hf.tokenization.rows import Message, Purpose, Row, UnusableRecord, message
+from sprout_hf.tokenization.sequences import RowTokenizer, Tokens
 
 SIZES = {
     "1.6M": {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4},
@@ -28,6 +30,13 @@ GEMMA_3_270M |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim":
 CONTEXT = 512
 
 
+def training_rows(
+    name: str | Path, purpose: Purpose, options: DataOptions | None = None, limit: int | None = None
+) -> list[Row]:
+    data = open_data([str(name)], purpose, options or DataOptions())
+    return [item.row for item in transform_rows(data, split_rows(data, ["train"], limit))]
+
+
 class Example(NamedTuple):
     row: Row
     tokens: tuple[Tokens, ...]
@@ -36,11 +45,11 @@ class Example(NamedTuple):
 class Workload:
     def __init__(self, stories: str, folder: Path) -> None:
         self.stories, self.folder = stories, folder
-        texts = [row["text"] for row in Corpus([stories], "text").rows("train", 20_000)]
+        texts = [row["text"] for row in training_rows(stories, "text", limit=20_000)]
         self.tokenizer = SproutTokenizer.from_texts(texts, 4096, CONTEXT)
         self.row_tokenizer = RowTokenizer(self.tokenizer, CONTEXT)
         self.examples = []
-        for row in Corpus([stories], "supervised").rows("train", 2_000):
+        for row in training_rows(stories, "supervised", limit=2_000):
             with suppress(UnusableRecord):  # it is too long
                 self.examples.append(Example(row, self.row_tokenizer.row(row)))
         for size, settings in SIZES.items():

@@ -22,17 +22,17 @@ _MODULES = {
     "SproutKTOTrainer": "training",
     "SproutGRPOTrainer": "training",
     "speed_up": "training",
-    "RequiredWordsLogitsProcessor": "engine.logits_process",
+    "RequiredWordsLogitsProcessor": "stories.guided",
     "SproutError": "errors",
     "nano_path": "assets",
-    "story_instruction": "data.stories",
+    "story_instruction": "stories.instructions",
     "FineTuning": "training",
     "finetune": "training",
     "fit": "training",
-    "predict": "inference.frames",
+    "predict": "prediction",
     "evaluate": "evaluation.compare",
-    "DataOptions": "data.settings",
-    "prepare_dataset": "preparation",
+    "DataOptions": "stories.options",
+    "prepare_dataset": "training.preparation",
 }
 __all__ = list(_MODULES)
 

@@ -48,9 +48,15 @@ def _upgrade_run(record: Json, path: Path) -> Json:
         settings |= {"train_sampling_strategy": "random", "master_weights": False}
     else:
         record["hashes"]["numbers of rows"] = hash_of_counts(record["data"])
+        if record["hashes"].get("replay data"):  # nothing in the record can show whether its rows are still the same
+            record["notice"] = (
+                "This run began under an earlier release. It goes on from its weights, optimizer and step, "
+                "but its replay data may now give other rows."
+            )
     if record["base_model"] == NANO:
         record["base_model"] = f"{NANO}-v1"
-    if task := record.get("task"):
+    task = record.get("task")
+    if task:
         task |= _upgrade_answers(task.pop("answers"), record)
     # These hashed tokens where today's hash rows. The hash of the trained rows and the counts stand in for them.
     record["hashes"] = {name: digest for name, digest in record["hashes"].items() if not name.endswith(" data")}

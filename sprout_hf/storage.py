@@ -1,4 +1,4 @@
-"""Files that the package writes: all or nothing, with a format version, and never over what is the user's."""
+"""Files that the package writes: all or nothing, and with a format version."""
 
 import hashlib
 import json
@@ -7,13 +7,13 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
-from sprout_hf.errors import SproutError, as_sprout_error, first_line
+from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.migration import FORMAT_VERSION, Json, upgrade
 
 STAGING_PREFIX = ".tmp-"
@@ -22,8 +22,6 @@ _DAY = 24 * 60 * 60
 
 WRITTEN_FILE = ".sprout-files.json"  # the hash of each file that the package wrote beside it
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # left by merely looking at a folder
-
-Inputs = Iterable[str | Path | None]  # a name that is no path, such as a Hub id, does no harm
 
 
 def staging_path(target: Path) -> Path:
@@ -46,7 +44,7 @@ def is_staging(path: Path) -> bool:
     return bool(re.match(rf"{re.escape(STAGING_PREFIX)}([0-9a-f]{{8}}-.|save$)", path.name))
 
 
-def _remove(path: Path) -> None:
+def remove_path(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -66,12 +64,12 @@ def _remove_abandoned(target: Path) -> None:
             # Version 0.2.0 took no lock, so only its age can tell that such a write is over.
             if _lock_file_of(staging).exists() or time.time() - staging.lstat().st_mtime > _DAY:
                 with FileLock(_lock_file_of(staging), timeout=0):
-                    _remove(staging)
+                    remove_path(staging)
                 _lock_file_of(staging).unlink(missing_ok=True)
 
 
 @contextmanager
-def _locked_staging_path(target: Path) -> Iterator[Path]:
+def locked_staging_path(target: Path) -> Iterator[Path]:
     """Yield a staging path that other writers of `target` leave alone, and remove whatever is there at the end."""
     _remove_abandoned(target.absolute())
     staging = staging_path(target)
@@ -82,7 +80,7 @@ def _locked_staging_path(target: Path) -> Iterator[Path]:
         yield staging
     finally:
         with suppress(OSError):
-            _remove(staging)
+            remove_path(staging)
         lock.release()
         with suppress(OSError):
             _lock_file_of(staging).unlink()
@@ -93,7 +91,7 @@ def staged_file(target: Path) -> Iterator[Path]:
     """Yield a temporary path that becomes `target` when the block ends, and vanishes if it fails."""
     with as_sprout_error(f"cannot write {target}"):
         target.parent.mkdir(parents=True, exist_ok=True)
-        with _locked_staging_path(target) as staging:
+        with locked_staging_path(target) as staging:
             yield staging
             flush_to_disk([staging])
             staging.replace(target)
@@ -109,8 +107,24 @@ def write_json(target: Path, content: Json) -> None:
     write_text(target, text + "\n")
 
 
+def json_line(row: Json | list[Json], ensure_ascii: bool = True) -> str:
+    return json.dumps(row, ensure_ascii=ensure_ascii, default=str) + "\n"
+
+
 def write_jsonl(target: Path, rows: Iterable[Json]) -> None:
-    write_text(target, "".join(f"{json.dumps(row)}\n" for row in rows))
+    write_text(target, "".join(map(json_line, rows)))
+
+
+def append_jsonl(target: Path, row: Json | list[Json], ensure_ascii: bool = True, sync: bool = False) -> None:
+    """Add a line to a log. This is not all or nothing, so a kill may cut the last line short.
+
+    With `sync`, return only once the line is on the disk.
+    """
+    with as_sprout_error(f"cannot write {target}"), target.open("a", encoding="utf-8", newline="\n") as file:
+        file.write(json_line(row, ensure_ascii))
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def read_json(path: Path) -> Json:
@@ -145,120 +159,3 @@ def files_in(folder: Path) -> list[str]:
 
 def hashes_of(folder: Path) -> dict[str, str]:
     return {name: sha256_of(folder / name) for name in files_in(folder)}
-
-
-def require_no_input(target: Path, inputs: Inputs) -> None:
-    """Refuse a `target` that is or holds an input. Files are compared by identity, so no link or spelling hides one."""
-    for given in (Path(name).expanduser() for name in inputs if name and target.exists()):
-        linked = [path for path in given.rglob("*") if path.is_symlink()] if given.is_dir() else []
-        for path in filter(Path.exists, (given, *linked)):
-            if any(target.samefile(place) for place in (path, *path.resolve().parents, *path.absolute().parents)):
-                raise SproutError(f"{target} {'holds' if target.is_dir() else 'is'} the input {given}; write elsewhere")
-
-
-def require_writable(target: Path) -> None:
-    parent = next(path for path in target.absolute().parents if path.exists())
-    with as_sprout_error(f"cannot write to {target}"):
-        (probe := staging_path(parent / "probe")).mkdir()
-        probe.rmdir()
-
-
-def require_free(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise SproutError(f"{folder} already exists and is not empty; choose another output folder")
-
-
-def require_replaceable_file(file: Path, is_ours: Callable[[Path], bool], inputs: Inputs) -> None:
-    require_no_input(file, inputs)
-    require_writable(file)
-    if file.exists():
-        with suppress(SproutError, OSError):
-            if is_ours(file):
-                return
-        raise SproutError(f"{file} already exists, and is nothing that sprout-hf may replace; choose another name")
-
-
-@contextmanager
-def one_writer(lock_file: Path, target: Path) -> Iterator[None]:
-    """Hold the lock on `target`, or fail at once if another process has it."""
-    lock = FileLock(lock_file, timeout=0, thread_local=False)
-    with as_sprout_error(f"cannot write to {target}"):
-        try:
-            lock.acquire()
-        except Timeout as error:
-            raise SproutError(f"another run is writing to {target}; wait for it, or choose another place") from error
-    try:
-        yield
-    finally:
-        with suppress(OSError):  # Windows deletes it on release
-            lock_file.unlink()
-        lock.release()
-
-
-@contextmanager
-def staged_folder(target: Path) -> Iterator[Path]:
-    """Yield a folder that becomes `target`, which must be free, when the block ends, and vanishes if it fails."""
-    with _staged(target, lambda: require_free(target)) as staging:
-        yield staging
-
-
-@contextmanager
-def replaceable_folder(target: Path, overwrite: bool, inputs: Inputs) -> Iterator[Path]:
-    """Like `staged_folder`, but with `overwrite` it may replace a folder that this function made."""
-
-    def check() -> None:
-        if target.is_dir() and any(target.iterdir()):
-            if (foreign := _first_foreign(target)) is not None:
-                raise SproutError(
-                    f"{target} is not empty, and sprout-hf did not write {foreign} as it is; choose another folder"
-                )
-            if not overwrite:
-                raise SproutError(f"{target} already exists; pass --overwrite to replace it")
-        else:
-            require_free(target)
-
-    require_no_input(target, inputs)
-    with _staged(target, check) as staging:
-        yield staging
-        write_json(staging / WRITTEN_FILE, {"files": hashes_of(staging)})
-
-
-@contextmanager
-def _staged(target: Path, check: Callable[[], None]) -> Iterator[Path]:
-    check()
-    place = target.resolve()
-    created = [path for path in place.parents if not path.exists()]
-    try:
-        with as_sprout_error(f"cannot write to {target}"):
-            place.parent.mkdir(parents=True, exist_ok=True)
-        with _locked_staging_path(place) as staging:
-            with as_sprout_error(f"cannot write to {target}"):
-                staging.mkdir()
-            yield staging
-            flush_to_disk(staging.rglob("*"))
-            check()  # again, since the work may have taken hours
-            with _locked_staging_path(place) as old:
-                if place.exists():
-                    place.rename(old)
-                try:
-                    staging.rename(place)
-                finally:
-                    if old.exists() and not place.exists():  # the swap failed, so the old folder is the only one
-                        old.rename(place)
-    except Exception as error:
-        if isinstance(error, SproutError) or not (isinstance(error, OSError) or "os error" in str(error)):
-            raise
-        raise SproutError(f"cannot write {target}: {first_line(error)}") from error  # Rust code raises no OSError
-    finally:
-        with suppress(OSError):  # succeeds only on folders that stayed empty
-            for path in created:
-                path.rmdir()
-
-
-def _first_foreign(folder: Path) -> str | None:
-    """Return the name of a file that the package did not write, or that was changed since."""
-    names = [name for name in files_in(folder) if name != WRITTEN_FILE]
-    if links := [name for name in names if (folder / name).is_symlink()]:
-        return links[0]
-    written = read_json(folder / WRITTEN_FILE).get("files", {}) if (folder / WRITTEN_FILE).is_file() else {}
-    return next((name for name in names if written.get(name) != sha256_of(folder / name)), None)

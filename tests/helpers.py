@@ -15,8 +15,9 @@ from sprout_hf import SproutConfig, SproutForCausalLM
 from sprout_hf.assets import SAMPLE_STORIES
 from sprout_hf.cli import main
 from sprout_hf.engine.families import NEWEST_TESTED, installed_version
-from sprout_hf.runs.run import build_trainer, recipe_settings
 from sprout_hf.training import DataArguments, ModelArguments
+from sprout_hf.training.assembly import build_trainer
+from sprout_hf.training.methods import recipe_settings
 
 ROOT = Path(__file__).parent.parent
 ACCELERATE = str(Path(sys.executable).with_name("accelerate"))

@@ -21,9 +21,9 @@ from hypothesis import strategies as st
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 import sprout_hf
-from sprout_hf.data.schemas import acceptor
-from sprout_hf.data.tools import argument_schemas
-from sprout_hf.loading.tasks import load_task
+from sprout_hf.tasks.definition.files import load_task
+from sprout_hf.tasks.definition.schemas import acceptor
+from sprout_hf.tasks.definition.tools import argument_schemas
 
 FILE_TYPES = st.sampled_from(["csv", "jsonl", "parquet", "xlsx"])
 
@@ -113,7 +113,8 @@ def test_held_out_means_never_trained_on(
             rows = [{"prompt": f"case  {n}", "corrected_answer": "x"} for n in corrected]
             data.append(write_jsonl("corrections.jsonl", rows))
         if taught:
-            data.append(save(cases(taught := {n + 20 for n in taught}, "prediction"), "taught", file_type))
+            taught = {n + offset for n in taught for offset in (20, 100, 200)}  # most of them have no label
+            data.append(save(cases(taught, "prediction"), "taught", file_type))
         everything |= (corrected or set()) | (taught or set())
         if excluded:
             flags["exclude"] = save(cases(excluded, blank=True, spelling="CASE {}"), "excluded", file_type)
@@ -174,7 +175,10 @@ def prompts_given():
 
 def review(model, data):
     """Run `sprout review` up to where it would open its page."""
-    with patch("sprout_hf.playground.page.Page", side_effect=KeyboardInterrupt), pytest.raises(SystemExit, match="130"):
+    with (
+        patch("sprout_hf.tasks.pages.page.Page", side_effect=KeyboardInterrupt),
+        pytest.raises(SystemExit, match="130"),
+    ):
         sprout("review", model, data)
 
 

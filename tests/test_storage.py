@@ -12,7 +12,8 @@ import pytest
 from helpers import posix_only, snapshot, sprout, uneven_rows, write_jsonl
 
 from sprout_hf import SproutForCausalLM
-from sprout_hf.storage import staged_folder, write_text
+from sprout_hf.storage import write_text
+from sprout_hf.utils.outputs import staged_folder
 
 
 @pytest.fixture
@@ -100,9 +101,10 @@ def test_an_export_on_a_full_disk(tiny, untouched, monkeypatch):
 WRITER = """
 import sys
 from pathlib import Path
-from sprout_hf import storage
+from sprout_hf.storage import staged_file
+from sprout_hf.utils.outputs import staged_folder
 
-with getattr(storage, sys.argv[1])(Path("data")) as staging:
+with globals()[sys.argv[1]](Path("data")) as staging:
     half = staging / "half" if staging.is_dir() else staging
     half.write_text("half")
     print(half, flush=True)

@@ -12,7 +12,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, KTOConfig, KTOTr
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 import sprout_hf
-from sprout_hf.loading.models import best_device, gpu_has_bfloat16
+from sprout_hf.loading.devices import best_device, gpu_has_bfloat16
 
 METHODS = {"sft": (SFTTrainer, SFTConfig), "dpo": (DPOTrainer, DPOConfig), "orpo": (ORPOTrainer, ORPOConfig)}
 METHODS |= {"kto": (KTOTrainer, KTOConfig), "grpo": (GRPOTrainer, GRPOConfig)}

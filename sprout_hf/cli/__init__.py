@@ -9,10 +9,12 @@ from sprout_hf import __version__
 from sprout_hf.cli.console import command, show
 from sprout_hf.cli.help import RECIPES, recipe_help
 from sprout_hf.errors import SproutError
+from sprout_hf.training.methods import FINE_TUNING_METHODS, METHODS
 
 # On Linux, large tensors then take far fewer page faults. PyTorch reads this as it is imported, so it is set first.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
+_RECIPE_COMMANDS = {name: (f"recipes.{name}:main", method.summary) for name, method in METHODS.items()}
 # Each module is imported only when its command runs, since most of them take seconds to load.
 _GROUPS = {
     "Start": {
@@ -20,11 +22,7 @@ _GROUPS = {
     },
     "Train": {
         "check": ("cli.workflows:check_command", "test a run before it starts, and estimate its time and memory"),
-        "sft": ("recipes.sft:main", "fine-tune on prompts and their answers"),
-        "dpo": ("recipes.dpo:main", "train on pairs of a better and a worse answer"),
-        "orpo": ("recipes.orpo:main", "train on such pairs without a reference model"),
-        "kto": ("recipes.kto:main", "train on answers that are labelled good or bad"),
-        "grpo": ("recipes.grpo:main", "train against a reward function"),
+        **{name: _RECIPE_COMMANDS[name] for name in FINE_TUNING_METHODS},
         "rounds": ("cli.workflows:rounds_command", "alternate `pairs` and `dpo` for several rounds"),
     },
     "Make and correct data": {
@@ -45,7 +43,7 @@ _GROUPS = {
     },
     "Story models": {
         "generate": ("cli.inference:generate_command", "write a story"),
-        "pretrain": ("recipes.pretrain:main", "train a tokenizer and a new model on plain text"),
+        "pretrain": _RECIPE_COMMANDS["pretrain"],
         "chain": ("cli.pipelines:chain_command", "run every stage from plain stories to an aligned model"),
         "convert": ("cli.sharing:convert_command", "convert the original Sprout's files"),
     },
@@ -61,7 +59,8 @@ def main(argv: Sequence[str]) -> None:
     elif name in ("-h", "--help"):
         show("usage: sprout COMMAND [options]")
         for title, group in _GROUPS.items():
-            show("\n".join([f"\n{title}:", *(f"  {name:<15}{summary}" for name, (_, summary) in group.items())]))
+            lines = [f"  {name:<15}{summary}" for name, (_, summary) in group.items()]
+            show("\n".join([f"\n{title}:", *lines]))
         show("\n`sprout COMMAND --help` explains a command's options.")
     elif name in RECIPES and {"-h", "--help"}.intersection(rest):
         show(recipe_help(name))

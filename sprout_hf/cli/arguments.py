@@ -23,10 +23,10 @@ from transformers import HfArgumentParser
 
 from sprout_hf.cli.console import show
 from sprout_hf.cli.help import RECIPES, recipe_help
-from sprout_hf.data.arrow import usable_cores
 from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.isolation import accelerate_launcher
 from sprout_hf.storage import Json
+from sprout_hf.utils.arrow import usable_cores
+from sprout_hf.utils.isolation import accelerate_launcher
 
 # Keep freed activations for the next step. Handed back to the system, every page would fault in again.
 ALLOCATOR = {"TRIM_THRESHOLD": 1 << 30, "TOP_PAD": 64 << 20, "MMAP_THRESHOLD": 32 << 20}
@@ -174,7 +174,8 @@ class Parser(HfArgumentParser):
         finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         finder.add_argument("--config", nargs="?")
         problems, defaults = [], set(self._defaults)
-        if name := finder.parse_known_args(argv)[0].config:
+        name = finder.parse_known_args(argv)[0].config
+        if name:
             config = read_config(name)
             _set_environment(name, config.pop("env", None) or {})
             unknown_keys = [
@@ -192,9 +193,8 @@ class Parser(HfArgumentParser):
             argv = [*known, "--config", name, *argv]
         namespace, unknown = self.parse_known_intermixed_args(argv)
         self.given = {action.dest for action in self._actions_in(argv)} | (self._defaults.keys() - defaults)
-        if flags := [
-            word.lstrip("-").split("=")[0] for word in unknown if word.startswith("-") and not word[1:2].isdigit()
-        ]:
+        flags = [word.lstrip("-").split("=")[0] for word in unknown if word.startswith("-") and not word[1:2].isdigit()]
+        if flags:
             problems.append(self._unknown(flags, "flag"))
         if problems or unknown:
             self.error("; ".join(problems) or f"unexpected {unknown[0]!r}")

@@ -10,8 +10,8 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from sprout_hf.display import SHOW_PROGRESS, MessageHandler, printable
 from sprout_hf.errors import SproutError, if_out_of_memory
+from sprout_hf.utils.display import SHOW_PROGRESS, MessageHandler, printable
 
 _NOISY_LOGGERS = (
     "transformers",

@@ -1,41 +1,10 @@
-"""The short help of each recipe. It imports nothing, so that it appears at once; a test holds it to the real flags."""
+"""The short help of each recipe. It imports no library, so that it appears at once."""
 
 import textwrap
 
-# For each recipe: what it does, the flags of its example, and its default learning rate, epochs and batch size.
-_RECIPES = {
-    "sft": (
-        "Fine-tune a model on prompts and their answers.",
-        "--dataset_name tickets.csv --columns prompt=Message,completion=Team",
-        ("0.0002", "3", "16"),
-    ),
-    "dpo": (
-        "Train a model on pairs of a better and a worse answer.",
-        "--dataset_name pairs.jsonl",
-        ("5e-05", "1", "16"),
-    ),
-    "orpo": (
-        "Train a model on pairs of a better and a worse answer, without a reference model.",
-        "--dataset_name pairs.jsonl",
-        ("5e-05", "1", "16"),
-    ),
-    "kto": (
-        "Train a model on answers that are labelled good or bad.",
-        "--dataset_name thumbs.jsonl",
-        ("5e-05", "1", "16"),
-    ),
-    "grpo": (
-        "Train a model on prompts, towards the answers that a reward function prefers.",
-        "--dataset_name prompts.jsonl --reward valid_json",
-        ("5e-05", "1", "16"),
-    ),
-    "pretrain": (
-        "Train a tokenizer and a new Sprout model on plain text.",
-        "--dataset_name stories.txt",
-        ("0.003", "3", "8"),
-    ),
-}
-RECIPES = tuple(_RECIPES)
+from sprout_hf.training.methods import METHODS
+
+RECIPES = tuple(METHODS)
 
 _MODEL = {
     "--model_name_or_path NAME": "A folder, a Hub id or an adapter. [sprout-nano]",
@@ -59,18 +28,6 @@ _TASK = {
     "--tools FILE": "The tools that the model may call, as a JSON list.",
     "--schema FILE": "The JSON Schema of the answers. By default it is learnt from them.",
 }
-_METHOD = {
-    "sft": {"--packing": "Join several short rows into each row of a batch."},
-    "dpo": {"--beta X": "A higher value holds the model closer to its start. [0.1]"},
-    "orpo": {"--beta X": "The weight of the preference beside the likelihood. [0.1]"},
-    "kto": {"--beta X": "A higher value holds the model closer to its start. [0.1]"},
-    "grpo": {
-        "--reward NAME": "exact_match, valid_json, regex:PATTERN or file.py:function.",
-        "--num_generations N": "Answers to compare for each prompt. [8]",
-        "--max_completion_length N": "The most tokens in an answer. [512]",
-    },
-    "pretrain": {"--optim NAME": "The optimizer; muon often learns faster. [adamw_torch_fused]"},
-}
 _OUTPUT = {
     "--output_dir DIR": "The run's folder. By default a new one under runs/.",
     "--resume": "Continue the run in that folder, or start it if there is none.",
@@ -80,28 +37,32 @@ _OUTPUT = {
 
 
 def recipe_help(name: str) -> str:
-    summary, example, (rate, epochs, batch_size) = _RECIPES[name]
-    is_new = name == "pretrain"
+    method = METHODS[name]
     training = {
-        "--learning_rate X": f"The peak learning rate. [{rate}]",
-        "--num_train_epochs X": f"Passes over the data. [{epochs}]",
-        "--per_device_train_batch_size N": f"{'Answers' if name == 'grpo' else 'Rows'} in each update. [{batch_size}]",
+        "--learning_rate X": f"The peak learning rate. [{method.learning_rate}]",
+        "--num_train_epochs X": f"Passes over the data. [{method.epochs}]",
+        "--per_device_train_batch_size N": f"{method.batch_of} in each update. [{method.batch_size}]",
         "--max_steps N": "Train for this many updates, in place of a number of epochs.",
         "--device NAME": "cpu, cuda or mps. By default the best that this machine has.",
     }
     groups = {
-        "model": _NEW_MODEL if is_new else _MODEL,
-        "data": _DATA if is_new else _DATA | _TASK,
-        "training": _METHOD[name] | training,
+        "model": _NEW_MODEL if method.from_scratch else _MODEL,
+        "data": _DATA if method.from_scratch else _DATA | _TASK,
+        "training": method.flags | training,
         "output": _OUTPUT,
     }
-    model = "" if is_new else "--model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --use_peft \\\n      "
-    parts = [f"usage: sprout {name} [options]", f"{summary} For example:", f"  sprout {name} {model}{example}"]
+    example = method.example
+    if not method.from_scratch:
+        example = f"--model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --use_peft \\\n      {example}"
+    parts = [f"usage: sprout {name} [options]", f"{method.description} For example:", f"  sprout {name} {example}"]
     for title, flags in groups.items():
-        parts.append("\n".join([f"{title}:", *(f"  {flag:<33}{text}" for flag, text in flags.items())]))
-    notes = "Defaults are in brackets."
-    if name == "sft":
-        notes += " A file of under 1,000 short answers gets its own batch size, epochs and LoRA learning rate, and the"
-        notes += " run prints them."
-    notes += f" `sprout check {name}` tests the same flags without training. `sprout {name} --help-all` lists every"
-    return "\n\n".join([*parts, textwrap.fill(f"{notes} flag, including all of TRL's.", 100, break_on_hyphens=False)])
+        lines = [f"  {flag:<33}{text}" for flag, text in flags.items()]
+        parts.append("\n".join([f"{title}:", *lines]))
+    notes = [
+        "Defaults are in brackets.",
+        method.note,
+        f"`sprout check {name}` tests the same flags without training.",
+        f"`sprout {name} --help-all` lists every flag, including all of TRL's.",
+    ]
+    parts.append(textwrap.fill(" ".join(note for note in notes if note), 100, break_on_hyphens=False))
+    return "\n\n".join(parts)

@@ -1,40 +1,38 @@
 """The commands that run a model: generate, chat, predict, evaluate, playground and tinker-server. None imports TRL."""
 
 import logging
-import os
-import secrets
-import socket
 import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from sprout_hf.assets import NANO
 from sprout_hf.cli.arguments import Parser, release_memory, tune_process
 from sprout_hf.cli.console import command, show
-from sprout_hf.data.formats import message
-from sprout_hf.data.records import Message, UnusableRecord
 from sprout_hf.data.settings import FileOptions
-from sprout_hf.data.stories import split_words, story_instruction
-from sprout_hf.data.task import StatedTask
-from sprout_hf.display import counted
 from sprout_hf.engine.sampler import Sampling
-from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.inference.jobs import SETTINGS, PredictionJob
-from sprout_hf.inference.models import CONTEXT_IS_FULL, AnswerOptions, LocalModel
-from sprout_hf.inference.predict import predict_file
-from sprout_hf.inference.prompts import GUIDE_HELP, Prompt, Stream, required_by
-from sprout_hf.loading.models import DeviceOptions, load_on_device, row_tokenizer_of
-from sprout_hf.loading.tasks import load_task
+from sprout_hf.errors import SproutError
+from sprout_hf.loading.models import DeviceOptions
+from sprout_hf.prediction import prediction_job
+from sprout_hf.stories.generation import generate
+from sprout_hf.stories.guided import GUIDE_HELP, required_by
+from sprout_hf.stories.instructions import split_words, story_instruction
+from sprout_hf.stories.options import DataOptions
+from sprout_hf.tasks.definition.stated import TaskOptions
+from sprout_hf.tasks.inference.chat import Chat
+from sprout_hf.tasks.inference.jobs import SETTINGS
+from sprout_hf.tasks.inference.models import AnswerOptions
+from sprout_hf.tasks.inference.predict import predict_file
+from sprout_hf.tasks.inference.prompts import Stream
+from sprout_hf.tinker.server.network import KEY_VARIABLE, api_key, client_variables, is_loopback, listen
+from sprout_hf.tokenization.rows import UnusableRecord
+from sprout_hf.utils.display import counted
+from sprout_hf.utils.options import values_of
 
 logger = logging.getLogger(__name__)
-
-_KEY_VARIABLE = "SPROUT_TINKER_KEY"
-_SHORTEST_KEY = 20
 
 
 @command
@@ -51,24 +49,24 @@ def generate_command(argv: Sequence[str]) -> None:
     parser.add_argument("--guide", action="store_true", help=f"{GUIDE_HELP} With it, they also go with --prompt.")
     parser.add_argument("--seed", type=int, help="By default a new one each time.")
     sampling, device_options, args = parser.parse(argv)
-    words, features = (", ".join(split_words(",".join(given))) for given in (args.words, args.features))
-    fields = {"summary": args.summary, "words": words, "sentence": args.sentence, "features": features}
-    unread = fields.keys() - {"words", "sentence"} if args.guide else fields
-    if (args.prompt is not None or args.plain) and any(fields[name] for name in unread):
-        parser.error("give either story fields, or --prompt and --plain")
-    instruction = story_instruction(**fields)
-    required = required_by(instruction) or required_by(args.prompt or "") if args.guide else None
-    if args.guide and not required:
-        parser.error("--guide needs --words or --sentence")
+    words = split_words(",".join(args.words))
+    features = split_words(",".join(args.features))
+    if args.prompt is not None or args.plain:
+        has_unused_texts = (words or args.sentence) and not args.guide
+        if args.summary or features or has_unused_texts:
+            parser.error("give either story fields, or --prompt and --plain")
+    instruction = story_instruction(summary=args.summary, words=words, sentence=args.sentence, features=features)
+    required = None
+    if args.guide:
+        required = required_by(instruction) or required_by(args.prompt or "")
+        if not required:
+            parser.error("--guide needs --words or --sentence")
 
-    model, tokenizer = load_on_device(args.model, device_options)
-    row_tokenizer = row_tokenizer_of(model, tokenizer)
+    text = args.prompt or ("" if args.plain else instruction)
+    stream = generate(args.model, text, sampling, device_options, plain=args.plain, seed=args.seed, required=required)
     if args.plain:
-        prompt = row_tokenizer.plain_prompt(args.prompt or "")
-        show(args.prompt or "", end="")
-    else:
-        prompt = row_tokenizer.prompt([message("user", args.prompt or instruction)])
-    show_stream(Stream(model, tokenizer, prompt, sampling, args.seed, required))
+        show(text, end="")
+    show_stream(stream)
 
 
 def show_stream(stream: Stream) -> None:
@@ -87,35 +85,30 @@ def chat_command(argv: Sequence[str]) -> None:
     parser.add_argument("--history", action="store_true", help="Hold a conversation, even with a one-turn model.")
     parser.add_argument("--seed", type=int, help="By default a new one for each answer.")
     options, sampling, device_options, args = parser.parse(argv)
-    task = StatedTask(options).override(load_task(args.model))
-    sampling = sampling.greedy_by_default(parser.given) if task.has_one_answer else sampling
-    model = LocalModel.load(args.model, device_options, task, options.constrain)
-    model.require_chat()
-    turns, unanswered, remembers = list[Message](), 0, args.history or not task.one_turn
-    for line in _lines(remembers):
+    chat = Chat(args.model, options, sampling, device_options, parser.given, args.history)
+    unanswered = 0
+    for line in _lines(chat.remembers):
         if line.strip() == "/new":
-            turns = []
+            chat.restart()
             continue
         try:
-            asked = model.within_context([*turns, message("user", line)], sampling)
-            if len(asked) <= len(turns):
-                logger.warning("Note: %s", CONTEXT_IS_FULL)
-            stream = model.stream(Prompt(asked), sampling, args.seed)
+            stream = chat.ask(line, args.seed)
             try:
                 show_stream(stream)
             except KeyboardInterrupt:
                 show(" [stopped]")
-            model.row_tokenizer.check(stream.text)
-            turns = [*asked, message("assistant", stream.text)] if remembers else []
+            chat.keep(stream.text)
         except (SproutError, UnusableRecord) as error:
-            unanswered += isinstance(error, SproutError)
+            if isinstance(error, SproutError):
+                unanswered += 1
             logger.warning("Left out of the conversation: %s", getattr(error, "cause", error))
     if unanswered and not sys.stdin.isatty():  # in a terminal, the user has seen each and could ask again
         raise SproutError(f"{unanswered} of the messages got no answer")
 
 
 def _lines(remembers: bool) -> Iterator[str]:
-    if typed := sys.stdin.isatty():
+    typed = sys.stdin.isatty()
+    if typed:
         with suppress(ImportError):  # Windows edits lines by itself
             import readline  # noqa: F401
         show(str(chat_command.__doc__))
@@ -139,8 +132,8 @@ def predict_command(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--out", type=Path, required=True, metavar="FILE", help="A new .csv, .xlsx, .jsonl or .parquet file."
     )
-    *settings, args = parser.parse(argv)
-    job = PredictionJob(args.model, args.file, settings, parser.given)
+    file_options, options, sampling, device_options, args = parser.parse(argv)
+    job = prediction_job(args.model, args.file, file_options, options, sampling, device_options, parser.given)
     tune_process()
     count = predict_file(job, args.out)
     show(f"Wrote {counted(count, 'row')} to {args.out}")
@@ -153,9 +146,10 @@ def evaluate_command(argv: Sequence[str]) -> None:
 
     parser = Parser("evaluate", evaluate_command.__doc__, *compare.SETTINGS)
     parser.add_argument("models", nargs="*", default=[NANO], metavar="MODEL", help="Models or adapters.")
-    *settings, args = parser.parse(argv)
+    options, outputs, sampling, device_options, args = parser.parse(argv)
     tune_process()
-    show(f"\n{compare.compare(args.models, settings, parser.given, args.config)!r}")
+    evaluation = compare.compare(args.models, options, outputs, sampling, device_options, parser.given, args.config)
+    show(f"\n{evaluation!r}")
 
 
 @command
@@ -202,26 +196,29 @@ def _serve_page(
         raise SproutError("the playground needs Gradio: pip install gradio")
     if args.port is not None and not 0 < args.port < 2**16:
         parser.error("--port is from 1 to 65535")
-    from sprout_hf.playground.conversation import Contender
-    from sprout_hf.playground.files import Corrections, Votes
-    from sprout_hf.playground.page import Page
-    from sprout_hf.playground.ranking import rank_rows, read_review_rows
+    from sprout_hf.stories.form import StoryForm
+    from sprout_hf.tasks.pages.files import Corrections, Votes
+    from sprout_hf.tasks.pages.playground import ReviewedFile, load_playground
 
     votes, corrections = Votes(args.votes), Corrections(args.corrections)
-    stated = StatedTask(replace(options, system=None))  # the page holds the system message, so that a vote has it
-    tasks = {name: stated.override(load_task(name)) for name in args.models}
-    rows = []
+    reviewed = None
     if file_options:
         if args.corrections.resolve() == Path(args.file).resolve():
             parser.error(f"{args.file} is never changed, so choose another --corrections")
-        rows = read_review_rows(args.file, args.columns, file_options, options, tasks[args.models[0]])
+        reading = DataOptions(columns=args.columns, **vars(file_options), **values_of(options, TaskOptions))
+        reviewed = ReviewedFile(args.file, reading)
         tune_process()
-    greedy, contenders = sampling.greedy_by_default(parser.given), []
-    for name, task in tasks.items():
-        model = LocalModel.load(name, device_options, task, options.constrain)
-        contenders.append(Contender(name, model, greedy if task.has_one_answer else sampling))
-    ranked = rank_rows(rows, contenders[0].name, contenders[0].model, greedy, args.corrections) if rows else []
-    page = Page(contenders, votes, corrections, options.system or "", ranked)
+    page = load_playground(
+        args.models,
+        options,
+        sampling,
+        device_options,
+        parser.given,
+        votes=votes,
+        corrections=corrections,
+        reviewed=reviewed,
+        form=StoryForm(),
+    )
     try:
         show(f"Open {page.serve(args.port)} in a browser. Ctrl-C ends it.")
         show(f"Corrections go to {args.corrections}, and votes to {args.votes}.")
@@ -240,7 +237,7 @@ def tinker_server_command(argv: Sequence[str]) -> None:
     parser.add_argument("models", nargs="*", default=[NANO], metavar="MODEL", help="The only models that it serves.")
     parser.add_argument("--port", type=int, default=8000, help="0 takes any free one.")
     parser.add_argument(
-        "--host", default="127.0.0.1", help=f"Any other than loopback needs a key: {_KEY_VARIABLE}, or a new one."
+        "--host", default="127.0.0.1", help=f"Any other than loopback needs a key: {KEY_VARIABLE}, or a new one."
     )
     parser.add_argument("--root", type=Path, default=Path("runs/tinker"), metavar="DIR", help="Where states are saved.")
     parser.add_argument("--session_timeout", type=float, default=300, help="Seconds of silence that end a session.")
@@ -249,38 +246,17 @@ def tinker_server_command(argv: Sequence[str]) -> None:
         parser.error("--session_timeout must be above 0")
     if not all(map(find_spec, ("fastapi", "uvicorn", "tinker"))):
         raise SproutError("the server needs its extra: pip install 'sprout-hf[tinker]'")
-    import uvicorn
-
-    from sprout_hf.server.app import create_app, is_loopback
-    from sprout_hf.server.service import Service
-    from sprout_hf.server.sessions import Sessions, Store
+    from sprout_hf.tinker.server.app import serve
+    from sprout_hf.tinker.server.service import Service
+    from sprout_hf.tinker.server.sessions import Sessions
+    from sprout_hf.tinker.server.store import Store
 
     tune_process()
-    with _listen(args.host, args.port) as listener:
-        address, port = listener.getsockname()[:2]
-        key = _key(required=not is_loopback(address))
+    with listen(args.host, args.port) as listener:
+        key = api_key(required=not is_loopback(listener.getsockname()[0]))
         service = Service(Store(args.root, args.models, device_options), Sessions(args.session_timeout, release_memory))
-        host = socket.gethostname() if address in ("0.0.0.0", "::") else f"[{address}]" if ":" in address else address
         show(f"Serving {', '.join(args.models)}. States are saved in {args.root}. Where your program runs, set:\n")
-        variables = {"TINKER_BASE_URL": f"http://{host}:{port}", "TINKER_API_KEY": key or "tml-local"}
-        for name, value in variables.items():
+        for name, value in client_variables(listener, key).items():
             show(f'$env:{name}="{value}"' if sys.platform == "win32" else f"export {name}={value}")
         show("\nCtrl-C stops it.")
-        options = {"log_level": "warning", "timeout_keep_alive": 120, "timeout_graceful_shutdown": 2}
-        uvicorn.Server(uvicorn.Config(create_app(service, key), **options)).run([listener])  # type: ignore[arg-type]
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    with as_sprout_error(f"cannot listen on {host}, port {port}"):
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each small answer would wait 40 ms
-    return listener
-
-
-def _key(required: bool) -> str | None:
-    """Return the API key from the environment, or a new one if the server needs one."""
-    if not (key := os.environ.get(_KEY_VARIABLE)):
-        return f"tml-{secrets.token_hex(24)}" if required else None
-    if not key.startswith("tml-") or len(key) < _SHORTEST_KEY:
-        raise SproutError(f"{_KEY_VARIABLE} must start with tml- and have at least {_SHORTEST_KEY} characters")
-    return key
+        serve(service, key, listener)

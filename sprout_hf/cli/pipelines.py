@@ -10,18 +10,22 @@ from sprout_hf.assets import NANO, SAMPLE_PLACES, SAMPLE_STORIES
 from sprout_hf.cli import main
 from sprout_hf.cli.arguments import Parser, config_path, read_config
 from sprout_hf.cli.console import command, show
-from sprout_hf.data.corpus import Corpus
-from sprout_hf.data.settings import DataOptions
-from sprout_hf.data.sources import SPLITS
-from sprout_hf.display import format_table
+from sprout_hf.data.opening import open_data
+from sprout_hf.data.sources import memory_source
+from sprout_hf.data.splitting import split_rows
+from sprout_hf.data.transforms import transform_rows
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
-from sprout_hf.evaluation.stories import EvaluationOptions, StorySuite
-from sprout_hf.inference.frames import predict
 from sprout_hf.loading.models import DeviceOptions
-from sprout_hf.preparation import prepare
-from sprout_hf.runs.held_out import VALIDATION_FILE
-from sprout_hf.storage import new_folder_name, public_name, read_json, require_free, sha256_of, write_json
+from sprout_hf.prediction import predict
+from sprout_hf.storage import new_folder_name, public_name, read_json, sha256_of, write_json
+from sprout_hf.stories.evaluation import EvaluationOptions, StorySuite
+from sprout_hf.stories.options import DataOptions
+from sprout_hf.tasks.runs.held_out import VALIDATION_FILE
+from sprout_hf.tokenization.account import SPLITS
+from sprout_hf.training.preparation import write_prepared
+from sprout_hf.utils.display import format_table
+from sprout_hf.utils.outputs import require_free
 
 # The demo
 _STORY = {"words": "bird,river,brave", "guide": True, "temperature": 0.5}
@@ -128,10 +132,11 @@ def _before_and_after(labeller: Path, device_options: DeviceOptions) -> str:
 
 def _split_sample(folder: Path) -> None:
     """Write a folder for each split, with several instructions for each story and no story in both."""
-    sample = Corpus([str(SAMPLE_STORIES)], "text", DataOptions(validation_fraction=_HELD_OUT))
+    sample = open_data([str(SAMPLE_STORIES)], "text", DataOptions(validation_fraction=_HELD_OUT))
     options = DataOptions(derive_instructions=True, draws=_DRAWS, validation_fraction=0)
     for split in SPLITS:
-        prepare(Corpus.of(list(sample.rows(split)), "any", options), folder / split)
+        stories = [item.row for item in transform_rows(sample, split_rows(sample, [split]))]
+        write_prepared(open_data([memory_source(stories)], "any", options), options, folder / split)
 
 
 @command
@@ -168,7 +173,7 @@ def chain_command(argv: Sequence[str]) -> None:
 
 def _claim(folder: Path, corpus: str) -> None:
     """Refuse a folder that holds something else, or a chain on other stories."""
-    sources = [source for split in Corpus([corpus], "text").sources.values() for source in split]
+    sources = open_data([corpus], "text", DataOptions()).sources.all
     record = {"corpus": public_name(corpus), "sha256": sha256_of(*(source.path for source in sources if source.path))}
     if not (folder / _CHAIN_FILE).exists():
         require_free(folder)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from sprout_hf.cli.arguments import Parser
 from sprout_hf.cli.console import command, show
-from sprout_hf.interop.export import DTYPES, FORMATS, OUTTYPES, export, export_gguf
-from sprout_hf.interop.hub import push
-from sprout_hf.interop.original import convert
+from sprout_hf.hub.original import convert
+from sprout_hf.hub.push import push
+from sprout_hf.tasks.runs.cards import TaskCard
+from sprout_hf.tasks.serving.export import DTYPES, FORMATS, OUTTYPES, export, export_gguf
 
 
 @command
@@ -67,5 +68,14 @@ def push_command(argv: Sequence[str]) -> None:
     parser.add_argument("--merge", action="store_true", help="Upload an adapter merged into its base.")
     parser.add_argument("--overwrite", action="store_true", help="Also replace files that sprout-hf did not upload.")
     (args,) = parser.parse(argv)
-    options = {name: getattr(args, name) for name in ("base_model", "merge", "revision", "overwrite")}
-    show(push(args.path, args.repo, private=not args.public, **options))
+    message = push(
+        args.path,
+        args.repo,
+        base_model=args.base_model,
+        merge=export if args.merge else None,
+        card_class=TaskCard,
+        private=not args.public,
+        revision=args.revision,
+        overwrite=args.overwrite,
+    )
+    show(message)

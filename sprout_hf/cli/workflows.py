@@ -14,26 +14,36 @@ from transformers import PreTrainedTokenizerBase
 from sprout_hf.assets import NANO
 from sprout_hf.cli.arguments import Parser, parse_recipe, tune_process
 from sprout_hf.cli.console import command, show
-from sprout_hf.data.tokenization import Tokens
-from sprout_hf.display import format_table, printable
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import if_out_of_memory
-from sprout_hf.evaluation.pairs import PairOptions, RoundOptions, make_pairs, run_rounds
 from sprout_hf.loading.models import DeviceOptions
-from sprout_hf.runs.callbacks import log_run_summary, memory_advice
-from sprout_hf.runs.check import Check, Cost, estimate_cost, row_sequences, run_checks, run_grpo_trial, sequence_lengths
-from sprout_hf.runs.data import Examples
-from sprout_hf.runs.run import METHODS, build_trainer, recipe_settings
+from sprout_hf.runs.console import log_run_summary, memory_advice
+from sprout_hf.runs.examples import Examples
+from sprout_hf.tokenization.sequences import Tokens
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.grpo import SproutGRPOTrainer
 from sprout_hf.training import DataArguments, DPOArguments, ModelArguments
+from sprout_hf.training.assembly import build_trainer
+from sprout_hf.training.check import (
+    Check,
+    Cost,
+    estimate_cost,
+    row_sequences,
+    run_checks,
+    run_grpo_trial,
+    sequence_lengths,
+)
+from sprout_hf.training.methods import METHODS, recipe_settings
+from sprout_hf.training.pairs import PairOptions, make_pairs
+from sprout_hf.training.rounds import RoundOptions, run_rounds
+from sprout_hf.utils.display import format_table, printable
 
 _RECORDS = 12_000  # that `check` samples from each split's files
 
 
 @command
 def check_command(argv: Sequence[str]) -> None:
-    """Check a run before it starts: `sprout check [sft|dpo|orpo|kto|grpo|pretrain]`, then the recipe's arguments."""
+    """Check a run before it starts: `sprout check`, then a recipe's name, such as dpo, and its arguments."""
     recipe, argv = (argv[0], argv[1:]) if argv and argv[0] in METHODS else ("sft", argv)
     model_args, data_args, args = parse_recipe(f"check {recipe}", check_command.__doc__, argv, *recipe_settings(recipe))
     output_dir, args.report_to, args.push_to_hub = args.output_dir, [], False
@@ -42,7 +52,8 @@ def check_command(argv: Sequence[str]) -> None:
     args.output_dir = f"{output_dir} (not written by this check)"
     trainer.check_optimizer()
     log_run_summary(trainer, getattr(model_args, "model_name_or_path", "a new Sprout model"), examples)
-    if (share := examples.fraction_read) < 1:
+    share = examples.fraction_read
+    if share < 1:
         show(f"Only a sample of about {_RECORDS:,} records, {share:.1%} of the data, was checked.")
     if examples.counts and not any(counts.reasons for counts in examples.counts.values()):
         show("Nothing would be dropped." if share == 1 else "Nothing of that sample would be dropped.")
@@ -141,7 +152,8 @@ def rounds_command(argv: Sequence[str]) -> None:
     """Run several rounds of pairs and DPO, with an evaluation between them. It takes the DPO recipe's settings."""
     classes = (ModelArguments, RoundOptions, _Sampling, DPOArguments)
     model_args, options, sampling, args = parse_recipe("rounds", rounds_command.__doc__, argv, *classes)
-    if scores := run_rounds(model_args, options, sampling, DataArguments(), args):
+    scores = run_rounds(model_args, options, sampling, DataArguments(), args)
+    if scores:
         show(f"\n{format_table(scores)}\n")
         show(f"The last model is {args.folder / f'round-{options.rounds}' / 'model'}")
         show(f"The report is {args.folder / 'report.html'}")

@@ -1,11 +1,11 @@
 """Tinker's training API, run in this process with PEFT: no key and no network."""
 
 from sprout_hf.client import types
-from sprout_hf.client.futures import APIFuture
-from sprout_hf.client.sampling import SamplingClient
-from sprout_hf.client.service import ServiceClient
-from sprout_hf.client.training import TrainingClient
-from sprout_hf.client.types import (
+from sprout_hf.tinker.client.futures import APIFuture
+from sprout_hf.tinker.client.sampling import SamplingClient
+from sprout_hf.tinker.client.service import ServiceClient
+from sprout_hf.tinker.client.training import TrainingClient
+from sprout_hf.tinker.client.types import (
     AdamParams,
     Datum,
     EncodedTextChunk,

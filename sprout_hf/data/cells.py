@@ -5,7 +5,8 @@ import json
 import re
 from collections.abc import Callable, Sequence
 
-from sprout_hf.data.records import Number, as_text, is_blank, is_missing
+from sprout_hf.data.records import as_text, is_blank, is_missing
+from sprout_hf.tokenization.examples import Number
 
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0)?")
 _TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(\.0+)?")
@@ -21,9 +22,11 @@ def cell_text(cell: object) -> str:
     It depends on the cell alone, since a row must have the same prompt whichever other rows its file has.
     """
     text = as_text(cell)
-    if number := _WHOLE_NUMBER.fullmatch(text):
+    number = _WHOLE_NUMBER.fullmatch(text)
+    if number:
         return number[1]
-    if timestamp := _TIMESTAMP.fullmatch(text):
+    timestamp = _TIMESTAMP.fullmatch(text)
+    if timestamp:
         return f"{timestamp[1]} {timestamp[2]}".removesuffix(" 00:00:00")
     if text in ("True", "TRUE", "False", "FALSE"):
         return text.lower()

@@ -9,19 +9,10 @@ from statistics import fmean
 from sprout_hf.data.cells import cell_text
 from sprout_hf.data.corrections import CORRECTED, read_correction
 from sprout_hf.data.exports import unwrap, with_correction
-from sprout_hf.data.formats import ANSWERS, CONVERSATIONS, MEDIA_COLUMNS, PROMPTS, SYSTEMS, TEMPLATE_COLUMNS
-from sprout_hf.data.records import (
-    Row,
-    UnusableRecord,
-    as_flag,
-    as_text,
-    is_blank,
-    is_missing,
-    normalise_key,
-    parse_cell,
-)
-from sprout_hf.data.stories import STORY_COLUMNS
+from sprout_hf.data.formats import ANSWERS, CONVERSATIONS, MEDIA_COLUMNS, PROMPTS, SYSTEMS
+from sprout_hf.data.records import as_flag, as_text, is_blank, is_missing, normalise_key, parse_cell
 from sprout_hf.errors import SproutError
+from sprout_hf.tokenization.rows import TEMPLATE_COLUMNS, Purpose, Row, UnusableRecord
 
 _ALIASES = {
     **dict.fromkeys(["chosen_messages", "preferred_output", "chosen_response", "response_chosen"], "chosen"),
@@ -53,36 +44,28 @@ class Columns:
     A column may be a path such as `ticket.body`, or several joined by `+`.
     """
 
-    def __init__(
-        self,
-        option: str | None,
-        unwraps_exports: bool = True,
-        reads_predictions: bool = False,
-        for_scoring: bool = False,
-    ) -> None:
-        self.mapping: dict[str, str] = {}  # each column as it was typed, which is how prompts and JSON name it
-        self.unwraps_exports, self.reads_predictions = unwraps_exports, reads_predictions
-        for pair in re.split(r",(?=[^,=]*=)", option) if option else []:  # a column's own name may have a comma
-            name, column = normalise_key(pair.partition("=")[0]), pair.partition("=")[2].strip()
-            if not column or name not in (*_NAMES, *STORY_COLUMNS):
-                names = ", ".join((*_MAIN_NAMES, *TEMPLATE_COLUMNS, *STORY_COLUMNS[:-1]))
-                raise SproutError(f"--columns takes NAME=COLUMN with a name among {names}; got {pair!r}")
-            if self.mapping.setdefault(name, column) != column:
-                raise SproutError(f"--columns gives {name} twice; to read several columns, join them with +")
-        self.known = {*_NAMES, *STORY_COLUMNS, *_ALIASES}  # the names that mark a table's header
+    def __init__(self, option: str | None, purpose: Purpose = "prompts", other_names: Sequence[str] = ()) -> None:
+        """`other_names` are the columns that further dataset formats read."""
+        self.mapping = parse_columns(option)  # each column as it was typed, which is how prompts and JSON name it
+        for name, column in self.mapping.items():
+            if name not in (*_NAMES, *other_names):
+                raise _bad_pair(f"{name}={column}", other_names)
+        self.other_names = other_names
+        self.known = {*_NAMES, *other_names, *_ALIASES}  # the names that mark a table's header
         if self.mapping:
             paths = [path for column in self.mapping.values() for path in (column, *column.split("+"))]
             self.known = {normalise_key(name) for path in paths for name in (path, path.partition(".")[0])}
         self.known.add(CORRECTED)
+        self.reads_predictions = purpose in ("any", "supervised", "references")
         # A model is scored against a prediction only if the user has named that column.
-        self._needs_corrections = for_scoring and "prediction" not in self.known
+        self._needs_corrections = purpose == "references" and "prediction" not in self.known
 
     def absent(self, records: Sequence[Row], or_predicted: bool = False) -> list[str]:
         """Return the named columns that none of the `records` has. With `or_predicted`, a prediction may stand in."""
-        if any(CORRECTED in row for row in records) and not (
-            records := [row for row in records if row and CORRECTED not in row]
-        ):
-            return []
+        if any(CORRECTED in row for row in records):  # corrections have columns of their own
+            records = [row for row in records if row and CORRECTED not in row]
+            if not records:
+                return []
         excused = ANSWERS if or_predicted and any(map(self.is_predicted, records)) else ()
         return [path for path in self._paths(records, excused) if all(_follow(row, path) is _ABSENT for row in records)]
 
@@ -116,9 +99,9 @@ class Columns:
 
     def rename(self, row: Row) -> tuple[Row, Row]:
         """Split a row into the columns that may be read, under their standard names, and the others."""
-        if CORRECTED in row and self.unwraps_exports:
+        if CORRECTED in row:
             return read_correction(row), {}
-        corrected = with_correction(row, self.known) if self.unwraps_exports else row
+        corrected = with_correction(row, self.known)
         readable, others = self._split(corrected)
         if self.is_predicted(row) and not readable.keys().isdisjoint(PROMPTS):
             kept = {key: cell for key, cell in readable.items() if key not in (*ANSWERS, "prediction")}
@@ -129,7 +112,7 @@ class Columns:
             others.pop("prediction", None)
         elif self.reads_predictions and "prediction" in readable and not readable.keys().isdisjoint(ANSWER_NAMES):
             others["prediction"] = readable.pop("prediction")  # the row's own answer counts, whatever is wrong with it
-        return unwrap(readable) if self.unwraps_exports else readable, others
+        return unwrap(readable), others
 
     def _split(self, row: Row) -> tuple[Row, Row]:
         if not self.mapping:
@@ -138,7 +121,8 @@ class Columns:
         readable, others = {}, dict(row)
         for name, column in self.mapping.items():
             cells = {path: _follow(row, path) for path in _parts(column, row)}
-            if (value := _joined(cells, as_object=name in ANSWER_NAMES)) is not _ABSENT:
+            value = _joined(cells, as_object=name in ANSWER_NAMES)
+            if value is not _ABSENT:
                 readable[name] = value
             for key in map(normalise_key, cells):
                 others.pop(key if key in row else key.partition(".")[0], None)
@@ -148,6 +132,26 @@ class Columns:
             if key in others and key not in readable:
                 readable[key] = others.pop(key)
         return readable, others
+
+
+def parse_columns(option: str | None) -> dict[str, str]:
+    """Return the column for each name in a value of `--columns`."""
+    mapping: dict[str, str] = {}
+    if not option:
+        return mapping
+    for pair in re.split(r",(?=[^,=]*=)", option):  # a column's own name may have a comma
+        name, _, column = pair.partition("=")
+        name, column = normalise_key(name), column.strip()
+        if not column:
+            raise _bad_pair(pair)
+        if mapping.setdefault(name, column) != column:
+            raise SproutError(f"--columns gives {name} twice; to read several columns, join them with +")
+    return mapping
+
+
+def _bad_pair(pair: str, other_names: Sequence[str] = ()) -> SproutError:
+    names = ", ".join(dict.fromkeys((*_MAIN_NAMES, *TEMPLATE_COLUMNS, *other_names)))
+    return SproutError(f"--columns takes NAME=COLUMN with a name among {names}; got {pair!r}")
 
 
 def columns_option(mapping: Mapping[str, object]) -> str:
@@ -161,7 +165,7 @@ def spelt_as_trained(option: str | None, trained: Mapping[str, str]) -> str | No
 
     A prompt or a JSON answer of several columns has their names in it, so another spelling would be another text.
     """
-    mapping = Columns(option).mapping
+    mapping = parse_columns(option)
     for name in mapping.keys() & trained.keys():
         given, own = ({normalise_key(path) for path in side[name].split("+")} for side in (mapping, trained))
         if given == own and len(own) > 1:
@@ -182,7 +186,8 @@ def require_trained_layout(name: str, prompts: Sequence[str], trained: Mapping[s
 
 def only_inputs(columns: Mapping[str, str]) -> str | None:
     """Return `--columns` without the answers, which rows that are still to be answered do not have."""
-    return columns_option({role: column for role, column in columns.items() if role not in ANSWER_NAMES}) or None
+    inputs = {name: column for name, column in columns.items() if name not in ANSWER_NAMES}
+    return columns_option(inputs) or None
 
 
 def columns_hint(mapping: Mapping[str, str]) -> str:
@@ -238,7 +243,8 @@ def varying_fields(records: Sequence[Row]) -> dict[str, list[str]]:
     for path in list(paths)[:_MOST_FIELDS]:
         # Where a list has several items in any row, the whole list is the field.
         if not _ID.search(path) and not any(path.startswith(f"{other}.0") for other in paths):
-            cells[path] = [as_text(cell) for record in records if (cell := _follow(record, path)) is not _ABSENT]
+            found = (_follow(record, path) for record in records)
+            cells[path] = [as_text(cell) for cell in found if cell is not _ABSENT]
     return {path: values for path, values in cells.items() if len(set(values)) > 1 or len(records) == 1}
 
 

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import cast
 
 from sprout_hf.data.exports import unguarded
-from sprout_hf.data.formats import TEMPLATE_COLUMNS
-from sprout_hf.data.holdout import loose_hash
-from sprout_hf.data.records import Record, Row, UnusableRecord, as_text
-from sprout_hf.data.tools import argument_schemas, as_tool
+from sprout_hf.data.records import Record, as_text
+from sprout_hf.tokenization.rows import TEMPLATE_COLUMNS, Row, UnusableRecord
+from sprout_hf.utils.sampling import loose_hash
 
 Setting = tuple[str | None, list[str] | None]  # a system message and the names of tools; None matches any
 
@@ -33,9 +32,8 @@ def read_correction(record: Row) -> Row:
     """Return a row of a corrections file under the standard names."""
     cells = {name: unguarded(cell) if isinstance(cell, str) else cell for name, cell in record.items()}
     answer = as_text(cells[CORRECTED]).strip() or UnusableRecord(f"its {CORRECTED} is blank", "undecided")
-    return {name: cells[name] for name in ("prompt", "system", *TEMPLATE_COLUMNS) if name in cells} | {
-        "completion": answer
-    }
+    request = {name: cells[name] for name in ("prompt", "system", *TEMPLATE_COLUMNS) if name in cells}
+    return request | {"completion": answer}
 
 
 def dialogue_key(row: Row) -> int:
@@ -46,7 +44,9 @@ def dialogue_key(row: Row) -> int:
 
 def _setting_of(row: Row) -> Setting:
     system = next((turn["content"].strip() for turn in row.get("prompt", ()) if turn["role"] == "system"), None)
-    return system, sorted(map(str, argument_schemas(list(map(as_tool, row.get("tools") or ()))))) or None
+    functions = [tool.get("function", tool) for tool in row.get("tools") or ()]
+    names = {str(function.get("name")) for function in functions if isinstance(function, dict)}
+    return system, sorted(names) or None
 
 
 class Precedence:
@@ -56,7 +56,7 @@ class Precedence:
         rows: Each usable record with its row.
         is_predicted: Says whether a record's answer is a model's.
         prompt_key: Gives rows that belong in one split the same hash.
-        with_stated: Gives a row the system message and tools that the user has stated.
+        with_system_and_tools: Gives a row the system message and tools that the user has stated.
     """
 
     def __init__(
@@ -64,15 +64,22 @@ class Precedence:
         rows: Iterable[tuple[Record, Row]],
         is_predicted: Callable[[Row], bool],
         prompt_key: Callable[[Row], int],
-        with_stated: Callable[[Row], Row],
+        with_system_and_tools: Callable[[Row], Row],
     ) -> None:
-        self._is_predicted, self._prompt_key, self._with_stated = is_predicted, prompt_key, with_stated
+        self._is_predicted, self._prompt_key, self._with_system_and_tools = (
+            is_predicted,
+            prompt_key,
+            with_system_and_tools,
+        )
         self.corrected_model: str | None = None
         self._labelled, self._has_teacher = set[int](), False
         self._corrections = defaultdict[int, list[tuple[Setting, str, int]]](list)  # with their file and line
         for record, row in rows:
-            if CORRECTED in (cells := cast(Row, record.value)):
-                self._corrections[dialogue_key(row)].append((_setting_of(with_stated(row)), record.file, record.line))
+            cells = cast(Row, record.value)
+            if CORRECTED in cells:
+                self._corrections[dialogue_key(row)].append(
+                    (_setting_of(with_system_and_tools(row)), record.file, record.line)
+                )
                 self.corrected_model = as_text(cells.get("model")) or self.corrected_model
             elif is_predicted(cells):
                 self._has_teacher = True
@@ -84,22 +91,22 @@ class Precedence:
         return self._has_teacher and not self._labelled
 
     def is_never_held_out(self, row: Row) -> bool:
-        """Return whether a row is never held out. Beside a teacher's rows, only prompts that were labelled are."""
+        """If some rows were labelled by a teacher, only rows that a person labelled are held out."""
         return self._has_teacher and bool(self._labelled) and self._prompt_key(row) not in self._labelled
 
     def refuse_if_overruled(self, record: Record, row: Row) -> None:
         """Refuse a record whose answer is overruled. Of several corrections, the last counts."""
-        setting = _setting_of(self._with_stated(row)) if self._corrections else ()
-        places = [
-            (file, line)
-            for other, file, line in (self._corrections.get(dialogue_key(row), ()) if setting else ())
-            if all(None in pair or pair[0] == pair[1] for pair in zip(setting, other, strict=True))
-        ]
-        if places and places[-1] != (record.file, record.line):
-            raise UnusableRecord("{}, line {} corrects it".format(*places[-1]), "overruled")
-        if (
-            self._has_teacher
-            and self._is_predicted(cast(Row, record.value))
-            and self._prompt_key(row) in self._labelled
-        ):
+        if self._corrections:
+            setting = _setting_of(self._with_system_and_tools(row))
+            corrections = self._corrections.get(dialogue_key(row), ())
+            places = [(file, line) for other, file, line in corrections if _settings_match(setting, other)]
+            if places and places[-1] != (record.file, record.line):
+                file, line = places[-1]
+                raise UnusableRecord(f"{file}, line {line} corrects it", "overruled")
+        is_predicted = self._has_teacher and self._is_predicted(cast(Row, record.value))
+        if is_predicted and self._prompt_key(row) in self._labelled:
             raise UnusableRecord("a labelled row has the same prompt as this prediction", "overruled")
+
+
+def _settings_match(one: Setting, other: Setting) -> bool:
+    return all(first is None or second is None or first == second for first, second in zip(one, other, strict=True))

@@ -5,7 +5,8 @@ from collections.abc import Container
 from contextlib import suppress
 
 from sprout_hf.data.formats import ANSWERS, CONVERSATIONS, PROMPTS
-from sprout_hf.data.records import Message, Row, UnusableRecord, as_flag, as_text, normalise_key, parse_cell
+from sprout_hf.data.records import as_flag, as_text, normalise_key, parse_cell
+from sprout_hf.tokenization.rows import Message, Row, UnusableRecord
 
 # This matches a cell that a spreadsheet would run as a formula. A signed number is not one.
 FORMULA = re.compile(r"(?![+-]?\d*\.?\d+([eE][+-]?\d+)?\Z)(\s*[=+\-@＝＋－＠]|[\t\r])")
@@ -57,7 +58,8 @@ def unwrap(row: Row) -> Row:
     """Return the row with its answers and tool calls where the dataset formats look for them."""
     row = dict(row)
     if row.keys().isdisjoint(ANSWERS) and not row.keys().isdisjoint(PROMPTS):
-        if (answer := _first_answer(row)) is not None:
+        answer = _first_answer(row)
+        if answer is not None:
             row["answer"] = answer
             del row["answers"]
         elif "prediction" in row:

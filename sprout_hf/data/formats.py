@@ -7,20 +7,18 @@ from functools import partial
 from typing import Literal
 
 from sprout_hf.data.cells import without_escapes
-from sprout_hf.data.records import (
-    Fields,
+from sprout_hf.data.records import Fields, as_flag, as_structure, as_text, is_blank, normalise_key, parse_cell
+from sprout_hf.tokenization.rows import (
+    REASONING,
+    TEMPLATE_COLUMNS,
     Message,
     Row,
     UnusableRecord,
-    as_flag,
-    as_structure,
-    as_text,
-    is_blank,
-    normalise_key,
-    parse_cell,
+    check_exchange,
+    message,
+    prompt_and_completion,
 )
 
-REASONING = ("reasoning_content", "thinking", "reasoning")
 _HAS_MEDIA = ("it has images, audio or video, which a text model cannot take", "images")  # a cause and a reason
 
 ROLES = {
@@ -45,28 +43,18 @@ _SPEAKER = "(System|Human|User|Assistant|SYSTEM|HUMAN|USER|ASSISTANT): ?"
 _TURN_STARTS = [re.compile(rf"{start}{_SPEAKER}") for start in (r"\n{0,2}### ", r"(?:^|\n\n)", r"(?:^|\n)")]
 
 Kind = Literal["preference", "supervised", "text", "prompt"]  # the rows that a format gives; a "prompt" has no answer
-Purpose = Literal["any", "supervised", "preference", "unpaired", "text", "prompts"]  # what the rows are read for
 
 CONVERSATIONS = ("messages", "conversations", "conversation", "contents", "chat", "dialog", "dialogue")
 PROMPTS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "input", "inputs")
 ANSWERS = ("completion", "output", "response", "answer", "solution", "target", "targets", "assistant", "reply")
 CONTEXTS = ("input", "context", "passage")
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
-TEMPLATE_COLUMNS = ("tools", "documents", "chat_template_kwargs")
 MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 _ANY_PROMPT = (*PROMPTS[:2], *CONVERSATIONS, *PROMPTS[2:])
 
 
-def message(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
-
-
 def _message_from_file(role: str, content: str) -> Message:
     return message(role, without_escapes(content) if role == "assistant" else content)
-
-
-def is_trained(turn: Message) -> bool:
-    return turn["role"] == "assistant" and turn.get("weight") != 0
 
 
 def as_messages(value: object, name: str, unused: set[str], role: str | None = None) -> list[Message]:
@@ -107,27 +95,6 @@ def as_content(value: object) -> str:
     return as_text(value) if parts is None else parts["text"]
 
 
-def check_exchange(prompt: list[Message], *answers: list[Message]) -> list[Message]:
-    """Refuse turns that no chat template renders faithfully, and return the prompt without empty system messages."""
-    prompt = [turn for turn in prompt if turn["role"] != "system" or turn["content"].strip()]
-    for answer in answers:
-        if not answer or answer[-1]["role"] != "assistant":
-            raise UnusableRecord("it does not end with an answer from the assistant")
-        if not all(map(_has_content, answer)):
-            raise UnusableRecord("the answer is empty")
-    if not prompt or not all(map(_has_content, prompt)):
-        raise UnusableRecord("the prompt, or a turn in it, is empty")
-    if any(turn["role"] == "system" for turns in (prompt[1:], *answers) for turn in turns):
-        raise UnusableRecord("a system message stands after the first turn")
-    if prompt[0]["role"] == "assistant":
-        raise UnusableRecord("the assistant speaks first")
-    return prompt
-
-
-def _has_content(turn: Message) -> bool:
-    return bool(turn["content"].strip()) or "tool_calls" in turn or turn["role"] == "tool"
-
-
 def _is_message(turn: Fields, any_role: bool) -> bool:
     """Return whether an object is a chat message.
 
@@ -135,7 +102,8 @@ def _is_message(turn: Fields, any_role: bool) -> bool:
     """
     if turn.first(*_ROLE_KEYS) is None and turn.left.get("type") in ("system", "human", "ai", "tool"):
         turn.left["role"] = turn.left.pop("type")  # LangChain calls the role `type`
-    if (key := turn.first(*_ROLE_KEYS)) is None:
+    key = turn.first(*_ROLE_KEYS)
+    if key is None:
         return False
     has_content = turn.first(*_CONTENT_KEYS, "tool_calls", "function_call") is not None
     return any_role or (key in ("role", "from") and has_content and normalise_key(as_text(turn.left[key])) in ROLES)
@@ -143,7 +111,8 @@ def _is_message(turn: Fields, any_role: bool) -> bool:
 
 def _read_message(fields: Fields) -> Message:
     spelling = as_text(fields.take(*_ROLE_KEYS))
-    if (role := ROLES.get(normalise_key(spelling))) is None:
+    role = ROLES.get(normalise_key(spelling))
+    if role is None:
         raise UnusableRecord(f"unknown role {spelling!r}")
     content, calls = fields.take(*_CONTENT_KEYS), None
     if role == "call":
@@ -156,11 +125,14 @@ def _read_message(fields: Fields) -> Message:
         return turn
 
     if role == "assistant":
-        if calls := as_structure(calls or fields.take("tool_calls", "function_call"), "a tool call"):
+        calls = as_structure(calls or fields.take("tool_calls", "function_call"), "a tool call")
+        if calls:
             turn["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-        if (key := fields.first(*REASONING)) and (reasoning := as_text(fields.take(key))).strip():
+        key = fields.first(*REASONING)
+        if key and (reasoning := as_text(fields.take(key))).strip():
             turn[key] = reasoning
-    if (key := fields.first(*_WEIGHT_KEYS)) and (mark := as_flag(fields.left[key])) is not None:
+    key = fields.first(*_WEIGHT_KEYS)
+    if key and (mark := as_flag(fields.left[key])) is not None:
         if role == "assistant":
             turn["weight"] = int(mark)
         if role == "assistant" or not mark:
@@ -237,7 +209,8 @@ class DatasetFormat:
 
     def convert(self, fields: Fields) -> Row:
         _refuse_media(fields)
-        if missing := [key for key in self.keys if key not in fields.left]:
+        missing = [key for key in self.keys if key not in fields.left]
+        if missing:
             raise UnusableRecord(f"it has no {missing[0]!r}")
         row = self.read(fields)
         return row | _read_template_columns(fields) if "prompt" in row and fields.left else row
@@ -265,7 +238,8 @@ def _read_template_columns(fields: Fields) -> Row:
 
 def read_prompt(fields: Fields, key: str | None = None) -> list[Message]:
     """Read the prompt under `key`, or under the first known name, with its context, history and system message."""
-    if (key := key or fields.first(*_ANY_PROMPT)) is None:
+    key = key or fields.first(*_ANY_PROMPT)
+    if key is None:
         return []
     value = fields.take(key)
     if isinstance(value, dict) and "messages" in value:  # OpenAI's preference pairs keep tools beside the messages
@@ -286,7 +260,8 @@ def _prepend_history(fields: Fields, turns: list[Message]) -> list[Message]:
         if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             history = [message(("user", "assistant")[i], as_text(pair[i])) for pair in history for i in (0, 1)]
         turns = as_messages(history, "history", fields.unused) + turns
-    if (key := fields.first(*SYSTEMS)) is None:
+    key = fields.first(*SYSTEMS)
+    if key is None:
         return turns
     system = message("system", as_content(fields.left[key]))
     if turns[0]["role"] != "system":
@@ -303,23 +278,6 @@ def _read_answer(fields: Fields, key: str, follows_transcript: bool) -> list[Mes
     return as_messages(value, key, fields.unused, "assistant")
 
 
-def _supervised(turns: list[Message]) -> Row:
-    """Split turns into a prompt and a completion: the last trainable answer, with the tool calls that lead to it."""
-    end = len(turns)
-    if turns[-1].get("weight") == 0:
-        end = max((index + 1 for index, turn in enumerate(turns) if is_trained(turn)), default=0)
-        if not end:
-            raise UnusableRecord("every answer is marked as not to be trained", "untrained")
-    start = end - 1
-    roles = [turn["role"] for turn in turns]
-    while start > 1 and "tool" in (roles[start - 1], roles[start]) and roles[start - 1] != "user":
-        start -= 1
-    completion = turns[start:end]
-    if completion[-1].get("weight") == 1:
-        del completion[-1]["weight"]
-    return {"prompt": check_exchange(turns[:start], completion), "completion": completion}
-
-
 def _answered(prompt_key: str, answer_key: str, fields: Fields) -> Row:
     transcript = _unanswered_transcript(fields.left[prompt_key]) is not None
     prompt, answer = read_prompt(fields, prompt_key), _read_answer(fields, answer_key, transcript)
@@ -328,20 +286,21 @@ def _answered(prompt_key: str, answer_key: str, fields: Fields) -> Row:
     is_plain = len(answer[-1]) == 2  # it has only a role and content
     if is_plain and (key := fields.first(*REASONING)) and (reasoning := as_text(fields.take(key))).strip():
         answer[-1][key] = reasoning
-    return _supervised(prompt + answer)
+    return prompt_and_completion(prompt + answer)
 
 
 def _conversation(key: str, fields: Fields) -> Row:
     turns = read_prompt(fields, key)
     if turns[-1]["role"] != "assistant" and (answer := fields.first(*ANSWERS)):
         turns += _read_answer(fields, answer, follows_transcript=False)
-    return _supervised(turns)
+    return prompt_and_completion(turns)
 
 
 def _transcript(fields: Fields) -> Row:
-    if (turns := transcript_messages(fields.take("text"))) is None:
+    turns = transcript_messages(fields.take("text"))
+    if turns is None:
         raise UnusableRecord("the text is no transcript")
-    return _supervised(_prepend_history(fields, turns))
+    return prompt_and_completion(_prepend_history(fields, turns))
 
 
 def _read_sides(fields: Fields, *keys: str) -> tuple[list[Message], list[list[Message]]]:
@@ -381,7 +340,8 @@ def _chosen(fields: Fields) -> Row:
 
 
 def _text(fields: Fields) -> Row:
-    if not (text := as_content(fields.take("text"))).strip():
+    text = as_content(fields.take("text"))
+    if not text.strip():
         raise UnusableRecord("the text is empty")
     return {"text": text}
 
@@ -398,7 +358,7 @@ def read_request(fields: Fields) -> Row:
     elif not (turns := read_prompt(fields) or read_prompt(fields, fields.first("text"))):
         raise UnusableRecord("it has no prompt")
     if turns[-1]["role"] == "assistant":
-        turns = _supervised(turns)["prompt"]
+        turns = prompt_and_completion(turns)["prompt"]
     return {"prompt": check_exchange(turns), **_read_template_columns(fields)}
 
 

@@ -1,24 +1,16 @@
-"""Choose the rows that are held out for validation, and find the prompts that have conflicting answers.
+"""Choose the rows that are held out for validation. This works on hashes, so they need not be kept in memory."""
 
-Both work on hashes, so the rows need not be kept in memory.
-"""
-
-import hashlib
 import json
 import math
-import random
 import re
 from collections import Counter
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from itertools import islice
-from typing import TypeVar
 
-from sprout_hf.data.records import Record, Row
 from sprout_hf.errors import SproutError
-from sprout_hf.storage import Json
-
-Item = TypeVar("Item")
+from sprout_hf.tokenization.rows import Row
+from sprout_hf.utils.sampling import loose_hash, text_hash
 
 HEAD_ROWS = 20_000  # how many rows are read to size the validation split
 _FEWEST_ROWS = 20  # with fewer distinct rows, none is held out by default
@@ -28,19 +20,6 @@ _LONG_TEXT = 5_000  # by default, texts are cut only if the longest has this man
 _SHARES = {500: 0.2, 1000: 0.1, 2000: 0.05, 5000: 0.02}
 _LEAST_SHARE = 0.01
 _COMMON_SHARE, _FEWEST_USES = 0.05, 10  # an opening is common if this share and number of the prompts start with it
-
-CONFLICTS_FILE = "conflicts.jsonl"
-
-
-def seeded_sample(items: Iterable[Item], count: int) -> list[Item]:
-    """Draw `count` items uniformly from a stream of any length, and return them in their original order."""
-    rng, reservoir = random.Random(0), list[tuple[int, Item]]()
-    for index, item in enumerate(items):
-        if index < count:
-            reservoir.append((index, item))
-        elif (slot := rng.randrange(index + 1)) < count:
-            reservoir[slot] = index, item
-    return [item for _, item in sorted(reservoir, key=lambda entry: entry[0])]
 
 
 def split_position(row: Row) -> float:
@@ -135,50 +114,7 @@ def _whole_prompt_hash(row: Row) -> int:
     return loose_hash([*given, *map(json.dumps, row.get("documents") or ())])
 
 
-def loose_hash(texts: list[str]) -> int:
-    return text_hash(" ".join(" ".join(texts).casefold().split()))
-
-
-def text_hash(text: str, salt: bytes = b"") -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8, salt=salt).digest(), "big")
-
-
-def prompt_and_answer(row: Row) -> tuple[int, int]:
-    """Hash a row's prompt and its answer. In a labelled row, the label is the answer and all else is the prompt."""
-    answer = "label" if "label" in row else "completion"
-    asked = {name: value for name, value in row.items() if name != answer}
-    return text_hash(json.dumps(asked)), text_hash(json.dumps(row[answer]))
-
-
-class Conflicts:
-    """Finds prompts with several answers. It keeps only hashes, and `describe` fetches their text afterwards."""
-
-    def __init__(self) -> None:
-        self.prompts: set[int] = set()
-        self._first_answers: dict[int, int] = {}
-
-    def add(self, prompt: int, answer: int) -> None:
-        if self._first_answers.setdefault(prompt, answer) != answer:
-            self.prompts.add(prompt)
-
-    def describe(self, rows: Iterable[tuple[Record, Row]]) -> list[Json]:
-        """List each conflicting prompt with its answers, how many rows give each, and where the first of those is."""
-        conflicts: dict[int, tuple[str, dict[int, Json]]] = {}
-        for record, row in rows if self.prompts else ():
-            if "completion" in row and (hashes := prompt_and_answer(row))[0] in self.prompts:
-                _, answers = conflicts.setdefault(hashes[0], (row["prompt"][-1]["content"], {}))
-                last = row["completion"][-1]
-                answer = row.get("label", last.get("tool_calls") or last["content"])
-                first = {"answer": answer, "rows": 0, "file": record.file, "line": record.line}
-                answers.setdefault(hashes[1], first)["rows"] += 1
-        return [{"prompt": prompt, "answers": list(answers.values())} for prompt, answers in conflicts.values()]
-
-
-def summarise_conflicts(conflicts: list[Json]) -> str:
-    one, other, *_ = conflicts[0]["answers"]
-    second = f"line {other['line']}" if one["file"] == other["file"] else f"{other['file']}, line {other['line']}"
-    count = "1 prompt has" if len(conflicts) == 1 else f"{len(conflicts):,} prompts have"
-    return (
-        f"{count} conflicting answers (first: {one['file']}, line {one['line']} against {second}); "
-        f"{CONFLICTS_FILE} in the output folder lists them"
-    )
+def content_hash(row: Row) -> int:
+    """Hash a text row by its text alone, with white space collapsed, and any other row as a whole."""
+    text = row.get("text")
+    return text_hash(" ".join(text.split()) if text else json.dumps(row))

@@ -16,18 +16,21 @@ from sprout_hf.data.columns import (
     varying_fields,
 )
 from sprout_hf.data.exports import with_correction
-from sprout_hf.data.formats import DATASET_FORMATS, PROMPTS, ROLES, SYSTEMS, TEXT, DatasetFormat, Kind, Purpose
-from sprout_hf.data.records import Fields, Row, UnusableRecord, as_flag, as_text, is_blank, is_missing, normalise_key
-from sprout_hf.data.stories import STORY_COLUMNS, STORY_FORMATS
+from sprout_hf.data.formats import PROMPTS, ROLES, SYSTEMS, TEXT, DatasetFormat, Kind
+from sprout_hf.data.records import Fields, as_flag, as_text, is_blank, is_missing, normalise_key
 from sprout_hf.errors import SproutError
+from sprout_hf.tokenization.rows import PROMPT_PURPOSES, Purpose, Row, UnusableRecord
 
+_EVERY_KIND: tuple[Kind, ...] = ("preference", "supervised", "text", "prompt")
 _KINDS: dict[Purpose, tuple[Kind, ...]] = {
     "any": ("preference", "supervised", "text"),
     "supervised": ("supervised", "text"),
     "preference": ("preference",),
     "unpaired": ("preference", "supervised"),
     "text": ("supervised", "text"),
-    "prompts": ("preference", "supervised", "text", "prompt"),
+    "prompts": _EVERY_KIND,
+    "rewards": _EVERY_KIND,
+    "references": _EVERY_KIND,
 }
 _PASSAGES = ("text", "story", "article", "document", "paragraph")
 
@@ -50,12 +53,14 @@ class Reading:
         """Convert a record to a row, and add the fields that were not read to `unused`."""
         converted = {key: convert(record[key]) for key, convert in self.converters.items() if key in record}
         readable, others = self.columns.rename(record | converted)
-        if problem := next((cell for cell in readable.values() if isinstance(cell, UnusableRecord)), None):
-            raise problem
+        for cell in readable.values():
+            if isinstance(cell, UnusableRecord):
+                raise cell
         fields = Fields(readable, unused)
         row = self.dataset_format.convert(fields)
         if self.dataset_format.kind == "supervised" and (self.labelled or "label" in fields.left):
-            if (label := as_flag(fields.left.get("label"), bits=self.labelled)) is not None:
+            label = as_flag(fields.left.get("label"), bits=self.labelled)
+            if label is not None:
                 row["label"] = label
                 fields.take("label")
             elif self.labelled:
@@ -69,26 +74,36 @@ class Reading:
 
 
 def recognise(
-    name: str, records: list[Row], columns: Columns, purpose: Purpose, for_reward: bool, is_table: bool
+    name: str,
+    records: list[Row],
+    columns: Columns,
+    purpose: Purpose,
+    formats: Sequence[DatasetFormat],
+    is_table: bool,
+    resumed: bool,
 ) -> Reading:
-    """Decide how to read the file `name` from a sample of its `records`, or raise an error that says what to do."""
+    """Decide how to read the file `name` from a sample of its `records`, or raise an error that says what to do.
+
+    A `resumed` run has already read the file, so where there is doubt, the file's first row decides.
+    """
     present = list(dict.fromkeys(key for record in records for key in record))
     keys = ", ".join(present[:20]) + (", ..." if len(present) > 20 else "") or "none"
-    if absent := columns.absent(records, or_predicted=True):
+    absent = columns.absent(records, or_predicted=True)
+    if absent:
         raise SproutError(f"{name} has no column {absent[0]!r}; its keys are: {keys}")
     renamed = (columns.rename(record)[0] for record in records)
     rows = [{key: cell for key, cell in row.items() if not is_missing(cell)} for row in renamed]
     if not columns.mapping:
         _refuse_ungrouped_messages(name, rows)
 
-    fitting = _fitting_formats(rows, purpose)
+    fitting = _fitting_formats(rows, formats, purpose)
     if not fitting and len(present) == 1 and present[0] in PROMPTS:
         raise SproutError(f"{name} has prompts and no answers: its only key is {keys}")
     if not fitting:
         placeholders = {"preference": "prompt=A,chosen=B,rejected=C", "unpaired": "prompt=A,completion=B,label=C"}
         _refuse_nested_rows(name, records)
         flag = placeholders.get(purpose) or columns_hint(guess_columns([with_correction(row) for row in records]))
-        if purpose == "prompts":
+        if purpose in PROMPT_PURPOSES:
             flag = flag.removesuffix(",completion=B")
         raise SproutError(
             f"{name}: no known dataset format has the keys {keys}; name the columns with --columns {flag}"
@@ -99,11 +114,13 @@ def recognise(
         # In a preference file, `messages` may hold only the prompt, so train on `output` or else on `chosen`.
         best = next((other for other in fitting if "output" in other.keys and other.rank < 3), with_chosen[0])
         rivals = []
-    if purpose != "text" and not columns.mapping:
-        _refuse_lost_answer(name, rows, best, ignored=() if columns.unwraps_exports else ("prediction",))
-    if for_reward:  # a reward function gets every column, so only the prompt must be unambiguous
+    if purpose != "text" and not columns.mapping and not resumed:
+        _refuse_lost_answer(name, rows, best, columns.other_names)
+    if purpose == "rewards":  # a reward function gets every column, so only the prompt must be unambiguous
         rivals = [dataset_format for dataset_format in rivals if dataset_format.keys[0] != best.keys[0]]
-    if rivals:
+    if rivals and resumed:
+        best = next((other for other in (best, *rivals) if rows[0].keys() >= set(other.keys)), best)
+    elif rivals:
         flags = [columns_hint(_column_mapping(dataset_format, present)) for dataset_format in (best, rivals[0])]
         raise SproutError(
             f"{name}: the keys {keys} fit both {best.name} and {rivals[0].name}; "
@@ -119,7 +136,8 @@ def recognise(
         )
     converters = {}
     for key, is_field in columns.answer_columns(dict.fromkeys(present)).items():
-        if converter := answer_converter([record.get(key) for record in records], is_table, is_field):
+        converter = answer_converter([record.get(key) for record in records], is_table, is_field)
+        if converter:
             converters[key] = converter
     return Reading(best, columns, all_boolean and best.kind == "supervised", records, converters)
 
@@ -132,7 +150,8 @@ def refuse_lost_label(name: str, reading: Reading) -> None:
         key: None for row in reading.sample for key, cell in row.items() if not (is_missing(cell) or is_blank(cell))
     }
     (text,) = reading.dataset_format.keys
-    if others := [key for key in filled if key not in (text, *STORY_COLUMNS) and not is_metadata(key)]:
+    others = [key for key in filled if key not in (text, *reading.columns.other_names) and not is_metadata(key)]
+    if others:
         label = next((key for key in others if key in LABELS), others[-1])
         keep, leave_out = columns_hint({"prompt": text, "completion": label}), columns_hint({text: text})
         raise SproutError(
@@ -141,10 +160,9 @@ def refuse_lost_label(name: str, reading: Reading) -> None:
         )
 
 
-def _fitting_formats(rows: Sequence[Row], purpose: Purpose) -> list[DatasetFormat]:
+def _fitting_formats(rows: Sequence[Row], known: Sequence[DatasetFormat], purpose: Purpose) -> list[DatasetFormat]:
     """Return the formats that fit more than half as many rows as the most common one does, best rank first."""
     keys = set().union(*rows)
-    known = (*DATASET_FORMATS, *STORY_FORMATS)
     possible = [fmt for fmt in known if fmt.kind in _KINDS[purpose] and keys.issuperset(fmt.keys)]
     if purpose == "text" and TEXT in possible:  # read a `text` column as it is, even if it looks like a transcript
         possible = [fmt for fmt in possible if fmt.rank < 3 or fmt.kind == "text"]
@@ -179,14 +197,14 @@ def _refuse_nested_rows(name: str, records: Sequence[Row]) -> None:
 
 
 def _refuse_lost_answer(
-    name: str, rows: Sequence[Row], dataset_format: DatasetFormat, ignored: Collection[str]
+    name: str, rows: Sequence[Row], dataset_format: DatasetFormat, other_names: Collection[str]
 ) -> None:
     """Refuse to train on a text without its answer column, or on a question without the passage that it is about."""
-    filled = {key for row in rows for key, value in row.items() if not is_blank(value)}.difference(ignored)
+    filled = {key for row in rows for key, value in row.items() if not is_blank(value)}
     question = next((key for key in PROMPTS if key in filled), None)
     if dataset_format.kind == "text":
         (passage,) = dataset_format.keys
-        candidates = filled if dataset_format is TEXT else filled.difference(STORY_COLUMNS)
+        candidates = filled if dataset_format is TEXT else filled.difference(other_names)
         answer = next((key for key in ANSWERS_TO_A_TEXT if key in candidates), None)
         if answer is None:
             return

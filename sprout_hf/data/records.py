@@ -1,39 +1,23 @@
-"""The records that every reader yields, helpers to read their cells, and the counts and notes about dropped data."""
+"""The records that every reader yields, and helpers to read their cells."""
 
 import ast
 import json
 import math
 import re
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
-from datetime import date, datetime, time
-from decimal import Decimal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from sprout_hf.display import counted, listed
+from sprout_hf.tokenization.examples import ClassName, Number
+from sprout_hf.tokenization.rows import Note, Row, UnusableRecord
 
 MAX_RECORD_CHARS = 16_000_000
 MAX_JSON_DEPTH = 32
 TOO_DEEP = f"JSON nested more than {MAX_JSON_DEPTH} levels deep"
-
-Row = dict[str, Any]
-Message = dict[str, Any]  # `role` and `content`, and perhaps tool calls, reasoning, a `name` or a `weight`
-
-
-class UnusableRecord(Exception):
-    """A record cannot be used. `cause` explains why to the user, and `reason` is the key that it is counted under."""
-
-    def __init__(self, cause: str, reason: str = "malformed", text: str | None = None) -> None:
-        """Pass the raw line as `text` if the record could not be split into cells."""
-        super().__init__(cause, reason)
-        self.cause, self.reason = cause, reason
-        # This holds as much of the record as could be read, under the file's column names.
-        self.written: Row = {} if text is None else {"unread_text": text}
 
 
 class Renamed(dict):
@@ -56,29 +40,6 @@ def as_written(record: Row | UnusableRecord) -> Row:
     return dict(zip(record.names, record.values(), strict=False)) if isinstance(record, Renamed) else record
 
 
-class InMemory(str):
-    """A value that Python has passed where a command takes a file's name. Its text is what messages call it."""
-
-    value: Collection
-
-    @classmethod
-    def of(cls, name: str, value: Collection) -> Self:
-        named = cls(name)
-        named.value = value
-        return named
-
-    def __deepcopy__(self, memo: dict) -> Self:
-        return self  # `asdict` would copy every row
-
-
-@dataclass(frozen=True, slots=True)
-class Note:
-    """A remark to the user about a file or a row. Nothing is dropped because of it."""
-
-    text: str
-    example: str = ""
-
-
 Entry = tuple[int, Row | UnusableRecord | Note]  # the number is the line on which the record starts
 
 
@@ -90,6 +51,22 @@ class Record:
     line: int
     value: Row | UnusableRecord | Note
     progress: float = 0.0  # the share of its file that has been read
+
+
+class SourcedRow(NamedTuple):
+    """One of TRL's rows, with the split that it belongs to and the record that it came from."""
+
+    split: str
+    record: Record
+    row: Row
+
+    def placed(self) -> tuple[str, str, int, Row]:
+        """Return the split, the file, the line and the row, as `load_splits` takes them."""
+        return self.split, self.record.file, self.record.line, self.row
+
+
+# Returns the rows that take a row's place. It raises `UnusableRecord` to have the row's record dropped and counted.
+Transform = Callable[[SourcedRow], list[Row]]
 
 
 @lru_cache(maxsize=1 << 16)
@@ -110,16 +87,6 @@ def as_row(value: object) -> Row | UnusableRecord:
         problem.written = value
         return problem
     return row if row.keys() == value.keys() else with_names(row, list(value))
-
-
-class Number(str):
-    """A number from a JSON file, kept as the text that was written, so that `1.50` stays `1.50`."""
-
-
-class ClassName(str):
-    """The name of a value in a `ClassLabel` column. A reward, and a label of true or false, need its `number`."""
-
-    number: int
 
 
 class Formatted(str):
@@ -221,153 +188,3 @@ def parse_cell(text: str, name: str) -> object:
             return ast.literal_eval(re.sub(r"\}\n +\{", "}, {", text.strip()))
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             raise UnusableRecord(f"{name} has {problem.cause}") from problem
-
-
-def strings_in(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from strings_in(item)
-
-
-# An example is stored as JSON in one column, since Arrow would force one type and one set of keys on each real column.
-EXAMPLE_COLUMN, SOURCE_COLUMN = "reward_case", "reward_source"
-
-# A value that JSON cannot hold is stored as `{_TAG: [type name, text]}`.
-_TAG = "__not_json__"
-_REVIVERS: dict[str, Callable[[str], object]] = {
-    **{kind.__name__: kind.fromisoformat for kind in (date, datetime, time)},
-    "Decimal": Decimal,
-    "bytes": bytes.fromhex,
-}
-
-
-@dataclass(frozen=True)
-class Example:
-    """What a reward function may need beside a prompt: the record's columns and its reference answer."""
-
-    record: Row = field(default_factory=dict)
-    as_text: bool = True  # the prompt is a string in the file, so TRL would pass strings to a reward function
-    answer: str | None = None
-    source: str = ""  # the file and line
-
-    @classmethod
-    def of(cls, row: Row) -> Self:
-        """Read the example that `as_columns` stored in `row`, or return an empty one."""
-        if not row.get(EXAMPLE_COLUMN):
-            return cls()
-        record, as_text, answer = json.loads(row[EXAMPLE_COLUMN], object_hook=_revive)
-        return cls(record, as_text, answer, row[SOURCE_COLUMN])
-
-    def as_columns(self) -> Row:
-        return {
-            EXAMPLE_COLUMN: json.dumps([_for_json(self.record), self.as_text, self.answer]),
-            SOURCE_COLUMN: self.source,
-        }
-
-
-def _for_json(value: object) -> object:
-    if isinstance(value, np.ndarray | np.generic):
-        return _for_json(value.tolist())
-    if isinstance(value, dict):
-        return {str(key): _for_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_for_json, value))
-    if isinstance(value, Number):
-        return json.loads(value)
-    if isinstance(value, ClassName):
-        return value.number
-    if isinstance(value, str | int | float | None):
-        return value
-    kind = next((cls.__name__ for cls in type(value).__mro__ if cls.__name__ in _REVIVERS), None)
-    return {_TAG: [kind, value.hex() if isinstance(value, bytes) else str(value)]} if kind else str(value)
-
-
-def _revive(value: Row) -> object:
-    return _REVIVERS[value[_TAG][0]](value[_TAG][1]) if _TAG in value else value
-
-
-@dataclass(frozen=True)
-class Drop:
-    """A record that was dropped: where it is, and why."""
-
-    split: str
-    file: str
-    line: int
-    reason: str
-    cause: str
-
-    def __str__(self) -> str:
-        return f"{self.file}, line {self.line}: {self.cause}"
-
-    def as_dict(self) -> dict[str, str | int]:
-        return asdict(self)
-
-
-@dataclass
-class Counts:
-    """How many records of a split were read, kept and dropped."""
-
-    source: int = 0
-    kept: int = 0
-    assistant_tokens: int | None = None  # unknown without a tokenizer
-    reasons: Counter[str] = field(default_factory=Counter)
-    first_drops: dict[str, Drop] = field(default_factory=dict)  # the first drop for each reason
-
-    def stats(self) -> dict[str, int | None]:
-        """Return the original Sprout's six counts, which group drops into three reasons, and any unwanted rows."""
-        repeats = ("duplicate", "excluded", "overruled", "undecided", "trained")
-        duplicate = sum(self.reasons[reason] for reason in repeats)
-        unwanted = {
-            reason: self.reasons[reason] for reason in ("labelled_false", "untrained") if reason in self.reasons
-        }
-        return {
-            "source": self.source,
-            "malformed": self.reasons.total() - duplicate - self.reasons["over_context"] - sum(unwanted.values()),
-            "duplicate": duplicate,
-            "over_context": self.reasons["over_context"],
-            "kept": self.kept,
-            "assistant_tokens": self.assistant_tokens,
-            **unwanted,
-        }
-
-    def describe_drops(self) -> list[str]:
-        return [f"{count:,} {reason} (first: {self.first_drops[reason]})" for reason, count in self.reasons.items()]
-
-
-_MAX_LISTED_FIELDS = 40
-
-
-class Notes:
-    """The remarks for the user about files and rows, including which fields were not used."""
-
-    def __init__(self, general: Iterable[str] = ()) -> None:
-        self.general = list(general)
-        self._unused: dict[str, set[str]] = {}
-        self._counts: Counter[str] = Counter()
-        self._firsts: dict[str, str] = {}
-        self._file_notes: dict[tuple[str, str], str] = {}
-
-    def add_to_file(self, file: str, note: Note) -> None:
-        self._file_notes.setdefault((file, note.text), note.example)
-
-    def add_unused(self, file: str, fields: Collection[str]) -> None:
-        self._unused.setdefault(file, set()).update(fields)
-
-    def add(self, file: str, line: int, notes: Iterable[Note]) -> None:
-        for text, example in {note.text: note.example for note in notes}.items():
-            self._counts[text] += 1
-            self._firsts.setdefault(text, f"{file}, line {line}" + (f": {example}" if example else ""))
-
-    def lines(self) -> list[str]:
-        """Return one line for each remark, even if it applies to several files or rows."""
-        remarks: dict[str, list[str]] = {}
-        for (file, text), example in self._file_notes.items():
-            remarks.setdefault(f"{text} (first: {example})" if example else text, []).append(file)
-        for file, unused in self._unused.items():
-            remarks.setdefault(f"unused: {listed(sorted(unused), _MAX_LISTED_FIELDS)}", []).append(file)
-        lines = self.general + [f"{listed(files, 1)}: {text}" for text, files in remarks.items()]
-        for text, count in self._counts.items():
-            lines.append(f"{counted(count, 'row')}: {text} (first: {self._firsts[text]})")
-        return lines

@@ -14,7 +14,7 @@ from transformers.masking_utils import sdpa_mask
 
 from sprout_hf.engine.batching import PrefixTree
 from sprout_hf.engine.families import family_of, untested_library
-from sprout_hf.loading.models import CausalLM
+from sprout_hf.loading.inspection import CausalLM
 
 # Takes (layer, query, key, value, scale, sliding window). States and the result have the shape (rows, heads, head_dim).
 Attend = Callable[[int, Tensor, Tensor, Tensor, float, int | None], Tensor]
@@ -154,7 +154,8 @@ class _Attention(torch.autograd.Function):
             for block in branch.blocks:
                 block_queries, seen = queries[:, block.queries], block.keys
                 grad_block = grad_outputs[:, block.queries].flatten(1, 2)
-                if (weights := next(saved)) is None:
+                weights = next(saved)
+                if weights is None:
                     weights = _weights(block_queries, keys[:, :seen], ctx.scale, ctx.window)
                 grad_weights = _scaled_bmm(grad_block, values[:, :seen].mT, ctx.scale)
                 grad_scores = torch.ops.aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)

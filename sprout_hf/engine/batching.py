@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sprout_hf.data.tokenization import IGNORE, TokenSequence
+from sprout_hf.tokenization.sequences import IGNORE, TokenSequence
 
 _SHORTEST_PREFIX = 8  # a shorter prefix saves less than it costs to gather its keys
 _MIN_SHARED_FRACTION = 1 / 8  # if a sequence shares less of itself, even loads matter more than sharing the prefix

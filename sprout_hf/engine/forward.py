@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from sprout_hf.data.tokenization import IGNORE, TokenSequence
-from sprout_hf.display import progress_bar
 from sprout_hf.engine.attention import TreeAttention, enable_unpadded
 from sprout_hf.engine.batching import PrefixTree, balanced_groups, sharing_groups, similar_groups
 from sprout_hf.engine.layers import Layers, has_stock_layers, module_states
 from sprout_hf.engine.linear import Head, Scores, fast_matmul, pad_rows, score_logits
-from sprout_hf.loading.models import CausalLM, context_length, spare_memory, without_peft
+from sprout_hf.loading.devices import spare_memory
+from sprout_hf.loading.inspection import CausalLM, context_length, without_peft
+from sprout_hf.tokenization.sequences import IGNORE, TokenSequence
+from sprout_hf.utils.display import progress_bar
 
 _HELD_BYTES = 2 << 30  # the most memory for activations that wait for a backward pass
 
@@ -29,7 +30,8 @@ def micro_batch_scores(
         with fast_matmul(model, scored.numel()):
             hidden = model.base_model(**inputs).last_hidden_state
         return head(model, hidden[scored], targets, keep_probs)
-    tree = PrefixTree(sequences, share=(share := shares_prefixes(model)))
+    share = shares_prefixes(model)
+    tree = PrefixTree(sequences, share=share)
     hidden = _scored_states(model, tree, has_dropout=not share)
     padded_targets = np.resize(tree.targets[tree.scored], len(hidden))  # padding rows may have any target
     scores, order = head(model, hidden, torch.from_numpy(padded_targets), keep_probs), tree.score_order()

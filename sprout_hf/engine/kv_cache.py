@@ -18,9 +18,10 @@ from sprout_hf.engine.forward import micro_batch_tokens
 from sprout_hf.engine.layers import Layers, has_stock_layers, module_states
 from sprout_hf.engine.linear import Head, downcasting_into, logits_of, with_exact_top
 from sprout_hf.engine.workers import count_workers, map_on_workers
-from sprout_hf.loading.models import CausalLM, spare_memory, without_peft
+from sprout_hf.loading.devices import spare_memory
+from sprout_hf.loading.inspection import CausalLM, without_peft
 
-Tokens = Sequence[int]
+TokenIds = Sequence[int]
 
 _GROWTH = 32  # the cache grows by at least this many positions
 _MIN_SHARED_PREFIX = 16  # the shortest common prefix of the prompts that is kept only once
@@ -49,7 +50,7 @@ class UnpaddedDecoder:
 
     max_forced_tokens = 7  # tokens that a step reads after the sampled one; attention pads every row to the longest
 
-    def __init__(self, model: CausalLM, prompts: Sequence[Tokens], longest: int, size: int | None) -> None:
+    def __init__(self, model: CausalLM, prompts: Sequence[TokenIds], longest: int, size: int | None) -> None:
         self.model = model = without_peft(model)
         self.layers = Layers(model) if has_stock_layers(model) else partial(module_states, model)
         self.budget, self.workers = micro_batch_tokens(model), count_workers(model, training=False)
@@ -71,12 +72,13 @@ class UnpaddedDecoder:
         free = self.size - len(self.lengths)
         return free if 4 * free >= self.size else 0
 
-    def add(self, prompts: Sequence[Tokens]) -> Tensor:
+    def add(self, prompts: Sequence[TokenIds]) -> Tensor:
         """Add a row for each prompt, and return its next-token logits. A repeated prompt is read once."""
         rests = [tuple(prompt[self.shared :]) for prompt in prompts]
-        first_rows: dict[Tokens, int] = {}
+        first_rows: dict[TokenIds, int] = {}
         originals = [first_rows.setdefault(rest, row) for row, rest in enumerate(rests, len(self.lengths))]
-        distinct, states = list(first_rows), dict[int, Tensor]()
+        distinct = list(first_rows)
+        states: dict[int, Tensor] = {}
         self.lengths += [0] * len(rests)
         self._reserve(max(map(len, rests)))
 
@@ -95,7 +97,7 @@ class UnpaddedDecoder:
         with downcasting_into(self._copies):
             return logits_of(self.model, torch.stack([states[row] for row in originals]), exact_top=True)
 
-    def step(self, tokens: Sequence[Tokens]) -> tuple[Tensor, list[float]]:
+    def step(self, tokens: Sequence[TokenIds]) -> tuple[Tensor, list[float]]:
         """Continue each row by its `tokens`. All but its first are forced.
 
         Return each row's next-token logits, and the log-probabilities of the forced tokens.
@@ -108,11 +110,12 @@ class UnpaddedDecoder:
         logits, logprobs = zip(*map_on_workers(lambda rows: self._step(rows, tokens), shares), strict=True)
         return torch.cat(logits), list(chain(*logprobs))
 
-    def _step(self, rows: range, tokens: Sequence[Tokens]) -> tuple[Tensor, list[float]]:
+    def _step(self, rows: range, tokens: Sequence[TokenIds]) -> tuple[Tensor, list[float]]:
         tokens = tokens[rows.start : rows.stop]
         hidden, last = self._read(list(rows), tokens), _last_indices(tokens)
         with downcasting_into(self._copies):
-            if not (forced := [token for new in tokens for token in new[1:]]):
+            forced = [token for new in tokens for token in new[1:]]
+            if not forced:
                 return logits_of(self.model, hidden, exact_top=True), []
             before = hidden[torch.ones(len(hidden), dtype=torch.bool).index_fill_(0, last, False)]
             scores = Head(self.budget)(self.model, before, torch.tensor(forced))
@@ -138,7 +141,7 @@ class UnpaddedDecoder:
             self.cache = old.new_zeros(layers, 2, len(self.lengths), grown, *head_shape)
             self.cache[:, :, :rows, :length] = old[:, :, : len(self.lengths)]
 
-    def _read(self, rows: list[int], tokens: Sequence[Tokens]) -> Tensor:
+    def _read(self, rows: list[int], tokens: Sequence[TokenIds]) -> Tensor:
         """Append `tokens` to `rows`, and return their last hidden states, end to end."""
         counts, starts = torch.tensor(list(map(len, tokens))), torch.tensor([self.lengths[row] for row in rows])
         width, groups = int(counts.max()), self.model.config.num_attention_heads // self.cache.shape[4]
@@ -177,7 +180,7 @@ class UnpaddedDecoder:
             return self.layers(torch.tensor(list(chain(*tokens))), places + self.shared, attend)
 
 
-def _last_indices(rows: Sequence[Tokens]) -> Tensor:
+def _last_indices(rows: Sequence[TokenIds]) -> Tensor:
     return torch.tensor(list(accumulate(map(len, rows)))) - 1
 
 
@@ -205,7 +208,7 @@ class PaddedDecoder:
 
     max_forced_tokens = 0
 
-    def __init__(self, model: CausalLM, prompts: Sequence[Tokens], longest: int, size: int | None) -> None:
+    def __init__(self, model: CausalLM, prompts: Sequence[TokenIds], longest: int, size: int | None) -> None:
         accepted = inspect.signature(without_peft(model).forward).parameters
         self.model, self._options = model, {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
         # Otherwise padding, or a longer neighbour, would change a row's answer.
@@ -216,7 +219,7 @@ class PaddedDecoder:
     def room(self) -> int:
         return self.size if self.cache is None else 0
 
-    def add(self, prompts: Sequence[Tokens]) -> Tensor:
+    def add(self, prompts: Sequence[TokenIds]) -> Tensor:
         rows = [torch.tensor(prompt) for prompt in prompts]
         self.ids, self.mask = (
             pad_sequence(values, batch_first=True, padding_side="left").to(self.model.device)
@@ -224,7 +227,7 @@ class PaddedDecoder:
         )
         return self._forward(new_tokens=None)
 
-    def step(self, tokens: Sequence[Tokens]) -> tuple[Tensor, list[float]]:
+    def step(self, tokens: Sequence[TokenIds]) -> tuple[Tensor, list[float]]:
         new = self.ids.new_tensor(tokens)
         self.ids, self.mask = torch.cat([self.ids, new], 1), torch.cat([self.mask, torch.ones_like(new)], 1)
         return self._forward(new_tokens=1), []

@@ -28,7 +28,8 @@ def module_states(model: PreTrainedModel, ids: Tensor, positions: Tensor, attend
 
 def has_stock_layers(model: Any) -> bool:
     """Return whether `Layers` computes this model. It does not if a module is replaced, hooked or patched."""
-    if not (prefix := family_of(model.config.model_type).class_prefix):
+    prefix = family_of(model.config.model_type).class_prefix
+    if not prefix:
         return False
     backbone, names = model.base_model, {prefix + suffix for suffix in _CLASS_SUFFIXES}
     modules = [backbone, backbone.norm]
@@ -102,7 +103,8 @@ class Layers:
         states = (
             self._project(getattr(attention, f"{name}_proj"), normed).float().unflatten(1, (-1, attention.head_dim))
         )
-        if norm := attention._modules.get(f"{name}_norm"):
+        norm = attention._modules.get(f"{name}_norm")
+        if norm:
             states = self._norm(norm, states.flatten(0, 1)).view(states.shape)
         return states if rotation is None else rotate(states, rotation)
 
@@ -112,7 +114,8 @@ class Layers:
 
     def _rotation(self, positions: Tensor, layer_type: str | None) -> Tensor | None:
         """Return RoPE's cosines and signed sines, in the shape (2, rows, 1, head_dim)."""
-        if (rotary := self.backbone.rotary_emb) is None or self.config.model_type == "sprout":
+        rotary = self.backbone.rotary_emb
+        if rotary is None or self.config.model_type == "sprout":
             return None if rotary is None else rotary(positions)
         cos, sin = rotary(torch.empty(0), positions[:, None], *filter(None, [layer_type]))
         first, second = sin.chunk(2, -1)
@@ -126,7 +129,8 @@ def _projection(model: PreTrainedModel, layer: Any) -> Callable[[Tensor], Tensor
         with fast_matmul(model, len(inputs)):
             return layer(inputs)
 
-    base, adapters = layer, list[tuple]()
+    base = layer
+    adapters: list[tuple] = []
     if type(layer) is lora.Linear:
         if layer.merged or layer.lora_variant or any(layer.lora_bias.values()) or not _is_untouched(layer):
             return through_module

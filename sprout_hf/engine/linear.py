@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from sprout_hf.loading.models import CausalLM, without_peft
+from sprout_hf.loading.inspection import CausalLM, without_peft
 
 Scores = dict[str, Tensor]  # `log_probs` and any metrics, under TRL's names, with a value for each scored token
 
@@ -75,7 +75,10 @@ def _setting(variable: ContextVar, value: object) -> Iterator[None]:
 
 
 def _downcast(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    if weight.dtype == dtype or (copies := _copies.get()) is None:
+    if weight.dtype == dtype:
+        return weight
+    copies = _copies.get()
+    if copies is None:
         return weight.to(dtype)
     if weight not in copies:
         copies[weight] = weight.to(dtype)
@@ -117,7 +120,8 @@ class _Linear(torch.autograd.Function):
                 grad_weight = _times_transposed(inputs.T, grad_output.T).T
             else:
                 grad_weight = _times_transposed(grad_output.T, inputs.T)
-            if (total := _totals.get().get(ctx.parameter)) is not None:
+            total = _totals.get().get(ctx.parameter)
+            if total is not None:
                 total.add_(grad_weight)
                 grad_weight = None
         return grad_inputs, grad_weight, grad_output.sum(0) if ctx.needs_input_grad[2] else None
@@ -182,10 +186,13 @@ def logits_of(model: CausalLM, hidden: Tensor, exact_top: bool = False) -> Tenso
         logits = head(hidden if torch.is_autocast_enabled("cpu") else hidden.to(head.weight.dtype))
     logits = (with_exact_top(head, hidden, logits) if exact_top else logits).float()
     scales = [scale for name in _LOGIT_SCALES if (scale := getattr(config, name, None)) is not None]
-    if scaling := getattr(config, "logits_scaling", None):
+    scaling = getattr(config, "logits_scaling", None)
+    if scaling:
         scales.append(scaling if config.model_type == "hyperclovax" else 1 / scaling)
-    logits = logits * scales[0] if scales else logits
-    return cap * (logits / cap).tanh() if (cap := getattr(config, "final_logit_softcapping", None)) else logits
+    if scales:
+        logits = logits * scales[0]
+    cap = getattr(config, "final_logit_softcapping", None)
+    return cap * (logits / cap).tanh() if cap else logits
 
 
 def with_exact_top(head: torch.nn.Module, hidden: Tensor, logits: Tensor) -> Tensor:

@@ -21,11 +21,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from trl.trainer.utils import FusedCausalLMOutput
 
-from sprout_hf.data.tokenization import IGNORE, TokenSequence
 from sprout_hf.engine.forward import held_tokens, micro_batch_scores, micro_batches_of
 from sprout_hf.engine.linear import Head, Scores, adding_to, downcasting_into, join
 from sprout_hf.engine.workers import count_workers, map_on_workers
-from sprout_hf.loading.models import context_length
+from sprout_hf.loading.inspection import context_length
+from sprout_hf.tokenization.sequences import IGNORE, TokenSequence
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,8 @@ def to_sequences(
     for row in range(len(ids)):
         for columns in np.split(np.arange(targets.shape[1]), np.flatnonzero(starts[row]) + 1):
             columns = columns[real[row, columns]]
-            if len(labelled := np.flatnonzero(scored[row, columns])):
+            labelled = np.flatnonzero(scored[row, columns])
+            if len(labelled):
                 spans.append((row, columns[: labelled[-1] + 1]))  # nothing after the last label matters
     flat = np.ones(scored.sum(), np.float32) if weights is None else weights.cpu().numpy()
     span_weights = np.split(flat, list(accumulate(int(scored[span].sum()) for span in spans)))[:-1]
@@ -169,7 +170,12 @@ class MicroBatches:
 
 
 def _add(total: Gradients, more: Sequence[Tensor | None]) -> Gradients:
-    return [b if a is None else a if b is None else a.add_(b) for a, b in zip(total, more, strict=True)]
+    sums = []
+    for so_far, added in zip(total, more, strict=True):
+        if so_far is not None and added is not None:
+            so_far.add_(added)
+        sums.append(added if so_far is None else so_far)
+    return sums
 
 
 def _ratio(grad_output: Tensor, assumed: Tensor) -> float | None:
@@ -235,10 +241,11 @@ class ForwardPatch:
                 return trl_forward(**_within_context(model, call))
 
         given = {name: value for name, value in call.items() if value is not None}
+        unknown = given.keys() - _KNOWN
         if positional:
             self.fall_back("a call of the model with positional arguments")
-        elif unknown := sorted(given.keys() - _KNOWN):
-            self.fall_back(f"the model's argument {unknown[0]}")
+        elif unknown:
+            self.fall_back(f"the model's argument {min(unknown)}")
         elif any(given[name].ndim != 2 for name in _BATCH if name in given):
             self.fall_back("a custom attention mask")
         if self.fallback_reason:

@@ -12,14 +12,13 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from sprout_hf.data.task import Task
-from sprout_hf.display import progress_bar
 from sprout_hf.engine.attention import enable_unpadded
 from sprout_hf.engine.kv_cache import PaddedDecoder, UnpaddedDecoder
 from sprout_hf.engine.linear import argmax
 from sprout_hf.errors import SproutError, if_out_of_memory
-from sprout_hf.loading.models import CausalLM, context_length
-from sprout_hf.options import option
+from sprout_hf.loading.inspection import CausalLM, context_length
+from sprout_hf.utils.display import progress_bar
+from sprout_hf.utils.options import option
 
 DEFAULT_NEW_TOKENS = 1024
 _TOKENS_SHOWN = 500  # the progress bar updates its token count this often
@@ -80,10 +79,6 @@ class Sampling:
     def greedy_by_default(self, given: Collection[str]) -> Self:
         """Return greedy settings, unless one for sampling is among those that the user has `given`."""
         return self if {"temperature", "top_k", "top_p"}.intersection(given) else replace(self, temperature=0.0)
-
-    def for_task(self, task: Task) -> Self:
-        """Turn off the repetition penalty that an adapter's base may have, if a prompt has one right answer."""
-        return replace(self, repetition_penalty=1) if task.has_one_answer and not self.repetition_penalty else self
 
 
 @dataclass
@@ -201,7 +196,8 @@ class _Row:
         return self.guide.forced_tokens(self.completion.tokens)[:most] if self.guide and most else ()
 
     def write(self, token: int, logprob: float, stop_tokens: Collection[int]) -> Iterator[tuple[int, Completion]]:
-        if not (completion := self.completion).done:
+        completion = self.completion
+        if not completion.done:
             completion.tokens.append(token)
             completion.logprobs.append(logprob)
             completion.stopped = token in stop_tokens

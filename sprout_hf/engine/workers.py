@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from sprout_hf.engine.attention import enable_unpadded
-from sprout_hf.loading.models import CausalLM
+from sprout_hf.loading.inspection import CausalLM
 
 Share = TypeVar("Share")
 Result = TypeVar("Result")

@@ -1,4 +1,4 @@
-"""Evaluate any model: losses, scores of sampled answers, reports and preference pairs."""
+"""Evaluate any model: the comparison that `sprout evaluate` runs, and the metrics for stories."""
 
 from importlib import import_module
 
@@ -8,4 +8,4 @@ __all__ = ["InstructionFollowing", "StoryQuality"]  # public, and imported on fi
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("sprout_hf.evaluation.stories"), name)
+    return getattr(import_module("sprout_hf.stories.evaluation"), name)

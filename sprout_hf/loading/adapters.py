@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
 
@@ -13,41 +13,15 @@ from peft.tuners.lora import model as lora_model
 from peft.utils import quantization_utils
 from transformers import GenerationConfig, PreTrainedModel
 
-from sprout_hf.assets import lasting_name, nano_path
-from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.isolation import fork_torch_rng, overriding
-from sprout_hf.loading.names import has_file, locate
-from sprout_hf.loading.registration import ADAPTER_CONFIG, BASE_RECORD, base_nano_version
-from sprout_hf.storage import read_json, sha256_of, write_json
+from sprout_hf.assets import lasting_name
+from sprout_hf.errors import SproutError
+from sprout_hf.loading.configs import weight_files_hash
+from sprout_hf.loading.names import locate
+from sprout_hf.loading.registration import BASE_RECORD
+from sprout_hf.storage import write_json
+from sprout_hf.utils.isolation import fork_torch_rng, hiding_bitsandbytes
 
 _BITSANDBYTES_IMPORTERS = (lora_model, quantization_utils)
-
-
-def adapter_config(name: str | Path, revision: str | None = None) -> PeftConfig | None:
-    """Return the PEFT config if `name` is an adapter, else None."""
-    location = locate(name)
-    if not has_file(location, ADAPTER_CONFIG, revision):
-        return None
-    with as_sprout_error(f"cannot read the adapter {name}"):
-        config = PeftConfig.from_pretrained(location, revision=revision)
-    if version := base_nano_version(location, config.base_model_name_or_path):
-        config.base_model_name_or_path = lasting_name(nano_path(version))
-    return config
-
-
-def base_of(name: str | Path, adapter: PeftConfig) -> str:
-    """Return the location of an adapter's base, after checking it against the recorded hash if there is one."""
-    try:
-        base = locate(adapter.base_model_name_or_path or "")
-    except SproutError as error:
-        raise SproutError(f"the base of the adapter {name} is gone ({error}); set it in {ADAPTER_CONFIG}") from error
-    record = Path(name, BASE_RECORD)
-    recorded_hash = read_json(record)["sha256"] if record.is_file() and Path(base).is_dir() else None
-    if recorded_hash and recorded_hash != _weight_files_hash(base):
-        raise SproutError(
-            f"{base} is no longer the model that the adapter {name} was trained on; put the original weights back"
-        )
-    return base
 
 
 def with_adapter(
@@ -65,8 +39,11 @@ def with_adapter(
     # PEFT saves a tied or resized embedding twice, and has no place for the second copy.
     copies = re.compile(r"\.modules_to_save\.weight$|\.token_adapter\.")
     unused = [key for key in report.unexpected_keys if not copies.search(key)]
-    causes = [f"the model has no place for {key}" for key in unused[:1]]
-    causes += [f"it lacks {key}" for key in report.missing_keys[:1]]
+    causes = []
+    if unused:
+        causes.append(f"the model has no place for {unused[0]}")
+    if report.missing_keys:
+        causes.append(f"it lacks {report.missing_keys[0]}")
     if causes:
         raise SproutError(f"the tensors of the adapter {name} do not fit its base: {', and '.join(causes)}")
     return adapted
@@ -78,11 +55,8 @@ def adding_layers(model: torch.nn.Module, seed: int | None = None) -> Iterator[N
 
     PEFT imports bitsandbytes wherever it is installed, and on some CPUs that import asks the Hub for a kernel.
     """
-    absent = {"is_bnb_available": lambda: False, "is_bnb_4bit_available": lambda: False}
-    with fork_torch_rng(seed), ExitStack() as stack:
-        if not getattr(model, "hf_quantizer", None):
-            for module in _BITSANDBYTES_IMPORTERS:
-                stack.enter_context(overriding(module, **absent))
+    importers = () if getattr(model, "hf_quantizer", None) else _BITSANDBYTES_IMPORTERS
+    with fork_torch_rng(seed), hiding_bitsandbytes(*importers):
         yield
 
 
@@ -133,7 +107,7 @@ def record_adapter_base(model: torch.nn.Module, folder: Path) -> None:
     model.generation_config.save_pretrained(folder)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank card, which names the base's local path
     if base and Path(base).is_dir():
-        write_json(folder / BASE_RECORD, {"sha256": _weight_files_hash(base)})
+        write_json(folder / BASE_RECORD, {"sha256": weight_files_hash(base)})
 
 
 def base_stop_tokens(base: PreTrainedModel) -> list[int]:
@@ -143,7 +117,3 @@ def base_stop_tokens(base: PreTrainedModel) -> list[int]:
     except OSError:
         eos = getattr(base.config, "eos_token_id", None)
     return [] if eos is None else np.ravel(eos).tolist()
-
-
-def _weight_files_hash(folder: str) -> str:
-    return sha256_of(*sorted(Path(folder).glob("*.safetensors")) or sorted(Path(folder).glob("pytorch_model*.bin")))

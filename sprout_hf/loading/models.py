@@ -2,47 +2,43 @@
 
 import hashlib
 import logging
-import re
-import shutil
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, cast
 
-import psutil
 import torch
-from peft import PeftModel
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
     BitsAndBytesConfig,
-    GenerationConfig,
     PreTrainedConfig,
-    PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
 import sprout_hf.model  # noqa: F401  (registers the Auto classes)
-from sprout_hf.data.chat import ChatFormat
-from sprout_hf.data.records import UnusableRecord
-from sprout_hf.data.tokenization import RowTokenizer
 from sprout_hf.errors import SproutError, as_sprout_error, if_out_of_memory
-from sprout_hf.isolation import PROCESS_LOCK
-from sprout_hf.loading.adapters import adapter_config, base_of, merge, with_adapter
-from sprout_hf.loading.names import has_file, locate, require_reachable
-from sprout_hf.loading.tasks import RUN_FILE, load_record
-from sprout_hf.options import option
+from sprout_hf.loading.adapters import merge, with_adapter
+from sprout_hf.loading.configs import adapter_config, base_of, load_config, weights_location
+from sprout_hf.loading.devices import best_device, gains_from_bfloat16, gpu_has_bfloat16, require_device
+from sprout_hf.loading.inspection import (
+    CausalLM,
+    complete_stop_tokens,
+    context_length,
+    count_embeddings,
+    is_quantized,
+    row_limit,
+    without_peft,
+)
+from sprout_hf.loading.names import RUN_FILE, has_file, load_record, locate, require_reachable
+from sprout_hf.tokenization.sequences import RowTokenizer
+from sprout_hf.utils.isolation import PROCESS_LOCK
+from sprout_hf.utils.options import option
 
 logger = logging.getLogger(__name__)
 
-_WORTH_MPS = 100_000_000  # a model with fewer parameters gains nothing from MPS
-_WIDTH_FOR_BFLOAT16 = 512  # a narrower model spends too little of its time in matmuls
 DEFAULT_CONTEXT = 512  # the original Sprout's context, for a tokenizer that comes without a model
-
-CausalLM = PreTrainedModel | PeftModel
 
 
 @dataclass(frozen=True)
@@ -56,69 +52,6 @@ class DeviceOptions:
         require_device(self.device)
         if self.dtype not in (None, "auto", "float32", "bfloat16", "float16"):
             raise SproutError(f"dtype is auto, float32, bfloat16 or float16, not {self.dtype!r}")
-
-
-def best_device(config: PreTrainedConfig | None = None) -> str:
-    """Return the default device. Only a large model gains from MPS, which compiles a graph for each batch's shape."""
-    if torch.cuda.is_available():
-        return "cuda"
-    _warn_of_idle_gpu()
-    return "mps" if torch.backends.mps.is_available() and not (config and _is_small(config)) else "cpu"
-
-
-@cache
-def _warn_of_idle_gpu() -> None:
-    if torch.version.cuda is None and shutil.which("nvidia-smi"):  # on Windows, pip installs such a build
-        logger.warning(
-            "Note: this PyTorch cannot use the NVIDIA GPU; install a CUDA build from pytorch.org/get-started."
-        )
-
-
-def gpu_has_bfloat16(device: str) -> bool:
-    return device.startswith("cuda") and torch.cuda.is_bf16_supported(including_emulation=False)
-
-
-def cpu_has_bfloat16() -> bool:
-    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
-
-
-def gains_from_bfloat16(config: PreTrainedConfig) -> bool:
-    """Return whether this CPU runs the model clearly faster in bfloat16. Only x86 processors have been measured."""
-    is_wide = getattr(config.get_text_config(), "hidden_size", 0) >= _WIDTH_FOR_BFLOAT16
-    return is_wide and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
-
-
-def spare_memory(device: torch.device) -> int:
-    """Return how many bytes a cache or a micro-batch may take: a quarter of a CPU's memory, or of a GPU's free one."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return (torch.cuda.mem_get_info(device)[0] + cached) // 4
-    if device.type == "mps":
-        return (torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()) // 4
-    return psutil.virtual_memory().total // 4  # not what is free, so that the same job always has the same batches
-
-
-def require_device(name: str | None) -> None:
-    present = ["cpu", *["mps"] * torch.backends.mps.is_available()]
-    if torch.cuda.is_available():
-        present += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    if name is not None and str(name) not in present:
-        raise SproutError(f"this machine has no device {name!r}, only: {', '.join(present)}")
-
-
-def _is_small(config: PreTrainedConfig) -> bool:
-    text = config.get_text_config()
-    width, depth = getattr(text, "hidden_size", 0), getattr(text, "num_hidden_layers", 0)
-    return 0 < width * (12 * width * depth + text.vocab_size) < _WORTH_MPS
-
-
-def without_peft(model: CausalLM) -> PreTrainedModel:
-    """Return the Transformers model inside. It still runs any LoRA layers, which PEFT puts in its modules."""
-    return cast(PreTrainedModel, model.get_base_model()) if isinstance(model, PeftModel) else model
-
-
-def count_embeddings(model: CausalLM) -> int:
-    return len(cast(torch.nn.Embedding, model.get_input_embeddings()).weight)
 
 
 def load_tokenizer(
@@ -136,37 +69,12 @@ def load_tokenizer(
         return AutoTokenizer.from_pretrained(location, revision=revision, trust_remote_code=trust_remote_code)
 
 
-def load_config(name: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> PreTrainedConfig:
-    """Load a model's config, or for an adapter the config of its base."""
-    adapter = adapter_config(name, revision)
-    location, revision = (base_of(name, adapter), adapter.revision) if adapter else (locate(name), revision)
-    if not has_file(location, "config.json", revision):
-        require_reachable(location, revision)
-    with as_sprout_error(f"cannot load the model {name}"):
-        return AutoConfig.from_pretrained(location, revision=revision, trust_remote_code=trust_remote_code)
-
-
 def load_row_tokenizer(name: str | Path, max_length: int | None = None) -> RowTokenizer:
     """Load a model's tokenizer and length limit, without its weights."""
     tokenizer = load_tokenizer(name)
-    if has_file(_weights_location(name), "config.json"):
+    if has_file(weights_location(name), "config.json"):
         return RowTokenizer(tokenizer, row_limit(context_length(load_config(name)), max_length), every_turn=True)
     return RowTokenizer(tokenizer, max_length or DEFAULT_CONTEXT + 1, every_turn=True)
-
-
-def _weights_location(name: str | Path) -> str:
-    return base_of(name, adapter) if (adapter := adapter_config(name)) else locate(name)
-
-
-def context_length(config: PreTrainedConfig) -> int:
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2048
-
-
-def row_limit(context: int, max_length: int | None) -> int:
-    """Return the most tokens that a row may have. The last token is only a target, so context + 1 of them fit."""
-    if max_length is not None and not 2 <= max_length <= context + 1:
-        raise SproutError(f"--max_length must be between 2 and {context + 1}, this model's context + 1")
-    return max_length or context + 1
 
 
 def load_model(
@@ -201,9 +109,11 @@ def load_model(
         options = {"dtype": torch.float32, "device_map": {"": load_device}, **options}
         loaded = AutoModelForCausalLM.from_pretrained(location, output_loading_info=True, **source, **options)
         model, report = cast(tuple[CausalLM, dict[str, set[str]]], loaded)
-        if missing := sorted(report["missing_keys"]):
+        missing = sorted(report["missing_keys"])
+        if missing:
             raise ValueError(f"{len(missing)} of its weights are missing, such as {missing[0]}")
-        if unused := sorted(report["unexpected_keys"]):
+        unused = sorted(report["unexpected_keys"])
+        if unused:
             raise ValueError(f"its config has no place for {len(unused)} of its weights, such as {unused[0]}")
         for module in model.modules():
             # On a CPU with AVX-512 BF16, the first evaluation would permanently repack 4-bit weights as untrainable.
@@ -252,48 +162,6 @@ def _fits_bfloat16(name: str | Path, config: PreTrainedConfig) -> bool:
     if hasattr(config, "quantization_config"):
         return False
     return config.dtype == torch.bfloat16 or bool(load_record(name, RUN_FILE).get("settings", {}).get("bf16"))
-
-
-def stop_tokens(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """Return every token that ends generation, starting with the tokenizer's EOS token."""
-    listed = model.generation_config.eos_token_id
-    ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
-    return [token for token in dict.fromkeys(ids) if token is not None]
-
-
-def answer_end_tokens(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> set[int]:
-    """Return the stop tokens that complete an answer. <|endoftext|> counts only if it is the tokenizer's EOS token."""
-    separator = tokenizer.get_added_vocab().get("<|endoftext|>")
-    return {token for token in stop_tokens(model, tokenizer) if token != separator or token == tokenizer.eos_token_id}
-
-
-def complete_stop_tokens(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Make generation stop where the chat template ends a turn, which a base model's config may not know."""
-    model.generation_config.eos_token_id = list(
-        dict.fromkeys([*stop_tokens(model, tokenizer), *turn_end_tokens(tokenizer)])
-    )
-    _unset_ineffective_settings(model.generation_config)
-
-
-def turn_end_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """Return the tokens with which the chat template ends an answer or a tool call."""
-    if tokenizer.chat_template and tokenizer.eos_token:
-        with suppress(UnusableRecord):
-            return cast(list[int], tokenizer.convert_tokens_to_ids(ChatFormat(tokenizer).stop_tokens))
-    return []
-
-
-def _unset_ineffective_settings(config: GenerationConfig) -> None:
-    """Unset what Transformers ignores but refuses to save, such as a `temperature` without `do_sample`."""
-    try:
-        config.validate(strict=True)
-    except ValueError as error:
-        for name in re.findall(r"(?m)^- `(\w+)`", str(error)):  # only the error message lists them
-            setattr(config, name, None)
-
-
-def is_quantized(model: CausalLM) -> bool:
-    return getattr(without_peft(model), "hf_quantizer", None) is not None
 
 
 def row_tokenizer_of(

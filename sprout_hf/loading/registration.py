@@ -26,7 +26,9 @@ _find = utils.find_adapter_config_file
 
 def base_nano_version(folder: str | Path, base: str | None) -> int | None:
     """Return which `sprout-nano` the adapter in `folder` was trained on, if any. A recorded hash outranks `base`."""
-    if (named := stored_nano_version(base)) and (record := Path(folder, BASE_RECORD)).is_file():
+    named = stored_nano_version(base)
+    record = Path(folder, BASE_RECORD)
+    if named and record.is_file():
         return _versions_by_hash().get(read_json(record)["sha256"], named)
     return named
 
@@ -45,7 +47,8 @@ def _versions_by_hash() -> dict[str, int]:
 @functools.wraps(_find)
 def _find_with_embedded_base(*args: Any, **kwargs: Any) -> str | None:
     config_file = _find(*args, **kwargs)
-    if config_file and (version := nano_version_of_adapter(config_file)):
+    version = nano_version_of_adapter(config_file) if config_file else None
+    if version:
         return str(Path(_stand_in(version).name, utils.ADAPTER_CONFIG_NAME))
     return config_file
 

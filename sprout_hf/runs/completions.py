@@ -1,16 +1,22 @@
 """What a GRPO run shows of its completions: the best and worst of a group, and a warning of tied rewards."""
 
+from __future__ import annotations
+
 import json
 import logging
 from collections import deque
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from sprout_hf.errors import as_sprout_error
-from sprout_hf.storage import write_text
-from sprout_hf.trainers.grpo import SproutGRPOTrainer
-from sprout_hf.trainers.rollouts import Group
+from sprout_hf.runs.callback import RunCallback, RunContext
+from sprout_hf.storage import Json, append_jsonl, write_text
+
+if TYPE_CHECKING:  # a run of another method should not wait for the import of TRL's GRPO
+    from sprout_hf.trainers.grpo import SproutGRPOTrainer
+    from sprout_hf.trainers.rollouts import Group
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +39,14 @@ def describe_ties(groups: list[Group]) -> str | None:
     )
 
 
-class Completions(TrainerCallback):
+class CompletionsCallback(RunCallback):
+    """Makes a GRPO run log its completions."""
+
+    def trainer_callbacks(self, run: RunContext) -> list[TrainerCallback]:
+        return [CompletionsFile(cast("SproutGRPOTrainer", run.trainer), run.args.folder)]
+
+
+class CompletionsFile(TrainerCallback):
     """Writes the best and worst completion of one group at each logged GRPO step, and warns of tied rewards."""
 
     def __init__(self, trainer: SproutGRPOTrainer, folder: Path) -> None:
@@ -54,13 +67,15 @@ class Completions(TrainerCallback):
         groups = self.trainer.groups
         self._recent += groups
         enough = len(self._recent) == _WATCHED_GROUPS or state.global_step >= state.max_steps
-        if enough and not self._warned and (ties := describe_ties(list(self._recent))):
-            logger.warning("Warning: by step %d, %s.", state.global_step, ties)
-            self._warned = True
-        if control.should_log and (scored := [group for group in groups if group.scored]):
+        if enough and not self._warned:
+            ties = describe_ties(list(self._recent))
+            if ties:
+                logger.warning("Warning: by step %d, %s.", state.global_step, ties)
+                self._warned = True
+        scored = [group for group in groups if group.scored]
+        if control.should_log and scored:
             group = next((group for group in scored if not group.tied), scored[0])
-            sides = {"best": group.scored[0], "worst": group.scored[-1]}
-            line: dict[str, object] = {"step": state.global_step, "prompt": group.prompt}
-            line |= {side: {"reward": reward, "completion": text} for side, (reward, text) in sides.items()}
-            with as_sprout_error(f"cannot write {self.path}"), self.path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line, ensure_ascii=False) + "\n")
+            line: Json = {"step": state.global_step, "prompt": group.prompt}
+            for side, (reward, text) in (("best", group.scored[0]), ("worst", group.scored[-1])):
+                line[side] = {"reward": reward, "completion": text}
+            append_jsonl(self.path, line, ensure_ascii=False)

@@ -1,7 +1,7 @@
 """Load the model that a recipe trains, with or without LoRA, or create a new one for pretraining."""
 
 import logging
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
 
@@ -11,33 +11,26 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl import ModelConfig, clone_chat_template, get_peft_config, get_quantization_config
 
 from sprout_hf.assets import NANO
-from sprout_hf.data.sources import SPLITS
-from sprout_hf.data.tokenization import missing_embedding_error
 from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.isolation import fork_torch_rng
-from sprout_hf.loading.adapters import adapter_config, adding_layers, base_stop_tokens
-from sprout_hf.loading.models import (
+from sprout_hf.loading.adapters import adding_layers, base_stop_tokens
+from sprout_hf.loading.configs import adapter_config, load_config
+from sprout_hf.loading.devices import gains_from_bfloat16
+from sprout_hf.loading.inspection import (
     CausalLM,
     complete_stop_tokens,
     count_embeddings,
-    gains_from_bfloat16,
     is_quantized,
-    load_config,
-    load_model,
-    load_tokenizer,
     stop_tokens,
     turn_end_tokens,
     without_peft,
 )
+from sprout_hf.loading.models import load_model
 from sprout_hf.loading.names import locate
-from sprout_hf.model import SproutConfig, SproutForCausalLM, SproutTokenizer
-from sprout_hf.options import Resolvable, option
-from sprout_hf.runs.data import DataArguments, open_corpus
+from sprout_hf.tokenization.sequences import missing_embedding_error
 from sprout_hf.trainers.configs import RecipeConfig
+from sprout_hf.utils.options import Resolvable, option
 
 logger = logging.getLogger(__name__)
-
-_TOKENIZER_RECORDS = 200_000
 
 
 @dataclass
@@ -185,7 +178,8 @@ def _prepare_for_training(
     added_tokens = _set_chat_format(model, tokenizer, args)
     base_eos = _base_eos_to_learn(model, tokenizer, args) if model_args.use_peft else None
     args.base_eos_token_id = args.recorded.get("base_eos_token_id", base_eos)
-    if (embeddings := count_embeddings(model)) < len(tokenizer):
+    embeddings = count_embeddings(model)
+    if embeddings < len(tokenizer):
         if model_args.resize_token_embeddings:
             added_tokens = list(range(embeddings, len(tokenizer)))
             model.resize_token_embeddings(len(tokenizer))
@@ -216,13 +210,15 @@ def _prepare_for_training(
 def _set_chat_format(model: CausalLM, tokenizer: PreTrainedTokenizerBase, args: RecipeConfig) -> list[int]:
     """Apply TRL's `eos_token` and `chat_template_path`, and return the ids of any tokens that were added."""
     stops, added = stop_tokens(model, tokenizer), []
-    if token := getattr(args, "eos_token", None):
+    token = getattr(args, "eos_token", None)
+    if token:
         if token not in tokenizer.get_vocab():
             raise SproutError(
                 f"--eos_token {token} is not in the tokenizer's vocabulary; give one of its special tokens"
             )
         tokenizer.eos_token = token
-    if source := getattr(args, "chat_template_path", None):
+    source = getattr(args, "chat_template_path", None)
+    if source:
         with as_sprout_error(f"cannot take the chat template of {source}"):
             if source.endswith((".jinja", ".j2")):
                 tokenizer.chat_template = Path(source).read_text("utf-8-sig")
@@ -266,45 +262,6 @@ def _require_named_modules(model: PeftModel, model_args: ModelArguments) -> None
         ("module to save", model_args.lora_modules_to_save),
     ):
         listed = wanted if isinstance(wanted, list) else []  # PEFT checks a single one itself
-        if unmatched := [module for module in listed if not any(name.endswith(f".{module}") for name in names)]:
+        unmatched = [module for module in listed if not any(name.endswith(f".{module}") for name in names)]
+        if unmatched:
             raise SproutError(f"this model has no LoRA {kind} named {', '.join(unmatched)}")
-
-
-def new_policy(
-    size: ArchitectureArguments, data_args: DataArguments, args: RecipeConfig, limit: int | None = None
-) -> tuple[SproutForCausalLM, SproutTokenizer]:
-    """Create a seeded Sprout model, with a tokenizer that is given or trained on a sample of the training split.
-
-    Args:
-        size: The model's size, and the tokenizer to use, if there is one.
-        data_args: The text on which to train a tokenizer.
-        args: The recipe's config, such as `PretrainArguments`.
-        limit: Train the tokenizer on about this many records, instead of 200,000.
-
-    Example:
-        >>> model, tokenizer = new_policy(ArchitectureArguments(), DataArguments(), PretrainArguments())
-    """
-    sizes = asdict(size)
-    name = sizes.pop("tokenizer_name")
-    try:
-        SproutConfig(**sizes)
-    except Exception as error:
-        raise SproutError(f"cannot build this model: {error.__cause__ or error}") from error
-    if name:
-        tokenizer = load_tokenizer(name)
-        if not isinstance(tokenizer, SproutTokenizer):
-            raise SproutError(f"{name} is not a Sprout tokenizer")
-        tokenizer.model_max_length = size.max_position_embeddings
-    else:
-        corpus = open_corpus(data_args, args, None)
-        splits = {split: [row["text"] for row in corpus.rows(split, limit or _TOKENIZER_RECORDS)] for split in SPLITS}
-        if not splits["train"]:
-            raise corpus.no_rows_error("train")
-        with as_sprout_error("cannot train the tokenizer"):
-            tokenizer = SproutTokenizer.from_texts(splits["train"], size.vocab_size, size.max_position_embeddings)
-        logger.info("Trained a tokenizer of %s tokens on %s texts.", f"{len(tokenizer):,}", f"{len(splits['train']):,}")
-    sizes["vocab_size"] = len(tokenizer)
-    config = SproutConfig(**sizes)
-    args.choose_device(config)
-    with fork_torch_rng(args.seed):
-        return SproutForCausalLM(config), tokenizer

@@ -16,32 +16,17 @@ from transformers import DefaultFlowCallback, PreTrainedConfig, TrainerControl, 
 from transformers.integrations import get_available_reporting_integrations
 from transformers.training_args import OptimizerNames
 
-from sprout_hf.data.formats import Purpose
-from sprout_hf.data.tokenization import TokenWeigher
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.models import best_device, gpu_has_bfloat16, require_device
-from sprout_hf.options import Resolvable, option
+from sprout_hf.loading.devices import best_device, gpu_has_bfloat16, require_device
 from sprout_hf.storage import Json, new_folder_name
+from sprout_hf.tokenization.rows import Purpose
+from sprout_hf.tokenization.sequences import TokenWeigher
+from sprout_hf.trainers.columns import TokenColumns
+from sprout_hf.trainers.recorded_settings import is_hashed, may_differ, recorded_value, was_once_unrecorded
+from sprout_hf.utils.options import Resolvable, option
 
 logger = logging.getLogger(__name__)
 
-# The settings that affect a run's result. A run records those that its method has, and a resume must match them.
-_RESULT_SETTINGS = """
-    num_train_epochs max_steps learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps optim optim_args
-    weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm bf16 fp16 seed data_seed dataloader_drop_last
-    train_sampling_strategy max_length truncation_mode drop_long_rows replay_rows replay_weight label_smoothing_factor
-    neftune_noise_alpha optim_target_modules average_tokens_across_devices length_column_name average_over
-    dataset_preparation master_weights shuffle_dataset router_aux_loss_coef disable_dropout beta loss_type loss_weights
-    packing packing_strategy completion_only_loss word_weight repeat_weight sentence_weight copy_weight
-    ld_alpha f_divergence_type f_alpha_divergence_coef label_smoothing use_weighting discopop_tau sync_ref_model
-    ref_model_mixup_alpha ref_model_sync_steps desirable_weight undesirable_weight
-    num_generations generation_batch_size max_completion_length temperature reward_weights top_p top_k min_p
-    repetition_penalty generation_kwargs chat_template_kwargs use_vllm num_iterations epsilon epsilon_high delta
-    sapo_temperature_neg sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
-    importance_sampling_level multi_objective_aggregation scale_rewards mask_truncated_completions top_entropy_quantile
-    entropy_coef use_adaptive_entropy entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target
-    off_policy_mask_threshold use_bias_correction_kl num_generations_eval
-""".split()  # noqa: SIM905
 _POSITIVE = (
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "num_train_epochs"),
     *("stop_after", "eval_steps", "micro_batch_tokens", "save_total_limit", "replay_rows"),
@@ -80,6 +65,8 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
     not_restored: ClassVar[tuple[str, ...]] = ("fp16", "reward", "num_generations", "generation_batch_size")
     method: ClassVar[str]
     purpose: ClassVar[Purpose]
+    collator_columns: ClassVar[TokenColumns]
+    trains_on_answers: ClassVar[bool] = False  # whether it raises the likelihood of the answers, as SFT does
     inapplicable: ClassVar[tuple[str, ...]] = ()  # inherited settings that the recipe refuses
     positive: ClassVar[tuple[str, ...]] = ("beta",)  # the method's settings that must be above 0
 
@@ -176,12 +163,15 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
             self.save_strategy = self.eval_strategy if self.load_best_model_at_end else "steps"
             if self.load_best_model_at_end and self.save_steps == TrainingArguments.save_steps:
                 self.save_steps = self.eval_steps
-        muon = self.optim == "muon"
-        self.optim = "adamw_torch" if muon else self.optim  # Transformers would refuse the name "muon"
+        is_muon = self.optim == "muon"
+        if is_muon:
+            self.optim = "adamw_torch"  # Transformers would refuse the name "muon"
         super().__post_init__()
-        self.optim = "muon" if muon else self.optim
+        if is_muon:
+            self.optim = "muon"
         installed = get_available_reporting_integrations() if self.report_to else []
-        if missing := [name for name in self.report_to or () if name not in installed]:
+        missing = [name for name in self.report_to or () if name not in installed]
+        if missing:
             raise SproutError(
                 f"--report_to {missing[0]} is not installed; here there is: {', '.join(installed or ['none'])}"
             )
@@ -194,7 +184,7 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
         self.remember_initial_values()
 
     def take_recorded(self, recorded: Mapping[str, object]) -> None:
-        super().take_recorded(recorded)
+        super().take_recorded({name: value for name, value in recorded.items() if not is_hashed(value)})
         self.recorded = dict(recorded)
         self.set_bf16(bool(self.bf16))
         batches = self.gradient_accumulation_steps * self.world_size
@@ -204,17 +194,22 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
     def set_bf16(self, on: bool) -> None:
         """Set `bf16`, and what Transformers has already derived from it."""
         self.bf16 = on
-        self.mixed_precision = "fp16" if self.fp16 else "bf16" if on else "no"
+        if self.fp16:
+            self.mixed_precision = "fp16"
+        else:
+            self.mixed_precision = "bf16" if on else "no"
 
     def _validate(self) -> None:
         for name in (*_POSITIVE, *self.positive):
-            if (value := getattr(self, name, None)) is not None and not 0 < value < math.inf:
+            value = getattr(self, name, None)
+            if value is not None and not 0 < value < math.inf:
                 raise SproutError(f"--{name} must be above 0, not {value}")
         for name in _NOT_NEGATIVE:
             if not 0 <= getattr(self, name) < math.inf:
                 raise SproutError(f"--{name} must be 0 or more, not {getattr(self, name)}")
         for name, limit in _BELOW.items():
-            if not 0 <= (value := getattr(self, name) or 0) < limit:
+            value = getattr(self, name) or 0
+            if not 0 <= value < limit:
                 raise SproutError(f"--{name} must be at least 0 and below {limit:,}, not {value}")
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
@@ -257,9 +252,8 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
         """Move to the CPU, if no device was asked for and the model is better off there."""
         if not (self.device_name or self.use_cpu) and best_device(config) == "cpu":
             self.use_cpu = True
-            self.activation_checkpointing = self.activation_checkpointing and not self.is_unset(
-                "activation_checkpointing"
-            )
+            if self.is_unset("activation_checkpointing"):
+                self.activation_checkpointing = False
             vars(self).pop("_setup_devices", None)  # Transformers' cache of the choice
 
     @property
@@ -277,7 +271,7 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
 
     @property
     def token_weigher(self) -> TokenWeigher | None:
-        """Return the function that weights a story's tokens. Only SFT and DPO can have one."""
+        """Return the function that weights an answer's tokens. A subclass for SFT or DPO may have one."""
         return None
 
     @property
@@ -295,11 +289,18 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
 
     def result_settings(self) -> Json:
         """Return the settings that a resumed run must share with the original run."""
-        names = [field.name for field in fields(self) if field.name in _RESULT_SETTINGS]
-        names += ["per_device_train_batch_size"] if self.keeps_batches else []
-        values = {name: getattr(self, name) for name in names if name not in self.inapplicable}
-        plain = {name: getattr(value, "value", value) for name, value in values.items()}  # an enum as its text
-        return {"batch_size": self.rows_per_update, **plain, "base_eos_token_id": self.base_eos_token_id}
+        settings: Json = {"batch_size": self.rows_per_update}
+        for setting in fields(self):
+            name = setting.name
+            if may_differ(name) or name in self.inapplicable:
+                continue
+            if self.recorded and name not in self.recorded and was_once_unrecorded(name):
+                continue
+            settings[name] = recorded_value(setting, getattr(self, name))
+        if self.keeps_batches:
+            settings["per_device_train_batch_size"] = self.per_device_train_batch_size
+        settings["base_eos_token_id"] = self.base_eos_token_id
+        return settings
 
 
 def require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
@@ -321,13 +322,13 @@ class RecipeFlowCallback(DefaultFlowCallback):
     def __init__(self, args: RecipeConfig) -> None:
         self.args = args
         self.unlogged_steps: list[Metrics] = []  # checkpoints keep them, so that a resume leaves the log as it was
-        self.step: Metrics = {}
+        self.step_metrics: Metrics = {}
         self.step_started = 0.0
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        self.unlogged_steps.append(self.step | {"seconds": time.perf_counter() - self.step_started})
+        self.unlogged_steps.append(self.step_metrics | {"seconds": time.perf_counter() - self.step_started})
         super().on_step_end(args, state, control)
         args = self.args
         if ends_epoch(state):
@@ -350,7 +351,9 @@ class RecipeFlowCallback(DefaultFlowCallback):
         for step in self.unlogged_steps:
             for name, value in step.items():
                 values[name].append(value)
-        tokens, seconds, num_tokens = values.pop("tokens"), values.pop("seconds"), values.pop("num_tokens", [])
+        tokens = values.pop("tokens")
+        seconds = values.pop("seconds")
+        num_tokens = values.pop("num_tokens", [])
         line = {name: fmean(series) for name, series in values.items()}
         line |= {"tokens": float(sum(tokens)), "tokens_per_second": sum(tokens) / sum(seconds)}
         # Continue TRL's running count of tokens, unless the run's earlier lines lack it.

@@ -15,16 +15,15 @@ from transformers.trainer_utils import TrainOutput
 from trl import GRPOConfig
 from trl.trainer.utils import RepeatSampler
 
-from sprout_hf.data.formats import Purpose
-from sprout_hf.data.records import EXAMPLE_COLUMN, Row
 from sprout_hf.errors import SproutError
-from sprout_hf.isolation import fork_torch_rng
-from sprout_hf.loading.models import count_embeddings
-from sprout_hf.options import option
-from sprout_hf.rewards import RewardOptions
+from sprout_hf.loading.inspection import count_embeddings
 from sprout_hf.storage import Json, public_name
-from sprout_hf.trainers.base import ParentArguments, SproutTrainer, data_seed, weights_as_grad_output
+from sprout_hf.tokenization.rows import EXAMPLE_COLUMN, Purpose, Row
+from sprout_hf.trainers.base import ParentArguments, SproutTrainer, data_seed
+from sprout_hf.trainers.columns import NO_COLUMNS, TokenColumns
 from sprout_hf.trainers.configs import Metrics, RecipeConfig, require_choice
+from sprout_hf.trainers.patching import weights_as_grad_output
+from sprout_hf.trainers.rewards import RewardOptions
 from sprout_hf.trainers.rollouts import (
     EpochSeededSampler,
     Generation,
@@ -35,21 +34,21 @@ from sprout_hf.trainers.rollouts import (
     roll_out,
     sampler_fallback_reason,
 )
+from sprout_hf.utils.isolation import fork_torch_rng
+from sprout_hf.utils.options import option
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
 class GRPOArguments(RewardOptions, RecipeConfig, GRPOConfig):
-    """TRL's `GRPOConfig` with the recipes' defaults and settings. Each field is a flag of `sprout grpo`.
-
-    Example:
-        >>> args = GRPOArguments(output_dir="runs/grpo", learning_rate=1e-4)
-    """
+    """TRL's `GRPOConfig` with the recipe's defaults and settings. `training/` adds further built-in rewards."""
 
     method: ClassVar[str] = "grpo"
     purpose: ClassVar[Purpose] = "prompts"
+    collator_columns: ClassVar[TokenColumns] = NO_COLUMNS
     splits_updates: ClassVar[bool] = False  # a group's completions belong together, so the step stays TRL's
+    answer_columns: ClassVar[tuple[str, ...]] = ("completion",)  # where a row that TRL prepares has its right answer
     inapplicable: ClassVar[tuple[str, ...]] = (
         *("truncation_mode", "average_over", "replay_dataset", "replay_rows", "replay_weight"),
         *("train_sampling_strategy", "label_smoothing_factor", "drop_long_rows"),
@@ -92,7 +91,8 @@ class GRPOArguments(RewardOptions, RecipeConfig, GRPOConfig):
     def result_settings(self) -> Json:
         """Identify each reward by its name alone, so that a failing one can be fixed before a resume."""
         model = [public_name(self.reward_model_name_or_path)] if self.reward_model_name_or_path else []
-        return {"reward": model + self.reward_names() or None} | super().result_settings()
+        names = model + self.reward_names()
+        return {"reward": names or None} | super().result_settings()
 
 
 class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
@@ -122,7 +122,8 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
         has_other_sampler = self.rollout_func or self.use_vllm or self.use_transformers_continuous_batching
         if has_other_sampler or self.patch.fallback_reason:
             return
-        if reason := "a processor" if self._is_vlm else sampler_fallback_reason(self):
+        reason = "a processor" if self._is_vlm else sampler_fallback_reason(self)
+        if reason:
             logger.warning("The sampler does not cover %s, so TRL's own code writes the completions.", reason)
         else:
             self.rollout_func = partial(roll_out, self.patch)
@@ -132,7 +133,7 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
         prompts = cast(int, args.generation_batch_size) // cast(int, args.num_generations)
         if isinstance(rows, Dataset) and len(rows) < prompts:
             raise SproutError(f"a step takes {prompts} prompts and the data has {len(rows)}; lower the batch size")
-        parent["reward_funcs"] = recipe_rewards(args, parent.get("reward_funcs"), rows, self)
+        parent["reward_funcs"] = recipe_rewards(args, parent.get("reward_funcs"), rows, args.answer_columns, self)
         super().build(args, parent)
         if isinstance(self.ref_model, PreTrainedModel) and not self.is_fsdp_enabled:
             # TRL loaded it again by its name, which is the base's if an adapter was merged into it.
@@ -145,7 +146,7 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
         if not (self._rows and EXAMPLE_COLUMN in self._rows[0]) or self.tools:
             prompt_ids, images, multimodal_fields = super()._tokenize_prompts(prompts)
         else:
-            row_tokenizer = self.tokenizing(self.args, self.processing_class).row_tokenizer
+            row_tokenizer = self.dataset_tokenizer(self.args, self.processing_class).row_tokenizer
             prompt_ids, images, multimodal_fields = [], None, {}
             for prompt, row in zip(prompts, self._rows, strict=True):
                 settings = self.chat_template_kwargs | (row.get("chat_template_kwargs") or {})
@@ -193,19 +194,22 @@ class SproutGRPOTrainer(SproutTrainer, GRPOTrainer):
             self.groups = []
         self._rows = inputs
         loss = super().training_step(model, inputs, num_items_in_batch)
-        if sampled := "reward" in (metrics := self.take_metrics()):
+        metrics = self.take_metrics()
+        sampled = "reward" in metrics
+        if sampled:
             self.groups += Group.all_in(self._logs, self.reward_weights.tolist(), self.num_generations)
         self._step_batches.append((metrics, sampled, loss.item(), self._trained_tokens))
         if self.accelerator.sync_gradients:
-            self.schedule.step = self._finish_step()
+            self.flow.step_metrics = self._finish_step()
         return loss
 
     def _finish_step(self) -> Metrics:
         """Merge the metrics of this step's batches, and record the `Generation` that a checkpoint would save."""
         batch_metrics, sampled, losses, tokens = zip(*self._step_batches, strict=True)
         self._step_batches = []
-        # A step that reuses earlier completions logs their rewards again.
-        metrics = mean_metrics(batch_metrics) if any(sampled) else self.generation.metrics | mean_metrics(batch_metrics)
+        metrics = mean_metrics(batch_metrics)
+        if not any(sampled):  # a step that reuses earlier completions logs their rewards again
+            metrics = self.generation.metrics | metrics
         self.generation = Generation(self._step, self._buffered_inputs, metrics)
         sums = torch.tensor([sum(losses), sum(tokens)], device=self.args.device)
         loss, num_tokens = self.accelerator.reduce(sums, "sum").tolist()

@@ -4,27 +4,37 @@ import logging
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 from datasets import Dataset
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from trl import KTOConfig, KTOTrainer
 from trl.trainer.kto_trainer import DataCollatorForUnpairedPreference
 
-from sprout_hf.data.formats import Purpose
-from sprout_hf.loading.models import row_limit
-from sprout_hf.options import option
+from sprout_hf.loading.inspection import row_limit
+from sprout_hf.tokenization.rows import Purpose
+from sprout_hf.tokenization.sequences import Tokens
 from sprout_hf.trainers.base import ParentArguments, data_seed
+from sprout_hf.trainers.columns import TokenColumns
 from sprout_hf.trainers.configs import RecipeConfig, require_choice
-from sprout_hf.trainers.dpo import ReferenceModelTrainer
-from sprout_hf.trainers.updates import Batch, Counts
+from sprout_hf.trainers.micro_batches import Batch, UnitCounts
+from sprout_hf.trainers.reference import ReferenceConfig, ReferenceModelTrainer
+from sprout_hf.utils.options import option
 
 logger = logging.getLogger(__name__)
 
 _BALANCE = (1, 4 / 3)  # the KTO paper's range for the total weight of desirable rows over undesirable ones
 
 
+def _token_values(sequence: Tokens) -> tuple[np.ndarray, ...]:
+    """Return the prompt, the last answer and its label. An undesirable answer has negative weights."""
+    scored = sequence.weights != 0
+    start = np.flatnonzero(scored[1:] & ~scored[:-1])[-1] + 1
+    return sequence.ids[:start], sequence.ids[start:], sequence.weights[start] > 0
+
+
 @dataclass
-class KTOArguments(RecipeConfig, KTOConfig):
+class KTOArguments(ReferenceConfig, KTOConfig):
     """TRL's `KTOConfig` with the recipes' defaults and settings. Each field is a flag of `sprout kto`.
 
     Example:
@@ -33,6 +43,7 @@ class KTOArguments(RecipeConfig, KTOConfig):
 
     method: ClassVar[str] = "kto"
     purpose: ClassVar[Purpose] = "unpaired"
+    collator_columns: ClassVar[TokenColumns] = TokenColumns(("prompt_ids", "completion_ids", "label"), _token_values)
     positive: ClassVar[tuple[str, ...]] = ("beta", "desirable_weight", "undesirable_weight")
 
     learning_rate: float = option(5e-5, "The peak learning rate.")
@@ -94,7 +105,8 @@ class SproutKTOTrainer(ReferenceModelTrainer, KTOTrainer):
         elif args.is_unset("desirable_weight") and args.is_unset("undesirable_weight") and not args.recorded:
             is_balanced = 0.9 * _BALANCE[0] <= desirable / undesirable <= 1.1 * _BALANCE[1]
             weight = 1.0 if is_balanced else undesirable / desirable
-            self.desirable_weight = args.desirable_weight = weight
+            self.desirable_weight = weight
+            args.desirable_weight = weight
             if weight != 1:
                 logger.info(
                     "%d rows are labelled true and %d false, so a true one weighs %.3g.", desirable, undesirable, weight
@@ -107,9 +119,9 @@ class SproutKTOTrainer(ReferenceModelTrainer, KTOTrainer):
         args: KTOConfig,
         dataset_name: str,
     ) -> Dataset:
-        if not self.tokenizes(dataset):
+        if not self.should_tokenize(dataset):
             return super()._prepare_dataset(dataset, processing_class, args, dataset_name)
-        tokens = self.tokenizing(args, processing_class)(dataset, weighted=dataset_name == "train")
+        tokens = self.dataset_tokenizer(args, processing_class)(dataset, weighted=dataset_name == "train")
         # Shuffle the validation rows too, or a row's neighbour would be the other side of the same pair.
         tokens = tokens.shuffle(seed=data_seed(args))
         if not self.calculate_KL:
@@ -117,9 +129,10 @@ class SproutKTOTrainer(ReferenceModelTrainer, KTOTrainer):
         size = args.per_device_train_batch_size
         return tokens.map(_neighbours, input_columns="completion_ids", batched=True, batch_size=size)
 
-    def count(self, batch: Batch, rows: int, weights: Tensor | None) -> Counts:
+    def count(self, batch: Batch, rows: int, weights: Tensor | None) -> UnitCounts:
         desirable = int(batch["label"].sum())
-        sides = {"desirable": desirable, "undesirable": rows - desirable, "mixed": rows * (0 < desirable < rows)}
+        has_both_labels = 0 < desirable < rows
+        sides = {"desirable": desirable, "undesirable": rows - desirable, "mixed": rows if has_both_labels else 0}
         return super().count(batch, rows, weights) | sides
 
     def gather_locally(self, values: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import TrainingArguments
 
-from sprout_hf.loading.models import CausalLM
+from sprout_hf.loading.inspection import CausalLM
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's quintic, as in torch.optim.Muon

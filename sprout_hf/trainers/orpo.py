@@ -4,23 +4,34 @@ import warnings
 from dataclasses import dataclass
 from typing import ClassVar, cast
 
-import torch
+import numpy as np
 from datasets import Dataset
-from torch import Tensor
 
-from sprout_hf.data.formats import Purpose
-from sprout_hf.data.tokenization import IGNORE
 from sprout_hf.errors import SproutError
-from sprout_hf.isolation import overriding
-from sprout_hf.options import option
+from sprout_hf.tokenization.rows import Purpose
+from sprout_hf.tokenization.sequences import Tokens
 from sprout_hf.trainers.base import ParentArguments, SproutTrainer
+from sprout_hf.trainers.columns import TokenColumns, answer_start, labels_of
 from sprout_hf.trainers.configs import Metrics, RecipeConfig
-from sprout_hf.trainers.updates import Batch
+from sprout_hf.trainers.micro_batches import Batch
+from sprout_hf.trainers.patching import overrides_orpo
+from sprout_hf.utils.options import option
 
 # `trl.experimental` warns that its API may change. The supported range of TRL versions and the tests cover that.
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+
+_ID_COLUMNS = [
+    f"{side}_{name}" for side in ("prompt", "chosen", "rejected") for name in ("input_ids", "attention_mask")
+]
+
+
+def _token_values(chosen: Tokens, rejected: Tokens) -> tuple[np.ndarray, ...]:
+    prompt = chosen.ids[: answer_start(chosen)]
+    masked = (array for ids in (prompt, chosen.ids, rejected.ids) for array in (ids, np.ones_like(ids)))
+    return *masked, labels_of(chosen), labels_of(rejected)
 
 
 @dataclass
@@ -32,7 +43,11 @@ class ORPOArguments(RecipeConfig, ORPOConfig):
     """
 
     method: ClassVar[str] = "orpo"
+    trains_on_answers: ClassVar[bool] = True
     purpose: ClassVar[Purpose] = "preference"
+    collator_columns: ClassVar[TokenColumns] = TokenColumns(
+        (*_ID_COLUMNS, "chosen_labels", "rejected_labels"), _token_values
+    )
 
     learning_rate: float = option(5e-5, "The peak learning rate.")
     num_train_epochs: float = option(1.0, "Passes over the pairs.")
@@ -41,31 +56,6 @@ class ORPOArguments(RecipeConfig, ORPOConfig):
     @property
     def keeps_batches(self) -> bool:
         return super().keeps_batches or not self.completion_only_loss
-
-
-def overrides_orpo(trainer: object) -> bool:
-    """Return whether the user has overridden a method that `fused_concatenated_forward` would bypass."""
-    names = ("concatenated_forward", "get_batch_logps")
-    methods = ((getattr(trainer, name), getattr(ORPOTrainer, name)) for name in names)
-    return any(getattr(method, "__func__", method) is not original for method, original in methods)
-
-
-def fused_concatenated_forward(trainer: ORPOTrainer, model: torch.nn.Module, batch: dict) -> tuple[Tensor, ...]:
-    """Run ORPO's `concatenated_forward` on the fused head. Mean logits replace the logits, which ORPO only averages."""
-    answer_only = getattr(trainer.args, "completion_only_loss", False)  # TRL's own config has no such setting
-    joined = trainer.concatenated_inputs(batch, padding_value=trainer.padding_value, device=trainer.accelerator.device)
-    ids, mask, labels = (joined[f"concatenated_{name}"] for name in ("input_ids", "attention_mask", "labels"))
-    scored = labels if answer_only else ids.masked_fill(mask == 0, IGNORE)
-    output = model(input_ids=ids, attention_mask=mask, labels=scored, fused_lm_head=True)
-    in_answer, pairs = labels[:, 1:] != IGNORE, len(ids) // 2
-    means = (output.log_probs * in_answer).sum(1) / in_answer.sum(1)
-    if answer_only:
-        nll, means = -means[:pairs].mean(), means.clamp(max=-1e-6)  # a memorised answer has infinite odds
-    else:
-        nll = -output.log_probs[:pairs].sum() / output.label_mask[:pairs].sum()
-    sides = zip(output.mean_logits.chunk(2), output.label_mask.chunk(2), strict=True)
-    logits = (mean_logits[label_mask] for mean_logits, label_mask in sides)
-    return *means.chunk(2), *logits, nll, output.aux_loss
 
 
 class SproutORPOTrainer(SproutTrainer, ORPOTrainer):
@@ -84,16 +74,21 @@ class SproutORPOTrainer(SproutTrainer, ORPOTrainer):
     args: ORPOArguments
 
     def build(self, args: RecipeConfig, parent: ParentArguments) -> None:
-        if (tokenizer := parent.get("processing_class")) is not None and tokenizer.pad_token is None:
+        tokenizer = parent.get("processing_class")
+        if tokenizer is not None and tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         args.remove_unused_columns = False  # TRL would set this itself, with a warning
         # TRL tokenizes inside its constructor, so give it a placeholder row and put the real datasets in afterwards.
-        real = {name: parent[name] for name in ("train_dataset", "eval_dataset") if self.tokenizes(parent.get(name))}
-        parent |= dict.fromkeys(real, Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}]))
-        with overriding(args, max_length=self._context if real else args.max_length or self._context):
-            super().build(args, parent)
+        real = {}
+        for name in ("train_dataset", "eval_dataset"):
+            if self.should_tokenize(parent.get(name)):
+                real[name] = parent[name]
+                parent[name] = Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}])
+        # Without a limit TRL would cut rows at 512 tokens, and under a low one it would drop the placeholder.
+        max_length = self._context if real or not args.max_length else args.max_length
+        self.build_parent(parent, max_length=max_length)
         for name, rows in real.items():
-            setattr(self, name, self.tokenizing(args, self.processing_class)(rows))
+            setattr(self, name, self.dataset_tokenizer(args, self.processing_class)(rows))
         if self.args.completion_only_loss and overrides_orpo(self):
             raise SproutError(
                 f"{type(self).__name__} has its own forward pass, which decides what the likelihood covers; "

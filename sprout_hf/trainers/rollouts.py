@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
@@ -24,20 +24,20 @@ from trl import GRPOConfig
 from trl.models.utils import disable_gradient_checkpointing
 from trl.trainer.utils import RepeatSampler
 
-from sprout_hf.data.chat import ChatFormat
-from sprout_hf.data.formats import ANSWERS, message
-from sprout_hf.data.holdout import seeded_sample
-from sprout_hf.data.records import EXAMPLE_COLUMN, SOURCE_COLUMN, Example, Message, Row
 from sprout_hf.engine.patch import ForwardPatch
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling, sample
-from sprout_hf.isolation import overriding
-from sprout_hf.loading.models import CausalLM, answer_end_tokens
-from sprout_hf.rewards import Attempt, Reward, RewardOptions, Values, with_distinct_names
+from sprout_hf.loading.inspection import CausalLM, answer_end_tokens
+from sprout_hf.tokenization.chat import ChatFormat
+from sprout_hf.tokenization.examples import Example
+from sprout_hf.tokenization.rows import EXAMPLE_COLUMN, SOURCE_COLUMN, Message, Row, message
 from sprout_hf.trainers.configs import ROLLOUTS_FILE, Metrics
-from sprout_hf.trainers.updates import Batch
+from sprout_hf.trainers.micro_batches import Batch
+from sprout_hf.trainers.rewards import Attempt, Reward, RewardOptions, Values, with_distinct_names
+from sprout_hf.utils.isolation import hiding_bitsandbytes
+from sprout_hf.utils.sampling import seeded_sample
 
 # Import `GRPOTrainer` without bitsandbytes, whose import on some CPUs asks the Hub for a kernel.
-with overriding(transformers, is_bitsandbytes_available=lambda: False):
+with hiding_bitsandbytes(transformers):
     from trl import GRPOTrainer
     from trl.generation import vllm_generation
 
@@ -45,7 +45,8 @@ _SAMPLED_ROWS = 200  # how many rows are read to choose a default reward
 
 
 def _import_bitsandbytes() -> bool:
-    if available := transformers.is_bitsandbytes_available():
+    available = transformers.is_bitsandbytes_available()
+    if available:
         vllm_generation.bnb = import_module("bitsandbytes")
     return available
 
@@ -66,7 +67,8 @@ def sampler_fallback_reason(trainer: GRPOTrainer) -> str | None:
 
 def roll_out(patch: ForwardPatch, prompts: list, trainer: GRPOTrainer) -> dict[str, list[list[int]] | None]:
     """Sample a completion for each prompt with the package's sampler. This is the trainer's `rollout_func`."""
-    model, checkpointing = cast(PreTrainedModel, trainer.model), cast(dict, trainer.args.gradient_checkpointing_kwargs)
+    model = cast(PreTrainedModel, trainer.model)
+    checkpointing = cast(dict, trainer.args.gradient_checkpointing_kwargs)
     prompt_ids = trainer._tokenize_prompts(prompts)[0]
     max_new_tokens = trainer.max_completion_length or DEFAULT_NEW_TOKENS
     sampling = Sampling(
@@ -82,41 +84,53 @@ def roll_out(patch: ForwardPatch, prompts: list, trainer: GRPOTrainer) -> dict[s
 
 
 def recipe_rewards(
-    args: RewardOptions, given: object, rows: Dataset | IterableDataset | None, trainer: GRPOTrainer
+    args: RewardOptions,
+    given: object,
+    rows: Dataset | IterableDataset | None,
+    answer_columns: Sequence[str],
+    trainer: GRPOTrainer,
 ) -> list:
     """Return the trainer's `reward_funcs`: those that it was `given`, then those that the flags name."""
-    functions = given if isinstance(given, list) else [given]
-    rewards = [reward for reward in (*functions, getattr(args, "reward_model_name_or_path", None)) if reward]
     if isinstance(rows, Dataset):
         head = list(rows.select(seeded_sample(range(len(rows)), _SAMPLED_ROWS)))
     else:  # a stream has no length, so take its first rows
         head = list(islice(rows or [], _SAMPLED_ROWS))
-    first = example_of(head[0]) if head else Example()
-    loaded = []
+    first = example_of(head[0], answer_columns) if head else Example()
+
+    functions = given if isinstance(given, list) else [given]
+    rewards: list = []
+    for reward in (*functions, getattr(args, "reward_model_name_or_path", None)):
+        if reward:
+            is_model = isinstance(reward, str | nn.Module)  # TRL loads and runs a reward model itself
+            rewards.append(reward if is_model else args.as_reward(reward, first))
     if args.named_rewards or (head and not rewards):
-        loaded = args.load_rewards([_messages(row["prompt"], "user")[-1]["content"] for row in head], first)
-    rewards = [reward if isinstance(reward, str | nn.Module) else args.as_reward(reward, first) for reward in rewards]
-    rewards += loaded
+        instructions = [_messages(row["prompt"], "user")[-1]["content"] for row in head]
+        rewards += args.load_rewards(instructions, first)
     args.weights_for(len(rewards))  # called only to check the weights
     with_distinct_names([reward for reward in rewards if isinstance(reward, Reward)])
-    return [_TRLRewardFunc(reward, trainer) if isinstance(reward, Reward) else reward for reward in rewards]
+    return [
+        _TRLRewardFunc(reward, answer_columns, trainer) if isinstance(reward, Reward) else reward for reward in rewards
+    ]
 
 
-def example_of(row: Row) -> Example:
+def example_of(row: Row, answer_columns: Sequence[str]) -> Example:
     """Return a row's `Example`, with any columns added since. A row that TRL prepares has only its columns."""
     example = Example.of(row)
     columns = {name: value for name, value in row.items() if name not in (EXAMPLE_COLUMN, SOURCE_COLUMN)}
     if row.get(EXAMPLE_COLUMN):
         return replace(example, record=columns | example.record)
-    answer = next((str(row[name]) for name in ANSWERS if row.get(name) is not None), None)
+    answer = next((str(row[name]) for name in answer_columns if row.get(name) is not None), None)
     return Example(columns, isinstance(row["prompt"], str), answer)
 
 
 class _TRLRewardFunc:
     """Wraps a `Reward` in the signature with which TRL calls a reward function."""
 
-    def __init__(self, reward: Reward, trainer: GRPOTrainer) -> None:
-        self.__name__, self._reward, self._trainer = reward.name, reward, trainer
+    def __init__(self, reward: Reward, answer_columns: Sequence[str], trainer: GRPOTrainer) -> None:
+        self.__name__ = reward.name
+        self._reward = reward
+        self._answer_columns = answer_columns
+        self._trainer = trainer
 
     def __call__(self, prompts: list, completions: list, completion_ids: list[list[int]], **kwargs: object) -> Values:
         columns = {name: values for name, values in kwargs.items() if isinstance(values, list)}
@@ -127,8 +141,15 @@ class _TRLRewardFunc:
             row = {"prompt": prompt} | {name: values[index] for name, values in columns.items()}
             settings = cast(dict, trainer.chat_template_kwargs) | (row.get("chat_template_kwargs") or {})
             with_reasoning = partial(chat.with_reasoning, prompt, row | {"chat_template_kwargs": settings}, ids)
-            turns = _messages(prompt, "user"), _messages(completion, "assistant")
-            attempts.append(Attempt(*turns, ids, ids[-1] in end_ids, example_of(row), with_reasoning))
+            attempt = Attempt(
+                prompt=_messages(prompt, "user"),
+                completion=_messages(completion, "assistant"),
+                ids=ids,
+                ended=ids[-1] in end_ids,
+                example=example_of(row, self._answer_columns),
+                with_reasoning=with_reasoning,
+            )
+            attempts.append(attempt)
         return self._reward(attempts, {name: value for name, value in kwargs.items() if name not in columns})
 
 
@@ -147,11 +168,12 @@ class Group:
     def all_in(cls, logs: Mapping, weights: list[float], size: int) -> list[Self]:
         """Return the groups of the latest generation, from the table that TRL keeps for its log."""
         rewards = torch.tensor([list(values) for values in logs["rewards"].values()], dtype=torch.float64).T
-        totals = (rewards * torch.tensor(weights)).nansum(1).masked_fill(rewards.isnan().all(1), math.nan).tolist()
+        totals = (rewards * torch.tensor(weights)).nansum(1)
+        totals[rewards.isnan().all(1)] = math.nan  # no reward applied to these completions
         texts = [_messages(completion, "assistant")[-1].get("content") or "" for completion in logs["completion"]]
         groups = []
         for start in range(0, len(texts), size):
-            pairs = zip(totals[start : start + size], texts[start : start + size], strict=True)
+            pairs = zip(totals[start : start + size].tolist(), texts[start : start + size], strict=True)
             scored = [(total, text) for total, text in pairs if not math.isnan(total)]
             groups.append(cls(logs["prompt"][start], sorted(scored, reverse=True)))
         return groups

@@ -13,28 +13,24 @@ from trl import SFTConfig, SFTTrainer
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from trl.trainer.utils import FusedCausalLMOutput
 
-from sprout_hf.data.formats import Purpose
-from sprout_hf.data.records import Row
-from sprout_hf.data.stories import WeightOptions
 from sprout_hf.errors import SproutError
-from sprout_hf.isolation import overriding
-from sprout_hf.options import option
 from sprout_hf.storage import Json
+from sprout_hf.tokenization.rows import Purpose, Row
 from sprout_hf.trainers.base import ParentArguments, SproutTrainer
+from sprout_hf.trainers.columns import LANGUAGE_MODELING, TokenColumns
 from sprout_hf.trainers.configs import RecipeConfig
-from sprout_hf.trainers.updates import Batch, MicroBatch, Terms
+from sprout_hf.trainers.micro_batches import Batch, MicroBatch, Terms
+from sprout_hf.utils.options import option
 
 
 @dataclass
-class SFTArguments(WeightOptions, RecipeConfig, SFTConfig):
-    """TRL's `SFTConfig` with the recipes' defaults and settings. Each field is a flag of `sprout sft`.
-
-    Example:
-        >>> args = SFTArguments(output_dir="runs/sft", learning_rate=1e-4)
-    """
+class SFTArguments(RecipeConfig, SFTConfig):
+    """TRL's `SFTConfig` with the recipe's defaults and settings. `training/` adds the flags of a `token_weigher`."""
 
     method: ClassVar[str] = "sft"
+    trains_on_answers: ClassVar[bool] = True
     purpose: ClassVar[Purpose] = "supervised"
+    collator_columns: ClassVar[TokenColumns] = LANGUAGE_MODELING
 
     learning_rate: float = option(
         2e-4, "The peak learning rate. By default 0.0002, or for LoRA on a small file, up to 0.001."
@@ -66,18 +62,14 @@ class SFTArguments(WeightOptions, RecipeConfig, SFTConfig):
 
 @dataclass
 class PretrainArguments(SFTArguments):
-    """TRL's `SFTConfig` with the recipes' defaults and settings. Each field is a flag of `sprout pretrain`.
-
-    Example:
-        >>> args = PretrainArguments(output_dir="runs/pretrain", learning_rate=1e-4)
-    """
+    """The settings of SFT, with the defaults for training a new model on plain text."""
 
     method: ClassVar[str] = "pretrain"
+    trains_on_answers: ClassVar[bool] = False
     purpose: ClassVar[Purpose] = "text"
     inapplicable: ClassVar[tuple[str, ...]] = (
         *("assistant_only_loss", "completion_only_loss", "truncation_mode", "packing", "packing_strategy"),
         *("eval_packing", "eos_token", "chat_template_path", "model_init_kwargs", "trust_remote_code"),
-        *("word_weight", "repeat_weight", "sentence_weight", "copy_weight"),
     )
 
     learning_rate: float = option(3e-3, "The peak learning rate.")
@@ -90,7 +82,8 @@ class PretrainArguments(SFTArguments):
 
     def __post_init__(self) -> None:
         if self.dtype != "auto":
-            self.bf16, self.fp16 = self.dtype == "bfloat16", self.dtype == "float16"
+            self.bf16 = self.dtype == "bfloat16"
+            self.fp16 = self.dtype == "float16"
         super().__post_init__()
 
 
@@ -98,11 +91,12 @@ class UnpackingCollator(DataCollatorForLanguageModeling):
     """Pads each sequence of a packed row as a row of its own."""
 
     def torch_call(self, examples: list[Row]) -> Row:
-        rows: list[Row] = [
-            {name: example[name][start:end] for name in ("input_ids", "labels") if name in example}
-            for example in examples
-            for start, end in pairwise([0, *accumulate(example.get("seq_lengths", [len(example["input_ids"])]))])
-        ]
+        rows: list[Row] = []
+        for example in examples:
+            columns = [name for name in ("input_ids", "labels") if name in example]
+            lengths = example.get("seq_lengths", [len(example["input_ids"])])
+            for start, end in pairwise([0, *accumulate(lengths)]):
+                rows.append({name: example[name][start:end] for name in columns})
         return super().torch_call(rows)
 
 
@@ -123,15 +117,14 @@ class SproutSFTTrainer(SproutTrainer, SFTTrainer):
 
     def build(self, args: RecipeConfig, parent: ParentArguments) -> None:
         args = cast(SFTArguments, args)
-        if not self.tokenizes(parent.get("train_dataset")) or parent.get("formatting_func"):
+        if not self.should_tokenize(parent.get("train_dataset")) or parent.get("formatting_func"):
             args.assistant_only_loss = bool(args.assistant_only_loss)  # TRL prepares these rows, under its default
             super().build(args, parent)
         else:
             args.remove_unused_columns = False  # keep the column of token weights
             self._tokenizing_args = copy.copy(args)
-            # TRL would look in the chat template for a mask of the answers, which the package makes without it.
-            with overriding(args, assistant_only_loss=False):
-                super().build(args, parent)
+            # The package builds the answers' mask itself, so the chat template needs no `{% generation %}`.
+            self.build_parent(parent, assistant_only_loss=False)
         # A convolution or a recurrent state would carry one sequence of a packed row over into the next.
         layer_types = set(getattr(self._config.get_text_config(), "layer_types", None) or ())
         if layer_types - {"full_attention", "sliding_attention"} and self.padding_free:  # as TRL packs such a model
@@ -147,9 +140,9 @@ class SproutSFTTrainer(SproutTrainer, SFTTrainer):
         formatting_func: Callable[[dict], str] | None,
         dataset_name: str,
     ) -> Dataset:
-        if formatting_func or not self.tokenizes(dataset):
+        if formatting_func or not self.should_tokenize(dataset):
             return super()._prepare_dataset(dataset, processing_class, args, packing, formatting_func, dataset_name)
-        tokenizing = self.tokenizing(getattr(self, "_tokenizing_args", args), processing_class)
+        tokenizing = self.dataset_tokenizer(getattr(self, "_tokenizing_args", args), processing_class)
         tokens = tokenizing(dataset, weighted=dataset_name == "train")
         if packing:
             packing_args = copy.copy(args)
@@ -166,4 +159,5 @@ class SproutSFTTrainer(SproutTrainer, SFTTrainer):
         losses = -output["log_probs"][output.label_mask]
         if getattr(self.args, "loss_type", None) == "dft":
             losses = losses * (-losses).exp().detach()
+        # Swap the plain mean for the weighted one, which keeps any auxiliary loss.
         return {"weight": loss - losses.mean() + micro_batch.weighted_mean(losses)}

@@ -6,145 +6,49 @@ names what it is a mean over. A micro-batch is weighted by its share of that uni
 """
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import partial
-from itertools import chain, islice
-from typing import ClassVar
+from itertools import chain
+from typing import ClassVar, cast
 
 import numpy as np
 import torch
-from accelerate.utils import gather_object
+from accelerate.utils import DistributedType, gather_object
+from accelerate.utils.memory import clear_device_cache
 from datasets import Dataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import DataCollator, PreTrainedTokenizerBase, Trainer
-from transformers.trainer_utils import EvalLoopOutput, has_length
+from transformers import PreTrainedTokenizerBase, Trainer
+from transformers.trainer_utils import EvalLoopOutput, RemoveColumnsCollator, has_length
+from transformers.training_args import OptimizerNames
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from trl.trainer.utils import FusedCausalLMOutput
 
-from sprout_hf.data.records import Row
-from sprout_hf.data.tokenization import IGNORE
-from sprout_hf.engine.batching import balanced_groups, common_prefix_length, similar_groups
 from sprout_hf.engine.forward import shares_prefixes
 from sprout_hf.engine.patch import ForwardPatch
 from sprout_hf.engine.workers import count_workers
-from sprout_hf.isolation import overriding
-from sprout_hf.loading.models import CausalLM
+from sprout_hf.loading.inspection import CausalLM
+from sprout_hf.tokenization.rows import Row
+from sprout_hf.trainers.columns import WEIGHTS
 from sprout_hf.trainers.configs import Metrics, RecipeConfig, RecipeFlowCallback, TrainerSettings
-from sprout_hf.trainers.tokens import WEIGHTS
+from sprout_hf.trainers.micro_batches import (
+    ROWS,
+    WHOLE_BATCHES,
+    Batch,
+    KeptRows,
+    Means,
+    MicroBatch,
+    RowKeepingCollator,
+    Terms,
+    UnitCounts,
+    count,
+    plan_micro_batches,
+    total_over_ranks,
+)
+from sprout_hf.utils.isolation import overriding
 
-Batch = dict[str, Tensor]
-Counts = dict[str, float]  # how many of each unit a micro-batch holds
-Terms = dict[str, Tensor]  # a loss as a sum of means, keyed by the unit of each
-
-ROWS = "rows"  # the key under which a batch carries its uncollated rows
-WHOLE_BATCHES = 2**62  # as `micro_batch_tokens`: each batch is one pass, as in TRL
 _TIMINGS = ("_runtime", "_per_second", "_model_preparation_time")
-
-
-@dataclass
-class Rows:
-    """Wraps a list of rows, so that accelerate and `Trainer` pass it on without looking inside."""
-
-    rows: list[Row]
-
-
-@dataclass
-class RowKeepingCollator:
-    """A collator that also hands on the rows, from which the micro-batches are collated."""
-
-    collator: DataCollator
-
-    def __call__(self, rows: list[Row]) -> dict[str, Tensor | Rows]:
-        return {**self.collator(rows), ROWS: Rows(rows)}
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    """The collated rows of one forward and backward pass."""
-
-    batch: Batch
-    counts: Counts  # empty for a filler that only keeps the ranks in step
-    weights: Tensor | None = None  # one for each label, or in preference pairs, for each chosen label
-    replay: bool = False
-
-    def weighted_mean(self, values: Tensor) -> Tensor:
-        if self.weights is None:
-            return values.mean()
-        return (values * self.weights.to(values.device)).sum() / self.weights.sum()
-
-
-def plan_micro_batches(
-    rows: list[Row], token_columns: Sequence[str], budget: float, padded: bool, sharing: int
-) -> list[list[Row]]:
-    """Divide the rows of an update into micro-batches of about `budget` tokens.
-
-    Args:
-        token_columns: The columns whose lengths add up to what a row costs.
-        padded: Whether a micro-batch is padded to its longest row. Rows of similar length then go together.
-        sharing: How many sequences of each row begin with the rows' common prefix, which is computed only once.
-    """
-    sizes = [sum(len(row.get(name) or ()) for name in token_columns) or 1 for row in rows]
-    budget = int(min(budget, sum(sizes) + 1))
-    if sharing:
-        common = common_prefix_length([row[token_columns[0]] for row in rows])
-        sizes = [max(1, size - common * sharing) for size in sizes]
-        budget = max(budget - common, -(-budget // 2))
-    groups = similar_groups(sizes, budget) if padded else balanced_groups(sizes, budget)
-    return [[rows[index] for index in sorted(group)] for group in groups]
-
-
-def count(inputs: Batch, rows: int, paired: bool, weights: Tensor | None) -> Counts:
-    """Count each unit in a model's inputs. In a batch of preference pairs, the chosen sequences come first."""
-    labels = (inputs["labels"][:, 1:] != IGNORE).sum(1)
-    chosen = int(labels[: rows if paired else None].sum())
-    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    tokens = inputs["labels"].numel() if mask is None else int(mask.sum())
-    sequences = int((positions == 0).sum()) if mask is None and positions is not None else len(labels)
-    return {
-        "rows": rows,
-        "labels": int(labels.sum()),
-        "chosen": chosen,
-        "rejected": int(labels.sum()) - chosen,
-        "weight": chosen if weights is None else float(weights.double().sum()),
-        "tokens": tokens - sequences,  # a sequence's last token is only a target
-        "num_tokens": tokens,  # as TRL counts them
-    }
-
-
-def total_over_ranks(counts: list[Counts]) -> Counts:
-    total: Counter[str] = Counter()
-    for micro_batch_counts in gather_object(counts):
-        total.update(micro_batch_counts)
-    return defaultdict(float, total)
-
-
-class Means:
-    """Combines per-micro-batch means into the mean of the whole update, weighted by token or row count."""
-
-    def __init__(self) -> None:
-        self._sums: dict[tuple[str, str], float] = defaultdict(float)
-        self._counts: list[Counts] = []
-
-    @property
-    def micro_batches(self) -> int:
-        return len(self._counts)
-
-    def add(self, counts: Counts, means: dict[tuple[str, str], float]) -> None:
-        """Add one micro-batch's `means`, keyed by name and unit. Means that share a name are summed in the result."""
-        self._counts.append(counts)
-        for (name, unit), mean in means.items():
-            if counts.get(unit):
-                self._sums[name, unit] += mean * counts[unit]
-
-    def over_ranks(self) -> dict[str, float]:
-        totals, result = total_over_ranks(self._counts), defaultdict[str, float](float)
-        for (name, unit), total in gather_object(list(self._sums.items())):
-            result[name] += total / totals[unit]
-        return dict(result)
 
 
 class MicroBatchTrainer(Trainer):
@@ -168,18 +72,18 @@ class MicroBatchTrainer(Trainer):
     _metrics: dict[str, defaultdict[str, list[float]]]
     settings: TrainerSettings
     patch: ForwardPatch
-    schedule: RecipeFlowCallback
+    flow: RecipeFlowCallback
     replay_dataset: Dataset | None
 
     def model_inputs(self, batch: Batch) -> Batch:
         """Return the inputs that the model gets for a collated batch."""
         raise NotImplementedError
 
-    def count(self, batch: Batch, rows: int, weights: Tensor | None) -> Counts:
+    def count(self, batch: Batch, rows: int, weights: Tensor | None) -> UnitCounts:
         return count(self.model_inputs(batch), rows, self.paired, weights)
 
     def gather_locally(self, values: Tensor) -> Tensor:
-        """Stand in for TRL's gathering of metrics, which `Means` does, as the ranks' micro-batches differ in size."""
+        """Skip TRL's gathering of metrics. `Means` combines the ranks later, since their micro-batches differ."""
         return torch.atleast_1d(values)
 
     def loss_terms(self, loss: Tensor, output: FusedCausalLMOutput, micro_batch: MicroBatch) -> Terms:
@@ -216,22 +120,27 @@ class MicroBatchTrainer(Trainer):
         if self.keeps_batches:
             return [rows for rows in batches if rows]
         padded = bool(self.patch.fallback_reason)
-        sharing = (1 + self.paired) * (not padded and shares_prefixes(self.model))
+        sharing = 0
+        if not padded and shares_prefixes(self.model):
+            sharing = 2 if self.paired else 1
         return plan_micro_batches(list(chain(*batches)), self.token_columns, self.micro_batch_budget(), padded, sharing)
 
-    def _micro_batches(self, batches: Sequence[list[Row]]) -> list[MicroBatch]:
+    def _collate(self, groups: Sequence[list[Row]]) -> list[MicroBatch]:
         """Collate this rank's micro-batches, and add fillers so that every rank has the same number."""
         micro_batches = []
-        for rows in self.cut(batches):
+        for rows in groups:
             batch = self.data_collator(rows)
-            weights = torch.tensor(list(chain(*(row[WEIGHTS] for row in rows)))) if WEIGHTS in rows[0] else None
+            weights = None
+            if WEIGHTS in rows[0]:
+                weights = torch.tensor([weight for row in rows for weight in row[WEIGHTS]])
             counts = self.count(batch, len(rows), weights)
             if self.args.average_over == "batch" and self.paired:
                 counts |= {unit: 1 for unit in counts if not unit.endswith("tokens")}
             micro_batches.append(MicroBatch(batch, counts, weights))
-        for _ in range(max(gather_object([len(micro_batches)])) - len(micro_batches)):
-            filler = [*islice(chain(*batches), 1)] or [self.train_dataset[0]]
-            micro_batches.append(MicroBatch(self.data_collator(filler), {}))
+        most = max(gather_object([len(micro_batches)]))
+        while len(micro_batches) < most:
+            filler = groups[0][0] if groups else self.train_dataset[0]
+            micro_batches.append(MicroBatch(self.data_collator([filler]), {}))
         return micro_batches
 
     def _replay_micro_batch(self, dataset: Dataset, windows: list[int]) -> MicroBatch:
@@ -240,23 +149,29 @@ class MicroBatchTrainer(Trainer):
         tokens = count(batch, len(indices), False, None)["tokens"] if indices else 0
         return MicroBatch(batch, {"replay": tokens, "tokens": tokens}, replay=True)
 
-    def _measure(
-        self, micro_batch: MicroBatch, means: Means, compute_loss: Callable, model: nn.Module, inputs: Batch
-    ) -> Terms:
+    def _measure(self, model: nn.Module, inputs: Batch, micro_batch: MicroBatch, means: Means) -> Terms:
         """Return the loss terms of one micro-batch, and add them and TRL's metrics to `means`."""
         if micro_batch.replay:
-            terms, name = {"replay": model(**inputs, fused_lm_head=True).loss}, "replay_loss"
+            loss_name = "replay_loss"
+            terms = {"replay": model(**inputs, fused_lm_head=True).loss}
         else:
+            loss_name = "loss"
             with (
+                # TRL calls the accelerator from inside its loss, so there is no method of the trainer to override.
                 overriding(self.accelerator, gather=self.gather_locally, gather_for_metrics=self.gather_locally),
                 self.patch.expecting(None if self.paired else micro_batch.weights),
                 _fused_outputs(model) as outputs,
             ):
-                loss = compute_loss(model, inputs)
-            terms, name = self.loss_terms(loss, outputs[0], micro_batch) if outputs else {"rows": loss}, "loss"
-        metrics = {(key, self.metric_units.get(key, "rows")): value for key, value in self.take_metrics().items()}
-        means.add(micro_batch.counts, {(name, unit): term.item() for unit, term in terms.items()} | metrics)
+                loss = cast(Tensor, self.compute_loss(model, inputs))
+            terms = self.loss_terms(loss, outputs[0], micro_batch) if outputs else {"rows": loss}
+
+        values = {(loss_name, unit): term.item() for unit, term in terms.items()}
+        for name, value in self.take_metrics().items():
+            values[name, self.metric_units.get(name, "rows")] = value
+        means.add(micro_batch.counts, values)
         return terms
+
+    # An update
 
     def accumulate(self, model: nn.Module, batches: Sequence[list[Row]], replay: Sequence[int] = ()) -> Metrics:
         """Accumulate the gradient of one update, and return its metrics.
@@ -264,49 +179,72 @@ class MicroBatchTrainer(Trainer):
         `batches` holds this rank's rows, and `replay` holds the indices into `replay_dataset` for all ranks.
         """
         model.train()
-        micro_batches, means, args = self._micro_batches(batches), Means(), self.args
+        if callable(getattr(self.optimizer, "train", None)):  # a schedule-free optimizer has modes too
+            self.optimizer.train()  # type: ignore[union-attr]
+        return self.accumulate_groups(model, self.cut(batches), replay)
+
+    def accumulate_groups(self, model: nn.Module, groups: Sequence[list[Row]], replay: Sequence[int] = ()) -> Metrics:
+        """Run each group of rows as one micro-batch, forward and backward, and return the metrics of them all."""
+        args = self.args
+        micro_batches = self._collate(groups)
         if replay and self.replay_dataset is not None:
             micro_batches.append(self._replay_micro_batch(self.replay_dataset, list(replay)))
+
+        # What one of each unit weighs in the update. DDP averages the ranks' gradients, which `world_size` undoes.
         totals = total_over_ranks([micro_batch.counts for micro_batch in micro_batches])
-        # DDP averages the ranks' gradients.
         scales = {unit: args.world_size / total for unit, total in totals.items() if total}
         local_weight = sum(micro_batch.counts.get("weight", 0) for micro_batch in micro_batches)
         if local_weight and not args.average_tokens_across_devices:
             scales["weight"] = 1 / local_weight
         scales["replay"] = scales.get("replay", 0) * args.replay_weight
 
-        def scaled_loss(
-            micro_batch: MicroBatch, compute_loss: Callable, model: nn.Module, inputs: Batch, **_: object
-        ) -> Tensor:
-            terms = self._measure(micro_batch, means, compute_loss, model, inputs)
-            scaled = [term * (micro_batch.counts.get(unit, 0) * scales.get(unit, 0)) for unit, term in terms.items()]
-            return torch.stack(scaled).sum()
-
+        means = Means()
+        offloading = getattr(self, "maybe_activation_offload_context", nullcontext())  # TRL's ORPO has none
         for micro_batch in micro_batches:
-            self.accelerator.sync_gradients = last = micro_batch is micro_batches[-1]
-            loss = partial(scaled_loss, micro_batch, self.compute_loss)
-            with (
-                nullcontext() if last else self.accelerator.no_sync(model),
-                overriding(self, compute_loss=loss, current_gradient_accumulation_steps=1),
-            ):
-                super().training_step(model, micro_batch.batch)
+            is_last = micro_batch is micro_batches[-1]
+            self.accelerator.sync_gradients = is_last
+            syncing = nullcontext() if is_last else self.accelerator.no_sync(model)
+            context_parallel, inputs = self._prepare_context_parallel_inputs(model, micro_batch.batch)
+            with syncing, offloading, context_parallel():
+                with self.compute_loss_context_manager():
+                    terms = self._measure(model, self._prepare_inputs(inputs), micro_batch, means)
+                self._backward(micro_batch.share_of_update(terms, scales))
+            del terms  # or the nodes of its graph would outlive the next forward pass
         return means.over_ranks() | {name: totals[name] for name in ("tokens", "num_tokens")}
+
+    def _backward(self, loss: Tensor) -> None:
+        """Run the backward pass as `Trainer.training_step` does, for a loss that is already scaled."""
+        args = self.args
+        if args.torch_empty_cache_steps and self.state.global_step % args.torch_empty_cache_steps == 0:
+            clear_device_cache()
+            if torch.backends.mps.is_available() and hasattr(torch.mps, "clear_graph_cache"):
+                torch.mps.clear_graph_cache()
+        options: dict[str, float | bool] = {}
+        if args.optim in (OptimizerNames.LOMO, OptimizerNames.ADALOMO):  # they update the weights during this pass
+            options["learning_rate"] = self._get_learning_rate()
+        if self.accelerator.distributed_type == DistributedType.DEEPSPEED:
+            options["scale_wrt_gas"] = False
+        self.accelerator.backward(loss, **options)
 
     # Overrides of `Trainer`'s loop
 
     def get_train_dataloader(self) -> DataLoader:
-        with self._keeping_rows():
-            return super().get_train_dataloader()
+        return self._keeping_rows(super().get_train_dataloader())
 
     def get_eval_dataloader(self, eval_dataset: str | Dataset | None = None) -> DataLoader:
-        with self._keeping_rows():
-            return super().get_eval_dataloader(eval_dataset)
+        return self._keeping_rows(super().get_eval_dataloader(eval_dataset))
 
-    @contextmanager
-    def _keeping_rows(self) -> Iterator[None]:
-        collator = RowKeepingCollator(self.data_collator) if self.settings.splits_updates else self.data_collator
-        with overriding(self, data_collator=collator):  # `Trainer` has no argument for it
-            yield
+    def _keeping_rows(self, loader: DataLoader) -> DataLoader:
+        """Make each batch of a recipe's `loader` carry its rows."""
+        if not self.settings.splits_updates:
+            return loader
+        inner = getattr(loader, "base_dataloader", loader)  # accelerate wraps PyTorch's loader
+        collator = RowKeepingCollator(self.data_collator)
+        if isinstance(inner.collate_fn, RemoveColumnsCollator):  # a stream's unused columns are removed first
+            inner.collate_fn.data_collator = collator
+        else:
+            inner.collate_fn = collator
+        return loader
 
     def _without_repeats(self, rows: list[Row], dataset: object) -> list[Row]:
         """Drop the repeated rows with which accelerate fills the ranks' last batches, or they would count twice."""
@@ -324,30 +262,34 @@ class MicroBatchTrainer(Trainer):
         """Fetch the batches of one update, and put all of their rows in the last, for `training_step` to train on."""
         if not self.settings.resumes_exactly:
             return super().get_batch_samples(epoch_iterator, num_batches, device)
-        self.schedule.step_started = time.perf_counter()
+        self.flow.step_started = time.perf_counter()
         torch.manual_seed(self.args.seed + int(self.state.epoch or 0))  # a sampler may draw an epoch's order from it
         samples, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
-        if batches := [sample.pop(ROWS).rows for sample in samples if self.settings.splits_updates]:
+        if samples and self.settings.splits_updates:
+            batches = [sample.pop(ROWS).rows for sample in samples]
             if self.args.train_sampling_strategy != "batch_rebalance":  # that sampler divides the rows itself
                 batches[-1] = self._without_repeats(batches[-1], self.train_dataset)
-            samples[-1][ROWS] = [Rows(rows) for rows in batches]
+            samples[-1][ROWS] = [KeptRows(rows) for rows in batches]
         return samples, None
 
     def seed_step(self) -> list[int]:
         """Seed the RNG from the step number, so that a resumed step repeats exactly. Return its replay row indices."""
-        seeds, replay = np.random.default_rng([self.args.seed, self.state.global_step]), self.replay_dataset
-        windows = [] if replay is None else seeds.integers(len(replay), size=self.args.replay_rows).tolist()
+        seeds = np.random.default_rng([self.args.seed, self.state.global_step])
+        windows = []
+        if self.replay_dataset is not None:
+            windows = seeds.integers(len(self.replay_dataset), size=self.args.replay_rows).tolist()
         torch.manual_seed(int(seeds.integers(2**31)) + self.args.process_index)
         return windows
 
     def training_step(self, model: nn.Module, inputs: dict, num_items_in_batch: Tensor | int | None = None) -> Tensor:
         if not self.settings.splits_updates:
             return super().training_step(model, inputs, num_items_in_batch)
-        loss = 0.0
-        if batches := inputs.pop(ROWS, None):
-            windows = self.seed_step()
-            self.schedule.step = self.accumulate(model, [batch.rows for batch in batches], windows)
-            loss = self.schedule.step.setdefault("loss", 0.0)
+        batches = inputs.pop(ROWS, None)
+        if not batches:  # this batch's rows were moved into the update's last batch
+            return torch.tensor(0.0, device=self.args.device)
+        windows = self.seed_step()
+        self.flow.step_metrics = self.accumulate(model, [batch.rows for batch in batches], windows)
+        loss = self.flow.step_metrics.setdefault("loss", 0.0)
         return torch.tensor(loss, device=self.args.device)
 
     def evaluation_loop(
@@ -358,7 +300,8 @@ class MicroBatchTrainer(Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        self._eval_means, self._eval_rows = Means(), getattr(dataloader, "dataset", None)
+        self._eval_means = Means()
+        self._eval_rows = getattr(dataloader, "dataset", None)
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
         if self.settings.resumes_exactly and output.metrics is not None:
             output.metrics.update({f"{metric_key_prefix}_{k}": v for k, v in self._eval_means.over_ranks().items()})
@@ -367,12 +310,12 @@ class MicroBatchTrainer(Trainer):
     def prediction_step(
         self, model: nn.Module, inputs: dict, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        if not self.settings.splits_updates or not isinstance(inputs.get(ROWS), Rows):
+        if not self.settings.splits_updates or not isinstance(inputs.get(ROWS), KeptRows):
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-        means, rows = self._eval_means, inputs.pop(ROWS).rows
+        rows = self._without_repeats(inputs.pop(ROWS).rows, self._eval_rows)
         with torch.no_grad():
-            for micro_batch in self._micro_batches([self._without_repeats(rows, self._eval_rows)]):
-                self._measure(micro_batch, means, self.compute_loss, model, self._prepare_inputs(micro_batch.batch))
+            for micro_batch in self._collate(self.cut([rows])):
+                self._measure(model, self._prepare_inputs(micro_batch.batch), micro_batch, self._eval_means)
         if prediction_loss_only:
             return None, None, None
         predictions = super().prediction_step(model, inputs, False, ignore_keys)  # for `compute_metrics`
@@ -385,14 +328,17 @@ class MicroBatchTrainer(Trainer):
             super().log(logs, start_time)
         elif "loss" in logs:
             scale = {"loss_scale": self.accelerator.scaler.get_scale()} if self.args.fp16 else {}
-            super().log(logs | self.schedule.take_line(self.state.log_history) | scale, start_time)
+            super().log(logs | self.flow.take_line(self.state.log_history) | scale, start_time)
         elif "train_runtime" not in logs:
             super().log({name: value for name, value in logs.items() if not name.endswith(_TIMINGS)}, start_time)
 
 
 @contextmanager
 def _fused_outputs(model: nn.Module) -> Iterator[list[FusedCausalLMOutput]]:
-    """Collect the fused outputs that `model` returns within the block."""
+    """Collect the fused outputs that `model` returns within the block.
+
+    TRL's `compute_loss` cannot return them: with `return_outputs`, it runs the model again to make logits.
+    """
     outputs: list[FusedCausalLMOutput] = []
 
     def keep(module: nn.Module, inputs: tuple, output: object) -> None:

@@ -15,8 +15,6 @@ from sprout_hf.cli import COMMANDS
 from sprout_hf.cli.arguments import Parser
 from sprout_hf.cli.help import RECIPES
 from sprout_hf.engine.sampler import Sampling
-from sprout_hf.evaluation.pairs import PairOptions, RoundOptions
-from sprout_hf.runs.run import recipe_settings
 from sprout_hf.training import (
     ArchitectureArguments,
     DataArguments,
@@ -26,6 +24,9 @@ from sprout_hf.training import (
     PretrainArguments,
     SFTArguments,
 )
+from sprout_hf.training.methods import recipe_settings
+from sprout_hf.training.pairs import PairOptions
+from sprout_hf.training.rounds import RoundOptions
 
 CONFIGS = ROOT / "recipes/configs"
 CLASSES = {

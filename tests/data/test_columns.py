@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 from helpers import assistant, sprout, user, write_jsonl
+from reading import read_split
 
-from sprout_hf import DataOptions
-from sprout_hf.data.corpus import Corpus
 from sprout_hf.errors import SproutError
 
 TICKETS = "Subject,Body,Team,Urgent,Refund\nNo towels,Nobody has come since noon,rooms,no,4.50\nFlood,The bath is overflowing,repairs,yes,\n"  # noqa: E501
@@ -17,8 +16,7 @@ PRICE = {"type": "function", "function": {"name": "price", "arguments": {"item":
 
 
 def rows(data, **options):
-    corpus = Corpus.of(data if isinstance(data, list) else str(data), "supervised", DataOptions(**options))
-    return list(corpus.rows("train"))
+    return read_split(data, "supervised", **options)[0]
 
 
 def pairs(data, **options):
@@ -125,9 +123,9 @@ def test_the_output_of_predict_trains_on_the_prediction(labeller, suffix):
 def test_a_correction_overrules_a_prediction_and_a_doubtful_one_is_dropped():
     row = {"prompt": "Tea?", "prediction": '{"n": 1}', "prediction.n": "1", "probability": 0.5, "correction": ""}
     edits = [{"prediction.n": "1.0"}, {"correction": '{"n": 2}'}, {"prediction.n": "3"}, {"prediction_cut_off": True}]
-    corpus = Corpus.of([row | edit for edit in edits], "supervised")
-    assert [own["completion"][0]["content"] for own in corpus.rows("train")] == ['{"n": 1}', '{"n": 2}']
-    assert ["prediction.n differs" in corpus.drops[0].cause, "cut off" in corpus.drops[1].cause] == [True, True]
+    kept, account = read_split([row | edit for edit in edits], "supervised")
+    assert [own["completion"][0]["content"] for own in kept] == ['{"n": 1}', '{"n": 2}']
+    assert ["prediction.n differs" in account.drops[0].cause, "cut off" in account.drops[1].cause] == [True, True]
     assert pairs([row | edits[1]], columns="prompt=prompt,completion=correction") == [("Tea?", '{"n": 2}')]
 
 

@@ -6,17 +6,16 @@ from pathlib import Path
 import openpyxl
 import pytest
 from helpers import assistant, read_jsonl, sprout, user, write_jsonl
+from reading import read_split
 
-from sprout_hf.data.corpus import Corpus
 from sprout_hf.data.corrections import correction_row
-from sprout_hf.data.settings import DataOptions
 
 COLUMNS = "prompt=Thing,completion=Kind"
 
 
 def answers(*names, **options):
-    corpus = Corpus(list(map(str, names)), "supervised", DataOptions(validation_fraction=0, **options))
-    return [(row["prompt"][-1]["content"], row["completion"][0]["content"]) for row in corpus.rows("train")]
+    rows, _ = read_split(list(names), "supervised", validation_fraction=0, **options)
+    return [(row["prompt"][-1]["content"], row["completion"][0]["content"]) for row in rows]
 
 
 def corrections(*rows):

@@ -7,10 +7,9 @@ import pandas as pd
 import pytest
 from datasets import Dataset, load_dataset
 from helpers import assistant, read_jsonl, sprout, user, write_jsonl
+from reading import read_split
 
 from sprout_hf import SproutError
-from sprout_hf.data.corpus import Corpus
-from sprout_hf.data.settings import DataOptions
 
 SYSTEM = {"role": "system", "content": "s"}
 ANSWERED = {"prompt": [user("q")], "completion": [assistant("a")]}
@@ -20,9 +19,8 @@ CALLING = assistant("") | {"tool_calls": [{"type": "function", "function": {"nam
 
 
 def convert(record, purpose="any", **options):
-    corpus = Corpus.of([record], purpose, options=DataOptions(**options))
-    rows = list(corpus.rows("train"))
-    return rows[0] if rows else next(iter(corpus.counts["train"].reasons))
+    rows, account = read_split([record], purpose, **options)
+    return rows[0] if rows else next(iter(account.counts["train"].reasons))
 
 
 @pytest.mark.parametrize(
@@ -219,8 +217,8 @@ def test_labels_survive_prepare_and_sft_takes_the_true_rows(tiny, labels):
 
 def test_a_class_is_no_preference():
     records = [{"text": f"t{i}", "label": i % 2, "name": "a"} for i in range(4)]
-    corpus = Corpus.of(records, "supervised", options=DataOptions(columns="prompt=text,completion=name"))
-    assert len(list(corpus.rows("train"))) == 4
+    rows, _ = read_split(records, "supervised", columns="prompt=text,completion=name")
+    assert len(rows) == 4
 
 
 def test_tools_and_the_like_are_the_same_from_every_container():
@@ -246,7 +244,7 @@ def test_messages_as_pandas_writes_them_from_parquet():
     table = pd.read_parquet("a.parquet")
     table.to_csv("a.csv")
     for data in ("a.csv", table.to_dict("records")):
-        (row,) = Corpus.of(data, "any").rows("train")
+        (row,), _ = read_split(data)
         assert row == {"prompt": [user("it's\nq")], "completion": [assistant('"a"')]}
 
 

@@ -12,9 +12,9 @@ from helpers import STORIES, answer_logprobs, assistant, sprout, tiny_model, use
 from openpyxl import Workbook
 from templates import tokenizer_for
 
-from sprout_hf.data.chat import ChatFormat
-from sprout_hf.data.records import UnusableRecord
-from sprout_hf.data.tokenization import RowTokenizer
+from sprout_hf.tokenization.chat import ChatFormat
+from sprout_hf.tokenization.rows import UnusableRecord
+from sprout_hf.tokenization.sequences import RowTokenizer
 
 
 @pytest.fixture

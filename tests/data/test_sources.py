@@ -13,11 +13,12 @@ from datasets import Dataset, DatasetDict
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pyarrow import feather
+from reading import read_split
 
 from sprout_hf import SproutError
-from sprout_hf.data.corpus import Corpus
+from sprout_hf.data.opening import open_data
 from sprout_hf.data.records import MAX_RECORD_CHARS
-from sprout_hf.data.settings import DataOptions
+from sprout_hf.stories.options import DataOptions
 
 ROWS = [("007", "NA"), ("Café, “quoted”; 1,5", 'Say "hi"\nthen go'), ("null", "1.50")]
 
@@ -26,8 +27,8 @@ def read(name, content=None, purpose="any", **options):
     """The rows of a file, and what was dropped."""
     if content is not None:
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    corpus = Corpus([name], purpose, DataOptions(validation_fraction=0, **options))
-    return list(corpus.rows("train")), corpus.drops
+    rows, account = read_split(name, purpose, validation_fraction=0, **options)
+    return rows, account.drops
 
 
 def exchanges(name, content=None, **options):
@@ -165,9 +166,8 @@ def test_the_record_limit(name, start):
 
 
 def notes(name, **options):
-    corpus = Corpus([name], "any", DataOptions(validation_fraction=0, **options))
-    list(corpus.rows("train"))
-    return "\n".join(corpus.notes.lines())
+    _, account = read_split(name, validation_fraction=0, **options)
+    return "\n".join(account.notes.lines())
 
 
 @pytest.mark.parametrize(
@@ -287,8 +287,8 @@ def test_different_kinds_of_split_are_never_merged_unasked():
     folder(train_sft=[0], train_prefs=[1], test_sft=[2], test_prefs=[1])
     with pytest.raises(SproutError, match=r"train_prefs, train_sft.*--dataset_train_split"):
         read("in")
-    corpus = Corpus(["in"], options=DataOptions(dataset_train_split="train_sft"))
-    assert [Path(name).stem for name in corpus.readings] == ["test_sft", "train_sft"]
+    data = open_data(["in"], options=DataOptions(dataset_train_split="train_sft"))
+    assert [Path(name).stem for name in data.readings] == ["test_sft", "train_sft"]
 
 
 def test_a_flag_picks_a_folders_configuration():

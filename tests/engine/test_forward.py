@@ -8,12 +8,12 @@ from helpers import gradients
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sprout_hf.data.tokenization import TokenSequence
 from sprout_hf.engine import linear
 from sprout_hf.engine.attention import enable_unpadded
 from sprout_hf.engine.batching import balanced_groups
 from sprout_hf.engine.forward import target_logprobs
 from sprout_hf.engine.sampler import Sampling, sample
+from sprout_hf.tokenization.sequences import TokenSequence
 
 
 def rows():

@@ -32,19 +32,21 @@ from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments
 
 from sprout_hf import SproutForCausalLM, SproutModel
 from sprout_hf.assets import SAMPLE_PAIRS, SAMPLE_STORIES
-from sprout_hf.client.futures import queue_for
-from sprout_hf.data.tokenization import TokenSequence
 from sprout_hf.engine import forward, kv_cache
 from sprout_hf.engine.linear import Head
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling, sample
-from sprout_hf.loading import models
-from sprout_hf.loading.models import DeviceOptions, best_device, load_model, load_on_device
+from sprout_hf.loading import devices
+from sprout_hf.loading.devices import best_device
+from sprout_hf.loading.models import DeviceOptions, load_model, load_on_device
 from sprout_hf.model.modeling_sprout import SproutRMSNorm
-from sprout_hf.runs.callbacks import describe_device
-from sprout_hf.runs.run import build_trainer, recipe_settings
+from sprout_hf.runs.console import describe_device
 from sprout_hf.storage import read_json
-from sprout_hf.trainers import base, configs
+from sprout_hf.tinker.client.futures import queue_for
+from sprout_hf.tokenization.sequences import TokenSequence
+from sprout_hf.trainers import configs, patching
 from sprout_hf.training import DataArguments, ModelArguments, SFTArguments
+from sprout_hf.training.assembly import build_trainer
+from sprout_hf.training.methods import recipe_settings
 
 LLAMA_1B = {"hidden_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8}
 LLAMA_1B |= {"vocab_size": 128_256, "max_position_embeddings": 131_072, "intermediate_size": 8192}
@@ -54,7 +56,7 @@ LLAMA_1B |= {"vocab_size": 128_256, "max_position_embeddings": 131_072, "interme
 def gpu(monkeypatch):
     """A recipe chooses its settings and its code as it does on a GPU, and then runs them on the CPU."""
     monkeypatch.setattr(configs, "best_device", lambda *config: "mps")
-    monkeypatch.setattr(base, "is_on_cpu", lambda model: False)
+    monkeypatch.setattr(patching, "is_on_cpu", lambda model: False)
 
 
 class Counter(TorchDispatchMode):
@@ -115,7 +117,7 @@ def test_a_pytorch_without_cuda_beside_an_nvidia_gpu_is_named_once(monkeypatch, 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setattr(shutil, "which", lambda name: name)
-    monkeypatch.setattr(models, "_warn_of_idle_gpu", cache(models._warn_of_idle_gpu.__wrapped__))
+    monkeypatch.setattr(devices, "_warn_of_idle_gpu", cache(devices._warn_of_idle_gpu.__wrapped__))
     best_device(), best_device()
     assert caplog.text.count("install a CUDA build") == 1
 
@@ -173,7 +175,7 @@ def test_a_gpus_code_gives_what_the_cpus_does(tiny, monkeypatch, method):
         return trained(trainer_for(method, tiny, uneven_pairs(), max_steps=2)[0])
 
     ours = train()
-    monkeypatch.setattr(base, "is_on_cpu", lambda model: False)
+    monkeypatch.setattr(patching, "is_on_cpu", lambda model: False)
     monkeypatch.delattr(Head, "__call__")
     assert_same_training(train(), ours)
 
@@ -291,7 +293,7 @@ def fast_bfloat16(monkeypatch):
     """A CPU with bfloat16 instructions, on which even a tiny model counts as wide. Any other CPU emulates them."""
     capabilities = {**torch.cpu.get_capabilities(), "avx512_bf16": True}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
-    monkeypatch.setattr(models, "_WIDTH_FOR_BFLOAT16", 1)
+    monkeypatch.setattr(devices, "_WIDTH_FOR_BFLOAT16", 1)
 
 
 @pytest.mark.parametrize("lora", [{}, {"use_peft": True}], ids=["full", "lora"])
@@ -300,7 +302,7 @@ def test_a_run_in_bfloat16_resumes_in_it_bit_for_bit_on_any_cpu(tiny, fast_bfloa
     sprout("sft", output_dir="whole", **run)
     sprout("sft", output_dir="wide", dtype="float32", **run)
     sprout("sft", output_dir="paused", stop_after=1, **run)
-    monkeypatch.setattr(models, "_WIDTH_FOR_BFLOAT16", 10**6)
+    monkeypatch.setattr(devices, "_WIDTH_FOR_BFLOAT16", 10**6)
     sprout("sft", output_dir="paused", **run)
     settings = [read_json(Path(name, "run.json"))["settings"] for name in ("paused", "wide")]
     assert [(own["bf16"], own["dtype"]) for own in settings] == [

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 from torch.utils.flop_counter import FlopCounterMode
 
-from sprout_hf.data.tokenization import IGNORE, TokenSequence
 from sprout_hf.engine import linear
 from sprout_hf.engine.batching import sharing_groups
 from sprout_hf.engine.forward import target_logprobs
+from sprout_hf.tokenization.sequences import IGNORE, TokenSequence
 
 
 def sequence(*parts, scored_from):

@@ -9,9 +9,9 @@ from helpers import gradients, losses, sprout, tiny_model, uneven_pairs, weights
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from sprout_hf.client import AdamParams, Datum, ModelInput, ServiceClient
-from sprout_hf.data.tokenization import TokenSequence
 from sprout_hf.engine.forward import target_logprobs
-from sprout_hf.loading.models import best_device
+from sprout_hf.loading.devices import best_device
+from sprout_hf.tokenization.sequences import TokenSequence
 
 DEVICE = os.environ.get("SPROUT_TEST_DEVICE", best_device())
 pytestmark = pytest.mark.skipif(DEVICE == "cpu" and "SPROUT_TEST_DEVICE" not in os.environ, reason="needs a GPU")

@@ -6,7 +6,7 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from sprout_hf import SproutTokenizer
-from sprout_hf.data.tokenization import RowTokenizer
+from sprout_hf.tokenization.sequences import RowTokenizer
 
 awkward = st.lists(st.sampled_from([" ", "  ", "\n", "\r\n", "'s", "<|end|>", "the", "12", '"', "\xa0"]) | st.text())
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, pipeline
 from sprout_hf import SproutError, nano_path
 from sprout_hf.assets import SAMPLE_PROMPTS, SAMPLE_STORIES
 from sprout_hf.client import Datum, ModelInput, ServiceClient
-from sprout_hf.interop.hub import make_portable
+from sprout_hf.hub.uploads import make_portable
 from sprout_hf.loading.models import load_model
 from sprout_hf.storage import sha256_of
 

@@ -11,8 +11,8 @@ from helpers import ROOT, posix_only, python, read_jsonl, sprout
 from transformers import AutoModelForCausalLM
 
 from sprout_hf.client import AdamParams, Datum, ModelInput, ServiceClient
-from sprout_hf.interop.cards import is_unedited
 from sprout_hf.storage import read_json
+from sprout_hf.tasks.runs.cards import TaskCard
 
 ARCHIVE = "third-release.tar.xz"
 PAUSED = "labels fields calls taught chats prepared weighted pretrain dpo orpo kto grpo"
@@ -68,7 +68,7 @@ def test_models_give_the_same_predictions(expected, name):
 
 def test_a_finished_run_knows_its_card_and_its_rows(capsys):
     for name in ("labels", "fields", "calls"):
-        assert is_unedited(Path(name, "README.md").read_text("utf-8"), read_json(Path(name, "run.json")))
+        assert TaskCard(read_json(Path(name, "run.json"))).is_unedited(Path(name, "README.md").read_text("utf-8"))
     sprout("evaluate", "labels", prompts="log.csv", skip_trained=True, out="report.json")
     scored = {
         sample["prompt"][-1]["content"]

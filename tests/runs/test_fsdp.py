@@ -9,7 +9,9 @@ import torch
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 from helpers import losses, on_two_ranks, sprout, uneven_pairs, write_jsonl
-from transformers import AutoModelForCausalLM, Trainer
+from transformers import AutoModelForCausalLM
+
+from sprout_hf.trainers.base import SproutTrainer
 
 RUNS = {"sft": ("sft", {}), "dpo": ("dpo", {}), "dpo-lora": ("dpo", {"use_peft": True})}
 # SGD, since Adam would magnify rounding, and with few tokens at once, so that a rank has several micro-batches.
@@ -32,13 +34,13 @@ def shard_on_the_cpu():
 
 def rank(model):
     shard_on_the_cpu()
-    step = Trainer.training_step
+    step = SproutTrainer.training_step
 
     def sharded_step(trainer, model, *args):
         assert any(isinstance(own, torch.distributed.tensor.DTensor) for own in model.parameters())
         return step(trainer, model, *args)
 
-    Trainer.training_step = sharded_step
+    SproutTrainer.training_step = sharded_step
     config = {"version": 2, "state_dict_type": "FULL_STATE_DICT", "reshard_after_forward": True}
     shared = FLAGS | {"model_name_or_path": model, "per_device_train_batch_size": 3}
     shared |= {"fsdp": True, "fsdp_config": json.dumps(config)}

@@ -29,7 +29,7 @@ from helpers import (
 
 from sprout_hf import SproutError, training
 from sprout_hf.assets import SAMPLE_STORIES
-from sprout_hf.runs import callbacks
+from sprout_hf.runs import stopping
 from sprout_hf.training import ModelArguments, Run, SFTArguments, SproutSFTTrainer
 
 # Any other kind imports the libraries again, for each epoch and each validation.
@@ -222,8 +222,8 @@ def test_a_signal_finishes_the_step_unless_the_launcher_would_kill_it(flags, mon
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit:
         patch.setattr(SproutSFTTrainer, "get_batch_samples", signalling)
-        patch.setattr(callbacks, "accelerate_launcher", lambda: launched or None)
-        patch.setattr(callbacks, "_LAUNCHER_GRACE_SECONDS", -1)
+        patch.setattr(stopping, "accelerate_launcher", lambda: launched or None)
+        patch.setattr(stopping, "_LAUNCHER_GRACE_SECONDS", -1)
         sprout("sft", output_dir="out", **flags)
     assert exit.value.code == 130 and max(checkpoints("out")) == saved
     sprout("sft", output_dir="out", **flags)

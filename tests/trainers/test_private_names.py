@@ -4,14 +4,16 @@ import inspect
 import re
 
 import pytest
+import torch
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from datasets import Dataset
 from helpers import assert_same_training, trained, trainer_for, uneven_pairs
 from transformers import Trainer
-from trl import DPOTrainer, GRPOTrainer, SFTTrainer
+from trl import DPOTrainer, GRPOTrainer, KTOTrainer, SFTTrainer
 
 from sprout_hf.engine import families
 from sprout_hf.engine.linear import Head
+from sprout_hf.trainers.orpo import ORPOTrainer
 from sprout_hf.training import (
     SFTArguments,
     SproutDPOTrainer,
@@ -57,6 +59,8 @@ def test_these_are_all_the_private_overrides_and_the_libraries_still_call_them(c
         (DPOTrainer, "_save_checkpoint", ["model", "trial"]),
         (Trainer, "_load_from_checkpoint", ["resume_from_checkpoint"]),  # where only the final save was missing
         (Trainer, "_prepare_inputs", ["inputs"]),
+        (Trainer, "_prepare_context_parallel_inputs", ["model", "inputs"]),
+        (Trainer, "_get_learning_rate", []),
     ],
 )
 def test_the_private_methods_that_are_called(cls, name, first):
@@ -73,14 +77,28 @@ def test_where_a_process_keeps_its_device():
 @pytest.mark.parametrize(
     ("cls", "attributes"),
     [
-        (SFTTrainer, ["_metrics", "_is_vlm"]),
-        (GRPOTrainer, ["_metrics", "_is_vlm", "_logs", "_step", "_buffered_inputs"]),
+        (SFTTrainer, ["_metrics", "_is_vlm", "maybe_activation_offload_context"]),
+        (DPOTrainer, ["_metrics", "maybe_activation_offload_context"]),
+        (KTOTrainer, ["_metrics", "maybe_activation_offload_context"]),
+        (ORPOTrainer, ["_stored_metrics"]),
+        (GRPOTrainer, ["_metrics", "_is_vlm", "_logs", "_step", "_buffered_inputs", "_tokenizer"]),
         (Dataset, ["_fingerprint"]),
     ],
 )
 def test_the_private_attributes_that_are_read(cls, attributes):
     source = inspect.getsource(cls.__init__)
     assert [name for name in attributes if not re.search(rf"self\.{name}(: [^=]+)? = ", source)] == []
+
+
+def test_the_attention_operator_that_the_sampler_calls():
+    query, keys, values = torch.randn(3, 2, 2, 5, 8, generator=torch.Generator().manual_seed(0))
+    mask = torch.zeros(2, 1, 5, 5).index_fill(-1, torch.tensor([4]), -1e9)
+    output, log_denominator = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        query, keys, values, attn_mask=mask, scale=0.3
+    )
+    scores = query @ keys.mT * 0.3 + mask
+    torch.testing.assert_close(output, scores.softmax(-1) @ values)
+    torch.testing.assert_close(log_denominator, scores.logsumexp(-1))
 
 
 @pytest.mark.parametrize("change", ["a newer version", "a name that moved"])

@@ -1,0 +1,1 @@
+"""Run models side by side on the same rows, and write the report."""

@@ -1,0 +1,33 @@
+"""Write the rows that a model got wrong as a file of corrections."""
+
+import logging
+from pathlib import Path
+
+from sprout_hf.data.corrections import correction_row
+from sprout_hf.storage import Json, staged_file
+from sprout_hf.tasks.evaluation.suite import Suite
+from sprout_hf.tasks.inference.tables import TableWriter
+from sprout_hf.tasks.scoring.answers import is_right
+
+logger = logging.getLogger(__name__)
+
+
+def write_wrong_rows(path: Path, suite: Suite, samples: list[Json], model: str) -> None:
+    """Write the rows that the model got wrong. The most certain come first, since those are often mislabelled."""
+    wrong = [sample for sample in samples if sample["answer"] and not is_right(sample["score"], suite.kind)]
+    rows = [
+        correction_row(
+            suite.prompts[sample["row"]].for_task(suite.task).row(),
+            {"expected": sample["answer"], "predicted": sample["prediction"], "probability": sample["probability"]},
+            None,
+            model,
+        )
+        for sample in sorted(wrong, key=lambda sample: -(sample["probability"] or 0))
+    ]
+    writer = TableWriter(path.suffix.lower())
+    writer.survey(rows)
+    with staged_file(path) as staging:
+        writer.write(staging, rows)
+    logger.info(
+        "Wrote %d wrong rows to %s. Fill in corrected_answer, and train on it beside your data.", len(rows), path
+    )

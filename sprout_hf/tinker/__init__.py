@@ -1,0 +1,1 @@
+"""An optional part: Tinker's training API, in this process and over HTTP."""

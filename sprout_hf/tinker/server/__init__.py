@@ -1,0 +1,1 @@
+"""Tinker's HTTP API, over the client."""
