@@ -26,6 +26,7 @@ _MODULES = {
     "SproutError": "errors",
     "nano_path": "assets",
     "story_instruction": "stories.instructions",
+    "SproutInstructBuilder": "stories.builder",
     "FineTuning": "training",
     "finetune": "training",
     "fit": "training",
