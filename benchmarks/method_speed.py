@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from bench import BATCH, ROOT, SMOLLM2, STEPS, Bench, Table, peaks, ratios, speeds, spread, whole_runs
-from watch import Contender, race, watch
+from watch import Contender, race
 
 from sprout_hf import nano_path
 
 PAIR_BATCH = 8
-_PREDICTED_ROWS = 600
+_PREDICTED_ROWS, _PREDICTIONS = 128, 13
 _REWARD = ("--reward", f"{ROOT}/benchmarks/contenders/reward.py:variety", "--learning_rate", 1e-6)
 
 
@@ -100,9 +100,9 @@ def against(bench: Bench, other: Path, size: str, method: str) -> Table:
 
 
 def _predict_against(bench: Bench, checkouts: dict[str, Path], size: str) -> Table:
-    """A prediction is one step, so the checkouts take turns at the whole job."""
+    """A prediction is one step, so the checkouts take turns at a short job, which evens out a machine's noise."""
     job = ("predicting", bench.work.sprout(size), bench.work.messages(_PREDICTED_ROWS), "--tokens", 32)
-    rounds = [[watch(bench.script(*job, checkout=at)) for at in checkouts.values()] for _ in range(3)]
-    rates = [[_PREDICTED_ROWS / result.seconds for result in results] for results in zip(*rounds, strict=True)]
-    row = [*map(spread, rates), ratios(*rates), peaks(*rounds[-1])]
+    results = race({name: bench.script(*job, "--repeats", _PREDICTIONS, checkout=at) for name, at in checkouts.items()})
+    rates = [[_PREDICTED_ROWS / seconds for seconds in result.step_seconds] for result in results.values()]
+    row = [*map(spread, rates), ratios(*rates), peaks(*results.values())]
     return [[f"predict, {size}", *checkouts, "ratio", "peak memory"], ["rows/s", *row]]

@@ -29,14 +29,17 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--tokens", type=int, required=True, help="The most in an answer.")
     parser.add_argument("--pipeline", type=int, metavar="BATCH", help="Use Transformers' pipeline.")
+    parser.add_argument("--repeats", type=int, default=1, help="Do the whole job this often, each time as one step.")
     args = parser.parse_args()
     args.out.mkdir()
     (args.out / "run.json").touch()
-    if args.pipeline:
-        answers = with_pipeline(args.model, args.data, args.tokens, args.pipeline)
-    else:
-        answers = with_command(args.model, args.data, args.tokens, args.out / "answers.jsonl")
-    (args.out / "metrics.jsonl").write_text(json.dumps({"tokens": 0, "answers": answers}) + "\n")
+    for repeat in range(args.repeats):
+        if args.pipeline:
+            answers = with_pipeline(args.model, args.data, args.tokens, args.pipeline)
+        else:
+            answers = with_command(args.model, args.data, args.tokens, args.out / f"answers-{repeat}.jsonl")
+        with (args.out / "metrics.jsonl").open("a") as metrics:
+            metrics.write(json.dumps({"tokens": 0, "answers": answers}) + "\n")
 
 
 if __name__ == "__main__":
