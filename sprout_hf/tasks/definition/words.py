@@ -1,11 +1,14 @@
 """Split text into words and measure it, also in scripts that are written without spaces."""
 
+import re
+
 import regex
 
 _HAN = r"\u3400-\u9fff"
 _SYLLABIC = r"\u3040-\u30ff\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # kana, Thai, Lao, Myanmar and Khmer
 _UNSPACED = f"[{_HAN}{_SYLLABIC}]"
 _LETTER = rf"[^\W{_HAN}{_SYLLABIC}]"  # unlike that of `re`, this module's \w has the vowel signs of Hindi and the like
+_INSIDE_A_WORD = regex.compile(rf"(?<={_LETTER})(?={_LETTER})")
 _LETTERS_IN_A_WORD = 6
 
 # Where a script has no spaces, each character with its marks counts as a word.
@@ -31,8 +34,9 @@ def find_words(part: str, text: str) -> list[tuple[int, int]]:
     """Return the start and the end of each place where `text` has `part` as whole words, in any letter case."""
     if not part.strip() or part.casefold() not in text.casefold():
         return []
-    pattern = rf"(?<!{_LETTER}(?={_LETTER})){regex.escape(part)}(?!(?<={_LETTER}){_LETTER})"
-    return [match.span() for match in regex.finditer(pattern, text, regex.IGNORECASE)]
+    # A pattern for the whole job would take a millisecond to compile, for each value of each row.
+    spans = (match.span(1) for match in re.finditer(f"(?=({re.escape(part)}))", text, re.IGNORECASE))
+    return [span for span in spans if not any(_INSIDE_A_WORD.match(text, edge) for edge in span)]
 
 
 def share_in(part: str, text: str) -> float:
