@@ -35,7 +35,7 @@ from sprout_hf.tokenization.rows import as_json
 from sprout_hf.utils.display import markdown_table
 from sprout_hf.utils.sampling import seeded_sample
 
-NEW_TOKENS, PARALLEL_REQUESTS = 200, 4
+NEW_TOKENS, PARALLEL_REQUESTS, TIMED_REQUESTS = 200, 4, 15
 
 
 def value_of(text: str) -> object:
@@ -79,6 +79,16 @@ def ask(address: str, messages: list[list[dict]], **more: object) -> list:
         return list(tqdm(pool.map(answer, messages), address, len(messages)))
 
 
+def seconds_for_each(address: str, messages: list[list[dict]], task: Task) -> float:
+    """The median time of one request at a time, with the task's tools as an application would send them."""
+    seconds = []
+    for chat in messages[:TIMED_REQUESTS]:
+        started = time.perf_counter()
+        ask(address, [chat], **({"tools": task.tools} if task.tools else {}))
+        seconds.append(time.perf_counter() - started)
+    return median(seconds)
+
+
 def shipped(run: str, messages: list[list[dict]], task: Task, folder: Path) -> dict[str, list]:
     stock = pipeline("text-generation", str(export(run, folder / "merged")))
     values = {"pipeline": [value_of(own[0]["generated_text"][-1]["content"]) for own in stock(messages, batch_size=10)]}
@@ -86,6 +96,7 @@ def shipped(run: str, messages: list[list[dict]], task: Task, folder: Path) -> d
     for name, server in {"llama-server": llama_server(gguf), "Ollama": ollama(modelfile)}.items():
         with server as address:
             values[name] = ask(address, messages)
+            print(f"\n{name} takes {seconds_for_each(address, messages, task):.2f} s for a request.", flush=True)
             if task.kind == "labels" and name == "llama-server":
                 grammar = "root ::= " + " | ".join(map(json.dumps, task.labels))
                 values[f"{name}, with the grammar"] = ask(address, messages, extra_body={"grammar": grammar})

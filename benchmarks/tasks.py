@@ -1,4 +1,4 @@
-"""Train on four public tasks with the default command, and give score, minutes and memory beside the baselines."""
+"""Train on five public tasks with the default command, and give score, minutes and memory beside the baselines."""
 
 import argparse
 import json
@@ -26,6 +26,7 @@ TASKS = {  # the columns, and the scores to show
     "banking77": ("prompt=text,completion=category", ["accuracy"]),
     "restaurants8k": (None, ["field_f1", "json_equal"]),
     "snips-tools": (None, ["right_tool", "argument_f1", "calls_equal"]),
+    "crossner-ai": (None, ["field_f1", "json_equal"]),
     "scitldr": ("prompt=abstract,completion=summary", ["rouge1"]),
 }
 

@@ -47,6 +47,7 @@ def check_command(argv: Sequence[str]) -> None:
     recipe, argv = (argv[0], argv[1:]) if argv and argv[0] in METHODS else ("sft", argv)
     model_args, data_args, args = parse_recipe(f"check {recipe}", check_command.__doc__, argv, *recipe_settings(recipe))
     output_dir, args.report_to, args.push_to_hub = args.output_dir, [], False
+    vars(args)["is_in_run"] = True  # the check is of what a run would do
     with tempfile.TemporaryDirectory(prefix="sprout-") as args.output_dir:  # the trainer creates its folder
         trainer, examples = build_trainer(model_args, data_args, args, limit=_RECORDS)
     args.output_dir = f"{output_dir} (not written by this check)"

@@ -78,6 +78,12 @@ def split_rows(
                     yield SourcedRow(split, record, part)
 
 
+def excluded_prompts(data: OpenData) -> set[int]:
+    """Return the `prompt_hash` of each row of `--exclude`. A text there counts as a prompt."""
+    rows = rows_or_prompts(data.excluded, data.excluded.sources.all) if data.excluded else ()
+    return {prompt_hash(row) if "prompt" in row else loose_hash([row["text"]]) for row in rows}
+
+
 def _records(data: OpenData, split: str, limit: int | None, description: str) -> Iterator[Record]:
     sources, account = data.sources[split], data.account
     count = sum(account.record_counts[source.name] for source in sources)

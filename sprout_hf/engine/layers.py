@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from sprout_hf.engine.attention import Attend
 from sprout_hf.engine.families import family_of
 from sprout_hf.engine.linear import fast_matmul, linear
+from sprout_hf.engine.trainable_tokens import TokenLayer
 from sprout_hf.model.modeling_sprout import rotate
 
 _CLASS_SUFFIXES = ("Model", "TextModel", "DecoderLayer", "Attention", "MLP", "RMSNorm")
@@ -66,7 +67,7 @@ class Layers:
         only keys and values for the other rows.
         """
         backbone, norm, project = self.backbone, self._norm, self._project
-        hidden = backbone.embed_tokens(ids).float()
+        hidden = TokenLayer(backbone.embed_tokens).embed(ids)
         if backbone.rotary_emb is None:
             hidden = hidden + backbone.embed_positions(positions)
         rotations = cache(lambda layer_type: self._rotation(positions, layer_type))

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from sprout_hf.engine.trainable_tokens import TokenLayer
 from sprout_hf.loading.inspection import CausalLM, without_peft
 
 Scores = dict[str, Tensor]  # `log_probs` and any metrics, under TRL's names, with a value for each scored token
@@ -166,14 +167,15 @@ class Head:
     def __call__(self, model: CausalLM, hidden: Tensor, targets: Tensor, keep_probs: bool = True) -> Scores:
         """Score `targets`. The backward pass recomputes the probabilities, unless `keep_probs` and they fit a chunk."""
         count = max(1, round(len(hidden) / max(self.chunk_tokens, _MIN_CHUNK_TOKENS)))
-        score, head = partial(self._chunk, model), without_peft(model).get_output_embeddings().weight
+        score = partial(self.score_chunk, model)
+        head = cast(Tensor, TokenLayer(without_peft(model).get_output_embeddings()).base.weight)
         if torch.is_grad_enabled() and (count > 1 or not keep_probs):
             score = partial(checkpoint, score, use_reentrant=False, preserve_rng_state=False)
         if not (head.requires_grad and torch.is_grad_enabled()):  # it would make a whole gradient for each piece
             count = max(count, -(-len(hidden) // max(_REUSED_BYTES // (4 * len(head)), _MIN_CHUNK_TOKENS)))
         return join(list(map(score, hidden.tensor_split(count), targets.tensor_split(count))))
 
-    def _chunk(self, model: CausalLM, hidden: Tensor, targets: Tensor) -> Scores:
+    def score_chunk(self, model: CausalLM, hidden: Tensor, targets: Tensor) -> Scores:
         logits = logits_of(model, hidden)
         return score_logits(logits if self.temperature == 1 else logits / self.temperature, targets, self.metrics)
 
@@ -181,10 +183,12 @@ class Head:
 def logits_of(model: CausalLM, hidden: Tensor, exact_top: bool = False) -> Tensor:
     """Return the float32 logits, scaled and capped as the config says. TRL's head reads the same settings."""
     model = without_peft(model)
-    head, config = model.get_output_embeddings(), model.config.get_text_config()
+    layer, config = TokenLayer(model.get_output_embeddings()), model.config.get_text_config()
+    head = layer.base
     with fast_matmul(model, len(hidden)):
-        logits = head(hidden if torch.is_autocast_enabled("cpu") else hidden.to(head.weight.dtype))
+        logits = head(hidden if torch.is_autocast_enabled("cpu") else hidden.to(cast(Tensor, head.weight).dtype))
     logits = (with_exact_top(head, hidden, logits) if exact_top else logits).float()
+    logits = layer.with_trained_logits(logits, hidden)
     scales = [scale for name in _LOGIT_SCALES if (scale := getattr(config, name, None)) is not None]
     scaling = getattr(config, "logits_scaling", None)
     if scaling:

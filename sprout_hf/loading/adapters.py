@@ -28,8 +28,9 @@ def with_adapter(
     model: PreTrainedModel, name: str | Path, adapter: PeftConfig, revision: str | None, trainable: bool
 ) -> PeftModel:
     with adding_layers(model):
-        rows = _embedding_rows(name, revision)
-        if rows and rows != len(_head_and_embedding(model)[1].weight):  # the adapter added tokens
+        own_rows = len(_head_and_embedding(model)[1].weight)
+        rows = _embedding_rows(name, revision) or max(own_rows, _last_trained_token(adapter) + 1)
+        if rows != own_rows:  # the adapter added tokens
             model.resize_token_embeddings(rows, mean_resizing=False)
         if _needs_untied_head(adapter):
             untie_head(model)
@@ -73,6 +74,12 @@ def _embedding_rows(name: str | Path, revision: str | None) -> int | None:
         r"(embed_tokens|wte|embed_in|word_embeddings|lm_head|embed_out)(\.token_adapter)?(\.base_layer)?\.weight$"
     )
     return next((len(tensor) for key, tensor in weights.items() if pattern.search(key)), None)
+
+
+def _last_trained_token(adapter: PeftConfig) -> int:
+    """Return the highest of `trainable_token_indices`. Offline, PEFT cannot tell that it should save the embedding."""
+    indices = getattr(adapter, "trainable_token_indices", None) or [0]
+    return max(map(max, indices.values())) if isinstance(indices, dict) else max(indices)
 
 
 def _head_and_embedding(model: PreTrainedModel) -> tuple[torch.nn.Linear, torch.nn.Embedding]:

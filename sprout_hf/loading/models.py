@@ -39,6 +39,7 @@ from sprout_hf.utils.options import option
 logger = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 512  # the original Sprout's context, for a tokenizer that comes without a model
+TOKENIZER_SIZE = "tokenizer_size"  # in the config of a model that writes tokens which its base's tokenizer lacks
 
 
 @dataclass(frozen=True)
@@ -126,9 +127,20 @@ def load_model(
             model = with_adapter(without_peft(model), name, adapter, revision, trainable=keep_adapter)
             if not keep_adapter and not is_quantized(model):
                 model = merge(model)
+        require_own_tokenizer(model, tokenizer)
         if load_device != device:
             cast(torch.nn.Module, model).to(device)
     return model.eval(), tokenizer
+
+
+def require_own_tokenizer(model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Refuse a tokenizer that would silently leave the model's answer tokens out of its answers."""
+    size = getattr(model.config, TOKENIZER_SIZE, 0)
+    if len(tokenizer) < size:
+        raise SproutError(
+            f"this model writes {size:,} different tokens, and the tokenizer of {tokenizer.name_or_path} knows "
+            f"{len(tokenizer):,}; use the tokenizer that its run saved"
+        )
 
 
 def load_on_device(
@@ -161,7 +173,10 @@ def _fits_bfloat16(name: str | Path, config: PreTrainedConfig) -> bool:
     """Return whether the weights are stored in bfloat16, or were rounded to it in training, so that nothing is lost."""
     if hasattr(config, "quantization_config"):
         return False
-    return config.dtype == torch.bfloat16 or bool(load_record(name, RUN_FILE).get("settings", {}).get("bf16"))
+    record = load_record(name, RUN_FILE)
+    settings = record.get("settings", {})
+    is_merged = settings.get("use_peft") and not record["adapter"]  # in training, only its base was rounded
+    return config.dtype == torch.bfloat16 or bool(settings.get("bf16") and not is_merged)
 
 
 def row_tokenizer_of(

@@ -22,10 +22,14 @@ class RunContext:
 
 
 class RunCallback:
-    """Joins a `Run`, which calls these methods in the order in which they stand here, on the main process only.
+    """Joins a `Run`, which calls these methods in the order in which they stand here.
 
-    `record` is the content of `run.json`. A run that had already finished calls only `describe`.
+    All but the first are called on the main process only. `record` is the content of `run.json`. A run that had already
+    finished calls only the first two.
     """
+
+    def prepare_trainer(self, run: RunContext) -> None:
+        """Change how the trainer trains, on every rank."""
 
     def describe(self, run: RunContext) -> Json:
         """Return entries for the record. A resume asks again, and the new entries replace the saved ones."""

@@ -31,6 +31,8 @@ class Examples:
     corrected_model: str | None = None  # the model whose predictions were corrected
     is_model_labelled: bool = False  # whether the held-out answers are a model's predictions
     refused_validation: list[Row] = field(default_factory=list)  # held-out rows that count only in the final score
+    excluded_prompts: set[int] = field(default_factory=set)  # the hashes of those in `--exclude`
+    new_tokens: list[int] = field(default_factory=list)  # the ids that the model was given for these rows
     conflicts: list[Json] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)  # those that the rows were read from
     columns: str | None = None  # the value of `--columns`

@@ -137,6 +137,8 @@ class Run:
         trainer.check_optimizer()
         untrained = weights_hash(trainer.model, only_trainable=True)
         context = RunContext(self.args, trainer, examples, self._base)
+        for callback in self._callbacks:
+            callback.prepare_trainer(context)
         checkpoint = self._on_main_process(lambda: self._begin(context))
         self.record = read_json(self.folder / RUN_FILE)
         if self.record["results"]:

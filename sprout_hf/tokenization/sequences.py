@@ -18,10 +18,11 @@ from transformers import PreTrainedTokenizerBase
 from sprout_hf.errors import SproutError
 from sprout_hf.model import SproutTokenizer
 from sprout_hf.model.tokenization_sprout import CONTROL_TOKENS
-from sprout_hf.tokenization.chat import ChatFormat, Exchange, omissions
+from sprout_hf.tokenization.chat import ChatFormat, Exchange, any_of, omissions
 from sprout_hf.tokenization.rows import Message, Note, Row, UnusableRecord, is_trained
 
 IGNORE = -100
+ANSWER_TOKENS = "answer_tokens"  # in a tokenizer's config: texts that are one token in an answer, with their ids
 
 # Takes the user's last message and the text of each token of the answer, and returns those tokens' loss weights.
 # Where a character spans several tokens, the last of them has its text and the others have none.
@@ -140,6 +141,8 @@ class RowTokenizer:
         adds_bos = tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
         self.bos: int | None = tokenizer.bos_token_id if adds_bos else None
         self.embeddings = embeddings if embeddings and embeddings < len(tokenizer) else None
+        self.answer_tokens = answer_tokens_of(tokenizer)
+        self._whole_tokens = any_of([*self.answer_tokens, *tokenizer.get_added_vocab()])
         # Text repeats its words, so looking them up is several times faster than tokenizing it afresh.
         self._words = _WordCache(tokenizer.backend_tokenizer) if isinstance(tokenizer, SproutTokenizer) else None
 
@@ -257,13 +260,24 @@ class RowTokenizer:
         if not chain.natural or not exchange.prompt.startswith(chain.text):
             return False
         rest = exchange.prompt[len(chain.text) :]
-        prompt, ids = self._after(chain.ids, rest), self._after(chain.ids, rest + exchange.answer)
+        opening, following = self._cut_at_answer_tokens(exchange.answer)
+        prompt, ids = self._after(chain.ids, rest), self._after(chain.ids, rest + opening)
         if ids[: len(prompt)] != prompt:  # a token formed across the boundary, which inference never sees
-            ids, chain.natural = prompt + self._after([self.separator], exchange.answer), False
+            ids, chain.natural = prompt + self._after([self.separator], opening), False
+        ids += following
+        chain.natural &= not following
         chain.spans.append(slice(len(chain.ids) + len(prompt), len(chain.ids) + len(ids)))
         chain.text = exchange.text
         chain.ids += ids
         return True
+
+    def _cut_at_answer_tokens(self, answer: str) -> tuple[str, list[int]]:
+        """Return the text before the first of the `answer_tokens`, and the ids from there on."""
+        matches = [match for match in self._whole_tokens.finditer(answer) if match[0] in self.answer_tokens]
+        starts, ids = [*(match.start() for match in matches), len(answer)], []
+        for match, end in zip(matches, starts[1:], strict=True):
+            ids += [self.answer_tokens[match[0]], *self._after([self.separator], answer[match.end() : end])]
+        return answer[: starts[0]], ids
 
     def _after(self, ids: list[int], text: str) -> list[int]:
         """Tokenize `text` after the stop token that ends `ids`, since a text's start may be tokenized differently."""
@@ -278,6 +292,10 @@ class RowTokenizer:
             weights[last] = self.weigher(request["content"], self.pieces(chain.ids[: last.start], chain.ids[last]))
         final = [] if self.final_token is None else [self.final_token]
         return Tokens(np.array(chain.ids + final, np.int32), np.append(weights, np.ones(len(final), np.float32)))
+
+
+def answer_tokens_of(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
+    return tokenizer.init_kwargs.get(ANSWER_TOKENS) or {}
 
 
 def missing_embedding_error(tokenizer: PreTrainedTokenizerBase, token: int, embeddings: int) -> SproutError:

@@ -33,7 +33,7 @@ class SFTArguments(RecipeConfig, SFTConfig):
     collator_columns: ClassVar[TokenColumns] = LANGUAGE_MODELING
 
     learning_rate: float = option(
-        2e-4, "The peak learning rate. By default 0.0002, or for LoRA on a small file, up to 0.001."
+        2e-4, "The peak learning rate. By default 0.0002, or for LoRA on a small file, up to 0.002."
     )
     num_train_epochs: float = option(3.0, "Passes over the data. By default 3, or for a small file, 1 to 6.")
     per_device_train_batch_size: int = option(

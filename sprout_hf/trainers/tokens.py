@@ -125,7 +125,8 @@ class DatasetTokenizer:
         tokenizer = self.row_tokenizer.tokenizer
         template = with_fixed_date(str(tokenizer.chat_template), self.row_tokenizer.chat.date)
         special = (type(tokenizer).__name__, tokenizer.special_tokens_map, self.row_tokenizer.bos)
-        inputs = (self.args.method, self.limit, self._rules, template, special, vocabulary_of(tokenizer))
+        vocabulary = (vocabulary_of(tokenizer), self.row_tokenizer.answer_tokens)
+        inputs = (self.args.method, self.limit, self._rules, template, special, vocabulary)
         return Hasher.hash(repr(inputs))
 
 

@@ -7,7 +7,7 @@ names what it is a mean over. A micro-batch is weighted by its share of that uni
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import ClassVar, cast
@@ -74,6 +74,10 @@ class MicroBatchTrainer(Trainer):
     patch: ForwardPatch
     flow: RecipeFlowCallback
     replay_dataset: Dataset | None
+    # Takes a tokenized row and the epoch, and returns the row that a recipe trains on. A `RunCallback` may set it.
+    augment: Callable[[Row, int], Row] = staticmethod(lambda row, epoch: row)
+    # Returns a batch's mean loss by row, to train on in place of TRL's. A `RunCallback` may set it, for one process.
+    training_loss: Callable[[Batch], Tensor] | None = None
 
     def model_inputs(self, batch: Batch) -> Batch:
         """Return the inputs that the model gets for a collated batch."""
@@ -154,6 +158,9 @@ class MicroBatchTrainer(Trainer):
         if micro_batch.replay:
             loss_name = "replay_loss"
             terms = {"replay": model(**inputs, fused_lm_head=True).loss}
+        elif self.training_loss and model.training:
+            loss_name = "loss"
+            terms = {"rows": self.training_loss(inputs)}
         else:
             loss_name = "loss"
             with (
@@ -288,7 +295,8 @@ class MicroBatchTrainer(Trainer):
         if not batches:  # this batch's rows were moved into the update's last batch
             return torch.tensor(0.0, device=self.args.device)
         windows = self.seed_step()
-        self.flow.step_metrics = self.accumulate(model, [batch.rows for batch in batches], windows)
+        rows = [[self.augment(row, int(self.state.epoch or 0)) for row in batch.rows] for batch in batches]
+        self.flow.step_metrics = self.accumulate(model, rows, windows)
         loss = self.flow.step_metrics.setdefault("loss", 0.0)
         return torch.tensor(loss, device=self.args.device)
 

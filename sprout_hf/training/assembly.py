@@ -11,6 +11,8 @@ from sprout_hf.storage import Json
 from sprout_hf.stories.instructions import asks_for_a_story
 from sprout_hf.tasks.runs.callback import TaskCallback
 from sprout_hf.tasks.runs.cards import TaskCard
+from sprout_hf.tasks.training.callback import TaskTrainingCallback
+from sprout_hf.tasks.training.options import TaskTrainingOptions
 from sprout_hf.tokenization.rows import Row
 from sprout_hf.trainers.base import SproutTrainer
 from sprout_hf.trainers.configs import RecipeConfig
@@ -37,7 +39,9 @@ class Run(CoreRun):
     """
 
     def __init__(self, args: RecipeConfig, model_args: ModelSettings) -> None:
-        callbacks: list[RunCallback] = [TaskCallback(asks_for_a_story)]
+        callbacks: list[RunCallback] = [TaskCallback(asks_for_a_story), TaskTrainingCallback()]
+        if isinstance(args, TaskTrainingOptions):
+            args.is_in_run = True
         if isinstance(args, RecipeConfig) and args.method == "grpo":
             callbacks.append(CompletionsCallback())
         super().__init__(args, model_args, callbacks, TaskCard)

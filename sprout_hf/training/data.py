@@ -16,11 +16,12 @@ from sprout_hf.data.locations import Sources
 from sprout_hf.data.opening import OpenData, open_data
 from sprout_hf.data.records import SourcedRow
 from sprout_hf.data.sources import Source, dataset_source, memory_source
-from sprout_hf.data.splitting import split_rows
+from sprout_hf.data.splitting import excluded_prompts, split_rows
 from sprout_hf.data.transforms import list_conflicts, transform_rows
 from sprout_hf.loading.inspection import CausalLM
 from sprout_hf.runs.examples import Examples
 from sprout_hf.storage import public_name
+from sprout_hf.stories.instructions import asks_for_a_story
 from sprout_hf.stories.options import DataOptions
 from sprout_hf.tasks.definition.files import load_task
 from sprout_hf.tasks.definition.reading import given_task, stated_rows, uses_tools
@@ -28,6 +29,7 @@ from sprout_hf.tasks.definition.stated import StatedTask
 from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tasks.definition.templates import add_tools, has_defaults
 from sprout_hf.tasks.runs.trained_rows import TrainedRows
+from sprout_hf.tasks.training.adapting import adapt_to_task
 from sprout_hf.tokenization.datasets import Split
 from sprout_hf.tokenization.rows import Purpose, Row
 from sprout_hf.tokenization.sequences import TextCheck
@@ -62,7 +64,7 @@ def load_examples(
         data_args: What to read, and how.
         args: The recipe's config. Settings that the user left alone may be fitted to the data.
         model, tokenizer: From `load_policy`. A row that does not fit them is dropped and counted. If the rows have
-            tools and the chat template has none, they are added to it.
+            tools and the chat template has none, they are added to it. For a task, SFT may also give both new tokens.
         rows: Rows in memory, in place of `data_args.dataset_name`.
         limit: Read only a seeded sample of about this many records.
 
@@ -84,6 +86,11 @@ def load_examples(
         _leave_to_trl(examples, data_args, args, rows, limit)
     else:
         data = _read_splits(examples, data_args, tokenizing, rows, limit)
+        adaptation = adapt_to_task(examples, args, model, tokenizer, asks_for_a_story)
+        if adaptation.changes_tokens:
+            tokenizing = DatasetTokenizer(args, tokenizer, model.config)
+            data = _read_splits(examples, data_args, tokenizing, rows, limit)
+        adaptation.add_to(examples)
         if examples.name == _SAMPLE:
             examples.notes.clear()  # the embedded sample needs no notes on how it was read
         resolve_defaults(examples, tokenizing, model, is_sample=examples.name == _SAMPLE)
@@ -180,7 +187,8 @@ def _read_splits(
     examples.corrected_model = account.corrected_model
     examples.is_model_labelled = account.is_model_labelled
     examples.refused_validation = account.refused_validation
-    examples.files += [source.path for source in data.sources.all if source.path]
+    examples.excluded_prompts = excluded_prompts(data)
+    examples.files = [source.path for source in data.sources.all if source.path]
     return data
 
 

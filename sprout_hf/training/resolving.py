@@ -1,13 +1,16 @@
 """The settings that a recipe's data decides. `load_examples` changes none but through these functions."""
 
+from dataclasses import fields
 from typing import cast
 
 from datasets import Dataset
+from transformers import SchedulerType
 
 from sprout_hf.errors import SproutError
 from sprout_hf.loading.inspection import CausalLM
 from sprout_hf.runs.examples import Examples
-from sprout_hf.tasks.runs.small_files import is_small_task, small_task_defaults
+from sprout_hf.tasks.training.options import TaskTrainingOptions
+from sprout_hf.tasks.training.small_files import is_small_task, small_task_defaults
 from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.trainers.tokens import DatasetTokenizer
 from sprout_hf.training.data_arguments import DataArguments
@@ -23,6 +26,9 @@ def resolve_preparation(args: RecipeConfig, data_args: DataArguments, row_limit:
         if args.max_steps < 0 or args.token_weigher:
             raise SproutError("a streamed dataset needs --max_steps, and takes no token weights")
     if args.dataset_preparation == "trl":
+        asked = [field.name for field in fields(TaskTrainingOptions) if getattr(args, field.name, None) is True]
+        if asked:
+            raise SproutError(f"--{asked[0]} true cannot be used, since TRL prepares these rows; leave it out")
         args.max_length = args.max_length or min(row_limit, _TRLS_MAX_LENGTH)
 
 
@@ -38,6 +44,8 @@ def resolve_defaults(examples: Examples, tokenizing: DatasetTokenizer, model: Ca
     defaults = small_task_defaults(args, train, tokenizing(train), model)
     for name, value in defaults.items():
         setattr(args, name, value)
+    if "lr_scheduler_type" in defaults:
+        args.lr_scheduler_type, args.lr_scheduler_kwargs = SchedulerType(args.lr_scheduler_type), {}
     if defaults:
-        flags = " ".join(f"--{name} {value:g}" for name, value in defaults.items())
+        flags = " ".join(f"--{name} {str(value).removesuffix('.0')}" for name, value in defaults.items())
         examples.notes.append(f"for few rows with short answers, the defaults are {flags}")

@@ -21,6 +21,7 @@ from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tasks.definition.tools import argument_schemas, arguments_grammar
 from sprout_hf.tokenization.chat import ChatFormat, any_of
 from sprout_hf.tokenization.rows import Row
+from sprout_hf.tokenization.sequences import answer_tokens_of
 
 _END_OF_REASONING = "</think>"
 _CANNOT = "cannot constrain this model's answers, which --constrain false leaves free"
@@ -84,6 +85,8 @@ class Grammar:
             rules, trigger = self._calling_rules(chat, row)
         if not rules:
             return None, ""
+        if answer_tokens_of(self.tokenizer):  # llguidance would force fixed text as the base spells it
+            rules = f'%llguidance {{"no_forcing": true}}\n{rules}'
         matcher = LLMatcher(self._vocabulary, rules, log_level=0)
         if matcher.is_error():
             raise SproutError(f"{_CANNOT}: {matcher.get_error().splitlines()[0]}")

@@ -44,7 +44,7 @@ def learn_task(
 
     Args:
         rows: Conversations in TRL's format.
-        stated: The user's `--columns` and `--schema`.
+        stated: The user's `--columns` and `--schema`, and the tools that the run leaves out of its prompts.
         inherited: The task of the model that training starts from. The new grammar allows all that its own did.
         trains_on_answers: Whether the method teaches the model to write the answers, which GRPO does not.
         notes: Gets a sentence for each way in which the grammar is off, or looser than the rows.
@@ -123,6 +123,7 @@ def learn_task(
     return replace(
         task,
         **defaults,
+        omitted_tools=stated.omitted_tools or inherited.omitted_tools,
         one_turn=is_task and not counts["dialogues"],
         # One story request in 20 is enough, since the drills derived from stories may outnumber them.
         request=EXAMPLE_REQUEST if 20 * counts["stories"] >= counts["rows"] else None,

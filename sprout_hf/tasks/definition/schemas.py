@@ -38,6 +38,18 @@ def keys_of(schema: Json) -> list[str]:
     return list(dict.fromkeys(key for option in schema.get("anyOf", [schema]) for key in option.get("properties", ())))
 
 
+def listed_in(schema: object, keyword: str) -> list[str]:
+    """Return the names or the values that `schema` lists under `keyword`, at any depth."""
+    names: list[str] = []
+    if isinstance(schema, dict):
+        names += map(str, schema.get(keyword) or ())
+        schema = list(schema.values())
+    if isinstance(schema, list):
+        for item in schema:
+            names += listed_in(item, keyword)
+    return list(dict.fromkeys(names))
+
+
 def rewritten(schema: Value, change: Callable[[Json], Json]) -> Value:
     """Return `schema` after applying `change` to it and to every schema inside it."""
     if isinstance(schema, list):

@@ -26,6 +26,7 @@ class Task:
     columns: dict[str, str] = field(default_factory=dict)
     system: str | None = None
     tools: list[Json] = field(default_factory=list)
+    omitted_tools: list[list[Json]] = field(default_factory=list)  # the sets of tools that the prompt does not list
     chat_template_kwargs: Json = field(default_factory=dict)
     request: str | None = None  # an example, if the model writes stories
 

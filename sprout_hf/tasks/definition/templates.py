@@ -9,6 +9,7 @@ import re
 
 from transformers import PreTrainedTokenizerBase
 
+from sprout_hf.storage import Json
 from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tokenization.chat import ChatFormat
 from sprout_hf.tokenization.rows import message
@@ -65,6 +66,10 @@ def add_tools(tokenizer: PreTrainedTokenizerBase) -> None:
         tokenizer.chat_template = template.removesuffix(plain) + _HERMES + plain
 
 
+def has_added_tools(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return _HERMES in str(tokenizer.chat_template)
+
+
 def has_defaults(tokenizer: PreTrainedTokenizerBase) -> bool:
     return str(tokenizer.chat_template).startswith(_START)
 
@@ -85,6 +90,7 @@ def with_defaults(tokenizer: PreTrainedTokenizerBase, task: Task) -> str | None:
         lines.append(_default("messages[0]['role'] != 'system'", "messages", f"{system} + messages"))
     if task.tools:
         lines.append(_default("tools is not defined or tools is none", "tools", _literal(task.tools)))
+    lines += [_default(_is_same_set(tools), "tools", "none") for tools in task.omitted_tools]
     if not lines or not tokenizer.chat_template:
         return None
     return _START + "".join(lines) + _END + without_defaults(tokenizer.get_chat_template(tools=[*task.tools] or None))
@@ -98,6 +104,18 @@ def for_llama_cpp(template: str) -> str:
     plain = without_defaults(template)
     defaults = template.removesuffix(plain).replace("{%- if enable_thinking is not defined %}", "{%- if true %}")
     return defaults + re.sub(r"{%([-+]?)\s*(?:end)?generation\s*([-+]?)%}", r"{#\1 \2#}", plain)
+
+
+def _is_same_set(tools: list[Json]) -> str:
+    """Return a condition that holds if a caller has passed these `tools`, in any order."""
+    conditions = ["tools", f"tools | length == {len(tools)}"]
+    for tool in tools:
+        # llama.cpp hands a template exactly these three keys, and can compare two objects only as text.
+        function = tool.get("function", {})
+        defaults = {"name": "", "description": "", "parameters": {}}
+        kept = {key: function.get(key, default) for key, default in defaults.items()}
+        conditions.append(f"({_literal(tool)} in tools or ({_literal(kept)} | tojson) in (tools | tojson))")
+    return " and ".join(conditions)
 
 
 def _default(condition: str, name: str, value: str) -> str:

@@ -50,22 +50,30 @@ def base_loss(model: CausalLM, tokenizer: PreTrainedTokenizerBase, texts: Sequen
 def instruction_loss(
     model: CausalLM, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Prompt]
 ) -> dict[str, float]:
-    """Return the loss on the reference answers and their stop tokens, for the rows that fit the context."""
-    row_tokenizer = _row_tokenizer(model, tokenizer)
+    """Return the loss on the reference answers and their stop tokens, for the rows that fit the context.
+
+    It is divided by the tokens of the answers as they are spelt out, so that a model with answer tokens and its base
+    have the same unit.
+    """
+    row_tokenizer, spelling = _row_tokenizer(model, tokenizer), _row_tokenizer(model, tokenizer)
+    spelling.answer_tokens = {}
     rows: list[Tokens] = []
+    targets = 0
     causes = []
     for prompt in prompts:
         if not prompt.answer:
             continue
+        row = prompt.row(completion=prompt.answer)
         try:
-            rows += row_tokenizer.row(prompt.row(completion=prompt.answer))
+            targets += sum(int(np.count_nonzero(sequence.weights)) for sequence in spelling.row(row))
+            rows += row_tokenizer.row(row)
         except UnusableRecord as problem:
             causes.append(problem.cause)
     if causes:
         logger.warning("Dropped from the loss on answers: %d rows (first: %s)", len(causes), causes[0])
     if not rows:
         return {}
-    nats, targets = _total(model, rows, "Instruction loss")
+    nats, _ = _total(model, rows, "Instruction loss")
     return {"instruction_loss": nats / targets, "instruction_rows": len(rows)}
 
 

@@ -13,7 +13,13 @@ from transformers import PreTrainedTokenizerBase
 from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.loading.inspection import CausalLM, answer_end_tokens
-from sprout_hf.loading.models import DeviceOptions, load_on_device, row_tokenizer_of, weights_hash
+from sprout_hf.loading.models import (
+    DeviceOptions,
+    load_on_device,
+    require_own_tokenizer,
+    row_tokenizer_of,
+    weights_hash,
+)
 from sprout_hf.tasks.definition.grammar import Grammar
 from sprout_hf.tasks.definition.stated import TaskOptions
 from sprout_hf.tasks.definition.task import Task
@@ -35,6 +41,7 @@ class LocalModel:
     """A loaded model, whose prompts get the defaults of `task`. With `constrain`, its answers keep to that task."""
 
     def __init__(self, model: CausalLM, tokenizer: PreTrainedTokenizerBase, task: Task, constrain: bool = True) -> None:
+        require_own_tokenizer(model, tokenizer)
         self.model, self.tokenizer = model, tokenizer
         self.task, self.row_tokenizer = task, row_tokenizer_of(self.model, self.tokenizer)
         size, ends = self.model.config.get_text_config().vocab_size, answer_end_tokens(self.model, self.tokenizer)

@@ -7,7 +7,7 @@ from pathlib import Path
 from sprout_hf.hub.cards import RunCard, python_string
 from sprout_hf.storage import Json
 from sprout_hf.tasks.definition.files import load_task
-from sprout_hf.tasks.definition.schemas import keys_of
+from sprout_hf.tasks.definition.schemas import keys_of, listed_in
 from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tasks.definition.tools import argument_schemas
 from sprout_hf.tasks.scoring.verdicts import describe_held_out
@@ -60,25 +60,13 @@ class TaskCard(RunCard):
         return {
             "your column names": list(task.columns.values()),
             "your labels": task.labels,
-            "the keys of your JSON schema": _listed_in(task.schema, "properties"),
-            "the values that it allows": _listed_in(task.schema, "enum"),
+            "the keys of your JSON schema": listed_in(task.schema, "properties"),
+            "the values that it allows": listed_in(task.schema, "enum"),
             "your chat template's arguments": list(task.chat_template_kwargs),
             "your whole system prompt": [textwrap.shorten(task.system, _SHOWN_CHARS)] if task.system else [],
             "the definitions of your tools": list(argument_schemas(task.tools)),
-            "the values that they allow": _listed_in(task.tools, "enum"),
+            "the values that they allow": listed_in(task.tools, "enum"),
         }
-
-
-def _listed_in(schema: object, keyword: str) -> list[str]:
-    """Return the names or the values that `schema` lists under `keyword`, at any depth."""
-    names: list[str] = []
-    if isinstance(schema, dict):
-        names += map(str, schema.get(keyword) or ())
-        schema = list(schema.values())
-    if isinstance(schema, list):
-        for item in schema:
-            names += _listed_in(item, keyword)
-    return list(dict.fromkeys(names))
 
 
 def _describe_task(task: Task) -> str:

@@ -95,7 +95,7 @@ def save_evaluation_rows(folder: Path, examples: Examples, args: RecipeConfig, t
 def _held_out_rows(examples: Examples, args: RecipeConfig, count: int) -> list[Row]:
     """Draw `count` held-out rows, also from those that were too long to train on or did not fit the schema."""
     kept = examples.validation if isinstance(examples.validation, Dataset) else ()
-    rows = seeded_sample(_as_chats(chain(kept, examples.refused_validation)), count)
+    rows = seeded_sample(as_chats(chain(kept, examples.refused_validation)), count)
     if args.method != "sft":
         return rows
     # An earlier answer is not scored if such answers are not trained, or if this one is, like the reply to a greeting.
@@ -160,10 +160,10 @@ def _reward_flags(args: GRPOArguments, examples: Examples) -> list[object]:
 
 def chat_rows(dataset: object) -> Iterator[Row]:
     """Yield the rows that are conversations, with only the columns that an evaluation needs."""
-    return _as_chats(dataset if isinstance(dataset, Dataset) and "prompt" in dataset.column_names else ())
+    return as_chats(dataset if isinstance(dataset, Dataset) and "prompt" in dataset.column_names else ())
 
 
-def _as_chats(rows: Iterable[Row]) -> Iterator[Row]:
+def as_chats(rows: Iterable[Row]) -> Iterator[Row]:
     for row in rows:
         chat = {name: row[name] for name in _COLUMNS if row.get(name)}
         if row.get("label") is False:  # an undesirable completion is not a reference answer

@@ -28,8 +28,8 @@ class Classifier:
     """Gives the `asked` texts any labels that the `training` texts have. The features are computed only once."""
 
     def __init__(self, training: Sequence[str], asked: Sequence[str]) -> None:
-        vectorizer = _vectorizer()
-        self._training, self._asked = vectorizer.fit_transform(training), vectorizer.transform(asked)
+        tf_idf = vectorizer()
+        self._training, self._asked = tf_idf.fit_transform(training), tf_idf.transform(asked)
         self._commonest_features = np.argsort(-self._training.getnnz(axis=0), kind="stable")
 
     def predict(self, labels: dict[int, str], balanced: bool = False) -> list[str]:
@@ -38,7 +38,7 @@ class Classifier:
         if len(counts) == 1:
             return list(counts) * self._asked.shape[0]
         features = self._commonest_features[: _MOST_WEIGHTS // len(counts)]
-        model = _regression(balanced)
+        model = regression(balanced)
         with warnings.catch_warnings(action="ignore"):  # it warns where most labels have a single row
             model.fit(self._training[list(labels)][:, features], list(labels.values()))
         return model.predict(self._asked[:, features]).tolist()
@@ -61,7 +61,7 @@ def cross_validate(rows: Sequence[Row]) -> list[tuple[str, float]]:
         return results
     for fitted, asked in KFold(min(_FOLDS, len(rows)), shuffle=True, random_state=0).split(texts):
         if len(set(answers[fitted])) > 1:
-            classifier = make_pipeline(_vectorizer(_MOST_WEIGHTS // len(set(answers))), _regression())
+            classifier = make_pipeline(vectorizer(_MOST_WEIGHTS // len(set(answers))), regression())
             with warnings.catch_warnings(action="ignore"):
                 classifier.fit(texts[fitted], answers[fitted])
             for row, probabilities in zip(asked, classifier.predict_proba(texts[asked]), strict=True):
@@ -70,13 +70,13 @@ def cross_validate(rows: Sequence[Row]) -> list[tuple[str, float]]:
     return results
 
 
-def _regression(balanced: bool = False) -> "LogisticRegression":
+def regression(balanced: bool = False) -> "LogisticRegression":
     from sklearn.linear_model import LogisticRegression
 
     return LogisticRegression(C=100, class_weight="balanced" if balanced else None)
 
 
-def _vectorizer(max_features: int | None = None) -> "TfidfVectorizer":
+def vectorizer(max_features: int | None = None) -> "TfidfVectorizer":
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     return TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True, max_features=max_features)

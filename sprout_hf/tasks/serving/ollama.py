@@ -27,7 +27,7 @@ def modelfile(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, weight
     template = "{{ .Prompt }}"
     if tokenizer.chat_template:
         added = tokenizer.bos_token if row_tokenizer_of(model, tokenizer).bos is not None else ""  # Ollama adds it too
-        template = _GoTemplate(ChatFormat(tokenizer), str(added), task.tools).write()
+        template = _GoTemplate(ChatFormat(tokenizer), str(added), task).write()
     stops = tokenizer.convert_ids_to_tokens(stop_tokens(model, tokenizer))
     parameters: list[tuple[str, object]] = [("stop", f'"{stop}"') for stop in stops]
     if task.has_one_answer:
@@ -61,10 +61,10 @@ def _with_checksum(text: str) -> str:
 
 
 class _GoTemplate:
-    """Translates `chat`, without the prefix `added` that Ollama adds itself. The `tools` are those of training."""
+    """Translates `chat`, without the prefix `added` that Ollama adds itself, for a model that was trained on `task`."""
 
-    def __init__(self, chat: ChatFormat, added: str, tools: list[Json]) -> None:
-        self.chat, self.added, self.tools, self.calls = chat, added, tools, chat.call_format({})
+    def __init__(self, chat: ChatFormat, added: str, task: Task) -> None:
+        self.chat, self.added, self.task, self.calls = chat, added, task, chat.call_format({})
 
     def write(self) -> str:
         start, to_answer = self._gaps("user") or ("", "")
@@ -115,12 +115,23 @@ class _GoTemplate:
             return opening
         # Ollama would write JSON without spaces, so a tool of training is recognised and written as it was trained.
         loop = "{{ range $i, $tool := .Tools }}{{ if $i }}" + _literal(listed[1]) + "{{ end }}{{ "
-        for tool in self.tools:
+        for tool in self.task.tools:
             trained = _literal(json.dumps(tool, ensure_ascii=False, indent=indent))
             loop += "if eq (json $tool) " + _quoted(_as_ollama_writes(tool)) + " }}" + trained + "{{ else "
         loop += "if true }}{{ json $tool }}{{ end }}{{ end }}"
         listing = _opening(alone, with_system, lambda text: loop.join(map(_literal, text.split(listed[0]))))
-        return "{{ if .Tools }}" + listing + "{{ else }}" + opening + "{{ end }}"
+        decision = "{{ $listed := .Tools }}" + "".join(map(_unlisting, self.task.omitted_tools))
+        return decision + "{{ if $listed }}" + listing + "{{ else }}" + opening + "{{ end }}"
+
+
+def _unlisting(tools: list[Json]) -> str:
+    """Return actions that clear `$listed` if a caller has passed these `tools`, in any order."""
+    known = " ".join(_quoted(_as_ollama_writes(tool)) for tool in tools)
+    return (
+        "{{ $same := eq (len .Tools) " + str(len(tools)) + " }}"
+        + "{{ range $tool := .Tools }}{{ if not (eq (json $tool) " + known + ") }}{{ $same = false }}{{ end }}{{ end }}"
+        + "{{ if $same }}{{ $listed = false }}{{ end }}"
+    )  # fmt: skip
 
 
 def _quoted(text: str) -> str:

@@ -28,9 +28,11 @@ def is_small_task(args: RecipeConfig, train: Counts) -> bool:
     return args.method == "sft" and not args.recorded and train.kept < _FEW_ROWS and has_short_answers
 
 
-def small_task_defaults(args: RecipeConfig, rows: Dataset, tokens: Dataset, model: CausalLM) -> dict[str, float]:
+def small_task_defaults(args: RecipeConfig, rows: Dataset, tokens: Dataset, model: CausalLM) -> dict[str, float | str]:
     """Return the values that suit the training `rows`, for the settings that the user left alone."""
-    fitted: dict[str, float] = {}
+    fitted: dict[str, float | str] = {}
+    has_swaps = getattr(args, "swap_values", False)
+    overfits_later = has_swaps or getattr(args, "soft_labels", False)
     if args.max_steps < 0 and not getattr(args, "packing", False):
         sequences = list(tokens["input_ids"])
         prefix = common_prefix_length(sequences)  # such as a list of tools, which an update computes only once
@@ -41,13 +43,18 @@ def small_task_defaults(args: RecipeConfig, rows: Dataset, tokens: Dataset, mode
             fitted["per_device_train_batch_size"] = _batch_size(len(rows), prefix * len(rows) / own_tokens)
         if args.is_unset("num_train_epochs"):
             steps = math.ceil(len(rows) / (batch_size * args.gradient_accumulation_steps * args.world_size))
-            epochs = np.clip(math.ceil(_STEPS / steps), _FEWEST_EPOCHS, _MOST_EPOCHS)
+            wanted_steps = 2 * _STEPS if overfits_later else _STEPS
+            fewest = _MOST_EPOCHS if getattr(args, "omit_tools", False) else _FEWEST_EPOCHS  # to learn them by heart
+            epochs = np.clip(math.ceil(wanted_steps / steps), fewest, _MOST_EPOCHS)
             if AnswerKind.of(filter(None, map(reference_of, rows))).name == "text":
                 epochs = np.clip(_FREE_TEXT_TOKENS // own_tokens, 1, epochs)
             fitted["num_train_epochs"] = float(epochs)
     if isinstance(model, PeftModel) and args.is_unset("learning_rate"):
         width = model.get_input_embeddings().weight.shape[1]
-        fitted["learning_rate"] = float(f"{np.clip(_RATE_TIMES_WIDTH / width, args.learning_rate, _HIGHEST_RATE):.0e}")
+        rate = np.clip(_RATE_TIMES_WIDTH / width, args.learning_rate, _HIGHEST_RATE)
+        fitted["learning_rate"] = float(f"{2 * rate if has_swaps else rate:.0e}")
+    if overfits_later and args.is_unset("lr_scheduler_type") and args.is_unset("lr_scheduler_kwargs"):
+        fitted["lr_scheduler_type"] = "linear"
     return fitted
 
 
