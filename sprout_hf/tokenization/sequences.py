@@ -30,6 +30,7 @@ TokenWeigher = Callable[[str, list[str]], np.ndarray]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WORD_START = re.compile(r"(?<=[!-~])(?= )")  # no token of Sprout's tokenizer spans such a position
+_INSIDE_A_WORD = re.compile(r"(?<=\w)(?=\w)")
 _CACHED_WORDS = 300_000
 _SEVERAL = Note("the chat template rewrites earlier turns, so the answers of one conversation are separate examples")
 
@@ -274,6 +275,8 @@ class RowTokenizer:
     def _cut_at_answer_tokens(self, answer: str) -> tuple[str, list[int]]:
         """Return the text before the first of the `answer_tokens`, and the ids from there on."""
         matches = [match for match in self._whole_tokens.finditer(answer) if match[0] in self.answer_tokens]
+        # A rejected answer may be any text, and the label "no" must not be cut out of "know".
+        matches = [match for match in matches if not any(_INSIDE_A_WORD.match(answer, edge) for edge in match.span())]
         starts, ids = [*(match.start() for match in matches), len(answer)], []
         for match, end in zip(matches, starts[1:], strict=True):
             ids += [self.answer_tokens[match[0]], *self._after([self.separator], answer[match.end() : end])]

@@ -87,7 +87,7 @@ def load_examples(
     else:
         data = _read_splits(examples, data_args, tokenizing, rows, limit)
         adaptation = adapt_to_task(examples, args, model, tokenizer, asks_for_a_story)
-        if adaptation.changes_tokens:
+        if adaptation.needs_retokenizing:
             tokenizing = DatasetTokenizer(args, tokenizer, model.config)
             data = _read_splits(examples, data_args, tokenizing, rows, limit)
         adaptation.add_to(examples)

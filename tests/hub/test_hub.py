@@ -11,10 +11,12 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
+from families import save_family
 from helpers import WITHOUT_PACKAGE, logits_of, losses, python, same_weights, sprout, uneven_rows, user, write_jsonl
 from huggingface_hub import ModelCard, constants
 from loopback_hub import NARROW_TOKEN, READ_TOKEN, TOKEN, Hub
 from peft import PeftModel
+from shop import shop_rows
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sprout_hf.storage import WRITTEN_FILE
@@ -349,3 +351,14 @@ def test_the_pinned_validation_split_is_built_without_the_training_file(hub):
     sprout("prepare", name, out="data", split="validation")
     assert datasets.load_dataset("data")["validation"]["words"] == ["a"]
     assert set(hub.revisions) == {"ee050ed1f8720795be342921335e821856a2b42e"}
+
+
+def test_a_lora_run_with_answer_tokens_is_pushed_as_a_whole_model(hub, repo):
+    flags = {"model_name_or_path": save_family("qwen2"), "dataset_name": write_jsonl("a.jsonl", shop_rows("labels"))}
+    sprout("sft", use_peft=True, answer_tokens=True, max_steps=2, output_dir="run", push_to_hub=True, hub_model_id=repo,
+           hub_base_model="me/base", **flags)  # fmt: skip
+    sprout("push", "run", f"{repo}-again")
+    for name in (repo, f"{repo}-again"):
+        assert "adapter_config.json" not in hub.repos[name]
+        pulled, own = (AutoModelForCausalLM.from_pretrained(place).lm_head.weight for place in (name, "run"))
+        assert torch.equal(pulled, own) and "no_way" in AutoTokenizer.from_pretrained(name).get_vocab()

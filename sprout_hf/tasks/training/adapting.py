@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.errors import SproutError
 from sprout_hf.loading.configs import adapter_config
-from sprout_hf.loading.inspection import CausalLM, is_quantized
+from sprout_hf.loading.inspection import CausalLM, is_quantized, without_peft
 from sprout_hf.loading.names import locate, require_reachable
 from sprout_hf.runs.examples import Examples
 from sprout_hf.storage import Json
@@ -34,7 +34,7 @@ from sprout_hf.trainers.configs import RecipeConfig
 from sprout_hf.utils.display import counted
 from sprout_hf.utils.sampling import seeded_sample
 
-_SAMPLED_ROWS = 2000  # so many tell a task from a chat
+_SAMPLED_ROWS = 2000  # enough to tell a task from a chat
 _FEWEST_ROWS = 100  # fewer make too few updates to learn new tokens, or tools by heart
 _MOST_KEPT_ROWS = 5000  # swaps and soft labels keep the rows in memory
 _FEWEST_SOFT_LABELS = 10  # among fewer labels, there is little to learn about which are close
@@ -49,7 +49,7 @@ class Adaptation:
     notes: list[str] = field(default_factory=list)
     new_tokens: list[int] = field(default_factory=list)
     omitted_tools: list[list[Json]] = field(default_factory=list)
-    changes_tokens: bool = False  # whether the rows have to be tokenized again
+    needs_retokenizing: bool = False
 
     def add_to(self, examples: Examples) -> None:
         examples.notes += self.notes
@@ -113,14 +113,14 @@ class _Planner:
         self.task, self.inherited = task, inherited
         self.train = cast(Dataset, examples.train)
         self.count = len(self.train) / examples.fraction_read
-        self.continues = task.kind == inherited.kind != "text"  # whether the model has been taught this task before
+        self.continues = task.kind == inherited.kind != "text"  # whether it was taught this kind of answer
         self.done = Adaptation()
 
     def _rows(self) -> Iterator[Row]:
         return chat_rows(None if self.task.kind == "text" else self.train)
 
-    def _is_on(self, flag: str, by_default: bool, obstacles: dict[str, object]) -> bool:
-        """Return whether to apply `flag`. Each of the `obstacles` is a sentence, with whether it is true."""
+    def _resolve(self, flag: str, by_default: bool, obstacles: dict[str, object]) -> bool:
+        """Set `flag` if the user has not, and return it. `obstacles` maps each reason against it to its truth."""
         args = self.args
         obstacles = {
             "these rows are not a one-turn task with labels, JSON or tool calls": self.task.kind == "text",
@@ -138,12 +138,14 @@ class _Planner:
         args, model, tokenizer, task = self.args, self.model, self.tokenizer, self.task
         if answer_tokens_of(tokenizer) and not self.continues:
             unlist_answer_tokens(tokenizer)  # the label "no" must not be cut out of another task's answers
-            self.done.changes_tokens = True
+            self.done.needs_retokenizing = True
+            self.done.notes.append("these rows are not the model's kind of task, so its answer tokens are not used")
         obstacles: dict[str, object] = {
             "no grammar lists the labels, keys or tools of these answers": not task.constrained,
             "the answers open with reasoning": task.has_preamble and task.kind != "tool_calls",
             "this kind of tokenizer takes no new entries": not takes_new_entries(tokenizer),
             "the adapter already trains the embeddings": adapts_embeddings(model),
+            "the model has code of its own": type(without_peft(model)).__module__.startswith("transformers_modules"),
             "a sharded model cannot take new tokens": args.fsdp or args.deepspeed or args.parallelism_config,
         }
         is_lora = isinstance(model, PeftModel)
@@ -151,13 +153,15 @@ class _Planner:
         must_stay_an_adapter = is_lora and (is_large or adapter_config(tokenizer.name_or_path))
         # A model that has learnt to spell its answers goes on spelling them.
         helps = bool(answer_tokens_of(tokenizer)) if self.continues else self.count >= _FEWEST_ROWS
-        if not self._is_on("answer_tokens", helps and not must_stay_an_adapter, obstacles):
+        if not self._resolve("answer_tokens", helps and not must_stay_an_adapter, obstacles):
             return
-        new = add_answer_tokens(tokenizer, fixed_pieces(task, self._rows(), ChatFormat(tokenizer)))
+        listed = answer_tokens_of(tokenizer)
+        new = add_answer_tokens(tokenizer, fixed_pieces(task, self._rows(), ChatFormat(tokenizer), listed))
+        self.done.needs_retokenizing |= answer_tokens_of(tokenizer) != listed
         if not new:
             return
         add_embeddings(model, tokenizer, new)
-        self.done.new_tokens, self.done.changes_tokens = list(new), True
+        self.done.new_tokens = list(new)
         what = {"labels": "labels", "json": "keys and fixed values", "tool_calls": "tools and their keys"}[task.kind]
         merged = ", so the adapter is saved merged into its base" if is_lora else ""
         self.done.notes.append(
@@ -166,6 +170,8 @@ class _Planner:
 
     def omit_tools(self) -> None:
         task, inherited = self.task, self.inherited
+        if inherited.omitted_tools and cast(TaskTrainingOptions, self.args).omit_tools is False:
+            raise SproutError("the model knows its tools by heart, so --omit_tools false needs to start from its base")
         own_sets: list[list[Json]] = []  # of those that the rows have, the first two
         known = {name for tools in inherited.omitted_tools for name in argument_schemas(tools)}
         for row in self._rows() if task.tools else ():
@@ -182,14 +188,14 @@ class _Planner:
         is_adapter = isinstance(self.model, PeftModel) and not self.done.new_tokens
         helps = self.count >= _FEWEST_ROWS and (not is_adapter or has_added_tools(self.tokenizer))
         # A model that has learnt its calls from a list of tools goes on with that list.
-        if not self._is_on("omit_tools", bool(inherited.omitted_tools) if self.continues else helps, obstacles):
+        if not self._resolve("omit_tools", bool(inherited.omitted_tools) if self.continues else helps, obstacles):
             return
         omitted = list(inherited.omitted_tools)
         for tools in (own_sets[0], task.tools):  # the task also has the tools of the runs before this one
             if tools not in omitted:
                 omitted.append(tools)
         self.tokenizer.chat_template = with_defaults(self.tokenizer, replace(task, omitted_tools=omitted))
-        self.done.omitted_tools, self.done.changes_tokens = omitted, True
+        self.done.omitted_tools, self.done.needs_retokenizing = omitted, True
         self.done.notes.append(
             f"the prompts leave out their {counted(len(task.tools), 'tool')}, which the model learns by heart "
             "(--omit_tools false lists them)"
@@ -203,7 +209,7 @@ class _Planner:
             "no two rows copy different values into the same field": not swappable,
             "packed or weighted rows cannot change": getattr(args, "packing", False) or args.token_weigher,
         }
-        if self._is_on("swap_values", True, obstacles):
+        if self._resolve("swap_values", True, obstacles):
             self.done.notes.append(
                 f"in each epoch, {swappable:,} of {len(self.train):,} rows swap the values that they copy with other "
                 "rows (--swap_values false leaves them)"
@@ -229,7 +235,7 @@ class _Planner:
         }
         most_rows = min(_MOST_ROWS_PER_SOFT_LABEL * len(labels), _MOST_KEPT_ROWS)
         helps = len(labels) >= _FEWEST_SOFT_LABELS and self.count <= most_rows and not self.continues
-        if not self._is_on("soft_labels", helps, obstacles):
+        if not self._resolve("soft_labels", helps, obstacles):
             return
         is_default = args.is_unset("embedding_model") and not args.recorded
         if options.embedding_model == "none" or (is_default and not self._may_download(options.embedding_model)):

@@ -11,6 +11,7 @@ from sprout_hf.data.holdout import prompt_hash
 from sprout_hf.loading.names import locate
 from sprout_hf.runs.callback import RunCallback, RunContext
 from sprout_hf.storage import Json
+from sprout_hf.tasks.definition.schemas import listed_in
 from sprout_hf.tasks.runs.held_out import VALIDATION_FILE, as_chats, chat_rows
 from sprout_hf.tasks.training.embeddings import TokenLearningRate, replace_by_merged_model
 from sprout_hf.tasks.training.options import TaskTrainingOptions
@@ -33,7 +34,8 @@ class TaskTrainingCallback(RunCallback):
         rows = list(chat_rows(run.examples.train))
         row_tokenizer = trainer.dataset_tokenizer(args, trainer.processing_class).row_tokenizer
         if args.swap_values:
-            swaps = ValueSwaps(rows, _forbidden_prompts(run), row_tokenizer.tokenizer.get_vocab())
+            enums = set(listed_in([run.examples.given_task, *(row.get("tools") for row in rows)], "enum"))
+            swaps = ValueSwaps(rows, _forbidden_prompts(run), row_tokenizer.tokenizer.get_vocab(), enums)
             trainer.augment = _SwappedTokens(swaps, row_tokenizer, data_seed(args))
         if args.soft_labels:
             trainer.training_loss = DistillationLoss(trainer, rows, row_tokenizer, args.embedding_model)

@@ -54,7 +54,7 @@ def add_embeddings(model: CausalLM, tokenizer: PreTrainedTokenizerBase, new: Map
         words = "".join(f" {word}" for word in _WORD.findall(piece.name))
         ids = tokenizer.encode(words or piece.text, add_special_tokens=False)
         if words and piece.text.endswith((': "', ':"')):
-            # Half of a key's token is the quote that opens its value, after which the model knows how to copy.
+            # Weight the quote that opens the value as much as the key's words, since the model copies after a quote.
             ids += tokenizer.encode(' "', add_special_tokens=False)[-1:] * len(ids)
         for layer in layers:
             weight = cast(Tensor, layer.weight).data
@@ -74,7 +74,7 @@ def _token_layers(model: PreTrainedModel) -> list[nn.Module]:
 
 
 def _trained_rows(model: PreTrainedModel) -> list[Tensor]:
-    return [layer.rows for layer in map(TokenLayer, _token_layers(model)) if layer.rows is not None]
+    return [layer.trained for layer in map(TokenLayer, _token_layers(model)) if layer.trained is not None]
 
 
 class TokenLearningRate(TrainerCallback):
@@ -91,7 +91,7 @@ class TokenLearningRate(TrainerCallback):
 
     def _rows(self) -> list[Tensor]:
         return [
-            cast(Tensor, layer.base.weight).data[self.new] if layer.rows is None else layer.rows.data
+            cast(Tensor, layer.base.weight).data[self.new] if layer.trained is None else layer.trained.data
             for layer in self.layers
         ]
 

@@ -19,7 +19,7 @@ from sprout_hf.tokenization.chat import ChatFormat, any_of, calls_of
 from sprout_hf.tokenization.rows import Row, answer_of, as_json
 from sprout_hf.utils.sampling import seeded_sample
 
-_SAMPLED_ANSWERS = 5000  # a key or a value that none of so many has is spelt out
+_SAMPLED_ANSWERS = 5000  # a piece that is missing from this sample gets no token
 _NEVER_IN_A_STRING = re.compile(r'["\n]')
 
 
@@ -41,8 +41,8 @@ class _Answer:
     closing: str = ""
 
 
-def fixed_pieces(task: Task, rows: Iterable[Row], chat: ChatFormat) -> list[Piece]:
-    """Return the pieces that occur in the answers of `rows`."""
+def fixed_pieces(task: Task, rows: Iterable[Row], chat: ChatFormat, answer_tokens: Iterable[str] = ()) -> list[Piece]:
+    """Return the pieces that occur in the answers of `rows`, for a model that may have `answer_tokens` already."""
     if task.kind == "labels":
         given = set(map(answer_of, rows))
         return [Piece(label, label) for label in task.labels if label in given]
@@ -56,11 +56,13 @@ def fixed_pieces(task: Task, rows: Iterable[Row], chat: ChatFormat) -> list[Piec
     keys = set(listed_in(definitions, "properties"))
     closed = _closed_fields(answers, set(listed_in(definitions, "enum")))
     layouts = [_layout(answer, keys, closed) for answer in answers]
-    layouts = _with_punctuation_joined(_with_punctuation_joined(layouts))  # a piece has two sides
+    layouts = _with_punctuation_joined(_with_punctuation_joined(layouts))  # twice, to join on both sides of a piece
 
     # A piece such as ", " would also be cut out of the copied values. One with a quote or a line break cannot be.
     pieces = {piece for layout in layouts for piece in layout if piece and _NEVER_IN_A_STRING.search(piece.text)}
-    return sorted(pieces)
+    # Other rows may join the punctuation differently, and a new token must not replace those that the model has learnt.
+    learnt = any_of(answer_tokens)
+    return sorted(piece for piece in pieces if learnt.sub("", piece.text))
 
 
 def _calls(rows: Iterable[Row], chat: ChatFormat) -> list[_Answer]:

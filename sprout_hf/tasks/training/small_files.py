@@ -58,8 +58,8 @@ def small_task_defaults(args: RecipeConfig, rows: Dataset, tokens: Dataset, mode
     return fitted
 
 
-def _batch_size(rows: int, rows_per_prefix: float) -> int:
+def _batch_size(rows: int, prefix_length_in_rows: float) -> int:
     """Return 4 for very few rows, and else 8, or 16 if the prefix that they share is longer than eight of them."""
     if rows < _ROWS_FOR_LARGE_BATCH:
         return _SMALL_BATCH
-    return _LARGEST_BATCH if rows_per_prefix > _LARGE_BATCH else _LARGE_BATCH
+    return _LARGEST_BATCH if prefix_length_in_rows > _LARGE_BATCH else _LARGE_BATCH

@@ -86,7 +86,7 @@ class _SoftLabel:
     index: int  # of the row's own label among the `logits`
     logits: Tensor  # the classifier's
 
-    def change_of_loss(self, logits: Tensor) -> Tensor:
+    def distillation_minus_cross_entropy(self, logits: Tensor) -> Tensor:
         """Return Hinton's distillation loss for the model's `logits` of the labels, less their cross-entropy.
 
         SFT's loss includes that cross-entropy. The rest of it teaches the model to write some label, and then to stop.
@@ -133,5 +133,5 @@ class DistillationLoss:
         for sequence, logits in zip(sequences, label_logits, strict=True):
             soft_label = self.soft_labels.get(sequence.inputs.tobytes())
             if soft_label:
-                loss = loss + _SOFT_SHARE * soft_label.change_of_loss(logits[soft_label.place])
+                loss = loss + _SOFT_SHARE * soft_label.distillation_minus_cross_entropy(logits[soft_label.place])
         return loss / len(sequences)

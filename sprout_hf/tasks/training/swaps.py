@@ -41,11 +41,17 @@ class _Slot:
 class ValueSwaps:
     """Swaps values among the training `rows`. It never gives a prompt whose `prompt_hash` is `forbidden`.
 
-    A value's first word follows a space in the prompt and a quote in the answer, so it has other tokens there. That is
-    where a model miscopies. So some values get a random first word from the tokenizer's `vocabulary`.
+    `Oslo` is tokenized differently after a space and after a quote, which causes copying errors. So some values get a
+    random first word from the tokenizer's `vocabulary`, unless they are among the `enums` of a schema.
     """
 
-    def __init__(self, rows: Iterable[Row], forbidden: Container[int] = (), vocabulary: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        rows: Iterable[Row],
+        forbidden: Container[int] = (),
+        vocabulary: Iterable[str] = (),
+        enums: Container[str] = (),
+    ) -> None:
         self.rows, self.forbidden = list(rows), forbidden
         self.words = sorted(match[1] for match in map(_WORD_TOKEN.fullmatch, vocabulary) if match)
         copied = _copied_fields(self.rows)
@@ -59,11 +65,11 @@ class ValueSwaps:
         has_a_choice = {pool for pool, values in self.pools.items() if len(set(values)) > 1}
         self.slots = [[slot for slot in own if slot.pool in has_a_choice] for own in slots]
         # A random word would say nothing about a value beside it that is not copied, such as an entity's type.
-        self.open_pools = {
-            pool
-            for pool, values in self.pools.items()
-            if len(pool) == 1 and len(set(values)) > _OPEN_SHARE * len(values)
-        }
+        self.open_pools = set()
+        for pool, values in self.pools.items():
+            mostly_differ = len(set(values)) > _OPEN_SHARE * len(values)
+            if len(pool) == 1 and mostly_differ and not any(value in enums for value, _ in values):
+                self.open_pools.add(pool)
 
     @property
     def swappable(self) -> list[int]:
@@ -148,9 +154,19 @@ def _slots(row: Row, copied_fields: set[FieldPath]) -> list[_Slot]:
         others = [span for other in values if other is not value for span in spans[other]]
         if any(start < other_end and other_start < end for other_start, other_end in others):
             continue
-        context = [(other.path, other.value) for other in uncopied if not _in_another_item(other.place, value.place)]
-        slots.append(_Slot((value.path, *context), (start, end), (value.start, value.end)))
+        context = [other for other in uncopied if not _in_another_item(other.place, value.place)]
+        # What stands outside a list may describe one of its places, as a parallel list of types does.
+        item = _item_of(value.place)
+        field = value.path if all(other.place[: len(item)] == item for other in context) else value.place
+        pool = (field, *((other.path, other.value) for other in context))
+        slots.append(_Slot(pool, (start, end), (value.start, value.end)))
     return slots
+
+
+def _item_of(place: Place) -> Place:
+    """Return the place of the innermost item of a list that holds `place`, or else that of the whole answer."""
+    ends = [index + 1 for index, step in enumerate(place) if isinstance(step, int)]
+    return place[: max(ends, default=0)]
 
 
 def _in_another_item(place: Place, own: Place) -> bool:

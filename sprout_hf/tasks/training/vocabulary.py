@@ -2,6 +2,7 @@
 
 An added token would also be cut out of prompts, where the label `no` would split `note`. Such an entry never is, so
 every tool tokenizes a prompt as before, and decodes the new ids. Only `RowTokenizer` encodes to them, in answers.
+The exception is BPE with `ignore_merges`, as in Llama 3, which finds a one-word label that has no space before it.
 """
 
 import json
@@ -47,6 +48,7 @@ def add_answer_tokens(tokenizer: PreTrainedTokenizerBase, pieces: Sequence[Piece
     if new:
         rules["model"]["vocab"] = vocabulary
         backend.model = Tokenizer.from_str(json.dumps(rules)).model
+    if listed:
         tokenizer.init_kwargs[ANSWER_TOKENS] = listed
     return new
 

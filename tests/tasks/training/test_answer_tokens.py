@@ -295,3 +295,25 @@ def test_a_server_gives_the_trained_answers(shop, kind, server):
                 assert json.loads(call["arguments"]) == {"thing": asked[1], "who": asked[2]}
             else:
                 assert held["content"] == bare["content"]
+
+
+def test_a_label_is_not_cut_out_of_a_word():
+    before, after, _ = with_labels("qwen2")
+    row = {"prompt": [user("Hi")], "completion": [assistant("I know the catalogue")]}
+    old, own = (RowTokenizer(tokenizer, 512).row(row)[0].ids.tolist() for tokenizer in (before, after))
+    assert own == old
+
+
+def test_corrections_of_one_tool_do_not_replace_the_tokens_that_were_learnt(shop):
+    rows = [shop_row("json", "Send", *own[1:]) for own in REQUESTS[:12]]
+    sprout("sft", model_name_or_path=shop("json"), dataset_name=write_jsonl("a.jsonl", rows), max_steps=1,
+           output_dir="more")  # fmt: skip
+    assert answer_tokens("more") == answer_tokens(shop("json"))
+
+
+def test_labels_that_are_tokens_already_get_soft_labels_and_stay_an_adapter():
+    rows = [{"prompt": f"Row {n} {'abcdefghij'[n % 10] * 4}", "completion": str(n * 7 % 10)} for n in range(100)]
+    sprout("sft", model_name_or_path=save_family("qwen2"), dataset_name=write_jsonl("a.jsonl", rows), max_steps=1,
+           use_peft=True, validation_fraction=0, output_dir="run")  # fmt: skip
+    assert json.loads(Path("run/run.json").read_text())["settings"]["soft_labels"]
+    assert Path("run/adapter_config.json").exists()

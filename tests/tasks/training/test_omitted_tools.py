@@ -93,3 +93,8 @@ def test_a_server_leaves_out_the_same_set(shop, server):
 
         assert served() == served(tools=TOOLS) == served(tools=TOOLS[::-1]) == prompt(run)
         assert all("keep_it_here" in served(tools=tools) for tools in OTHER_SETS)
+
+
+def test_tools_that_are_known_by_heart_cannot_be_listed_again(shop, refused):
+    flags = {"model_name_or_path": shop("tool_calls"), "dataset_name": write_jsonl("a.jsonl", ROWS)}
+    assert "start from its base" in refused("sft", omit_tools="false", **flags)

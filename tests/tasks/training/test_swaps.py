@@ -129,3 +129,18 @@ def test_held_out_and_excluded_rows_are_never_made_and_lend_nothing(trained_text
     )
     kept = {row["prompt"][0]["content"] for row in read_jsonl("run/validation.jsonl")}
     assert kept == {request(*own) for own in held_out}
+
+
+def test_a_list_keeps_its_places_if_something_outside_it_may_describe_them():
+    def row(place, person):
+        return f"{person} is in {place}", {"names": [place, person], "types": ["LOC", "PER"]}
+
+    swapped = all_swaps([row("Oslo", "Anna"), row("Rome", "Ben")])
+    assert swapped == {(prompt, json.dumps(answer)) for prompt, answer in (row("Oslo", "Ben"), row("Rome", "Anna"))}
+
+
+def test_a_value_of_an_enum_gets_no_random_word():
+    units = ["celsius", "kelvin"]
+    rows = [{"prompt": [user(f"In {unit}")], "completion": [assistant(json.dumps({"unit": unit}))]} for unit in units]
+    swaps, rng = ValueSwaps(rows, vocabulary=["Ġzebra"], enums=units), np.random.default_rng(0)
+    assert {swaps.swapped(0, rng)["prompt"][0]["content"] for _ in range(99)} == {"In celsius", "In kelvin"}
