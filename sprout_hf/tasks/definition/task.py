@@ -39,6 +39,10 @@ class Task:
         """Whether each prompt has one right answer, so that sampling could only do harm. A chat or a story has many."""
         return self.kind != "text" or (self.one_turn and not self.request)
 
+    def identity(self) -> Json:
+        """Return what decides a model's answers, besides its chat template, which is where tools are omitted."""
+        return {name: value for name, value in vars(self).items() if name != "omitted_tools"}
+
     def with_schema(self, schema: Json | None) -> Self:
         """Return the task with the `schema` that a user has stated, if there is one."""
         reasons = self.has_preamble and self.kind != "tool_calls"

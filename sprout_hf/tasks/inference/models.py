@@ -56,7 +56,7 @@ class LocalModel:
 
     def identity(self) -> list[object]:
         """Return what decides this model's answers."""
-        return [weights_hash(self.model), self.tokenizer.chat_template, vars(self.task), bool(self.grammar)]
+        return [weights_hash(self.model), self.tokenizer.chat_template, self.task.identity(), bool(self.grammar)]
 
     def with_defaults(self, prompt: Prompt) -> Prompt:
         """Return the prompt as the model gets it. If it has tools, the chat template is given them too."""

@@ -50,7 +50,7 @@ class ServedModel:
         self._truncation = TruncationCheck(self._endpoint)
 
     def identity(self) -> list[object]:
-        return [self.name, self.host, vars(self.task), self.constrained]
+        return [self.name, self.host, self.task.identity(), self.constrained]
 
     def with_defaults(self, prompt: Prompt) -> Prompt:
         return prompt.for_task(self.task)

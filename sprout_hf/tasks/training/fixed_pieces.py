@@ -6,7 +6,7 @@ All of those are in the task, which is saved with the model, so no piece reveals
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -20,6 +20,7 @@ from sprout_hf.tokenization.rows import Row, answer_of, as_json
 from sprout_hf.utils.sampling import seeded_sample
 
 _SAMPLED_ANSWERS = 5000  # a piece that is missing from this sample gets no token
+_FREE_VALUE = "\0"  # JSON never holds this character unescaped
 _NEVER_IN_A_STRING = re.compile(r'["\n]')
 
 
@@ -41,7 +42,7 @@ class _Answer:
     closing: str = ""
 
 
-def fixed_pieces(task: Task, rows: Iterable[Row], chat: ChatFormat, answer_tokens: Iterable[str] = ()) -> list[Piece]:
+def fixed_pieces(task: Task, rows: Iterable[Row], chat: ChatFormat, answer_tokens: Collection[str] = ()) -> list[Piece]:
     """Return the pieces that occur in the answers of `rows`, for a model that may have `answer_tokens` already."""
     if task.kind == "labels":
         given = set(map(answer_of, rows))
@@ -57,12 +58,26 @@ def fixed_pieces(task: Task, rows: Iterable[Row], chat: ChatFormat, answer_token
     closed = _closed_fields(answers, set(listed_in(definitions, "enum")))
     layouts = [_layout(answer, keys, closed) for answer in answers]
     layouts = _with_punctuation_joined(_with_punctuation_joined(layouts))  # twice, to join on both sides of a piece
+    pieces = {piece for layout in layouts for piece in layout if piece}
+    if answer_tokens:
+        pieces = _still_spelt(layouts, answer_tokens)
 
     # A piece such as ", " would also be cut out of the copied values. One with a quote or a line break cannot be.
-    pieces = {piece for layout in layouts for piece in layout if piece and _NEVER_IN_A_STRING.search(piece.text)}
-    # Other rows may join the punctuation differently, and a new token must not replace those that the model has learnt.
-    learnt = any_of(answer_tokens)
-    return sorted(piece for piece in pieces if learnt.sub("", piece.text))
+    return sorted(piece for piece in pieces if _NEVER_IN_A_STRING.search(piece.text))
+
+
+def _still_spelt(layouts: list[Layout], answer_tokens: Collection[str]) -> set[Piece]:
+    """Return the keys and names that a model's `answer_tokens` leave over.
+
+    Other rows may join the punctuation differently, and their pieces must not replace the tokens that it has learnt.
+    """
+    learnt, pieces = any_of(answer_tokens), set()
+    for layout in layouts:
+        fixed_text = "".join(piece.text if piece else _FREE_VALUE for piece in layout)
+        for text in learnt.sub(_FREE_VALUE, fixed_text).split(_FREE_VALUE):
+            if any(map(str.isalnum, text)):
+                pieces.add(Piece(text, text))
+    return pieces
 
 
 def _calls(rows: Iterable[Row], chat: ChatFormat) -> list[_Answer]:

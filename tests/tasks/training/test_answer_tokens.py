@@ -220,10 +220,13 @@ def test_dpo_and_grpo_go_on_with_the_same_tokens(shop):
     row = trainer.train_dataset[0]
     assert (row["chosen_ids"][:-1], row["rejected_ids"][:-1]) == ([ids["send_it_now"]], [ids["no_way"]])
 
-    Path("reward.py").write_text(
+    Path("shop_reward.py").write_text(
         "def sends(completions, **_):\n    return [float('send' in str(c)) for c in completions]"
     )
-    flags = {"dataset_name": write_jsonl("a.jsonl", [{"prompt": own} for own in MESSAGES]), "reward": "reward.py:sends"}
+    flags = {
+        "dataset_name": write_jsonl("a.jsonl", [{"prompt": own} for own in MESSAGES]),
+        "reward": "shop_reward.py:sends",
+    }
     sprout("grpo", model_name_or_path=run, use_peft=True, beta=0.1, temperature=3, max_completion_length=3, max_steps=2,
            output_dir="grpo", **flags)  # fmt: skip
     assert read_jsonl("grpo/metrics.jsonl")[0]["kl"] == pytest.approx(0, abs=1e-6)
@@ -309,6 +312,12 @@ def test_corrections_of_one_tool_do_not_replace_the_tokens_that_were_learnt(shop
     sprout("sft", model_name_or_path=shop("json"), dataset_name=write_jsonl("a.jsonl", rows), max_steps=1,
            output_dir="more")  # fmt: skip
     assert answer_tokens("more") == answer_tokens(shop("json"))
+
+    rows += [shop_row("json", "Hide", *own[1:], {"Hide": "hide_it_well"}) for own in REQUESTS[:12]]
+    sprout("sft", model_name_or_path=shop("json"), dataset_name=write_jsonl("b.jsonl", rows), max_steps=1,
+           output_dir="new")  # fmt: skip
+    (added,) = answer_tokens("new").keys() - answer_tokens(shop("json"))
+    assert "hide_it_well" in added
 
 
 def test_labels_that_are_tokens_already_get_soft_labels_and_stay_an_adapter():
