@@ -97,6 +97,8 @@ def shipped(run: str, messages: list[list[dict]], task: Task, folder: Path) -> d
         with server as address:
             values[name] = ask(address, messages)
             print(f"\n{name} takes {seconds_for_each(address, messages, task):.2f} s for a request.", flush=True)
+            if task.tools:
+                values[f"{name}, with the tools"] = ask(address, messages, tools=task.tools)
             if task.kind == "labels" and name == "llama-server":
                 grammar = "root ::= " + " | ".join(map(json.dumps, task.labels))
                 values[f"{name}, with the grammar"] = ask(address, messages, extra_body={"grammar": grammar})

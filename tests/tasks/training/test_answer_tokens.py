@@ -7,7 +7,21 @@ from pathlib import Path
 import pytest
 import torch
 from families import FAMILIES, save_family
-from helpers import AWKWARD, assistant, losses, read_jsonl, same_weights, sprout, trainer_for, user, write_jsonl
+from helpers import (
+    AWKWARD,
+    ROOT,
+    argv,
+    assistant,
+    losses,
+    on_two_ranks,
+    read_jsonl,
+    same_weights,
+    sprout,
+    trainer_for,
+    user,
+    weights,
+    write_jsonl,
+)
 from peft import LoraConfig, get_peft_model
 from servers import llama_server, needs_llama_cpp, needs_ollama, ollama, post
 from shop import ACTIONS, REQUESTS, TOOLS, request, shop_row, shop_rows
@@ -181,6 +195,18 @@ def test_a_run_resumes_bit_for_bit(use_peft):
     assert settings["answer_tokens"] and settings["omit_tools"] and settings["swap_values"]
     assert settings["lr_scheduler_type"] == "linear"
     assert losses("whole") == losses("pieces") and same_weights("whole", "pieces")
+
+
+@pytest.mark.long
+def test_two_ranks_train_the_model_of_one_process():
+    flags = {"model_name_or_path": save_family("llama 3", max_position_embeddings=2048), "use_peft": "true"}
+    flags |= {"dataset_name": write_jsonl("calls.jsonl", shop_rows("tool_calls")), "validation_fraction": 0}
+    flags |= {"optim": "sgd", "learning_rate": 0.05, "max_steps": 5, "use_cpu": True}  # Adam would magnify rounding
+    sprout("sft", output_dir="one", per_device_train_batch_size=42, **flags)
+    on_two_ranks(ROOT / "recipes/sft.py", *argv(output_dir="two", per_device_train_batch_size=21, **flags))
+    assert answer_tokens("two") == answer_tokens("one") != {}
+    assert losses("two") == [pytest.approx(line, abs=2e-3) for line in losses("one")]
+    torch.testing.assert_close(weights("two"), weights("one"), atol=1e-4, rtol=0)
 
 
 def test_new_tokens_take_the_steps_of_their_own_learning_rate():
