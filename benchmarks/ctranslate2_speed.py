@@ -12,28 +12,27 @@ from pathlib import Path
 from bench import ratios, spread
 from workload import training_rows
 
+import sprout_hf
 from sprout_hf.cli.arguments import tune_process
 from sprout_hf.data.columns import columns_option
 from sprout_hf.engine.batching import common_prefix_length
-from sprout_hf.engine.sampler import Sampling
-from sprout_hf.loading.models import DeviceOptions, load_tokenizer
+from sprout_hf.loading.models import load_tokenizer
 from sprout_hf.stories.options import DataOptions
 from sprout_hf.tasks.definition.files import load_task
-from sprout_hf.tasks.inference.models import LocalModel
-from sprout_hf.tasks.inference.prompts import Prompt
-from sprout_hf.tasks.serving.export import export
+from sprout_hf.tasks.serving.folders import export_folder
 from sprout_hf.utils.display import markdown_table
 
+WARM_UP = {"prompt": [{"role": "user", "content": "Hello"}]}  # so that no first call's set-up is timed
 Chats = list[list[dict]]
 Timed = tuple[list[str], float]  # the answers, and the seconds for all but loading the model
 
 
-def ours(run: str, dtype: str | None, chats: Chats) -> Timed:
+def ours(run: str, settings: dict, chats: Chats) -> Timed:
     tune_process()
-    model = LocalModel.load(run, DeviceOptions("cpu", dtype), load_task(run))
+    model = sprout_hf.load(run, device="cpu", **settings)
+    model(WARM_UP)
     started = time.perf_counter()
-    prompts = [model.with_defaults(Prompt(chat)) for chat in chats]
-    answers = model.answer(prompts, Sampling(temperature=0), 0, range(len(prompts)))
+    answers = model([{"prompt": chat} for chat in chats])
     return [answer.text.strip() for answer in answers], time.perf_counter() - started
 
 
@@ -51,6 +50,7 @@ def peer(merged: Path, converted: Path, chats: Chats) -> Timed:
         ctranslate2.Generator(str(converted), inter_threads=2, intra_threads=1),
         load_tokenizer(merged),
     )
+    generator.generate_batch([tokenizer.tokenize("Hello")], max_length=2)
     started = time.perf_counter()
     ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     prompts, shared = list(map(tokenizer.convert_ids_to_tokens, ids)), common_prefix_length(ids)
@@ -75,15 +75,17 @@ def main() -> None:
     parser.add_argument("run", help="A run on labels or JSON.")
     parser.add_argument("test", help="Its test file.")
     parser.add_argument("--rounds", type=int, default=3, help="How often each is timed, in turn.")
+    parser.add_argument("--bf16", action="store_true", help="Also time bfloat16, for a processor that has it.")
     args = parser.parse_args()
     options = DataOptions(columns=columns_option(load_task(args.run).columns), validation_fraction=0)
     chats = [row["prompt"][-1:] for row in training_rows(args.test, "supervised", options)]
     with tempfile.TemporaryDirectory(prefix="sprout-bench-") as folder:
-        merged, converted = export(args.run, Path(folder, "merged")), Path(folder, "converted")
+        merged, converted = export_folder(args.run, Path(folder, "merged")), Path(folder, "converted")
         convert(merged, converted)
         contenders = {
-            "`sprout predict`": partial(ours, args.run, None),
-            "the same, `--dtype float32`": partial(ours, args.run, "float32"),
+            "`sprout predict`": partial(ours, args.run, {}),
+            "the same, `--dtype float32`": partial(ours, args.run, {"dtype": "float32"}),
+            **({"the same, `--dtype bfloat16`": partial(ours, args.run, {"dtype": "bfloat16"})} if args.bf16 else {}),
             "CTranslate2, int8": partial(peer, merged, converted),
         }
         rounds = [[in_new_process(contender, chats) for contender in contenders.values()] for _ in range(args.rounds)]

@@ -18,6 +18,7 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from servers import llama_server, ollama
 from workload import training_rows
 
+from sprout_hf import export
 from sprout_hf.cli.arguments import tune_process
 from sprout_hf.data.columns import columns_option
 from sprout_hf.engine.sampler import Sampling
@@ -29,7 +30,6 @@ from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tasks.definition.tools import argument_schemas
 from sprout_hf.tasks.inference.models import LocalModel
 from sprout_hf.tasks.inference.prompts import Prompt
-from sprout_hf.tasks.serving.export import export, export_gguf
 from sprout_hf.tokenization.chat import find_calls
 from sprout_hf.tokenization.rows import as_json
 from sprout_hf.utils.display import markdown_table
@@ -92,7 +92,7 @@ def seconds_for_each(address: str, messages: list[list[dict]], task: Task) -> fl
 def shipped(run: str, messages: list[list[dict]], task: Task, folder: Path) -> dict[str, list]:
     stock = pipeline("text-generation", str(export(run, folder / "merged")))
     values = {"pipeline": [value_of(own[0]["generated_text"][-1]["content"]) for own in stock(messages, batch_size=10)]}
-    gguf, modelfile = export_gguf(run, folder / "model.gguf", "f16")
+    gguf, modelfile = export(run, folder / "model.gguf", outtype="f16"), folder / "model.Modelfile"
     for name, server in {"llama-server": llama_server(gguf), "Ollama": ollama(modelfile)}.items():
         with server as address:
             values[name] = ask(address, messages)

@@ -1,4 +1,4 @@
-"""Train on five public tasks with the default command, and give score, minutes and memory beside the baselines."""
+"""Train on public tasks with the default command, and give score, minutes and memory beside the baselines."""
 
 import argparse
 import json
@@ -27,6 +27,8 @@ TASKS = {  # the columns, and the scores to show
     "restaurants8k": (None, ["field_f1", "json_equal"]),
     "snips-tools": (None, ["right_tool", "argument_f1", "calls_equal"]),
     "crossner-ai": (None, ["field_f1", "json_equal"]),
+    "hotel-tags": ("prompt=message,completion=tags", ["tag_f1", "macro_f1", "tags_equal"]),
+    "disfl-qa": ("prompt=spoken,completion=clean", ["edit_f1", "exact_match"]),
     "scitldr": ("prompt=abstract,completion=summary", ["rouge1"]),
 }
 

@@ -17,7 +17,7 @@ from sprout_hf.data.splitting import split_rows
 from sprout_hf.data.transforms import transform_rows
 from sprout_hf.hub.llama import stock_tokenizer
 from sprout_hf.loading.models import load_tokenizer
-from sprout_hf.tasks.serving.export import export
+from sprout_hf.tasks.serving.folders import export_folder
 from sprout_hf.tokenization.rows import Message, Purpose, Row, UnusableRecord, message
 from sprout_hf.tokenization.sequences import RowTokenizer, Tokens
 
@@ -57,7 +57,7 @@ class Workload:
             model = SproutForCausalLM(SproutConfig(vocab_size=len(self.tokenizer), **settings))
             model.save_pretrained(self.sprout(size))
             self.tokenizer.save_pretrained(self.sprout(size))
-            export(str(self.sprout(size)), self.llama(size), "llama")
+            export_folder(str(self.sprout(size)), self.llama(size), "llama")
 
     def sprout(self, size: str) -> Path:
         return self.folder / f"sprout-{size}"

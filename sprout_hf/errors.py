@@ -43,3 +43,17 @@ def if_out_of_memory(advice: str) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise SproutError(f"out of memory; {advice}") from error
+
+
+@contextmanager
+def if_a_process_is_lost() -> Iterator[None]:
+    """Turn a broken connection between a job's processes into one line. Gloo has no error type for it."""
+    try:
+        yield
+    except (RuntimeError, SproutError) as error:  # the latter if it happened during a save
+        if not re.search(r"gloo/transport|NCCL communicator was aborted", str(error)):
+            raise
+        raise SproutError(
+            "another process of this job has stopped, or cannot be reached; "
+            "what was saved is safe, and the same command goes on from there (for training, with --resume)"
+        ) from error

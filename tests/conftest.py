@@ -16,6 +16,7 @@ if not os.environ.get("SPROUT_TEST_HUB"):
 import pytest
 import torch
 from helpers import KINDS, STORIES, sprout, tiny_model
+from tickets import tickets, write_csv
 
 from sprout_hf import SproutTokenizer
 from sprout_hf.assets import SAMPLE_STORIES
@@ -105,3 +106,15 @@ def refused(capsys):
         return errors[0]
 
     return run
+
+
+@pytest.fixture(scope="session")
+def january(tmp_path_factory, tiny):
+    """The folder of a run that tags most tickets of its `january.csv`, which lies beside it."""
+    folder = tmp_path_factory.mktemp("models")
+    rows = tickets(200)
+    for row in rows[::10]:
+        row |= {"body": " ".join(row["body"].split()[:3]), "tags": []}
+    sprout("sft", model_name_or_path=tiny, dataset_name=write_csv(folder / "january.csv", rows), max_steps=400,
+           columns="prompt=body,completion=tags", output_dir=folder / "january", learning_rate=5e-3)  # fmt: skip
+    return folder / "january"

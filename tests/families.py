@@ -35,8 +35,11 @@ QWEN_3_5 |= {"rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.2
 LFM_2 = {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16}
 GRANITE_4 = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 8}
 GRANITE_4 |= {"mamba_chunk_size": 16, "num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 80}
-GRANITE_4 |= {"logits_scaling": 3.0, "residual_multiplier": 0.25, "embedding_multiplier": 12.0}
-GRANITE_4 |= {"attention_multiplier": 0.0625, "position_embedding_type": "nope"}
+GRANITE_3 = {"logits_scaling": 3.0, "residual_multiplier": 0.25, "embedding_multiplier": 12.0}
+GRANITE_3 |= {"attention_multiplier": 0.0625}
+GRANITE_4 |= GRANITE_3 | {"position_embedding_type": "nope"}
+GRANITE_4_DENSE = GRANITE_4 | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+GRANITE_4_DENSE |= {"shared_intermediate_size": 96}
 
 # Each has its architecture, its way of splitting text, its template, its special tokens, and more of its config.
 FAMILIES = {
@@ -51,6 +54,8 @@ FAMILIES = {
     "smollm3": ("smollm3", GPT_4, "smollm3", CHATML, {"num_hidden_layers": 4}),
     "lfm2": ("lfm2", GPT_4, "lfm2", [CHATML[0], "<|startoftext|>", CHATML[1]], LFM_2),
     "granite4": ("granitemoehybrid", GPT_4, "granite4", ROLES, GRANITE_4),
+    "granite4 dense": ("granitemoehybrid", GPT_4, "granite4", ROLES, GRANITE_4_DENSE),
+    "granite3": ("granite", GPT_4, "granite4", ROLES, GRANITE_3),
 }  # fmt: skip
 
 

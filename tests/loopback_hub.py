@@ -20,6 +20,7 @@ class Hub(ThreadingHTTPServer):
         self.branches = []  # of each commit
         self.revisions = []  # those that downloads asked for
         self.private = set()
+        self.sdks = {}
         self.failing = False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -56,12 +57,17 @@ class _Handler(BaseHTTPRequestHandler):
             if not signed_in:
                 return self.reply({"error": "Invalid credentials"}, 401)
             request = json.loads(body)
-            repo = "datasets/" * (request.get("type") == "dataset") + f"{request['organization']}/{request['name']}"
+            repo = {"dataset": "datasets/", "space": "spaces/"}.get(
+                request.get("type"), ""
+            ) + f"{request['organization']}/{request['name']}"
             if repo not in hub.repos and (request.get("private") or request.get("visibility") == "private"):
                 hub.private.add(repo)
             hub.repos.setdefault(repo, {})
+            hub.sdks[repo] = request.get("sdk")
             return self.reply({"url": f"{hub.url}/{repo}"})
-        found = re.fullmatch(r"(?:/api)?(?:/models)?/((?:datasets/)?[^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", path)
+        found = re.fullmatch(
+            r"(?:/api)?(?:/models)?/((?:datasets/|spaces/)?[^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", path
+        )
         if not found or found[1] not in hub.repos or (found[1] in hub.private and not signed_in):
             return self.reply({"error": "not found"}, 404, X_Error_Code="RepoNotFound")
         repo, action, revision, name = found.groups()
@@ -69,7 +75,7 @@ class _Handler(BaseHTTPRequestHandler):
         sha = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
         if action in (None, "revision"):
             siblings = [{"rfilename": file} for file in files]
-            facts = {"id": repo.removeprefix("datasets/"), "sha": sha, "private": repo in hub.private}
+            facts = {"id": "/".join(repo.split("/")[-2:]), "sha": sha, "private": repo in hub.private}
             return self.reply(facts | {"siblings": siblings})
         if action == "branch":  # all branches share their files
             return self.reply({})

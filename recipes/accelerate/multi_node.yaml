@@ -1,4 +1,4 @@
-# DDP over two machines with 8 GPUs each. Not run.
+# DDP over two machines with 8 GPUs each. It has been run only on CPUs, with --num_processes 2.
 # Launch on each machine with --machine_rank and --main_process_ip. --output_dir must be on a shared file system.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU

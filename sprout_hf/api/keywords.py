@@ -9,7 +9,6 @@ from typing import Literal, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 import torch
-from transformers.trainer_pt_utils import AcceleratorConfig
 
 from sprout_hf.api.frames import as_data
 from sprout_hf.api.messages import KEYWORDS, KNOWN_SETTINGS
@@ -17,7 +16,7 @@ from sprout_hf.data.columns import columns_option
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.utils.in_memory import InMemory, NameOrData
 
-_DATA_SETTINGS = ("validation", "exclude", "replay_dataset", "examples", "baseline_data", "stories")
+_DATA_SETTINGS = ("validation", "exclude", "replay_dataset", "examples", "baseline_data", "stories", "prompts")
 KEYWORDS |= {"num_train_epochs": "epochs", "per_device_train_batch_size": "batch_size", "device_name": "device"}
 _LONGEST_VALUE = 40  # characters of a wrong value that a message repeats
 # A setting's annotation describes its flag. From Python, these settings also take other types.
@@ -27,10 +26,11 @@ _ALSO_TAKEN: dict[str, tuple[object, ...]] = {
     "dataset_name": (list[NameOrData],),
     "choices": (list,),
     "run_name": (int,),
+    "tags": (bool,),
     "resume_from_checkpoint": (bool,),
     "scale_rewards": (bool,),
     "fsdp": (bool, list),
-    "accelerator_config": (AcceleratorConfig,),
+    "accelerator_config": (object,),  # Transformers checks it, and its class is in a module that only training needs
 }
 
 

@@ -3,9 +3,10 @@
 import logging
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import partial
 
 from transformers.utils.logging import set_tqdm_hook
 
@@ -33,12 +34,12 @@ _MESSAGE_PART = re.compile(
 )
 
 
-def in_keywords(message: str) -> str:
+def in_keywords(message: str, keywords: Mapping[str, str] = KEYWORDS) -> str:
     """Rewrite the flags in a message as keyword arguments. A command that it suggests stays as it is."""
-    return _MESSAGE_PART.sub(_as_keyword, message)
+    return _MESSAGE_PART.sub(partial(_as_keyword, keywords), message)
 
 
-def _as_keyword(part: re.Match[str]) -> str:
+def _as_keyword(keywords: Mapping[str, str], part: re.Match[str]) -> str:
     if part["columns"]:
         option = part["columns"]
         if option.startswith("'"):
@@ -50,7 +51,7 @@ def _as_keyword(part: re.Match[str]) -> str:
         return f"split_by={part['split_by']!r}"
     if part["name"] not in KNOWN_SETTINGS:
         return part[0]
-    name = KEYWORDS.get(part["name"], part["name"])
+    name = keywords.get(part["name"], part["name"])
     value = part["value"] or ("true" if name in _SWITCHES else "")
     return f"{name}={value.capitalize()}" if value else f"`{name}`"
 
@@ -82,15 +83,15 @@ def _without_transformers_bars() -> Iterator[None]:
 
 
 @contextmanager
-def python_call(progress: bool | None = None) -> Iterator[None]:
+def python_call(progress: bool | None = None, keywords: Mapping[str, str] = KEYWORDS) -> Iterator[None]:
     """Raise what the user can fix as a `SproutError` in Python's words.
 
     With `progress`, show bars and messages. If it is False, show none, and if None, leave warnings to `logging`.
-    An application that has set up logging gets the messages there.
+    An application that has set up logging gets the messages there. `keywords` has those that differ from their flags.
     """
     logger = logging.getLogger("sprout_hf")
     level, speaks = logger.level, progress and not _has_set_up_logging(logger)
-    handler = MessageHandler(in_keywords) if speaks else _Silence()
+    handler = MessageHandler(partial(in_keywords, keywords=keywords)) if speaks else _Silence()
     shown = SHOW_PROGRESS.set(bool(progress))
     if progress is not None:
         logger.addHandler(handler)
@@ -101,7 +102,7 @@ def python_call(progress: bool | None = None) -> Iterator[None]:
         with bars, if_out_of_memory("use a smaller model, or dtype='bfloat16'"):
             yield
     except (SproutError, OSError) as error:
-        raise SproutError(in_keywords(str(error))) from None
+        raise SproutError(in_keywords(str(error), keywords)) from None
     finally:
         SHOW_PROGRESS.reset(shown)
         logger.removeHandler(handler)

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from sprout_hf.errors import SproutError, if_out_of_memory
+from sprout_hf.errors import SproutError, if_a_process_is_lost, if_out_of_memory
 from sprout_hf.utils.display import SHOW_PROGRESS, MessageHandler, printable
 
 _NOISY_LOGGERS = (
@@ -36,7 +36,11 @@ def command(function: Callable[[Sequence[str]], None]) -> Callable[..., None]:
     @functools.wraps(function)
     def main(argv: Sequence[str] | None = None) -> None:
         try:
-            with _package_output_only(), if_out_of_memory("use a smaller model, or --dtype bfloat16"):
+            with (
+                _package_output_only(),
+                if_out_of_memory("use a smaller model, or --dtype bfloat16"),
+                if_a_process_is_lost(),
+            ):
                 function(sys.argv[1:] if argv is None else [str(word) for word in argv])
         except BrokenPipeError:  # as in `sprout generate | head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,6 +1,7 @@
 """The commands that run a model: generate, chat, predict, evaluate, playground and tinker-server. None imports TRL."""
 
 import logging
+import os
 import sys
 import time
 from argparse import Namespace
@@ -16,16 +17,18 @@ from sprout_hf.data.settings import FileOptions
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
 from sprout_hf.loading.models import DeviceOptions
-from sprout_hf.prediction import prediction_job
+from sprout_hf.prediction import new_predictor
 from sprout_hf.stories.generation import generate
 from sprout_hf.stories.guided import GUIDE_HELP, required_by
 from sprout_hf.stories.instructions import split_words, story_instruction
 from sprout_hf.stories.options import DataOptions
 from sprout_hf.tasks.definition.stated import TaskOptions
 from sprout_hf.tasks.inference.chat import Chat
-from sprout_hf.tasks.inference.jobs import SETTINGS
+from sprout_hf.tasks.inference.jobs import PredictionJob
 from sprout_hf.tasks.inference.models import AnswerOptions
+from sprout_hf.tasks.inference.parts import predict_parts
 from sprout_hf.tasks.inference.predict import predict_file
+from sprout_hf.tasks.inference.predictor import SETTINGS
 from sprout_hf.tasks.inference.prompts import Stream
 from sprout_hf.tinker.server.network import KEY_VARIABLE, api_key, client_variables, is_loopback, listen
 from sprout_hf.tokenization.rows import UnusableRecord
@@ -128,15 +131,27 @@ def predict_command(argv: Sequence[str]) -> None:
     """
     parser = Parser("predict", predict_command.__doc__, *SETTINGS)
     parser.add_argument("model", help="A model or an adapter.")
-    parser.add_argument("file", help="A table, JSON, Parquet, or text with a prompt in each line.")
     parser.add_argument(
-        "--out", type=Path, required=True, metavar="FILE", help="A new .csv, .xlsx, .jsonl or .parquet file."
+        "file",
+        help="A table, JSON, Parquet, or a prompt in each line. If --out is a folder, also a folder or a glob.",
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        required=True,
+        metavar="PATH",
+        help="A new .csv, .xlsx, .jsonl or .parquet file, or a folder for Parquet parts, which processes can share.",
     )
     file_options, options, sampling, device_options, args = parser.parse(argv)
-    job = prediction_job(args.model, args.file, file_options, options, sampling, device_options, parser.given)
+    predictor = new_predictor(args.model, file_options, options, sampling, device_options, parser.given)
     tune_process()
-    count = predict_file(job, args.out)
-    show(f"Wrote {counted(count, 'row')} to {args.out}")
+    if args.out.is_dir() or not args.out.suffix:
+        count = predict_parts(predictor, args.file, args.out)
+    elif int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        parser.error("several processes cannot write one file; give --out a folder, such as --out predictions")
+    else:
+        count = predict_file(PredictionJob(predictor, args.file), args.out)
+    logger.info("Wrote %s to %s", counted(count, "row"), args.out)
 
 
 @command
@@ -150,6 +165,11 @@ def evaluate_command(argv: Sequence[str]) -> None:
     tune_process()
     evaluation = compare.compare(args.models, options, outputs, sampling, device_options, parser.given, args.config)
     show(f"\n{evaluation!r}")
+    page = (
+        Path(outputs.out).with_suffix(".html") if outputs.out else compare.write_default_page(evaluation, args.models)
+    )
+    if page:
+        show(f"\nTo see every answer, open {page} in a browser.")
 
 
 @command

@@ -114,6 +114,7 @@ def demo_command(argv: Sequence[str]) -> None:
     step("8/8 The same prompt, after", "generate", aligned, **_STORY)
     show(f"\nThe report, with every story: {page}")
     show(f"Next, try your own words:     sprout generate {aligned} --guide --words moon,cake,shy")
+    show(f"Or put it in a web page:      sprout export {aligned} {folder / 'site'} --format web")
 
 
 def _before_and_after(labeller: Path, device_options: DeviceOptions) -> str:

@@ -11,7 +11,7 @@ from sprout_hf.tokenization.rows import Message, Row, UnusableRecord
 # This matches a cell that a spreadsheet would run as a formula. A signed number is not one.
 FORMULA = re.compile(r"(?![+-]?\d*\.?\d+([eE][+-]?\d+)?\Z)(\s*[=+\-@＝＋－＠]|[\t\r])")
 
-_ADDED_BY_PREDICT = re.compile(r"prediction\..*|prediction_(cut_off|invalid|refusal)|probability|correction")
+_ADDED_BY_PREDICT = re.compile(r"prediction\..*|prediction_(cut_off|input_cut|invalid|refusal)|probability|correction")
 
 
 def with_correction(row: Row, named: Container[str] = ()) -> Row:

@@ -22,11 +22,12 @@ from sprout_hf.loading.names import looks_like_hub_id
 from sprout_hf.storage import Json, read_json
 from sprout_hf.tokenization.account import SPLITS
 from sprout_hf.utils.display import listed
+from sprout_hf.utils.hashes import load_hashes
 from sprout_hf.utils.in_memory import InMemory, NameOrData
 from sprout_hf.utils.isolation import overriding
 
 STATS_FILE, DROPPED_FILE = "stats.json", "dropped.jsonl"
-
+EXCLUDED_FILE = "excluded-prompts.npy"  # hashes, so that a continued run mixes in no earlier row with such a prompt
 
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice)(\.(txt|md|markdown))?|(stats|expected|dataset_infos?|dropped)\.jsonl?|~\$.*", re.I
@@ -53,6 +54,7 @@ class Sources:
     notes: list[str] = field(default_factory=list)
     prepared_with: Json = field(default_factory=dict)  # the columns and the schema that `sprout prepare` was given
     model_labelled: bool = False  # `sprout prepare` took its validation split from a model's predictions
+    excluded_prompts: set[int] = field(default_factory=set)  # the hashes of those that `sprout prepare` kept out
 
     def __getitem__(self, split: str) -> list[Source]:
         return self.train if split == "train" else self.validation
@@ -106,12 +108,8 @@ def _folder_sources(folder: Path, options: ReadOptions) -> Sources:
 
     stats = folder / STATS_FILE
     prepared = stats.is_file() and "format_version" in read_json(stats)
-    paths = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
-    paths = [path for path in paths if not any(part.startswith(".") for part in path.parts)]
-    files = [path for path in paths if suffix_of(path) in SUFFIXES and not _NOT_DATA.fullmatch(path.name)]
-    files = [path for path in files if not (prepared and path.name == CONFLICTS_FILE)]
-    # Markdown beside other data files is taken for their documentation.
-    files = [path for path in files if suffix_of(path) not in MARKDOWN] or files
+    paths = _visible_files(folder)
+    files = [path for path in data_files_in(folder) if not (prepared and path.name == CONFLICTS_FILE)]
     if not files:
         raise SproutError(f"{folder} holds no data file ({', '.join(SUFFIXES)})")
 
@@ -121,16 +119,30 @@ def _folder_sources(folder: Path, options: ReadOptions) -> Sources:
     if prepared:
         sources.prepared_with = read_json(stats).get("task", {})
         sources.model_labelled = read_json(stats).get("model_labelled", False)
+        sources.excluded_prompts = set(load_hashes(folder / EXCLUDED_FILE))
     for split, split_names in chosen.items():
         read[split] = [path for path in files if names[path] in split_names]
         setattr(sources, split, [file_source(folder / path, options) for path in read[split]])
         if len(split_names) > 1:
             sources.notes.append(f"{folder}: read as one {split} split: {listed(split_names)}")
-    reports = (STATS_FILE, DROPPED_FILE, CONFLICTS_FILE, "README.md") if prepared else ()
+    reports = (STATS_FILE, DROPPED_FILE, CONFLICTS_FILE, EXCLUDED_FILE, "README.md") if prepared else ()
     unread = sorted({path.as_posix() for path in set(paths).difference(*read.values())}.difference(reports))
     if unread:
         sources.notes.append(f"{folder}: not read, as another split or no data: {listed(unread)}")
     return sources
+
+
+def data_files_in(folder: Path) -> list[Path]:
+    """Return the data files at any depth, in order and relative to `folder`."""
+    files = [path for path in _visible_files(folder) if suffix_of(path) in SUFFIXES]
+    files = [path for path in files if not _NOT_DATA.fullmatch(path.name)]
+    # Markdown beside other data files is taken for their documentation.
+    return [path for path in files if suffix_of(path) not in MARKDOWN] or files
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    paths = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
+    return [path for path in paths if not any(part.startswith(".") for part in path.parts)]
 
 
 def _configs_in_card(folder: Path) -> list[str]:

@@ -156,6 +156,7 @@ def _find_all(data: Sequence[NameOrData | Source | Sources], options: ReadOption
         joined.notes += sources.notes
         joined.prepared_with = joined.prepared_with or sources.prepared_with
         joined.model_labelled |= sources.model_labelled
+        joined.excluded_prompts |= sources.excluded_prompts
     if options.validation:
         named = find_sources(options.validation, options.for_other_data(), ["validation"])
         joined.validation = named.validation or named.train

@@ -79,9 +79,15 @@ def split_rows(
 
 
 def excluded_prompts(data: OpenData) -> set[int]:
-    """Return the `prompt_hash` of each row of `--exclude`. A text there counts as a prompt."""
+    """Return the `prompt_hash` of each row of `--exclude`, here or in `sprout prepare`. A text counts as a prompt."""
     rows = rows_or_prompts(data.excluded, data.excluded.sources.all) if data.excluded else ()
-    return {prompt_hash(row) if "prompt" in row else loose_hash([row["text"]]) for row in rows}
+    hashes = {prompt_hash(row) if "prompt" in row else loose_hash([row["text"]]) for row in rows}
+    return hashes | data.sources.excluded_prompts
+
+
+def validation_prompts(data: OpenData) -> set[int]:
+    """Return the `prompt_hash` of each row of the validation files, even of those that are not scored."""
+    return {prompt_hash(row) for row in rows_or_prompts(data, data.sources.validation) if "prompt" in row}
 
 
 def _records(data: OpenData, split: str, limit: int | None, description: str) -> Iterator[Record]:

@@ -16,12 +16,14 @@ class Family:
         unpadded: Its tokens meet only in softmax attention, so rows can lie end to end and share a prefix.
         class_prefix: The start of its class names, as in `Qwen2MLP`, if `Layers` can compute its layers.
         gguf: llama.cpp's name for the architecture, if the export writes it.
+        overflows_float16: Its activations reach the end of the range of float16.
     """
 
     name: str
     unpadded: bool = False
     class_prefix: str | None = None
     gguf: str | None = None
+    overflows_float16: bool = False
 
 
 FAMILIES = {
@@ -31,11 +33,11 @@ FAMILIES = {
     "qwen2": Family("Qwen 2", True, "Qwen2", "qwen2"),
     "qwen3": Family("Qwen 3", True, "Qwen3", "qwen3"),
     "qwen3_5_text": Family("Qwen 3.5"),
-    "gemma3_text": Family("Gemma 3, FunctionGemma", True, "Gemma3", "gemma3"),
+    "gemma3_text": Family("Gemma 3, FunctionGemma", True, "Gemma3", "gemma3", overflows_float16=True),
     "smollm3": Family("SmolLM3", True, "SmolLM3", "smollm3"),
     "lfm2": Family("LFM2", gguf="lfm2"),
-    "granite": Family("Granite 3", True),
-    "granitemoehybrid": Family("Granite 4"),
+    "granite": Family("Granite 3", True, gguf="granite"),
+    "granitemoehybrid": Family("Granite 4", gguf="granite", overflows_float16=True),
     "olmo2": Family("OLMo 2", True),
 }
 

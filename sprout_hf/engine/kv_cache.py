@@ -7,16 +7,26 @@ from functools import cache, partial
 from itertools import accumulate, chain
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache, GenerationMixin, PreTrainedConfig
 
-from sprout_hf.engine.attention import has_length_dependent_rope
+from sprout_hf.engine.attention import Attend, enable_unpadded, has_length_dependent_rope
 from sprout_hf.engine.batching import common_prefix_length, similar_groups
 from sprout_hf.engine.forward import micro_batch_tokens
+from sprout_hf.engine.int8 import Int8Linear
 from sprout_hf.engine.layers import Layers, has_stock_layers, module_states
-from sprout_hf.engine.linear import Head, downcasting_into, logits_of, with_exact_top
+from sprout_hf.engine.linear import (
+    Head,
+    argmax,
+    downcasting_into,
+    logits_of,
+    recompute_top,
+    scaled_logits,
+    with_exact_top,
+)
 from sprout_hf.engine.workers import count_workers, map_on_workers
 from sprout_hf.loading.devices import spare_memory
 from sprout_hf.loading.inspection import CausalLM, without_peft
@@ -26,6 +36,7 @@ TokenIds = Sequence[int]
 _GROWTH = 32  # the cache grows by at least this many positions
 _MIN_SHARED_PREFIX = 16  # the shortest common prefix of the prompts that is kept only once
 _MIN_TOKENS_TO_SPLIT = 128  # a step with fewer tokens is not divided among the workers, which each read all weights
+_MOST_PROPOSED_TOKENS, _TOKENS_OF_A_FULL_STEP = 12, 128
 _MASKED = -1e30  # finite, since a sliding window may hide every key of the shared prefix
 
 
@@ -41,6 +52,50 @@ def _rows_that_fit(model: CausalLM, length: int, itemsize: int, most: int) -> in
     return max(1, min(most, spare_memory(model.device) // (2 * layers * heads * head_dim * length * itemsize)))
 
 
+class PreparedModel:
+    """What the unpadded decoders of one model share, for as long as its weights stay the same."""
+
+    def __init__(self, model: CausalLM, int8: bool) -> None:
+        self.model = model = without_peft(model)
+        self.layers = Layers(model, int8) if has_stock_layers(model) else partial(module_states, model)
+        self.budget, self.workers = micro_batch_tokens(model), count_workers(model, training=False)
+        self.copies: dict[Tensor, Tensor] = {}  # of float32 weights, under autocast
+        self.is_int8 = int8
+        self._int8_head = Int8Linear([model.get_output_embeddings()]) if int8 else None
+        layers, heads, head_dim = cache_shape(model.config)
+        self.prefix_ids: TokenIds = ()  # how the prompts are expected to start
+        self.prefix = torch.zeros(layers, 2, 1, 0, heads, head_dim)  # its keys and values
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Return float32 logits, of which the highest are exact even if the head is rounded."""
+        if self._int8_head:
+            logits = recompute_top(self.model.get_output_embeddings(), hidden, self._int8_head(hidden)[0])
+            return scaled_logits(self.model.config, logits)
+        with downcasting_into(self.copies):
+            return logits_of(self.model, hidden, exact_top=True)
+
+
+@torch.inference_mode()
+def prepare(model: CausalLM, prefix_ids: TokenIds = (), int8: bool = False) -> PreparedModel | None:
+    """Return the model with the keys and values of `prefix_ids`, or None if it cannot be decoded without padding.
+
+    With `int8`, it gets a rounded copy of the weights. The prefix is still read with the exact ones.
+    """
+    if not enable_unpadded(model):
+        return None
+    exact = PreparedModel(model, int8=False)
+    prepared = PreparedModel(model, int8=True) if int8 else exact
+    if len(prefix_ids) >= (1 if int8 else _MIN_SHARED_PREFIX):
+        prepared.prefix_ids, prepared.prefix = prefix_ids, _read_prefix(exact, prefix_ids)
+    return prepared
+
+
+def _read_prefix(prepared: PreparedModel, ids: TokenIds) -> Tensor:
+    decoder = UnpaddedDecoder(prepared, [], len(ids), 1)
+    decoder.add([ids])
+    return decoder.cache
+
+
 class UnpaddedDecoder:
     """Decodes on a CPU. Rows may join at any time, and read several tokens in a step.
 
@@ -50,22 +105,22 @@ class UnpaddedDecoder:
 
     max_forced_tokens = 7  # tokens that a step reads after the sampled one; attention pads every row to the longest
 
-    def __init__(self, model: CausalLM, prompts: Sequence[TokenIds], longest: int, size: int | None) -> None:
-        self.model = model = without_peft(model)
-        self.layers = Layers(model) if has_stock_layers(model) else partial(module_states, model)
-        self.budget, self.workers = micro_batch_tokens(model), count_workers(model, training=False)
-        self._copies: dict[Tensor, Tensor] = {}  # of float32 weights, under autocast
-        layers, heads, head_dim = cache_shape(model.config)
+    def __init__(self, prepared: PreparedModel, prompts: Sequence[TokenIds], longest: int, size: int | None) -> None:
+        self.model, self.layers, self._copies = prepared.model, prepared.layers, prepared.copies
+        self._logits = prepared.logits
+        self.budget = prepared.budget
+        self.workers = min(prepared.workers, torch.get_num_threads())  # a forked process has fewer threads
+        # At least the last token of each prompt is left to be read, since its logits are needed.
+        start = prompts[0][: min(common_prefix_length(prompts), min(map(len, prompts)) - 1)] if prompts else ()
+        known = common_prefix_length([start, prepared.prefix_ids])
         # Both hold keys and values, in the shape (layers, 2, rows, positions, heads, head_dim).
-        self.cache = self.prefix = empty = torch.zeros(layers, 2, 0, 0, heads, head_dim)
+        self.prefix, self.cache = prepared.prefix[:, :, :, :known], prepared.prefix[:, :, :0, :0]
+        if len(prompts) > 1 and len(start) - known >= _MIN_SHARED_PREFIX:
+            self.prefix = _read_prefix(prepared, start)
+        self.shared = self.prefix.shape[3]
         self.lengths: list[int] = []  # each row's positions in `cache`
-        shared = min(common_prefix_length(prompts), min(map(len, prompts)) - 1)
-        self.shared, self.max_positions = 0, shared
-        if len(prompts) > 1 and shared >= _MIN_SHARED_PREFIX:
-            self.add([prompts[0][:shared]])
-            self.shared, self.prefix, self.cache, self.lengths = shared, self.cache, empty, []
         self.max_positions = longest - self.shared
-        self.size = size or _rows_that_fit(model, self.max_positions, 4, 256)
+        self.size = size or _rows_that_fit(self.model, self.max_positions, 4, 256)
 
     def room(self) -> int:
         """Return the number of free slots, or 0 until a quarter of them are free, so that each pass has enough work."""
@@ -88,38 +143,55 @@ class UnpaddedDecoder:
                 rows = [first_rows[rest] for rest in tokens]
                 for start in range(0, len(tokens[0]), self.budget):  # only a row that is alone exceeds the budget
                     pieces = [rest[start : start + self.budget] for rest in tokens]
-                    hidden = self._read(rows, pieces)
-                states.update(zip(rows, hidden[_last_indices(pieces)], strict=True))
+                    hidden = self._read(rows, pieces, only_last=True)
+                states.update(zip(rows, hidden, strict=True))
 
         groups = similar_groups(list(map(len, distinct)), self.budget)
         map_on_workers(read, [groups[worker :: self.workers] for worker in range(min(self.workers, len(groups)))])
         self._copy_rows([*range(len(self.lengths) - len(rests)), *originals])
-        with downcasting_into(self._copies):
-            return logits_of(self.model, torch.stack([states[row] for row in originals]), exact_top=True)
+        return self._logits(torch.stack([states[row] for row in originals]))
 
-    def step(self, tokens: Sequence[TokenIds]) -> tuple[Tensor, list[float]]:
-        """Continue each row by its `tokens`. All but its first are forced.
+    def max_proposed_tokens(self) -> int:
+        """Return how many tokens to check for each row. That pays only while a step has too few to keep a CPU busy."""
+        return min(_MOST_PROPOSED_TOKENS, _TOKENS_OF_A_FULL_STEP // len(self.lengths))
 
-        Return each row's next-token logits, and the log-probabilities of the forced tokens.
+    def step(self, tokens: Sequence[TokenIds], are_proposed: bool = False) -> tuple[Tensor, list[list[float]]]:
+        """Continue each row by its `tokens`. All but its first are forced, unless they `are_proposed`.
+
+        Proposed tokens are kept up to the first that is not the likeliest. Return each row's next-token logits, and the
+        log-probabilities of the tokens that it has kept after its first.
         """
         self._reserve(max(length + len(new) for length, new in zip(self.lengths, tokens, strict=True)))
         ends = list(accumulate(map(len, tokens)))
         middle = bisect(ends, ends[-1] // 2)
         is_divided = self.workers > 1 and ends[-1] >= _MIN_TOKENS_TO_SPLIT and middle > 0
         shares = [range(middle), range(middle, len(tokens))] if is_divided else [range(len(tokens))]
-        logits, logprobs = zip(*map_on_workers(lambda rows: self._step(rows, tokens), shares), strict=True)
-        return torch.cat(logits), list(chain(*logprobs))
+        step = self._verify_proposals if are_proposed and ends[-1] > len(tokens) else self._step
+        results = map_on_workers(lambda rows: step(list(rows), tokens[rows.start : rows.stop]), shares)
+        logits, logprobs = zip(*results, strict=True)
+        return _joined(logits), list(chain(*logprobs))
 
-    def _step(self, rows: range, tokens: Sequence[TokenIds]) -> tuple[Tensor, list[float]]:
-        tokens = tokens[rows.start : rows.stop]
-        hidden, last = self._read(list(rows), tokens), _last_indices(tokens)
+    def _step(self, rows: list[int], tokens: Sequence[TokenIds]) -> tuple[Tensor, list[list[float]]]:
+        hidden, forced = self._read(rows, tokens), [token for new in tokens for token in new[1:]]
+        if not forced:
+            return self._logits(hidden), [[] for _ in rows]
+        last = _last_indices(tokens)
+        before = hidden[torch.ones(len(hidden), dtype=torch.bool).index_fill_(0, last, False)]
         with downcasting_into(self._copies):
-            forced = [token for new in tokens for token in new[1:]]
-            if not forced:
-                return logits_of(self.model, hidden, exact_top=True), []
-            before = hidden[torch.ones(len(hidden), dtype=torch.bool).index_fill_(0, last, False)]
             scores = Head(self.budget)(self.model, before, torch.tensor(forced))
-            return logits_of(self.model, hidden[last], exact_top=True), scores["log_probs"].tolist()
+        logprobs = [own.tolist() for own in scores["log_probs"].split([len(new) - 1 for new in tokens])]
+        return self._logits(hidden[last]), logprobs
+
+    def _verify_proposals(self, rows: list[int], tokens: Sequence[TokenIds]) -> tuple[Tensor, list[list[float]]]:
+        hidden = self._read(rows, tokens)
+        logits = self._logits(hidden)
+        next_logits, logprobs = [], []
+        for row, new, own in zip(rows, tokens, logits.split(list(map(len, tokens))), strict=True):
+            kept = common_prefix_length([new[1:], argmax(own).tolist()])
+            self.lengths[row] -= len(new) - 1 - kept  # the next step writes over the keys of the others
+            next_logits.append(own[kept])
+            logprobs.append(own[:kept].log_softmax(1).amax(1).tolist())
+        return torch.stack(next_logits), logprobs
 
     def keep(self, rows: list[int]) -> None:
         """Keep only these rows, in this order."""
@@ -138,46 +210,61 @@ class UnpaddedDecoder:
             grown = (
                 length if positions <= length else min(max(positions * 5 // 4, positions + _GROWTH), self.max_positions)
             )
-            self.cache = old.new_zeros(layers, 2, len(self.lengths), grown, *head_shape)
+            # NumPy leaves it to the system to clear each page, which happens only if the page is used.
+            self.cache = torch.from_numpy(np.zeros((layers, 2, len(self.lengths), grown, *head_shape), np.float32))
             self.cache[:, :, :rows, :length] = old[:, :, : len(self.lengths)]
 
-    def _read(self, rows: list[int], tokens: Sequence[TokenIds]) -> Tensor:
-        """Append `tokens` to `rows`, and return their last hidden states, end to end."""
-        counts, starts = torch.tensor(list(map(len, tokens))), torch.tensor([self.lengths[row] for row in rows])
+    def _read(self, rows: list[int], tokens: Sequence[TokenIds], only_last: bool = False) -> Tensor:
+        """Append `tokens` to `rows`, and return their last hidden states end to end, or only each row's last one."""
+        counts, starts = np.array(list(map(len, tokens))), np.array([self.lengths[row] for row in rows])
+        places = np.arange(counts.sum()) + np.repeat(starts + counts - counts.cumsum(), counts)
+        slots = torch.from_numpy(np.repeat(rows, counts) * self.cache.shape[3] + places)
+        last = None
+        if only_last:
+            last = _last_indices(tokens), self._attention(rows, starts + counts - 1, np.ones_like(counts), slots)
+        for row, new in zip(rows, tokens, strict=True):
+            self.lengths[row] += len(new)
+        ids, positions = torch.tensor(list(chain(*tokens))), torch.from_numpy(places + self.shared)
+        with downcasting_into(self._copies):
+            return self.layers(ids, positions, self._attention(rows, starts, counts, slots), last)
+
+    def _attention(self, rows: list[int], starts: np.ndarray, counts: np.ndarray, slots: Tensor) -> Attend:
+        """Return the attention for `counts` queries of each row, from `starts` on. It stores new keys in `slots`."""
         width, groups = int(counts.max()), self.model.config.num_attention_heads // self.cache.shape[4]
         # Attention takes the queries as a padded grid of rows by `width`. `cells` are the places of the real ones.
-        grid = starts[:, None] + torch.arange(width)
-        cells = (torch.arange(width) < counts[:, None]).flatten().nonzero()[:, 0]
-        places, is_padded = grid.flatten()[cells], len(cells) < grid.numel()
-        slots = torch.tensor(rows).repeat_interleave(counts) * self.cache.shape[3] + places
-        reach = int(places.max()) + 1
+        grid = torch.from_numpy(starts[:, None] + np.arange(width))
+        cells = torch.from_numpy(np.flatnonzero(np.arange(width) < counts[:, None]))
+        is_padded, reach = len(cells) < grid.numel(), int((starts + counts).max())
         batch = slice(rows[0], rows[-1] + 1) if rows == list(range(rows[0], rows[-1] + 1)) else rows
+        by_slot = self.cache.flatten(2, 3)
 
         @cache
         def masks(window: int | None) -> tuple[Tensor, Tensor | None]:
-            prefix = _mask(places[None] + self.shared, self.shared, window, groups) if window and self.shared else None
-            return _mask(grid, reach, window, groups), prefix
+            places = grid.flatten()[cells][None] + self.shared if window and self.shared else None
+            prefix_mask = None if places is None else _mask(places, self.shared, window, groups)
+            return _mask(grid, reach, window, groups), prefix_mask
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-            query, (keys, values) = query.float(), self.cache[layer]
-            keys.flatten(0, 1).index_copy_(0, slots, key.float())
-            values.flatten(0, 1).index_copy_(0, slots, value.float())
+            query, (row_mask, prefix_mask) = query.float(), masks(window)
+            by_slot[layer, 0].index_copy_(0, slots, key.float())
+            by_slot[layer, 1].index_copy_(0, slots, value.float())
             queries = (
                 query.new_zeros(grid.numel(), *query.shape[1:]).index_copy_(0, cells, query) if is_padded else query
             )
-            row_mask, prefix_mask = masks(window)
-            results = _attend(queries, keys[batch, :reach], values[batch, :reach], row_mask, scale)
+            keys, values = self.cache[layer][:, batch, :reach].unbind()
+            results = _attend(queries, keys, values, row_mask, scale)
             output, log_total = (result.index_select(0, cells) if is_padded else result for result in results)
             if not self.shared:
                 return output
-            keys, values = self.prefix[layer]
+            keys, values = self.prefix[layer].unbind()
             prefix_output, prefix_log_total = _attend(query, keys, values, prefix_mask, scale)
             return output.lerp_(prefix_output, (prefix_log_total - log_total).sigmoid_())
 
-        for row, new in zip(rows, tokens, strict=True):
-            self.lengths[row] += len(new)
-        with downcasting_into(self._copies):
-            return self.layers(torch.tensor(list(chain(*tokens))), places + self.shared, attend)
+        return attend
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([*parts]) if len(parts) > 1 else parts[0]
 
 
 def _last_indices(rows: Sequence[TokenIds]) -> Tensor:
@@ -208,7 +295,7 @@ class PaddedDecoder:
 
     max_forced_tokens = 0
 
-    def __init__(self, model: CausalLM, prompts: Sequence[TokenIds], longest: int, size: int | None) -> None:
+    def __init__(self, model: CausalLM, longest: int, size: int | None) -> None:
         accepted = inspect.signature(without_peft(model).forward).parameters
         self.model, self._options = model, {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
         # Otherwise padding, or a longer neighbour, would change a row's answer.
@@ -227,10 +314,13 @@ class PaddedDecoder:
         )
         return self._forward(new_tokens=None)
 
-    def step(self, tokens: Sequence[TokenIds]) -> tuple[Tensor, list[float]]:
+    def max_proposed_tokens(self) -> int:
+        return 0
+
+    def step(self, tokens: Sequence[TokenIds], are_proposed: bool = False) -> tuple[Tensor, list[list[float]]]:
         new = self.ids.new_tensor(tokens)
         self.ids, self.mask = torch.cat([self.ids, new], 1), torch.cat([self.mask, torch.ones_like(new)], 1)
-        return self._forward(new_tokens=1), []
+        return self._forward(new_tokens=1), [[] for _ in tokens]
 
     def keep(self, rows: list[int]) -> None:
         if not rows:

@@ -1,6 +1,6 @@
 """Run a model's layers on a CPU, over tokens that lie end to end. Training and decoding share this code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,19 +12,24 @@ from transformers import PreTrainedModel
 
 from sprout_hf.engine.attention import Attend
 from sprout_hf.engine.families import family_of
+from sprout_hf.engine.int8 import BLOCK, Int8Linear, has_int8_matmul
 from sprout_hf.engine.linear import fast_matmul, linear
 from sprout_hf.engine.trainable_tokens import TokenLayer
+from sprout_hf.loading.inspection import CausalLM
 from sprout_hf.model.modeling_sprout import rotate
 
 _CLASS_SUFFIXES = ("Model", "TextModel", "DecoderLayer", "Attention", "MLP", "RMSNorm")
 
 
-def module_states(model: PreTrainedModel, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+def module_states(
+    model: PreTrainedModel, ids: Tensor, positions: Tensor, attend: Attend, last: tuple[Tensor, Attend] | None = None
+) -> Tensor:
     """Return the last hidden states from the model's own modules, with `attend` in place of their attention."""
     no_mask = ids.new_empty((1, 1, 0, 0), dtype=torch.bool)  # a 4-D mask stops the model from building its own
     with fast_matmul(model, len(ids)):
         inputs = {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": no_mask}
-        return model.base_model(**inputs, attend=attend, use_cache=False).last_hidden_state[0]
+        states = model.base_model(**inputs, attend=attend, use_cache=False).last_hidden_state[0]
+    return states if last is None else states[last[0]]
 
 
 def has_stock_layers(model: Any) -> bool:
@@ -40,6 +45,13 @@ def has_stock_layers(model: Any) -> bool:
     return all(type(module).__name__ in names and _is_untouched(module) for module in modules)
 
 
+def has_int8_form(model: CausalLM) -> bool:
+    """Return whether `Layers` can compute this model in int8: that needs plain float32 matrices, in whole blocks."""
+    matrices = [module for name, module in model.named_modules() if name.endswith(("_proj", "lm_head"))]
+    are_plain = all(type(own) is nn.Linear and own.in_features % BLOCK == 0 for own in matrices)
+    return has_int8_matmul() and model.dtype == torch.float32 and are_plain and has_stock_layers(model)
+
+
 def _is_untouched(module: nn.Module) -> bool:
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     return not hooks and "forward" not in vars(module)
@@ -49,22 +61,24 @@ class Layers:
     """The layers of Llama and its relatives, computed with fewer passes over the activations than their modules make.
 
     Matmuls run in autocast's dtype, or else in that of the weights. The residual stream and the norms stay in float32.
+    With `int8`, they run on rounded copies of the weights, and have no gradient.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, int8: bool = False) -> None:
         self.backbone, self.config = model.base_model, model.config
         self.dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else model.dtype
+        self._eps = self.config.rms_norm_eps
         self.is_gemma = self.config.model_type == "gemma3_text"
         self.window = self.config.sliding_window if self.config.model_type == "mistral" else None
-        self._projection = cache(lambda layer: _projection(model, layer))
+        self._projections = cache(lambda layers: Int8Linear(layers) if int8 else _projections(model, layers))
 
     def __call__(
         self, ids: Tensor, positions: Tensor, attend: Attend, last: tuple[Tensor, Attend] | None = None
     ) -> Tensor:
         """Return the last hidden states.
 
-        `last` holds the only rows whose states are wanted, and the attention for them. The last layer then computes
-        only keys and values for the other rows.
+        `last` holds the only rows whose states are wanted, and the attention for them. The last layer then takes the
+        other rows no further than their keys and values.
         """
         backbone, norm, project = self.backbone, self._norm, self._project
         hidden = TokenLayer(backbone.embed_tokens).embed(ids)
@@ -76,34 +90,33 @@ class Layers:
             rotation = rotations(attention.layer_type if self.is_gemma else None)
             rotation = rotation if getattr(attention, "use_rope", True) else None
             normed = norm(layer.input_layernorm, hidden).to(self.dtype)
-            key, value = self._heads(attention, "k", normed, rotation), self._heads(attention, "v", normed, None)
+            key, value, query = project(normed, attention.k_proj, attention.v_proj, attention.q_proj)
+            key, value = self._heads(attention, "k", key, rotation), self._heads(attention, "v", value, None)
             if last and index == len(backbone.layers) - 1:
                 rows, attend = last
-                hidden, normed = hidden.index_select(0, rows), normed.index_select(0, rows)
+                hidden, query = hidden.index_select(0, rows), query.index_select(0, rows)
                 rotation = None if rotation is None else rotation[:, rows]
-            query = self._heads(attention, "q", normed, rotation)
+            query = self._heads(attention, "q", query, rotation)
             scale = getattr(attention, "scaling", attention.head_dim**-0.5)
             mixed = attend(index, query, key, value, scale, getattr(attention, "sliding_window", self.window))
-            update = project(attention.o_proj, mixed.flatten(1).to(self.dtype))
+            (update,) = project(mixed.flatten(1).to(self.dtype), attention.o_proj)
             if self.is_gemma:  # it has a norm after each block, as well as before
                 hidden = hidden + norm(layer.post_attention_layernorm, update)
                 normed = norm(layer.pre_feedforward_layernorm, hidden).to(self.dtype)
             else:
                 hidden = hidden + update
                 normed = norm(layer.post_attention_layernorm, hidden).to(self.dtype)
-            gate = getattr(mlp, "act_fn", silu)(project(mlp.gate_proj, normed))
-            update = project(mlp.down_proj, gate * project(mlp.up_proj, normed))
+            gate, up = project(normed, mlp.gate_proj, mlp.up_proj)
+            (update,) = project(getattr(mlp, "act_fn", silu)(gate) * up, mlp.down_proj)
             hidden = hidden + (norm(layer.post_feedforward_layernorm, update) if self.is_gemma else update)
         return norm(backbone.norm, hidden).to(self.dtype)
 
-    def _project(self, layer: nn.Module, inputs: Tensor) -> Tensor:
-        return self._projection(layer)(inputs)
+    def _project(self, inputs: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
+        return self._projections(layers)(inputs)
 
-    def _heads(self, attention: Any, name: str, normed: Tensor, rotation: Tensor | None) -> Tensor:
+    def _heads(self, attention: Any, name: str, projected: Tensor, rotation: Tensor | None) -> Tensor:
         """Return the queries, keys or values, as `name` says, in the shape (rows, heads, head_dim)."""
-        states = (
-            self._project(getattr(attention, f"{name}_proj"), normed).float().unflatten(1, (-1, attention.head_dim))
-        )
+        states = projected.float().view(len(projected), -1, attention.head_dim)
         norm = attention._modules.get(f"{name}_norm")
         if norm:
             states = self._norm(norm, states.flatten(0, 1)).view(states.shape)
@@ -111,7 +124,8 @@ class Layers:
 
     def _norm(self, module: Any, states: Tensor) -> Tensor:
         weight = module.weight.float()
-        return _RMSNorm.apply(states.float(), weight + 1 if self.is_gemma else weight, self.config.rms_norm_eps)
+        norm: Callable[[Tensor, Tensor, float], Tensor] = _RMSNorm.apply if torch.is_grad_enabled() else _rms_norm
+        return norm(states.float(), weight + 1 if self.is_gemma else weight, self._eps)
 
     def _rotation(self, positions: Tensor, layer_type: str | None) -> Tensor | None:
         """Return RoPE's cosines and signed sines, in the shape (2, rows, 1, head_dim)."""
@@ -121,6 +135,11 @@ class Layers:
         cos, sin = rotary(torch.empty(0), positions[:, None], *filter(None, [layer_type]))
         first, second = sin.chunk(2, -1)
         return torch.stack([cos, torch.cat([-first, second], -1)])
+
+
+def _projections(model: PreTrainedModel, layers: Sequence[nn.Module]) -> Callable[[Tensor], Sequence[Tensor]]:
+    projections = [_projection(model, layer) for layer in layers]
+    return lambda inputs: [project(inputs) for project in projections]
 
 
 def _projection(model: PreTrainedModel, layer: Any) -> Callable[[Tensor], Tensor]:
@@ -153,10 +172,18 @@ def _projection(model: PreTrainedModel, layer: Any) -> Callable[[Tensor], Tensor
     return project
 
 
+def _rms_scale(inputs: Tensor, eps: float) -> Tensor:
+    return torch.linalg.vector_norm(inputs, dim=1, keepdim=True).square_().div_(inputs.shape[1]).add_(eps).rsqrt_()
+
+
+def _rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return (inputs * _rms_scale(inputs, eps)).mul_(weight)
+
+
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = torch.linalg.vector_norm(inputs, dim=1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
+        scale = _rms_scale(inputs, eps)
         ctx.save_for_backward(inputs, weight, scale)
         return (inputs * scale).mul_(weight)
 

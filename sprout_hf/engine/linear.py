@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from sprout_hf.engine.trainable_tokens import TokenLayer
 from sprout_hf.loading.inspection import CausalLM, without_peft
@@ -26,6 +26,7 @@ from sprout_hf.loading.inspection import CausalLM, without_peft
 Scores = dict[str, Tensor]  # `log_probs` and any metrics, under TRL's names, with a value for each scored token
 
 _MIN_ROWS = 16  # with fewer rows, a matmul spends its time reading the weights
+_MANY_WEIGHTS = 1 << 18  # oneDNN reads so large a matrix faster too, by more than its call costs
 _NARROW, _ROUND_ROWS = 256, 64  # for a model up to this width, `pad_rows` pads to a multiple of this many rows
 
 _LOGIT_SCALES = ("logit_scale", "output_multiplier", "lm_head_multiplier")
@@ -96,7 +97,8 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def _times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     bias = bias if bias is None else bias.to(left.dtype)
-    if prefers_onednn() and left.dtype == torch.float32 and min(left.shape) >= _MIN_ROWS:
+    is_large = left.shape[1] >= _MIN_ROWS and (len(left) >= _MIN_ROWS or (len(left) and right.numel() >= _MANY_WEIGHTS))
+    if is_large and prefers_onednn() and left.dtype == torch.float32:
         return onednn_linear(left, right, bias)
     return left.mm(right.T) if bias is None else torch.addmm(bias, left, right.T)
 
@@ -183,12 +185,15 @@ class Head:
 def logits_of(model: CausalLM, hidden: Tensor, exact_top: bool = False) -> Tensor:
     """Return the float32 logits, scaled and capped as the config says. TRL's head reads the same settings."""
     model = without_peft(model)
-    layer, config = TokenLayer(model.get_output_embeddings()), model.config.get_text_config()
+    layer = TokenLayer(model.get_output_embeddings())
     head = layer.base
     with fast_matmul(model, len(hidden)):
         logits = head(hidden if torch.is_autocast_enabled("cpu") else hidden.to(cast(Tensor, head.weight).dtype))
     logits = (with_exact_top(head, hidden, logits) if exact_top else logits).float()
-    logits = layer.with_trained_logits(logits, hidden)
+    return scaled_logits(model.config.get_text_config(), layer.with_trained_logits(logits, hidden))
+
+
+def scaled_logits(config: PreTrainedConfig, logits: Tensor) -> Tensor:
     scales = [scale for name in _LOGIT_SCALES if (scale := getattr(config, name, None)) is not None]
     scaling = getattr(config, "logits_scaling", None)
     if scaling:
@@ -206,7 +211,11 @@ def with_exact_top(head: torch.nn.Module, hidden: Tensor, logits: Tensor) -> Ten
     """
     if logits.dtype == torch.float32 or type(head) is not torch.nn.Linear or head.weight.is_meta:
         return logits
-    logits = logits.float()
+    return recompute_top(head, hidden, logits.float())
+
+
+def recompute_top(head: torch.nn.Linear, hidden: Tensor, logits: Tensor) -> Tensor:
+    """Overwrite the highest of these approximate `logits` with their values in float32."""
     top = logits.topk(_EXACT_LOGITS, sorted=False).indices
     # Multiply and sum, since autocast would run a matmul in 16 bits.
     exact = (head.weight[top].float() * hidden.float().unsqueeze(-2)).sum(-1)

@@ -1,5 +1,6 @@
 """The batched sampler behind generation, evaluation, preference pairs and the client."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -12,8 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from sprout_hf.engine.attention import enable_unpadded
-from sprout_hf.engine.kv_cache import PaddedDecoder, UnpaddedDecoder
+from sprout_hf.engine.kv_cache import PaddedDecoder, PreparedModel, UnpaddedDecoder, prepare
 from sprout_hf.engine.linear import argmax
 from sprout_hf.errors import SproutError, if_out_of_memory
 from sprout_hf.loading.inspection import CausalLM, context_length
@@ -33,6 +33,13 @@ class Processor:
 
     def forced_tokens(self, tokens: list[int]) -> Sequence[int]:
         """Return the tokens that must follow the answer's `tokens`. The model reads them in one pass."""
+        return ()
+
+    def proposed_tokens(self, tokens: list[int]) -> Sequence[int]:
+        """Return a guess at the tokens that follow, which greedy decoding checks in one pass.
+
+        The model's own scores decide, so a processor that changes them may propose only tokens that it allows.
+        """
         return ()
 
 
@@ -87,6 +94,7 @@ class Completion:
     tokens: list[int] = field(default_factory=list)  # with the stop token, if there was one
     logprobs: list[float] = field(default_factory=list)  # the model's own, before any processor, temperature and top-k
     stopped: bool = False
+    margin: float = math.inf  # in int8, the least by which a greedy token led the next one, in log-probability
 
     @property
     def done(self) -> bool:
@@ -102,6 +110,7 @@ def sample(
     on_token: Callable[[int, list[int]], bool | None] | None = None,
     bar: tqdm | None = None,
     guides: Sequence[Processor | None] = (),
+    prepared: PreparedModel | None = None,
 ) -> list[Completion]:
     """Complete each prompt with its own RNG, so that the result does not depend on the rest of the batch.
 
@@ -109,7 +118,7 @@ def sample(
     """
     completions: dict[int, Completion] = {}
     with progress_bar("Sampling", len(prompts), "answer") if bar is None else nullcontext(bar) as shown:
-        steps = decode(model, prompts, seeds, sampling, stop_tokens, guides=guides)
+        steps = decode(model, prompts, seeds, sampling, stop_tokens, guides, prepared)
         for count, (row, completion) in enumerate(steps, 1):
             completion.stopped |= bool(on_token and on_token(row, completion.tokens))
             if count % _TOKENS_SHOWN == 0:  # long answers all end late, so their count alone would stand still
@@ -121,12 +130,16 @@ def sample(
 
 
 def continuation_logprobs(
-    model: CausalLM, prompts: Sequence[Sequence[int]], continuations: Sequence[Sequence[int]], batch_size: int | None
+    model: CausalLM,
+    prompts: Sequence[Sequence[int]],
+    continuations: Sequence[Sequence[int]],
+    batch_size: int | None,
+    prepared: PreparedModel | None = None,
 ) -> list[float]:
     """Return each continuation's total log-probability. A prompt that several of them share is computed once."""
     sampling = Sampling(0, max_new_tokens=max(map(len, continuations), default=1), batch_size=batch_size)
     totals, guides = [0.0] * len(prompts), list(map(_Continuation, continuations))
-    for row, completion in decode(model, prompts, [0] * len(prompts), sampling, (), guides):
+    for row, completion in decode(model, prompts, [0] * len(prompts), sampling, (), guides, prepared):
         completion.stopped = len(completion.tokens) == len(continuations[row])
         totals[row] += completion.logprobs[-1]
     return totals
@@ -140,8 +153,12 @@ def decode(
     sampling: Sampling,
     stop_tokens: Collection[int],
     guides: Sequence[Processor | None] = (),
+    prepared: PreparedModel | None = None,
 ) -> Iterator[tuple[int, Completion]]:
-    """Yield a row's index and its completion after each new token. The caller may set `stopped` to end the row."""
+    """Yield a row's index and its completion after each new token. The caller may set `stopped` to end the row.
+
+    A caller that decodes many times with the same weights can pass the model as it was `prepared` once.
+    """
     context = context_length(model.config)
     for prompt in prompts:
         if not 0 < len(prompt) < context:
@@ -155,10 +172,12 @@ def decode(
         for index, (prompt, seed, guide) in enumerate(zip(prompts, seeds, guides or [None] * len(prompts), strict=True))
     ]
     penalty = sampling.repetition_penalty or model.generation_config.repetition_penalty or 1
+    is_int8 = bool(prepared and prepared.is_int8)
+    is_greedy = sampling.temperature == 0 and penalty == 1
     with if_out_of_memory("lower --batch_size or --max_new_tokens" if len(rows) > 1 else "lower --max_new_tokens"):
         longest = max(len(row.prompt) + row.completion.max_tokens for row in rows)
-        decoder_class = UnpaddedDecoder if enable_unpadded(model) else PaddedDecoder
-        decoder = decoder_class(model, prompts, longest, sampling.batch_size)
+        prepared, size = prepared or prepare(model), sampling.batch_size
+        decoder = UnpaddedDecoder(prepared, prompts, longest, size) if prepared else PaddedDecoder(model, longest, size)
         # Rows of one length run together, and so do repeats of a prompt.
         waiting = iter(sorted(rows, key=lambda row: (len(row.prompt), tuple(row.prompt))))
         running: list[_Row] = []
@@ -166,16 +185,20 @@ def decode(
             logits = []
             if running:
                 new = [[row.completion.tokens[-1], *row.forced_tokens(decoder.max_forced_tokens)] for row in running]
-                next_logits, forced_logprobs = decoder.step(new)
+                are_proposed = is_greedy and all(len(tokens) == 1 for tokens in new)
+                if are_proposed:
+                    most = decoder.max_proposed_tokens()
+                    new = [[row.completion.tokens[-1], *row.proposed_tokens(most)] for row in running]
+                next_logits, logprobs = decoder.step(new, are_proposed)
                 logits.append(next_logits)
-                forced = ((row, token) for row, tokens in zip(running, new, strict=True) for token in tokens[1:])
-                for (row, token), logprob in zip(forced, forced_logprobs, strict=True):
-                    row.rng.random()  # each token takes one draw, so that forcing it changes no later token
-                    yield from row.write(token, logprob, stop_tokens)
+                for row, tokens, own_logprobs in zip(running, new, logprobs, strict=True):
+                    for token, logprob in zip(tokens[1:], own_logprobs, strict=False):  # a wrong proposal has none
+                        row.rng.random()  # each token takes one draw, so that forcing it changes no later token
+                        yield from row.write(token, logprob, stop_tokens)
             if joining:
                 logits.append(decoder.add([row.prompt for row in joining]))
                 running += joining
-            chosen = _choose(torch.cat(logits) if len(logits) > 1 else logits[0], running, sampling, penalty)
+            chosen = _choose(torch.cat(logits) if len(logits) > 1 else logits[0], running, sampling, penalty, is_int8)
             for row, token, logprob in zip(running, *chosen, strict=True):
                 yield from row.write(token, logprob, stop_tokens)
             kept = _fill_gaps([not row.completion.done for row in running])
@@ -194,6 +217,10 @@ class _Row:
     def forced_tokens(self, most: int) -> Sequence[int]:
         most = min(most, self.completion.max_tokens - len(self.completion.tokens) - 1)
         return self.guide.forced_tokens(self.completion.tokens)[:most] if self.guide and most else ()
+
+    def proposed_tokens(self, most: int) -> Sequence[int]:
+        most = min(most, self.completion.max_tokens - len(self.completion.tokens) - 1)
+        return self.guide.proposed_tokens(self.completion.tokens)[:most] if self.guide and most else ()
 
     def write(self, token: int, logprob: float, stop_tokens: Collection[int]) -> Iterator[tuple[int, Completion]]:
         completion = self.completion
@@ -215,7 +242,9 @@ def tokens_left(model: CausalLM, prompt: Sequence[int], sampling: Sampling) -> i
     return min(context_length(model.config) - len(prompt), sampling.max_new_tokens or DEFAULT_NEW_TOKENS)
 
 
-def _choose(logits: Tensor, rows: list[_Row], sampling: Sampling, penalty: float) -> tuple[list[int], list[float]]:
+def _choose(
+    logits: Tensor, rows: list[_Row], sampling: Sampling, penalty: float, notes_margins: bool
+) -> tuple[list[int], list[float]]:
     """Return each row's next token, and the log-probability that the model gave it."""
     logits = logits.float()
     scores = logits.log_softmax(-1)
@@ -230,6 +259,10 @@ def _choose(logits: Tensor, rows: list[_Row], sampling: Sampling, penalty: float
             row.guide(row.completion.tokens, scores[slot])
     if sampling.temperature == 0:
         tokens = argmax(scores)[:, None]
+        if notes_margins:
+            margins = scores.gather(1, tokens)[:, 0] - scores.scatter_(1, tokens, -torch.inf).amax(1)
+            for row, margin in zip(rows, margins.tolist(), strict=True):
+                row.completion.margin = min(row.completion.margin, margin)
     else:
         ranked, order = scores, None
         if sampling.top_k or sampling.top_p < 1:

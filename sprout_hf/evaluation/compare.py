@@ -9,28 +9,33 @@ from sprout_hf.api.frames import Data, as_data
 from sprout_hf.api.keywords import build_settings
 from sprout_hf.api.messages import python_call
 from sprout_hf.engine.sampler import Sampling
-from sprout_hf.errors import SproutError
+from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.loading.models import DeviceOptions
 from sprout_hf.loading.names import RUN_FILE, TASK_FILE, load_record
+from sprout_hf.storage import write_text
 from sprout_hf.stories.evaluation import STORY_FLAGS, EvaluationOptions, StorySuite
 from sprout_hf.tasks.definition.files import load_task
 from sprout_hf.tasks.definition.task import Task
-from sprout_hf.tasks.evaluation.report import require_writable_report
+from sprout_hf.tasks.evaluation.report import require_writable_page, require_writable_report
 from sprout_hf.tasks.evaluation.result import Evaluation
 from sprout_hf.tasks.evaluation.suite import Suite
 from sprout_hf.tasks.evaluation.wrong_rows import write_wrong_rows
 from sprout_hf.tasks.inference.served import BASE_URL_HELP, REASONING_EFFORT_HELP
 from sprout_hf.tasks.inference.tables import SUFFIXES
-from sprout_hf.tasks.runs.held_out import VALIDATION_FILE
+from sprout_hf.tasks.runs.trained_rows import VALIDATION_FILE
 from sprout_hf.utils.options import option
 from sprout_hf.utils.outputs import require_replaceable_file
 
 logger = logging.getLogger(__name__)
 
+_DEFAULT_PAGE = "evaluation.html"  # not report.html, which may belong to a report that the user has asked for
+
 
 @dataclass
 class ReportOptions:
-    out: str | None = option(None, "The report, as FILE.json, with an HTML page beside it.")
+    out: str | None = option(
+        None, "The report, as FILE.json, with an HTML page beside it. By default only a page, in the last run's folder."
+    )
     wrong_rows: str | None = option(None, "A new spreadsheet of the last model's wrong rows, to correct and train on.")
     base_url: str | None = option(None, BASE_URL_HELP.format("the last MODEL") + " The others use float32.")
     reasoning_effort: str | None = option(None, REASONING_EFFORT_HELP)
@@ -114,7 +119,9 @@ def compare(
 
     served = []
     if outputs.base_url:
-        served.append(suite.evaluate_served(models[-1], outputs.base_url, outputs.reasoning_effort))
+        served.append(
+            suite.evaluate_served(models[-1], outputs.base_url, outputs.reasoning_effort, local[-1] if local else None)
+        )
     # A server gets no grammar but a stated schema, so a local model beside it decodes in the same way.
     constrain = not served or bool(options.schema)
     if local and not constrain and task.constrained:
@@ -125,6 +132,23 @@ def compare(
     if sheet:
         write_wrong_rows(sheet, suite, report["models"][-1]["samples"], models[-1])
     return Evaluation(report, suite.layout)
+
+
+def write_default_page(evaluation: Evaluation, models: Sequence[str]) -> Path | None:
+    """Write the report's page into the folder of the last of the `models` that is a run, and return its path."""
+    folders = (Path(model).expanduser() for model in models)
+    runs = [folder for folder in folders if (folder / RUN_FILE).is_file()]
+    if not runs:
+        return None
+    page = runs[-1] / _DEFAULT_PAGE
+    try:
+        require_writable_page(page)
+        with as_sprout_error(f"cannot write {page}"):
+            write_text(page, evaluation.layout.render(evaluation.report))
+    except SproutError as error:
+        logger.warning("Note: %s; pass --out to get the report elsewhere.", error)
+        return None
+    return page
 
 
 def _held_out_file(models: Sequence[str]) -> str | None:

@@ -22,7 +22,7 @@ from sprout_hf.hub.uploads import (
     make_portable,
     source_weights,
 )
-from sprout_hf.loading.names import RUN_FILE, TRAINED_FILE, locate
+from sprout_hf.loading.names import FINGERPRINT_FILES, RUN_FILE, locate
 from sprout_hf.loading.registration import ADAPTER_CONFIG
 from sprout_hf.storage import read_json, write_text
 
@@ -63,12 +63,10 @@ def push(
         staging = Path(scratch, "upload")
         if merge:
             merge(str(path), staging)
-            (staging / TRAINED_FILE).unlink(missing_ok=True)
+            for fingerprints in FINGERPRINT_FILES:
+                (staging / fingerprints).unlink(missing_ok=True)
         else:
-            names = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
-            for name in filter_repo_objects(names, allow_patterns=_DATA_FILES if is_data else MODEL_FILES):
-                (staging / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path / name, staging / name)
+            copy_matching(path, staging, _DATA_FILES if is_data else MODEL_FILES)
         make_portable(staging, base_model)
         record = read_json(path / RUN_FILE) if (path / RUN_FILE).is_file() else {}
         if record.get("results"):
@@ -88,6 +86,13 @@ def push(
         with as_sprout_error(f"cannot upload to {repo}"):
             address = remote.upload(staging, _DATA_FILES[1:]) if is_data else _upload(staging, remote, record.get("id"))
     return f"Uploaded to {remote}: {address}"
+
+
+def copy_matching(folder: Path, staging: Path, patterns: list[str]) -> None:
+    names = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+    for name in filter_repo_objects(names, allow_patterns=patterns):
+        (staging / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(folder / name, staging / name)
 
 
 def _upload(folder: Path, remote: HubRepo, run_id: str | None) -> str:

@@ -24,15 +24,16 @@ logger = logging.getLogger(__name__)
 SOURCE_FILE = "exported_from.json"  # it lets a push tell another format of the same model from another model
 
 CARD = "README.md"
+REQUEST_FILE = "model.request.json"  # an example of a request to a server that runs model.gguf
 MANIFEST = "checkpoint.json"  # in each checkpoint: its run's record, and the hash of each file
 
 MODEL_FILES = f"""README.md config.json generation_config.json model.safetensors model-*.safetensors
     model.safetensors.index.json adapter_model.safetensors {ADAPTER_CONFIG} {BASE_RECORD} tokenizer.json
     tokenizer.model tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json merges.txt
     chat_template.jinja configuration_sprout.py modeling_sprout.py tokenization_sprout.py model.gguf Modelfile
-    {RUN_FILE} {TASK_FILE} metrics.jsonl {SOURCE_FILE}""".split()
+    {REQUEST_FILE} {RUN_FILE} {TASK_FILE} metrics.jsonl {SOURCE_FILE}""".split()
 # These belong to one set of Transformers weights, and are removed when another is uploaded.
-REPLACED_FILES = [name for name in MODEL_FILES if name not in (CARD, "model.gguf", "Modelfile")]
+REPLACED_FILES = [name for name in MODEL_FILES if name not in (CARD, "model.gguf", "Modelfile", REQUEST_FILE)]
 
 
 class HubRepo:
@@ -142,7 +143,8 @@ class HubRepo:
         return self._commit(new, stale)
 
     def _create(self) -> None:
-        self.api.create_repo(self.repo, repo_type=self.repo_type, private=self.private, exist_ok=True)
+        sdk = "static" if self.repo_type == "space" else None
+        self.api.create_repo(self.repo, repo_type=self.repo_type, private=self.private, exist_ok=True, space_sdk=sdk)
         if self.revision:
             self.api.create_branch(self.repo, repo_type=self.repo_type, branch=self.revision, exist_ok=True)
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from peft import PeftConfig
 from transformers import AutoConfig, PreTrainedConfig
+from transformers.utils import cached_file
 
 import sprout_hf.model  # noqa: F401  (registers the Auto classes)
 from sprout_hf.assets import lasting_name, nano_path
@@ -54,6 +55,13 @@ def load_config(name: str | Path, trust_remote_code: bool = False, revision: str
         require_reachable(location, revision)
     with as_sprout_error(f"cannot load the model {name}"):
         return AutoConfig.from_pretrained(location, revision=revision, trust_remote_code=trust_remote_code)
+
+
+def model_folder(name: str | Path) -> Path:
+    """Return the folder with a model's or an adapter's own files, which for a Hub id is in the cache."""
+    location = locate(name)
+    config = cached_file(location, ADAPTER_CONFIG if has_file(location, ADAPTER_CONFIG) else "config.json")
+    return Path(str(config)).parent
 
 
 def weights_location(name: str | Path) -> str:

@@ -14,7 +14,8 @@ logger = logging.getLogger(__name__)
 
 
 _WORTH_MPS = 100_000_000  # a model with fewer parameters gains nothing from MPS
-_WIDTH_FOR_BFLOAT16 = 512  # a narrower model spends too little of its time in matmuls
+_LARGEST_FOR_INT8 = 10**9
+_MATMUL_BOUND_WIDTH = 512  # a narrower model spends too little of its time in matmuls
 
 
 def best_device(config: PreTrainedConfig | None = None) -> str:
@@ -43,7 +44,7 @@ def cpu_has_bfloat16() -> bool:
 
 def gains_from_bfloat16(config: PreTrainedConfig) -> bool:
     """Return whether this CPU runs the model clearly faster in bfloat16. Only x86 processors have been measured."""
-    is_wide = getattr(config.get_text_config(), "hidden_size", 0) >= _WIDTH_FOR_BFLOAT16
+    is_wide = getattr(config.get_text_config(), "hidden_size", 0) >= _MATMUL_BOUND_WIDTH
     return is_wide and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
 
@@ -67,7 +68,13 @@ def require_device(name: str | None) -> None:
         raise SproutError(f"this machine has no device {name!r}, only: {', '.join(present)}")
 
 
-def _is_small(config: PreTrainedConfig) -> bool:
+def gains_from_int8(config: PreTrainedConfig) -> bool:
+    """Return whether int8 is worth it on a CPU. A large model lacks room for the float32 weights beside it."""
+    is_wide = getattr(config.get_text_config(), "hidden_size", 0) >= _MATMUL_BOUND_WIDTH
+    return is_wide and _is_small(config, _LARGEST_FOR_INT8) and not hasattr(config, "quantization_config")
+
+
+def _is_small(config: PreTrainedConfig, limit: int = _WORTH_MPS) -> bool:
     text = config.get_text_config()
     width, depth = getattr(text, "hidden_size", 0), getattr(text, "num_hidden_layers", 0)
-    return 0 < width * (12 * width * depth + text.vocab_size) < _WORTH_MPS
+    return 0 < width * (12 * width * depth + text.vocab_size) < limit

@@ -12,6 +12,8 @@ from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.storage import Json, read_json
 
 TASK_FILE, RUN_FILE, TRAINED_FILE = "task.json", "run.json", "trained-rows.npy"
+HELD_OUT_FILE = "held-out-rows.npy"
+FINGERPRINT_FILES = (TRAINED_FILE, HELD_OUT_FILE)  # they are exported with a model, but never uploaded
 
 # A name that ends like this is a file. A Hub id may have a dot too, as in `Qwen/Qwen2.5-0.5B`.
 _FILE_SUFFIX = re.compile(r"\.((nd)?jsonl?|[ct]sv|txt|md|markdown|parquet|arrow|feather|xls[xmb]?|ods|gz|pt|model)$")

@@ -27,10 +27,11 @@ class Examples:
     drops: list[Drop] = field(default_factory=list)
     fraction_read: float = 1.0  # below 1 if only a sample of the data was read
     notes: list[str] = field(default_factory=list)
-    given_task: Json = field(default_factory=dict)  # the user's `--columns` and `--schema`
+    given_task: Json = field(default_factory=dict)  # such as the user's `--columns` and `--schema`
     corrected_model: str | None = None  # the model whose predictions were corrected
     is_model_labelled: bool = False  # whether the held-out answers are a model's predictions
     refused_validation: list[Row] = field(default_factory=list)  # held-out rows that count only in the final score
+    own_columns: dict[int, list[Row]] = field(default_factory=dict)  # of the held-out rows, by their prompt's hash
     excluded_prompts: set[int] = field(default_factory=set)  # the hashes of those in `--exclude`
     new_tokens: list[int] = field(default_factory=list)  # the ids that the model was given for these rows
     conflicts: list[Json] = field(default_factory=list)

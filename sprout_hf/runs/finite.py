@@ -23,8 +23,7 @@ class FiniteGuard(TrainerCallback):
             return  # an overflow only skips the step and lowers the scale, for as long as that can help
         step = self.trainer.flow.step_metrics
         _require_finite("loss", step["loss"] + step.get("replay_loss", 0), state.global_step + 1)
-        gradients = [parameter.grad for parameter in self.trainer.model.parameters() if parameter.grad is not None]
-        _require_finite("gradient", total_norm(gradients), state.global_step + 1)
+        _require_finite("gradient", _as_float(self.trainer.grad_norm), state.global_step + 1)
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Metrics
@@ -34,7 +33,10 @@ class FiniteGuard(TrainerCallback):
 
 def total_norm(tensors: list[torch.Tensor]) -> float:
     """Return the total norm, which is the same on every rank even if the tensors are sharded."""
-    norm = torch.nn.utils.get_total_norm(tensors)
+    return _as_float(torch.nn.utils.get_total_norm(tensors))
+
+
+def _as_float(norm: torch.Tensor | float) -> float:
     return float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
 
 

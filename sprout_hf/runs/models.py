@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl import ModelConfig, clone_chat_template, get_peft_config, get_quantization_config
 
 from sprout_hf.assets import NANO
+from sprout_hf.engine.families import family_of
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.loading.adapters import adding_layers, base_stop_tokens
 from sprout_hf.loading.configs import adapter_config, load_config
@@ -101,6 +102,7 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
     Example:
         >>> model, tokenizer = load_policy(ModelArguments("sprout-nano", use_peft=True), SFTArguments())
     """
+    _avoid_float16(model_args, args)
     if not args.recorded:  # a resumed run keeps the flags and the precision that it began with
         _refuse_unused_flags(model_args)
         _choose_precision(model_args, args)
@@ -126,6 +128,17 @@ def load_policy(model_args: ModelArguments, args: RecipeConfig) -> tuple[CausalL
         for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
             parameter.data = parameter.data.float()
     return model, tokenizer
+
+
+def _avoid_float16(model_args: ModelArguments, args: RecipeConfig) -> None:
+    """Undo the default of a GPU without bfloat16, if the user has asked for float32 or the model would overflow."""
+    if not args.fp16 or not args.is_unset("fp16"):
+        return
+    config = load_config(model_args.model_name_or_path, args.trust_remote_code, model_args.model_revision)
+    asks_for_float32 = model_args.dtype == "float32" and not model_args.is_unset("dtype")
+    if asks_for_float32 or family_of(config.get_text_config().model_type).overflows_float16:
+        args.set_default("fp16", False)
+        args.set_bf16(bool(args.bf16))
 
 
 def _choose_precision(model_args: ModelArguments, args: RecipeConfig) -> None:

@@ -6,8 +6,8 @@ from gradio.components import Component
 from sprout_hf.errors import SproutError
 from sprout_hf.stories.guided import Required, required_by
 from sprout_hf.stories.instructions import story_instruction, words_and_sentence
+from sprout_hf.stories.layout import writes_stories
 from sprout_hf.stories.scores import highlight
-from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tasks.inference.models import LocalModel
 from sprout_hf.tasks.pages.forms import PromptForm
 
@@ -24,8 +24,7 @@ class StoryForm(PromptForm):
     css = _CSS
 
     def suits(self, model: LocalModel) -> bool:
-        is_plain_sprout = model.task == Task() and model.model.config.model_type == "sprout"
-        return bool(model.task.request) or is_plain_sprout
+        return writes_stories(model.task, model.model.config)
 
     def add_fields(self) -> list[Component]:
         with gr.Row():

@@ -15,7 +15,7 @@ SPLITS = ("validation", "train")
 
 _LISTED_DROPS = 1_000_000  # further dropped records are only counted
 _MAX_LISTED_FIELDS = 40
-_INTENDED = ("labelled_false", "overruled", "undecided", "trained")  # reasons that are no fault of the data
+_INTENDED = ("labelled_false", "overruled", "undecided", "trained", "held_out")  # reasons that are no fault of the data
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Counts:
 
     def stats(self) -> dict[str, int | None]:
         """Return the original Sprout's six counts, which group drops into three reasons, and any unwanted rows."""
-        repeats = ("duplicate", "excluded", "overruled", "undecided", "trained")
+        repeats = ("duplicate", "excluded", "overruled", "undecided", "trained", "held_out")
         duplicate = sum(self.reasons[reason] for reason in repeats)
         unwanted = {
             reason: self.reasons[reason] for reason in ("labelled_false", "untrained") if reason in self.reasons
@@ -71,6 +71,7 @@ class Notes:
 
     def __init__(self, general: Iterable[str] = ()) -> None:
         self.general = list(general)
+        self.used_elsewhere: set[str] = set()  # fields that are not reported as unused, though no row is made of them
         self._unused: dict[str, set[str]] = {}
         self._counts: Counter[str] = Counter()
         self._firsts: dict[str, str] = {}
@@ -80,7 +81,9 @@ class Notes:
         self._file_notes.setdefault((file, note.text), note.example)
 
     def add_unused(self, file: str, fields: Collection[str]) -> None:
-        self._unused.setdefault(file, set()).update(fields)
+        unused = set(fields) - self.used_elsewhere
+        if unused:
+            self._unused.setdefault(file, set()).update(unused)
 
     def add(self, file: str, line: int, notes: Iterable[Note]) -> None:
         for text, example in {note.text: note.example for note in notes}.items():

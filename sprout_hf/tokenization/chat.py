@@ -135,6 +135,13 @@ class ChatFormat:
         before, _, after = self.exchange([_QUESTION, turn], row).answer.rpartition(_NAME)
         return before, next((after.removesuffix(stop) for stop in self.stop_tokens if after.endswith(stop)), after)
 
+    def changes_prompt(self, kwargs: Row) -> bool:
+        """Return whether these template arguments give another prompt than the template's defaults."""
+        try:
+            return self.prompt([_QUESTION], {"chat_template_kwargs": kwargs}) != self.prompt([_QUESTION], {})
+        except UnusableRecord:
+            return False
+
     def prefills_answer_prefix(self, kwargs: Row) -> bool:
         """Return whether these template arguments end the prompt with what is otherwise trained before an answer."""
         before = self.around_answer({})[0]

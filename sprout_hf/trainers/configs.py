@@ -241,12 +241,14 @@ class RecipeConfig(Resolvable, TrainerSettings, TrainingArguments):
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION")  # by `accelerate launch --mixed_precision`
         if self.bf16 is None and not self.fp16 and launched in ("bf16", "fp16"):
             self.bf16, self.fp16 = launched == "bf16", launched == "fp16"
+            self.pin("fp16")
         if self.fp16 and self.use_cpu:
             raise SproutError("--fp16 needs a GPU")
         if self.bf16 is None:
             has_bf16 = gpu_has_bfloat16(device)
             self.bf16 = has_bf16 and not self.fp16
-            self.fp16 = self.fp16 or (device == "cuda" and not has_bf16)
+            if "fp16" not in self._given:
+                self.fp16 = self.fp16 or (device == "cuda" and not has_bf16)
 
     def choose_device(self, config: PreTrainedConfig) -> None:
         """Move to the CPU, if no device was asked for and the model is better off there."""

@@ -84,6 +84,7 @@ class PretrainArguments(SFTArguments):
         if self.dtype != "auto":
             self.bf16 = self.dtype == "bfloat16"
             self.fp16 = self.dtype == "float16"
+            self.pin("fp16")
         super().__post_init__()
 
 

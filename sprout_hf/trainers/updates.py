@@ -73,6 +73,7 @@ class MicroBatchTrainer(Trainer):
     settings: TrainerSettings
     patch: ForwardPatch
     flow: RecipeFlowCallback
+    grad_norm: Tensor | float = 0.0  # of the latest step, before clipping
     replay_dataset: Dataset | None
     # Takes a tokenized row and the epoch, and returns the row that a recipe trains on. A `RunCallback` may set it.
     augment: Callable[[Row, int], Row] = staticmethod(lambda row, epoch: row)
@@ -299,6 +300,12 @@ class MicroBatchTrainer(Trainer):
         self.flow.step_metrics = self.accumulate(model, rows, windows)
         loss = self.flow.step_metrics.setdefault("loss", 0.0)
         return torch.tensor(loss, device=self.args.device)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor | float:
+        """Keep the norm that `Trainer` takes in each step, since it hands that to no callback."""
+        norm = super()._get_grad_norm(model, grad_norm)
+        self.grad_norm = 0.0 if norm is None else norm  # DeepSpeed may not know it
+        return norm
 
     def evaluation_loop(
         self,

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import islice
 from typing import cast
 
@@ -11,25 +12,31 @@ from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.assets import SAMPLE_PAIRS, SAMPLE_PROMPTS, SAMPLE_STORIES
-from sprout_hf.data.columns import spelt_as_trained
+from sprout_hf.data.columns import columns_hint
 from sprout_hf.data.locations import Sources
 from sprout_hf.data.opening import OpenData, open_data
 from sprout_hf.data.records import SourcedRow
 from sprout_hf.data.sources import Source, dataset_source, memory_source
 from sprout_hf.data.splitting import excluded_prompts, split_rows
 from sprout_hf.data.transforms import list_conflicts, transform_rows
+from sprout_hf.errors import SproutError
 from sprout_hf.loading.inspection import CausalLM
 from sprout_hf.runs.examples import Examples
-from sprout_hf.storage import public_name
+from sprout_hf.storage import Json, public_name
 from sprout_hf.stories.instructions import asks_for_a_story
 from sprout_hf.stories.options import DataOptions
+from sprout_hf.tasks.definition.columns import can_open, choose_columns
 from sprout_hf.tasks.definition.files import load_task
+from sprout_hf.tasks.definition.finding_tags import find_tags
 from sprout_hf.tasks.definition.reading import given_task, stated_rows, uses_tools
 from sprout_hf.tasks.definition.stated import StatedTask
 from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tasks.definition.templates import add_tools, has_defaults
+from sprout_hf.tasks.runs.held_out import noting_own_columns
 from sprout_hf.tasks.runs.trained_rows import TrainedRows
 from sprout_hf.tasks.training.adapting import adapt_to_task
+from sprout_hf.tasks.training.earlier_rows import with_earlier_rows
+from sprout_hf.tasks.training.long_rows import advice_on_long_rows, with_short_prompts
 from sprout_hf.tokenization.datasets import Split
 from sprout_hf.tokenization.rows import Purpose, Row
 from sprout_hf.tokenization.sequences import TextCheck
@@ -89,7 +96,7 @@ def load_examples(
         adaptation = adapt_to_task(examples, args, model, tokenizer, asks_for_a_story)
         if adaptation.needs_retokenizing:
             tokenizing = DatasetTokenizer(args, tokenizer, model.config)
-            data = _read_splits(examples, data_args, tokenizing, rows, limit)
+            data = _read_splits(examples, data_args, tokenizing, rows, limit, adaptation.template_kwargs)
         adaptation.add_to(examples)
         if examples.name == _SAMPLE:
             examples.notes.clear()  # the embedded sample needs no notes on how it was read
@@ -153,22 +160,31 @@ def _read_splits(
     tokenizing: DatasetTokenizer,
     rows: Collection[Row] | None,
     limit: int | None,
+    template_kwargs: Json | None = None,
 ) -> OpenData:
-    """Read the data with the starting model's columns and tools, and hold out no row that it was trained on."""
+    """Read the data as the starting model's task asks, and hold out no row that it was trained on."""
     args, tokenizer = tokenizing.args, tokenizing.row_tokenizer.tokenizer
     start = None if args.method == "pretrain" else tokenizer.name_or_path
     inherited = load_task(start) if start is not None else Task()
     trained_before = TrainedRows.of(start)
-    stated = StatedTask(data_args)
+    options = replace(data_args).resume(args.recorded)
+    stated = StatedTask(options)
+    stated.template_kwargs = template_kwargs or {}
     if has_defaults(tokenizer):
         stated.continue_with(inherited.tools)
 
-    as_trained = replace(data_args, columns=spelt_as_trained(data_args.columns, inherited.columns))
-    data = open_recipe_data(as_trained, args, tokenizing.row_tokenizer.check, rows)
-    was_trained = trained_before.__contains__ if trained_before.hashes else None
-    items = stated_rows(data, stated, limit=limit, seed=data_seed(args), was_trained=was_trained)
+    data = _open_as_trained(data_args, tokenizing, rows, inherited)
+    if start is not None:
+        stated.tags = find_tags(data, options.tags, inherited)
     if uses_tools(data, stated):
         add_tools(tokenizer)
+    was_trained = trained_before.__contains__ if trained_before.hashes else None
+    items: Iterable[SourcedRow] = stated_rows(data, stated, limit=limit, seed=data_seed(args), was_trained=was_trained)
+    if start is not None:
+        given = Task.from_json(given_task(data, stated))
+        items = with_earlier_rows(items, data, stated, args, start, inherited)
+        items = noting_own_columns(items, examples, data.columns.mapping)
+        items = with_short_prompts(items, data, given, inherited, tokenizing.row_tokenizer)
     loaded = _tokenize(data, items, tokenizing, args.purpose)
     account = data.account
     if data.sources.validation and "validation" not in loaded and not account.counts["validation"].reasons["trained"]:
@@ -189,6 +205,26 @@ def _read_splits(
     examples.refused_validation = account.refused_validation
     examples.excluded_prompts = excluded_prompts(data)
     examples.files = [source.path for source in data.sources.all if source.path]
+    return data
+
+
+def _open_as_trained(
+    data_args: DataArguments, tokenizing: DatasetTokenizer, rows: Collection[Row] | None, inherited: Task
+) -> OpenData:
+    """Open the data. Without `--columns`, SFT reads those of the starting model if the data has them."""
+    args = tokenizing.args
+
+    @cache
+    def open_with(columns: str | None) -> OpenData:
+        return open_recipe_data(replace(data_args, columns=columns), args, tokenizing.row_tokenizer.check, rows)
+
+    def fits(columns: str) -> bool:
+        return args.method == "sft" and can_open(open_with, columns)
+
+    chosen = choose_columns(data_args.columns, inherited.columns, fits, answers="needed")
+    data = open_with(chosen.option)
+    if chosen.as_in_training:
+        data.account.notes.general.append(f"read with --columns {columns_hint(inherited.columns)}, as in training")
     return data
 
 
@@ -214,6 +250,10 @@ def _tokenize(
     data: OpenData, items: Iterable[SourcedRow], tokenizing: DatasetTokenizer, purpose: Purpose
 ) -> dict[str, Split]:
     loaded = tokenizing.load(map(SourcedRow.placed, items), data.account, purpose)
+    advice = advice_on_long_rows(data, tokenizing.limit)
     if "train" not in loaded:
-        raise data.no_rows_error("train")
+        error = data.no_rows_error("train")
+        raise SproutError(f"{error}; {advice}") if advice else error
+    if advice:
+        data.account.notes.general.append(advice)
     return loaded

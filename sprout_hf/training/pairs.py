@@ -23,7 +23,8 @@ from sprout_hf.tasks.definition.files import load_task
 from sprout_hf.tasks.definition.reading import read_rows
 from sprout_hf.tasks.definition.stated import StatedTask
 from sprout_hf.tasks.inference.models import sampling_for
-from sprout_hf.tasks.inference.prompts import Answer, Prompt, as_attempt, as_prompt, fitting, sample_answers
+from sprout_hf.tasks.inference.prompts import Answer, Prompt, as_prompt, fitting, sample_answers
+from sprout_hf.tasks.scoring.attempts import as_attempt
 from sprout_hf.tokenization.datasets import StagedRows
 from sprout_hf.tokenization.rows import Row, UnusableRecord, message
 from sprout_hf.tokenization.sequences import RowTokenizer
@@ -96,8 +97,9 @@ def make_pairs(
         drawn = mix_words(drawn, seed) if options.mix_words else drawn
         drawn = guided(drawn) if options.guide else drawn
         model, tokenizer = load_on_device(name, device_options or DeviceOptions())
-        drawn, sampling = fitting(drawn, model, tokenizer), sampling_for(load_task(name), sampling)
-        row_tokenizer = RowTokenizer(tokenizer, context_length(model.config) + 1)
+        row_tokenizer, task = RowTokenizer(tokenizer, context_length(model.config) + 1), load_task(name)
+        drawn, sampling = fitting(drawn, model, tokenizer, task), sampling_for(task, sampling)
+        drawn = [prompt.shortened(task, row_tokenizer) for prompt in drawn]
 
         pairs, rewards = [], []
         written = sample_answers(model, tokenizer, drawn, sampling, seed, options.num_samples)

@@ -13,23 +13,28 @@ from datasets import Features
 from sprout_hf.api.frames import Data, as_several
 from sprout_hf.api.keywords import checked
 from sprout_hf.data.conflicts import CONFLICTS_FILE
-from sprout_hf.data.locations import DROPPED_FILE, STATS_FILE
+from sprout_hf.data.locations import DROPPED_FILE, EXCLUDED_FILE, STATS_FILE
 from sprout_hf.data.opening import OpenData, open_data
 from sprout_hf.data.prepared import write_card, write_splits
 from sprout_hf.data.records import SourcedRow
+from sprout_hf.data.splitting import excluded_prompts, validation_prompts
 from sprout_hf.data.transforms import list_conflicts
 from sprout_hf.errors import SproutError
 from sprout_hf.loading.models import load_row_tokenizer
 from sprout_hf.storage import public_name, write_json, write_jsonl
 from sprout_hf.stories.options import DataOptions
+from sprout_hf.tasks.definition.finding_tags import find_tags
 from sprout_hf.tasks.definition.reading import given_task, stated_rows, uses_tools
+from sprout_hf.tasks.definition.shortening import shortened
 from sprout_hf.tasks.definition.stated import StatedTask
+from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tasks.definition.templates import add_tools
 from sprout_hf.tokenization.account import SPLITS
 from sprout_hf.tokenization.datasets import TokenizeJob, load_splits
 from sprout_hf.tokenization.rows import Note, Row
 from sprout_hf.tokenization.sequences import RowTokenizer
 from sprout_hf.utils.display import code, format_table, markdown_table
+from sprout_hf.utils.hashes import save_hashes
 from sprout_hf.utils.outputs import replaceable_folder
 
 logger = logging.getLogger(__name__)
@@ -103,6 +108,7 @@ def write_prepared(
 ) -> Stats:
     """Write the rows of `data` to `out`, and return their counts. With a `row_tokenizer`, each row must fit it."""
     stated, account = StatedTask(options), data.account
+    stated.tags = find_tags(data, options.tags, Task())
     rows = stated_rows(data, stated, splits, seed=seed)
     inputs = [*(source.path for source in data.sources.all), options.exclude, options.tools, options.schema]
     settings: dict[str, object] = {"seed": seed}
@@ -110,7 +116,9 @@ def write_prepared(
     if row_tokenizer:
         if uses_tools(data, stated):
             add_tools(row_tokenizer.tokenizer)
-        tokenizing = TokenizeJob(partial(_count_tokens, row_tokenizer), Features())
+        tokenizing = TokenizeJob(
+            partial(_count_tokens, row_tokenizer, Task.from_json(given_task(data, stated))), Features()
+        )
         inputs.append(row_tokenizer.tokenizer.name_or_path)
         settings["max_length"] = row_tokenizer.max_length
     for option in fields(options):
@@ -130,6 +138,8 @@ def write_prepared(
         origin = {key: value for key, value in origin.items() if value}
         write_json(staging / STATS_FILE, stats | {"dropped": dropped} | origin)
         write_jsonl(staging / DROPPED_FILE, (drop.as_dict() for drop in account.drops))
+        unwritten = set() if "validation" in splits else validation_prompts(data)
+        save_hashes(staging / EXCLUDED_FILE, excluded_prompts(data) | unwritten)
         conflicts = list_conflicts(data)
         if conflicts:
             write_jsonl(staging / CONFLICTS_FILE, conflicts)
@@ -140,8 +150,9 @@ def write_prepared(
     return stats
 
 
-def _count_tokens(row_tokenizer: RowTokenizer, row: Row, notes: list[Note]) -> tuple[list[Row], int]:
-    sequences = row_tokenizer.row(row, notes)
+def _count_tokens(row_tokenizer: RowTokenizer, task: Task, row: Row, notes: list[Note]) -> tuple[list[Row], int]:
+    """Count the trained tokens. A long prompt is stored whole, and it is the run that shortens it."""
+    sequences = row_tokenizer.row(shortened(row, task, row_tokenizer) if "prompt" in row else row, notes)
     return [], sum(int(np.count_nonzero(tokens.weights)) for tokens in sequences)
 
 

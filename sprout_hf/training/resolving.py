@@ -41,7 +41,7 @@ def resolve_defaults(examples: Examples, tokenizing: DatasetTokenizer, model: Ca
     if examples.fraction_read < 1 or not is_small_task(args, examples.counts["train"]):
         return
     train = cast(Dataset, examples.train)
-    defaults = small_task_defaults(args, train, tokenizing(train), model)
+    defaults = small_task_defaults(args, train, tokenizing(train), model, are_tags="tags" in examples.given_task)
     for name, value in defaults.items():
         setattr(args, name, value)
     if "lr_scheduler_type" in defaults:

@@ -28,7 +28,7 @@ from sprout_hf.api.frames import as_data
 from sprout_hf.api.keywords import build_settings
 from sprout_hf.api.messages import in_keywords
 from sprout_hf.data.records import as_text
-from sprout_hf.tasks.inference.jobs import SETTINGS
+from sprout_hf.tasks.inference.predictor import SETTINGS
 
 COLUMNS = {"prompt": "Thing", "completion": "Kind"}
 EXAMPLES = Path(__file__).parents[2] / "examples"

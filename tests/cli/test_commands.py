@@ -55,6 +55,21 @@ def test_commands_that_only_run_a_model_wait_for_no_trainer_and_need_no_extra():
 
 
 @pytest.mark.long
+def test_answering_imports_nothing_that_only_training_needs(labeller):
+    code = """
+import io, sys, sprout_hf
+from sprout_hf.cli import main
+sys.stdin = io.StringIO("The cat 1")
+main(["chat", sys.argv[1]])
+main(["predict", sys.argv[1], sys.argv[2], "--out", "out.csv"])
+sprout_hf.load(sys.argv[1])("The cat 1")
+print(*sys.modules)"""
+    loaded = python(code, labeller, labeller.with_name("data.csv")).split()
+    training = r"trl$|sklearn$|transformers\.train(er|ing_args)$|sprout_hf\.(trainers|runs|tasks\.training)$"
+    assert "sprout_hf.engine.sampler" in loaded and [name for name in loaded if re.match(training, name)] == []
+
+
+@pytest.mark.long
 def test_sft_waits_for_no_other_method():
     loaded = python("import sys, sprout_hf.recipes.sft; print(*sys.modules)").split()
     assert [name for name in loaded if re.search("(dpo|orpo|kto|grpo)_trainer", name)] == []

@@ -57,7 +57,8 @@ def test_a_corrected_sheet_trains_and_the_run_is_compared_with_the_one_before(ti
     assert "wrong.xlsx" in refused("evaluate", labeller, prompts=data, wrong_rows="wrong.xlsx")
     book = openpyxl.load_workbook("wrong.xlsx")
     header, *rows = book.active.iter_rows()
-    cells = {row[0].value: dict(zip((cell.value for cell in header), row, strict=True)) for row in rows}
+    named = [dict(zip((cell.value for cell in header), row, strict=True)) for row in rows]
+    cells = {row["prompt"].value: row for row in named}
     assert [cells["The cat 0"][name].value for name in ("expected", "predicted")] == ["plant", "animal"]
     assert cells["=1+1"]["prompt"].data_type == "s"
     cells["The cat 0"]["corrected_answer"].value = "animal"

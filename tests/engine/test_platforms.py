@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import trl
+from families import save_family
 from helpers import (
     assert_same_training,
     chat_rows,
@@ -44,7 +45,7 @@ from sprout_hf.storage import read_json
 from sprout_hf.tinker.client.futures import queue_for
 from sprout_hf.tokenization.sequences import TokenSequence
 from sprout_hf.trainers import configs, patching
-from sprout_hf.training import DataArguments, ModelArguments, SFTArguments
+from sprout_hf.training import DataArguments, ModelArguments, SFTArguments, load_policy
 from sprout_hf.training.assembly import build_trainer
 from sprout_hf.training.methods import recipe_settings
 
@@ -111,6 +112,27 @@ def test_the_launchers_mixed_precision_is_the_runs(gpu, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
     monkeypatch.setattr(configs, "gpu_has_bfloat16", lambda device: True)
     assert ((args := SFTArguments()).fp16, args.bf16, args.mixed_precision) == (True, False, "fp16")
+
+
+@pytest.mark.parametrize(
+    ("family", "model_flags", "flags", "expected"),
+    [
+        ("qwen2", {}, {}, "fp16"),
+        ("qwen2", {}, {"fp16": False}, "no"),
+        ("qwen2", {"dtype": "float32"}, {}, "no"),
+        ("gemma3", {}, {}, "no"),
+        ("granite4 dense", {}, {}, "no"),
+        ("granite4 dense", {}, {"fp16": True}, "fp16"),
+    ],
+)
+def test_a_gpu_without_bfloat16_takes_float16_only_where_that_is_safe(
+    gpu, monkeypatch, family, model_flags, flags, expected
+):
+    monkeypatch.setattr(configs, "best_device", lambda config=None: "cuda")
+    monkeypatch.setattr(configs, "gpu_has_bfloat16", lambda device: False)
+    args = SFTArguments(**flags)
+    load_policy(ModelArguments(save_family(family), **model_flags), args)
+    assert (args.mixed_precision, args.fp16, args.bf16) == (expected, expected == "fp16", False)
 
 
 def test_a_pytorch_without_cuda_beside_an_nvidia_gpu_is_named_once(monkeypatch, caplog):
@@ -181,7 +203,7 @@ def test_a_gpus_code_gives_what_the_cpus_does(tiny, monkeypatch, method):
 
 
 def test_the_cache_grows_as_it_is_used_and_answers_are_bounded():
-    decoder = kv_cache.UnpaddedDecoder(tiny_model(), [[1] * 100], 131_072, None)
+    decoder = kv_cache.UnpaddedDecoder(kv_cache.prepare(tiny_model()), [[1] * 100], 131_072, None)
     with torch.no_grad():
         decoder.add([[1] * 100])
     assert 100 <= decoder.cache.shape[3] < 200
@@ -203,7 +225,7 @@ def test_a_gpus_batches_are_sized_from_its_free_memory(monkeypatch, device):
     for free in (4 << 30, 8 << 30):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device, free=free: (free, 80 << 30))
         monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda free=free: free)
-        sizes.append((kv_cache.PaddedDecoder(model, [], 1024, None).size, forward.micro_batch_tokens(model)))
+        sizes.append((kv_cache.PaddedDecoder(model, 1024, None).size, forward.micro_batch_tokens(model)))
     assert [rows for rows, _ in sizes] == [32, 64]  # a row's cache has 32 MB
     assert sizes[1][1] // 2 == sizes[0][1] > 256
 
@@ -293,7 +315,7 @@ def fast_bfloat16(monkeypatch):
     """A CPU with bfloat16 instructions, on which even a tiny model counts as wide. Any other CPU emulates them."""
     capabilities = {**torch.cpu.get_capabilities(), "avx512_bf16": True}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
-    monkeypatch.setattr(devices, "_WIDTH_FOR_BFLOAT16", 1)
+    monkeypatch.setattr(devices, "_MATMUL_BOUND_WIDTH", 1)
 
 
 @pytest.mark.parametrize("lora", [{}, {"use_peft": True}], ids=["full", "lora"])
@@ -302,7 +324,7 @@ def test_a_run_in_bfloat16_resumes_in_it_bit_for_bit_on_any_cpu(tiny, fast_bfloa
     sprout("sft", output_dir="whole", **run)
     sprout("sft", output_dir="wide", dtype="float32", **run)
     sprout("sft", output_dir="paused", stop_after=1, **run)
-    monkeypatch.setattr(devices, "_WIDTH_FOR_BFLOAT16", 10**6)
+    monkeypatch.setattr(devices, "_MATMUL_BOUND_WIDTH", 10**6)
     sprout("sft", output_dir="paused", **run)
     settings = [read_json(Path(name, "run.json"))["settings"] for name in ("paused", "wide")]
     assert [(own["bf16"], own["dtype"]) for own in settings] == [

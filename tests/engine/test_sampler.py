@@ -49,7 +49,7 @@ def test_tokens_whose_logits_tie_in_bfloat16_are_told_apart(unpadded, monkeypatc
     rounded, exact = model(prompt).logits[0, -1], weight.double() @ hidden.double()
     assert rounded[7] == rounded[9] and exact.argmax() == 9
     if not unpadded:
-        monkeypatch.setattr("sprout_hf.engine.sampler.enable_unpadded", lambda model: False)
+        monkeypatch.setattr("sprout_hf.engine.kv_cache.enable_unpadded", lambda model: False)
     assert sample(model, prompt.tolist(), [0], Sampling(0, max_new_tokens=1), [])[0].tokens == [9]
 
 

@@ -263,6 +263,7 @@ def test_a_push_deletes_only_what_it_replaces(hub, repo, tiny, tuned, adapter, r
     sprout("push", "gguf", repo)
     assert {name for name in hub.repos[repo] if hub.repos[repo][name] != model.get(name)} == {
         "model.gguf",
+        "model.request.json",
         "Modelfile",
         "exported_from.json",
         WRITTEN_FILE,
@@ -362,3 +363,20 @@ def test_a_lora_run_with_answer_tokens_is_pushed_as_a_whole_model(hub, repo):
         assert "adapter_config.json" not in hub.repos[name]
         pulled, own = (AutoModelForCausalLM.from_pretrained(place).lm_head.weight for place in (name, "run"))
         assert torch.equal(pulled, own) and "no_way" in AutoTokenizer.from_pretrained(name).get_vocab()
+
+
+@pytest.mark.parametrize("flags", [{}, {"public": True}])
+def test_a_page_becomes_a_static_space_that_is_private_unless_asked(hub, repo, labeller, monkeypatch, flags):
+    pytest.importorskip("gguf")
+    monkeypatch.setattr("sprout_hf.tasks.serving.export.wllama_files", lambda package: {"wllama.wasm": b"any"})
+    sprout("export", labeller, "site", format="web")
+    exported = {path.relative_to("site").as_posix() for path in Path("site").rglob("*.*")}
+    Path("site/customers.csv").write_text("private")
+    sprout("push", "site", repo, **flags)
+    space = f"spaces/{repo}"
+    assert hub.repos[space].keys() == {*exported, WRITTEN_FILE} and hub.sdks[space] == "static"
+    assert (space in hub.private) != bool(flags) and b"sdk: static" in hub.repos[space]["README.md"]
+
+    Path("site/index.html").write_text("new")
+    sprout("push", "site", repo, **flags)
+    assert hub.repos[space]["index.html"] == b"new"

@@ -23,7 +23,7 @@ from sprout_hf.training import (
     SproutSFTTrainer,
 )
 
-BY_ALL = {"_load_rng_state", "_send_telemetry"}
+BY_ALL = {"_get_grad_norm", "_load_rng_state", "_send_telemetry"}
 OVERRIDDEN = {
     SproutSFTTrainer: {"_prepare_dataset"},
     SproutDPOTrainer: {"_prepare_dataset", "_precompute_ref_logps"},

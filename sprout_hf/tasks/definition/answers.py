@@ -8,6 +8,7 @@ from typing import Literal, Self
 
 from sprout_hf.data.cells import cell_text
 from sprout_hf.data.records import as_text
+from sprout_hf.tasks.definition.tags import TagSet
 from sprout_hf.tasks.definition.words import count_words, length_of
 from sprout_hf.tokenization.chat import calls_of
 from sprout_hf.tokenization.rows import Row, answer_of, as_json
@@ -52,9 +53,9 @@ def _loose_form(text: str) -> str:
 
 @dataclass(frozen=True)
 class AnswerKind:
-    """Whether a dataset's answers are labels, JSON, tool calls or free text, with the labels or the JSON keys."""
+    """Whether a dataset's answers are labels, tags, JSON, tool calls or free text, with the labels or the JSON keys."""
 
-    name: Literal["labels", "json", "tool_calls", "text"] = "text"
+    name: Literal["labels", "tags", "json", "tool_calls", "text"] = "text"
     labels: list[str] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)
     # The rest says how the answers are scored.
@@ -63,6 +64,7 @@ class AnswerKind:
     from_columns: bool = False  # the JSON is made of a table's cells
     majority: str | None = None  # an answer that so many rows have that always giving it would score well
     are_edits: bool = False  # the answers are their inputs with changes
+    tags: list[TagSet] = field(default_factory=list)
 
     @classmethod
     def of(cls, answers: Iterable[str]) -> Self:

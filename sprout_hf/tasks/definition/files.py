@@ -7,7 +7,7 @@ from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from sprout_hf.errors import as_sprout_error
-from sprout_hf.loading.names import RUN_FILE, TASK_FILE, TRAINED_FILE, load_record, locate
+from sprout_hf.loading.names import RUN_FILE, TASK_FILE, load_record, locate
 from sprout_hf.storage import write_json
 from sprout_hf.tasks.definition.task import Task
 
@@ -21,10 +21,10 @@ def load_task(model: str | Path) -> Task:
         return Task.from_json(content or {})
 
 
-def trained_rows_file(model: str | Path) -> Path:
-    """Return where the fingerprints of a model's training rows would be. A checkpoint has those of its run."""
+def run_folder(model: str | Path) -> Path:
+    """Return the folder that would hold a model's rows and their fingerprints. A checkpoint has those of its run."""
     folder = Path(locate(model))
-    return (folder.parent if folder.name.startswith("checkpoint-") else folder) / TRAINED_FILE
+    return folder.parent if folder.name.startswith("checkpoint-") else folder
 
 
 def save_task(task: Task, folder: Path) -> None:

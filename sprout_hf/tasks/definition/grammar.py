@@ -76,11 +76,11 @@ class Grammar:
     def _compile_uncached(self, row_json: str) -> tuple[LLMatcher | None, str]:
         row, chat, task = json.loads(row_json), ChatFormat(self.tokenizer), self.task
         rules, trigger = "", ""
-        if task.constrained and task.kind in ("labels", "json"):
+        if task.constrained and task.has_fixed_form:
             before, after = map(self._literal, chat.around_answer(row))
             if task.has_preamble:
                 trigger, before = _END_OF_REASONING, rf"{self._literal(_END_OF_REASONING)} /\s{{1,8}}/?"
-            rules = f"start: {before} {task.answer_grammar()} {after}"
+            rules = f"start: {before} answer {after}\nanswer: {task.answer_grammar()}"
         elif row.get("tools") and (task.constrained or task.kind == "text"):
             rules, trigger = self._calling_rules(chat, row)
         if not rules:

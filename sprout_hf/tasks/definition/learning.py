@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import islice, product
@@ -11,15 +11,16 @@ from typing import cast
 
 from sprout_hf.assets import EXAMPLE_REQUEST
 from sprout_hf.data.formats import ANSWERS
-from sprout_hf.data.records import normalise_key
 from sprout_hf.errors import SproutError
 from sprout_hf.storage import Json
 from sprout_hf.tasks.definition.answers import AnswerKind, could_be_a_label, is_brief
 from sprout_hf.tasks.definition.field_stats import FieldStats, has_contact_details
 from sprout_hf.tasks.definition.schemas import SPACINGS, Spacing, acceptor, unenforced, without_keyword
+from sprout_hf.tasks.definition.tags import schema_with_tags
 from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tasks.definition.tools import argument_schemas, arguments_grammar, merged_tools
 from sprout_hf.tasks.definition.words import find_words, share_in
+from sprout_hf.tasks.scoring.edits import are_edits, inputs_of
 from sprout_hf.tokenization.chat import calls_of, reasoning_of
 from sprout_hf.tokenization.rows import Message, Row, answer_of, as_json, is_trained, strip_reasoning
 from sprout_hf.utils.display import counted
@@ -44,7 +45,7 @@ def learn_task(
 
     Args:
         rows: Conversations in TRL's format.
-        stated: The user's `--columns` and `--schema`, and the tools that the run leaves out of its prompts.
+        stated: What the user has stated, the rows' tags, and the tools that the run leaves out of its prompts.
         inherited: The task of the model that training starts from. The new grammar allows all that its own did.
         trains_on_answers: Whether the method teaches the model to write the answers, which GRPO does not.
         notes: Gets a sentence for each way in which the grammar is off, or looser than the rows.
@@ -95,6 +96,8 @@ def learn_task(
         task = _calling_task(rows_with_defaults, notes)
     elif stated.schema is not None:
         task = _stated_json_task(rows, stated.schema, notes)
+    elif stated.tags and stated.tags[0].is_text:
+        task = Task("tags", constrained=True)
     elif inherited.kind != "text" and (not counts["answers"] or _fits(inherited, rows)):
         task = inherited
     elif inherited.kind == "labels" and could_be_labels:
@@ -108,8 +111,10 @@ def learn_task(
         if task.constrained and not trains_on_answers:
             task = _without_grammar(task, "this method does not teach the model to write the answers", notes)
 
+    if stated.tags and task.kind in ("tags", "json"):
+        task = _with_tags(task, rows, stated, inherited, notes)
     if task.kind != "text":
-        task = replace(task, has_preamble=task.has_preamble or _has_reasoning(rows))
+        task = replace(task, has_preamble=task.has_preamble or has_reasoning(rows))
     if task.kind == inherited.kind:
         task = replace(task, has_preamble=task.has_preamble or inherited.has_preamble)
     if task.constrained and stated.schema is None and _taught_other_answers(inherited, task, stated):
@@ -120,11 +125,15 @@ def learn_task(
     # A table of questions and answers is a one-turn task, but a chat model that is taught a style still chats.
     is_task = task.kind != "text" or kind.name == "labels" or are_brief or not stated.columns.keys().isdisjoint(ANSWERS)
     is_task = is_task or (inherited.one_turn and inherited.kind == "text") or _restates_prompts(rows)
+    one_turn = is_task and not counts["dialogues"]
+    rewrites = task.kind == "text" and one_turn and not are_brief and are_rewrites(rows())
     return replace(
         task,
         **defaults,
+        rewrites=rewrites,
+        max_prompt_tokens=None if rewrites else stated.max_prompt_tokens or inherited.max_prompt_tokens,
         omitted_tools=stated.omitted_tools or inherited.omitted_tools,
-        one_turn=is_task and not counts["dialogues"],
+        one_turn=one_turn,
         # One story request in 20 is enough, since the drills derived from stories may outnumber them.
         request=EXAMPLE_REQUEST if 20 * counts["stories"] >= counts["rows"] else None,
         columns=stated.columns or (inherited.columns if task.kind == inherited.kind else {}),
@@ -135,7 +144,7 @@ def _trained_turns(row: Row) -> list[Message]:
     return list(filter(is_trained, [*row["prompt"], *(row.get("completion") or row.get("chosen") or ())]))
 
 
-def _has_reasoning(rows: ReadRows) -> bool:
+def has_reasoning(rows: ReadRows) -> bool:
     return any("</think>" in turn["content"] or reasoning_of(turn) for row in rows() for turn in _trained_turns(row))
 
 
@@ -152,13 +161,40 @@ def _restates_prompts(rows: ReadRows) -> bool:
     return bool(shares) and median(shares) > 0.5
 
 
+def are_rewrites(rows: Iterable[Row]) -> bool:
+    """Return whether the first of these rows answer with their inputs, changed here and there."""
+    answered = [row for row in islice(rows, _COMPARED_ROWS) if "prompt" in row and answer_of(row)]
+    answers = [str(answer_of(row)) for row in answered]
+    return AnswerKind.of(answers).name == "text" and are_edits(inputs_of(answered), answers)
+
+
+def _with_tags(task: Task, rows: ReadRows, stated: Task, inherited: Task, notes: list[str]) -> Task:
+    """Give the task the `stated` sets of tags, with only the tags that this run or an earlier one has trained."""
+    tag_sets = []
+    for tag_set in stated.tags:
+        earlier = [name for own in inherited.tags if own.key == tag_set.key for name in own.names]
+        trained = {tag for row in rows() for tag in tag_set.in_answer(answer_of(row) or "")}
+        tag_sets.append(replace(tag_set, names=tag_set.in_order([*earlier, *trained, *tag_set.columns])))
+    if has_contact_details(name for tag_set in tag_sets for name in tag_set.names):
+        task = replace(task, tags=[replace(tag_set, names=[]) for tag_set in tag_sets])
+        return _without_grammar(task, "its list of tags would save e-mail addresses or phone numbers", notes)
+    task = replace(task, tags=tag_sets)
+    if stated.schema is not None or not task.constrained:
+        return task
+    if not all(tag_set.names for tag_set in tag_sets):
+        return _without_grammar(task, "no training row has a tag", notes)
+    task = replace(task, schema=task.schema and schema_with_tags(task.schema, tag_sets))
+    misfit = _first_misfit(task, rows)
+    return task if misfit is None else _without_grammar(task, f"{_quoted(misfit)} does not fit the tags", notes)
+
+
 def _taught_other_answers(inherited: Task, task: Task, stated: Task) -> bool:
     """Return whether the starting model learnt the same job with answers that the grammar of `task` lacks."""
     if inherited.kind == task.kind:
         return not inherited.constrained
-    old, new = (normalise_key(own.columns.get("completion", "")) for own in (inherited, stated))
-    has_other_columns = old and new and old != new
-    return inherited.has_one_answer and not has_other_columns
+    # A model of another kind gets tags only if the user asks for them, which starts a new job.
+    is_new_job = inherited.has_other_answers(stated.columns) or task.kind == "tags"
+    return inherited.has_one_answer and not is_new_job
 
 
 def _without_grammar(task: Task, reason: str, notes: list[str]) -> Task:

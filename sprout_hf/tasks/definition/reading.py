@@ -1,6 +1,7 @@
 """Read data with what the user has stated about its task, which joins the pipeline as a transform of the rows."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from functools import partial
 
 from sprout_hf.data.conversion import sample_rows
@@ -10,6 +11,7 @@ from sprout_hf.data.splitting import split_rows
 from sprout_hf.data.transforms import transform_rows
 from sprout_hf.errors import SproutError
 from sprout_hf.storage import Json
+from sprout_hf.tasks.definition.own_columns import OWN_COLUMNS
 from sprout_hf.tasks.definition.stated import StatedTask
 from sprout_hf.tokenization.account import SPLITS
 from sprout_hf.tokenization.rows import Row, UnusableRecord, strings_in
@@ -25,17 +27,22 @@ def stated_rows(
 ) -> Iterator[SourcedRow]:
     """Stream the rows of `splits` through the whole pipeline, with what was `stated` as its last transform."""
     _require_use(data, stated)
+    data.account.notes.used_elsewhere.add(f"column {OWN_COLUMNS!r}")
     items = split_rows(data, splits, limit, was_trained, stated.to_prompt)
     return transform_rows(data, items, seed, extra_transforms=[partial(_with_stated, data, stated)])
 
 
 def read_rows(data: OpenData, stated: StatedTask, split: str, seed: int = 0) -> Iterator[Row]:
+    """Yield the rows of `read_sourced_rows`, without their records."""
+    return (item.row for item in read_sourced_rows(data, stated, split, seed))
+
+
+def read_sourced_rows(data: OpenData, stated: StatedTask, split: str, seed: int = 0) -> Iterator[SourcedRow]:
     """Yield the rows of `split`, or of the first split that the data has, and then warn of those that were dropped."""
     if not data.sources[split]:
         split = next(other for other in SPLITS if data.sources[other])
     try:
-        for item in stated_rows(data, stated, [split], seed=seed):
-            yield item.row
+        yield from stated_rows(data, stated, [split], seed=seed)
     finally:
         data.account.log_remarks(split)
     if not data.account.counts[split].kept:
@@ -50,9 +57,18 @@ def uses_tools(data: OpenData, stated: StatedTask) -> bool:
 
 
 def given_task(data: OpenData, stated: StatedTask) -> Json:
-    """Return the `columns` and the `schema` that the user gave, here or to `sprout prepare`."""
-    given = {"columns": data.columns.mapping, "schema": stated.schema}
-    return data.sources.prepared_with | {name: value for name, value in given.items() if value}
+    """Return the parts of the task that the user gave, here or to `sprout prepare`, and the rows' tags."""
+    given: Json = {
+        "columns": data.columns.mapping,
+        "schema": stated.schema,
+        "max_prompt_tokens": stated.max_prompt_tokens,
+    }
+    given = data.sources.prepared_with | _filled(given) | {"tags": list(map(asdict, stated.tags))}
+    return _filled(given)
+
+
+def _filled(values: Json) -> Json:
+    return {name: value for name, value in values.items() if value}
 
 
 def _require_use(data: OpenData, stated: StatedTask) -> None:

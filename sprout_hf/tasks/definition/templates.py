@@ -11,8 +11,11 @@ from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.storage import Json
 from sprout_hf.tasks.definition.task import Task
+from sprout_hf.tasks.definition.tools import as_ollama_keeps
 from sprout_hf.tokenization.chat import ChatFormat
 from sprout_hf.tokenization.rows import message
+
+NO_THINKING: Json = {"enable_thinking": False}
 
 _START, _END = "{#- The defaults of this model's task. #}\n", "{#- The end of the defaults. #}\n"
 _DEFAULTS = re.compile(f"^{re.escape(_START)}.*?{re.escape(_END)}", re.S)
@@ -96,14 +99,35 @@ def with_defaults(tokenizer: PreTrainedTokenizerBase, task: Task) -> str | None:
     return _START + "".join(lines) + _END + without_defaults(tokenizer.get_chat_template(tools=[*task.tools] or None))
 
 
-def for_llama_cpp(template: str) -> str:
-    """Turn the `{% generation %}` tags, which only Transformers knows, into comments, and keep thinking as trained.
+def with_thinking_as_trained(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return the chat template, with thinking turned off for good if it is off by default.
 
-    llama.cpp always passes `enable_thinking`, so a mere default for it would never apply.
+    llama.cpp always passes `enable_thinking=true`, so a mere default would never apply.
     """
-    plain = without_defaults(template)
-    defaults = template.removesuffix(plain).replace("{%- if enable_thinking is not defined %}", "{%- if true %}")
-    return defaults + re.sub(r"{%([-+]?)\s*(?:end)?generation\s*([-+]?)%}", r"{#\1 \2#}", plain)
+    template = tokenizer.get_chat_template()
+    if ChatFormat(tokenizer).changes_prompt({"enable_thinking": True}):
+        return _with_first_default(template, "{%- set enable_thinking = false %}\n")
+    return template
+
+
+def for_llama_cpp(tokenizer: PreTrainedTokenizerBase, task: Task) -> str:
+    """Return the chat template for a GGUF file.
+
+    The `{% generation %}` tags, which only Transformers knows, become comments. Ollama may use this template too, and
+    drops keys from the tools before it does, so the task's tools are recognised in that form and restored.
+    """
+    template = with_thinking_as_trained(tokenizer)
+    for tools in filter(None, [task.tools, *task.omitted_tools]):
+        restoring = _default(_is_same_set(list(map(as_ollama_keeps, tools))), "tools", _literal(tools))
+        template = _with_first_default(template, restoring)
+    return re.sub(r"{%([-+]?)\s*(?:end)?generation\s*([-+]?)%}", r"{#\1 \2#}", template)
+
+
+def _with_first_default(template: str, block: str) -> str:
+    """Put `block` among the template's defaults, so that a later run replaces it along with them."""
+    if template.startswith(_START):
+        return _START + block + template.removeprefix(_START)
+    return _START + block + _END + template
 
 
 def _is_same_set(tools: list[Json]) -> str:

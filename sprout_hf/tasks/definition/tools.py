@@ -130,3 +130,19 @@ def with_calls_from_text(turn: Message, schemas: dict[str, Json]) -> Message:
     if not calls or re.sub(r"</?tool_call>|[\[\],\s]", "", rest) or any(call["name"] not in schemas for call in calls):
         return turn
     return turn | {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
+
+
+def as_ollama_keeps(tool: Json) -> Json:
+    """Return a tool after its way through Ollama, which keeps only these keys, in this order."""
+
+    def kept(value: Json, *keys: str) -> Json:
+        return {key: value[key] for key in keys if value.get(key) not in (None, "", [])}
+
+    function = tool.get("function", {})
+    schema = function.get("parameters") or {}
+    properties = {
+        name: kept(item, "anyOf", "type", "items", "description", "enum", "properties", "required")
+        for name, item in schema.get("properties", {}).items()
+    }
+    parameters = kept(schema, "type", "$defs", "items", "required") | {"properties": properties}
+    return {"type": "function", "function": kept(function, "name", "description") | {"parameters": parameters}}

@@ -1,19 +1,19 @@
 """The settings of an evaluation, and how they open its data."""
 
 import logging
+import shlex
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from sprout_hf.data.columns import columns_hint
 from sprout_hf.data.opening import OpenData, open_data
 from sprout_hf.data.settings import FileOptions
 from sprout_hf.loading.names import RUN_FILE
 from sprout_hf.tasks.definition.columns import can_open, choose_columns
-from sprout_hf.tasks.definition.stated import TaskDataOptions
+from sprout_hf.tasks.definition.stated import TagOptions, TaskDataOptions
 from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tasks.inference.models import AnswerOptions
-from sprout_hf.tasks.runs.held_out import VALIDATION_FILE
+from sprout_hf.tasks.runs.trained_rows import VALIDATION_FILE
 from sprout_hf.tokenization.rows import Purpose
 from sprout_hf.trainers.rewards import RewardOptions
 from sprout_hf.utils.in_memory import NameOrData
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class SuiteOptions(FileOptions, AnswerOptions, RewardOptions):
+class SuiteOptions(FileOptions, TagOptions, AnswerOptions, RewardOptions):
     prompts: NameOrData | None = option(
         None, "The data: its validation split if it has one, and else all. By default a run's held-out rows."
     )
@@ -33,6 +33,7 @@ class SuiteOptions(FileOptions, AnswerOptions, RewardOptions):
         None, "Training rows to fit a baseline to. By default the last run's own."
     )
     skip_trained: bool = option(False, "Leave out the rows that any of the models was trained on.")
+    by: str | None = option(None, "Also score the rows of each value of this column, such as a language.")
     half: Literal["first", "second"] | None = option(
         None, "Use the first or the second half of the data: one to choose on, and one to report on."
     )
@@ -55,7 +56,7 @@ class SuiteOptions(FileOptions, AnswerOptions, RewardOptions):
         path = Path(str(self.prompts))
         return path.parent if path.name == VALIDATION_FILE and path.with_name(RUN_FILE).exists() else None
 
-    def take_columns(self, task: Task) -> None:
+    def take_columns(self, task: Task, answers: Literal["needed", "optional"] = "needed") -> None:
         """Without `--columns`, read those that the task was trained on, if the prompts have them."""
 
         def open_file(columns: str) -> OpenData:
@@ -66,10 +67,10 @@ class SuiteOptions(FileOptions, AnswerOptions, RewardOptions):
                 return False
             return can_open(open_file, columns)
 
-        chosen = choose_columns(self.columns, task.columns, fits, answers="needed")
+        chosen = choose_columns(self.columns, task.columns, fits, answers)
         self.columns = chosen.option
         if chosen.as_in_training:
-            logger.info("Reading %s with --columns %s, as in training.", self.prompts, columns_hint(task.columns))
+            logger.info("Reading %s with --columns %s, as in training.", self.prompts, shlex.quote(str(self.columns)))
 
     def open_prompts(self, name: NameOrData, keep_duplicates: bool, split: str = "validation") -> OpenData:
         names = ("columns", "dataset_config", "dataset_test_split", "sheet", "encoding", "quoting")

@@ -6,12 +6,15 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader
 
+from sprout_hf.data.records import as_text
 from sprout_hf.storage import Json, read_json, write_json, write_text
-from sprout_hf.tasks.evaluation.curves import chart
+from sprout_hf.tasks.evaluation.curves import certainty_chart, loss_chart
+from sprout_hf.tasks.evaluation.groups import group_table
+from sprout_hf.tasks.evaluation.sentences import summary
+from sprout_hf.tasks.evaluation.terms import BASELINES, meaning_of
 from sprout_hf.tasks.scoring.answers import CERTAIN_PERCENTAGES, SCORE_NAMES
-from sprout_hf.tasks.scoring.intervals import FEWEST_ROWS, Estimate, format_estimate
-from sprout_hf.tasks.scoring.verdicts import verdict
-from sprout_hf.utils.display import counted
+from sprout_hf.tasks.scoring.intervals import Estimate, format_estimate
+from sprout_hf.tasks.scoring.pooling import MEASURES
 from sprout_hf.utils.outputs import Inputs, require_replaceable_file
 
 ScoreFormats = Mapping[
@@ -25,14 +28,6 @@ _ANSWERS: ScoreFormats = {
     "chosen_wins_per_token": ("chosen answer wins per token", _SHARE),
     "chosen_wins": ("the same, in total", _SHARE),
     **{name: (label, _SHARE) for name, label in SCORE_NAMES.items()},
-    **{
-        name: row
-        for share in CERTAIN_PERCENTAGES
-        for name, row in (
-            (f"most_certain_{share}", (f"right in the most certain {share}%", _SHARE)),
-            (f"threshold_{share}", ("  lowest probability there", "{:.4g}")),
-        )
-    },
     "ended": ("ended", _SHARE),
 }
 _LOSSES: ScoreFormats = {
@@ -65,33 +60,32 @@ class ReportLayout:
                 table.append([label, *cells])
         return table
 
+    def meanings(self, report: Json) -> list[str]:
+        """Return what each score of `comparison` means, in the order of its rows."""
+        columns = [*report["models"], *report.get("baselines", ())]
+        measured = [key for key in self._rows(report) if any(own["scores"].get(key) is not None for own in columns)]
+        return list(map(meaning_of, measured))
+
     def verdicts(self, report: Json) -> list[str]:
-        """Say whether each model differs from the first by more than noise, and the best from the best baseline."""
-        first, *others = report["models"]
-        key = report.get("main_score", "")
-        sentences = []
-        for model in others:
-            change = model.get("differences", {}).get(key)
-            if change:
-                label, form = self._rows(report)[key]
-                sentences.append(_describe_change(model["name"], first["name"], change, label, "%" in form))
-        differing = others[-1].get("differing_rows") if others else None
-        if differing:
-            names = " and ".join(model["name"] for model in report["models"][-2:])
-            sentences.append(f"{names} answer differently on {len(differing['rows'])} of {differing['of']} rows.")
-        best = report["models"][report["best_model"]]
-        if len(others) > 1 and best["scores"].get(key):
-            sentences.append(f"The best of these models on {self._rows(report)[key][0]} is {best['name']}.")
-        if report["baselines"]:
-            rows = counted(best["scores"][key]["n"], "row")
-            sentences.append(f"{best['name']} gets {best['wholly_right']:,} of {rows} wholly right.")
-            sentences.append(verdict(best["name"], key, report["baselines"]))
-        if report["near_copies"]:
-            count = counted(report["near_copies"], "row")
-            sentences.append(f"The training data has a near copy of {count}, so new rows may score lower.")
-        if report["model_labelled"]:
-            sentences.append("A model labelled these rows, so the scores measure agreement with it.")
-        return sentences
+        return summary(report, self._rows(report))
+
+    def ranking(self, report: Json) -> list[list[str]]:
+        """Return a table of the models, best first, with the settings in which their runs differ. One has none."""
+        models, key = report["models"], report["main_score"]
+        if len(models) < 2 or key not in self._rows(report):
+            return []
+        label, form = self._rows(report)[key]
+        names = list(dict.fromkeys(name for model in models for name in model.get("differing_settings", ())))
+        if len(models) == 2 and not names:
+            return []
+        table = [["", label, *names]]
+        for place, model in enumerate((models[index] for index in report["ranking"]), 1):
+            settings = (_setting(model["differing_settings"].get(name, "-")) for name in names)
+            table.append([f"{place}. {model['name']}", _cell(model["scores"].get(key), form), *settings])
+        return table
+
+    def groups(self, report: Json) -> list[list[str]]:
+        return group_table(report, *self._rows(report).get(report["main_score"], ("score", _SHARE)))
 
     def write(self, report: Json, path: Path) -> Path:
         """Write the JSON to `path` and the page beside it, and return the page's path."""
@@ -105,10 +99,24 @@ class ReportLayout:
         loader = FileSystemLoader([self.template.parent, _TEMPLATE.parent])
         # Autoescaping keeps prompts and answers from being read as HTML.
         environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-        content = {"table": self.comparison(report), "verdicts": self.verdicts(report), "rows": _by_row(report)}
-        helpers = {"chart": chart, "confusion_table": confusion_table, "wrong_first": _wrong_first, **self.helpers}
-        helpers["commonest_confusions"] = commonest_confusions
-        return environment.get_template(self.template.name).render(report, **content, **helpers)
+        best = report["models"][report["best_model"]]
+        has_threshold = f"threshold_{CERTAIN_PERCENTAGES[0]}" in best["scores"]
+        content = {
+            "best": best,
+            "verdicts": self.verdicts(report),
+            "table": self.comparison(report),
+            "meanings": self.meanings(report),
+            "baseline_meanings": BASELINES,
+            "ranked": self.ranking(report),
+            "groups": self.groups(report),
+            "tag_table": tag_table(report),
+            "losses": loss_chart(report["models"]),
+            "certainty": certainty_chart(best["samples"]) if has_threshold else None,
+            "rows": _by_row(report),
+        }
+        helpers = {"confusion_table": confusion_table, "commonest_confusions": commonest_confusions}
+        template = environment.get_template(self.template.name)
+        return template.render(report, **content, **helpers, wrong_first=_wrong_first, **self.helpers)
 
     def _rows(self, report: Json) -> ScoreFormats:
         names = dict.fromkeys(name for model in report["models"] for name in model["scores"])
@@ -120,20 +128,23 @@ class ReportLayout:
         return rows | {name: (name, "{:.4g}") for name in names if "/" in name and name not in rows} | dict(_LOSSES)
 
 
-def _describe_change(name: str, first_name: str, change: Estimate, label: str, is_share: bool) -> str:
-    """Say how far a model's score lies from the first model's, and whether that is more than noise."""
-    if is_share:
-        size = counted(round(abs(change["value"]) * 100), "point")
-        interval = f"{change['low'] * 100:+.0f} to {change['high'] * 100:+.0f}"
-    else:
-        size = f"{abs(change['value']):.2f}"
-        interval = f"{change['low']:+.2f} to {change['high']:+.2f}"
-    side = "level with"
-    if change["value"]:
-        side = f"{size} above" if change["value"] > 0 else f"{size} below"
-    is_clear = change["n"] >= FEWEST_ROWS and (change["low"] > 0 or change["high"] < 0)
-    noise = "is more than noise" if is_clear else "could be noise"
-    return f"On {label}, {name} is {side} {first_name} ({interval}): that {noise}."
+def _setting(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:g}"
+    return "not set" if value is None else as_text(value)
+
+
+def tag_table(report: Json) -> list[list[str]]:
+    """Return the best model's scores on each tag, beside the F1 of the classifier that is its baseline."""
+    tags = report["models"][report["best_model"]].get("tags")
+    if not tags:
+        return []
+    rivals = [own for own in report["baselines"] if own["name"] in ("TF-IDF classifier", "CRF")][:1]
+    table = [["tag", "support", "precision", "recall", "F1", *("F1 of TF-IDF" for _ in rivals)]]
+    for tag, scores in tags.items():
+        shares = [scores[name] for name in MEASURES] + [own["tags"].get(tag, {"f1": 0})["f1"] for own in rivals]
+        table.append([tag, f"{scores['support']:,}", *map(_SHARE.format, shares)])
+    return table
 
 
 def confusion_table(confusion: Json) -> list[list[str]]:
@@ -158,9 +169,11 @@ def require_writable_report(path: Path, inputs: Inputs) -> None:
     """Raise unless the report and its page can be written. They may replace only those of an earlier report."""
     inputs = list(inputs)
     require_replaceable_file(path, lambda file: {"format_version", "data_sha256"} <= read_json(file).keys(), inputs)
-    require_replaceable_file(
-        path.with_suffix(".html"), lambda file: b"<title>Sprout evaluation</title>" in file.read_bytes()[:1000], inputs
-    )
+    require_writable_page(path.with_suffix(".html"), inputs)
+
+
+def require_writable_page(path: Path, inputs: Inputs = ()) -> None:
+    require_replaceable_file(path, lambda file: b"<title>Sprout evaluation</title>" in file.read_bytes()[:1000], inputs)
 
 
 def _cell(score: Estimate | float | None, form: str) -> str:
@@ -180,4 +193,8 @@ def _by_row(report: Json) -> list[dict[int, Json]]:
 
 def _wrong_first(rows: list[dict[int, Json]], main_score: str) -> list[dict[int, Json]]:
     """Sort the rows by the score of the last model, which is usually the new one, and then by the others'."""
-    return sorted(rows, key=lambda row: [sample["score"].get(main_score, 1) for sample in reversed(row.values())])
+
+    def standing(row: dict[int, Json]) -> list[tuple[bool, float]]:
+        return [(own.get("is_right", False), own["score"].get(main_score, 1)) for own in reversed(row.values())]
+
+    return sorted(rows, key=standing)

@@ -1,12 +1,15 @@
 """What an evaluation returns, which shows as a table in a terminal and as the report in a notebook."""
 
 import html
+import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from sprout_hf.storage import Json
-from sprout_hf.tasks.evaluation.report import ReportLayout, commonest_confusions, confusion_table
-from sprout_hf.utils.display import counted, format_table
+from sprout_hf.tasks.evaluation.report import ReportLayout, commonest_confusions, confusion_table, tag_table
+from sprout_hf.utils.display import counted, format_table, printable
+
+_PRINTED_TAGS = 12  # the commonest; the page has them all
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -34,7 +37,13 @@ class Evaluation(Mapping[str, float]):
         table = confusion_table(confusion) or commonest_confusions(confusion, 5)
         if table:
             parts.append(f"The labels of {best['name']}:\n{format_table(table)}")
-        return "\n\n".join([*parts, *self.layout.verdicts(self.report)])
+        others = (tag_table(self.report)[: _PRINTED_TAGS + 1], self.layout.groups(self.report))
+        parts += map(format_table, filter(None, (*others, self.layout.ranking(self.report))))
+        parts.append("\n".join(self.layout.verdicts(self.report)))
+        step = self.report.get("next_step")
+        if step:
+            parts.append(f"Next: {step['advice']}\n{textwrap.indent(step['command'], '    ')}")
+        return printable("\n\n".join(filter(None, parts)))
 
     def _repr_html_(self) -> str:
         """Show the report's page in a frame, which keeps its style out of the notebook."""

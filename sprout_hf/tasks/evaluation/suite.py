@@ -3,9 +3,9 @@
 import hashlib
 import json
 import logging
-import math
+import os
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import compress
 from pathlib import Path
 from statistics import fmean
@@ -13,30 +13,37 @@ from typing import TypeVar
 
 from sprout_hf.data.columns import Columns, require_trained_layout
 from sprout_hf.data.opening import OpenData, open_data
+from sprout_hf.data.records import normalise_key
 from sprout_hf.data.settings import READER_VERSION
 from sprout_hf.engine.sampler import Sampling
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.models import DeviceOptions, load_on_device, weights_hash
+from sprout_hf.loading.models import DeviceOptions, load_on_device, load_row_tokenizer, weights_hash
 from sprout_hf.loading.names import RUN_FILE, load_record, locate
 from sprout_hf.storage import Json, public_name
-from sprout_hf.tasks.definition.answers import reference_of
+from sprout_hf.tasks.definition.answers import AnswerKind, reference_of
 from sprout_hf.tasks.definition.files import load_task
-from sprout_hf.tasks.definition.reading import read_rows
+from sprout_hf.tasks.definition.finding_tags import find_tags
+from sprout_hf.tasks.definition.own_columns import own_columns
+from sprout_hf.tasks.definition.reading import read_rows, read_sourced_rows
 from sprout_hf.tasks.definition.stated import StatedTask
 from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tasks.definition.words import count_words
 from sprout_hf.tasks.evaluation.curves import read_curves
 from sprout_hf.tasks.evaluation.differences import differences, differing_rows
+from sprout_hf.tasks.evaluation.groups import group_of_each, score_groups
 from sprout_hf.tasks.evaluation.losses import base_loss, chosen_wins, instruction_loss, judge_loss
+from sprout_hf.tasks.evaluation.marks import marked
 from sprout_hf.tasks.evaluation.metrics import NamedMetric
+from sprout_hf.tasks.evaluation.next_step import next_step
 from sprout_hf.tasks.evaluation.options import SuiteOptions
+from sprout_hf.tasks.evaluation.ranking import differing_settings, ranking, run_settings
 from sprout_hf.tasks.evaluation.report import ReportLayout
 from sprout_hf.tasks.inference.models import LocalModel
-from sprout_hf.tasks.inference.prompts import Answer, Prompt, as_attempt, as_prompt, warn_of_refusals
+from sprout_hf.tasks.inference.prompts import Answer, Prompt, as_prompt, warn_of_refusals_and_cuts
 from sprout_hf.tasks.inference.served import ServedModel
-from sprout_hf.tasks.runs.held_out import VALIDATION_FILE
-from sprout_hf.tasks.runs.trained_rows import TrainedRows, load_training_sample
+from sprout_hf.tasks.runs.trained_rows import VALIDATION_FILE, TrainedRows, load_training_sample
 from sprout_hf.tasks.scoring.answers import SCORE_NAMES, is_right, kind_of, main_score, score_predictions, summarise
+from sprout_hf.tasks.scoring.attempts import as_attempt
 from sprout_hf.tasks.scoring.baselines import FITTED_ROWS, score_baselines
 from sprout_hf.tasks.scoring.edits import inputs_of
 from sprout_hf.tasks.scoring.intervals import Estimate, mean, proportion
@@ -80,16 +87,21 @@ class Suite:
             _refuse_predictions_as_answers(data)
         stated = StatedTask(options)
         stated.model_tools = stated.override(self.task).tools
+        self.tags = stated.tags = [] if options.named_rewards else find_tags(data, options.tags, self.task)
         self.schema = stated.schema
         self.held_out = bool(data.sources.validation)
         prompts = self._read_prompts(data, stated)
-        self.kind = kind_of([prompt.row_with_answer for prompt in prompts], self.task.with_schema(self.schema))
+        self.kind = self._kind_of(prompts)
         self.answered = self.choose(prompts)  # as the data has them, with their reference answers
         if not self.answered:
             raise SproutError(f"{self.source} has no prompt for this evaluation")
         self.prompts = self.answered  # as the models get them, which a subclass may change
         self.answers = [answer for answer in map(_answer, self.answered) if answer]
 
+        if options.by:  # a wrong name is refused before any model is loaded
+            group_of_each(self.answered, options.by, self.source)
+
+        self._names: dict[str, str] = {}  # the folder or Hub id of each local model, by its name in the report
         self.texts = self._read_texts()
         self.metrics = self._load_metrics()
         self.training = self._read_baseline_rows()
@@ -100,13 +112,20 @@ class Suite:
 
     def _read_prompts(self, data: OpenData, stated: StatedTask) -> list[Prompt]:
         options = self.options
-        rows = self._half(read_rows(data, stated, "validation", options.seed))
-        if not options.named_rewards:
-            rows = (turn for row in rows for turn in each_turn(row))
-        prompts = seeded_sample(map(as_prompt, rows), max(_MOST_PROMPTS, options.num_prompts or 0))
+        data.account.notes.used_elsewhere.add(f"column {normalise_key(options.by)!r}")
+        every_prompt = (
+            replace(as_prompt(turn), own_columns=own_columns(record, data.columns.mapping))
+            for _, record, row in self._half(read_sourced_rows(data, stated, "validation", options.seed))
+            for turn in ([row] if options.named_rewards else each_turn(row))
+        )
+        prompts = seeded_sample(every_prompt, max(_MOST_PROMPTS, options.num_prompts or 0))
         if not options.columns and not options.held_out_by:
             require_trained_layout(self.source, [prompt.instruction for prompt in prompts], self.task.columns)
         return prompts
+
+    def _kind_of(self, prompts: Sequence[Prompt]) -> AnswerKind:
+        task = replace(self.task, tags=self.tags).with_schema(self.schema)
+        return kind_of([prompt.row_with_answer for prompt in prompts], task)
 
     def _read_texts(self) -> list[str]:
         """Return the plain texts of the base loss."""
@@ -182,7 +201,7 @@ class Suite:
         self.prompts = list(compress(self.prompts, unseen))
         self.answered = list(compress(self.answered, unseen))
         self.answers = [answer for answer in map(_answer, self.answered) if answer]
-        self.kind = kind_of(list(compress(rows, unseen)), self.task.with_schema(self.schema))
+        self.kind = self._kind_of(self.answered)
 
     def score_answers(self, prompts: Sequence[Prompt], written: Sequence[Answer]) -> Json:
         """Return the overall `scores`, and `samples` that each have a `score`."""
@@ -192,7 +211,6 @@ class Suite:
         answers = [_answer(prompt) for prompt in prompts]
         inputs = inputs_of([prompt.row() for prompt in prompts])
         result, scores = score_predictions(predictions, answers, self.kind, probabilities, inputs)
-        result["wholly_right"] = sum(is_right(score, self.kind) for score in scores if score)
         result["scores"]["ended"] = proportion(output.ended for output in written)
         result["samples"] = [
             {
@@ -203,6 +221,11 @@ class Suite:
             }
             for answer, output, score in zip(answers, written, scores, strict=True)
         ]
+        for sample, score in zip(result["samples"], scores, strict=True):
+            if score:
+                sample["is_right"] = is_right(score, self.kind)
+                if not sample["is_right"] and sample["prediction"]:
+                    sample["marked"] = marked(sample["prediction"], sample["answer"], self.kind)
         return result
 
     def evaluate(self, name: str, label: str | None = None, constrain: bool = True) -> Json:
@@ -217,7 +240,7 @@ class Suite:
         prompts = [local.with_defaults(prompt) for prompt in self.prompts]
         written = local.answer_all(prompts, self.sampling, self.options.seed)
         result = self._entry(prompts, written)
-        wins = chosen_wins(model, tokenizer, prompts)
+        wins = chosen_wins(model, tokenizer, list(map(local.shortened, prompts)))
         for sample, won in zip(result["samples"], wins, strict=True):
             sample["score"] |= won
         scores = result["scores"] = summarise(wins) | result["scores"]
@@ -231,9 +254,13 @@ class Suite:
                 sample["score"] |= {key: values[index] for key, values in columns.items() if values[index] is not None}
         if self.texts:
             scores |= base_loss(model, tokenizer, self.texts)
-        scores |= instruction_loss(model, tokenizer, list(map(local.with_defaults, self.answered)))
+        scores |= instruction_loss(
+            model, tokenizer, [local.shortened(local.with_defaults(own)) for own in self.answered]
+        )
+        label = label or (str(Path(*Path(name).parts[-2:])) if Path(name).is_absolute() else name)
+        self._names[label] = name
         return {
-            "name": label or (str(Path(*Path(name).parts[-2:])) if Path(name).is_absolute() else name),
+            "name": label,
             "sha256": weights_hash(model),
             "trained_on": trained_on,
             "curves": read_curves(Path(locate(name))),
@@ -246,27 +273,40 @@ class Suite:
         writes_free_text = task.kind == "text" and not task.system and not task.tools
         if task == Task() or (writes_free_text and self.task.kind != "text"):
             task = self.task
-        return task.with_schema(self.schema)
+        return replace(task, max_prompt_tokens=self.options.max_prompt_tokens or task.max_prompt_tokens).with_schema(
+            self.schema
+        )
 
-    def evaluate_served(self, name: str, base_url: str, reasoning_effort: str | None) -> Json:
-        """Return the entry of a served model, which has the scores that need only its answers."""
+    def evaluate_served(self, name: str, base_url: str, reasoning_effort: str | None, local: str | None) -> Json:
+        """Return the entry of a served model, which has the scores that need only its answers.
+
+        Its prompts are shortened as those of the `local` model are, since a server does not share its tokenizer.
+        """
         if self.rewards or self.options.stories or any(prompt.rejected or prompt.guidance for prompt in self.prompts):
             raise SproutError("a served model gives no tokens, which pairs, --reward, --stories and --guide need")
         constrain = self.schema is not None and self.options.constrain
-        served = ServedModel(name, base_url, self.task.with_schema(self.schema), constrain, reasoning_effort)
+        task = replace(self.task, max_prompt_tokens=None if local else self.options.max_prompt_tokens)
+        served = ServedModel(name, base_url, task.with_schema(self.schema), constrain, reasoning_effort)
         logger.info("Evaluating %s at %s on %d prompts.", name, served.host, len(self.prompts))
         prompts = [served.with_defaults(prompt) for prompt in self.prompts]
+        if local and self._task_of(local).max_prompt_tokens:
+            task, row_tokenizer = self._task_of(local), load_row_tokenizer(local)
+            prompts = [prompt.shortened(task, row_tokenizer) for prompt in prompts]
         written = served.answer(prompts, self.sampling, self.options.seed, range(len(prompts)))
         entry = self._entry(prompts, written)
         return {"name": f"{name} (served)", "sha256": None, "trained_on": None, "curves": {}, **entry, "served": True}
 
     def _entry(self, prompts: Sequence[Prompt], written: Sequence[Answer]) -> Json:
-        warn_of_refusals(written)
+        warn_of_refusals_and_cuts(written)
         result = self.score_answers(prompts, written)
         for row, (sample, prompt, answer) in enumerate(zip(result["samples"], prompts, written, strict=True)):
             sample |= {"row": row, "prompt": prompt.messages, "seed": answer.seed}
             if answer.refusal:
                 sample["refusal"] = answer.refusal
+            if answer.input_cut:
+                sample["input_cut"] = True
+            if prompt.own_columns:
+                sample["own_columns"] = prompt.own_columns
         answered = [
             (answer.prediction, text) for answer, text in zip(written, map(_answer, prompts), strict=True) if text
         ]
@@ -291,21 +331,35 @@ class Suite:
         settings |= {key: public_name(str(settings[key])) for key in _FILE_SETTINGS if settings[key]}
         settings |= {"reward": self.options.reward_names(), "reward_funcs": None}
         settings["metric"] = [metric.name for metric in self.metrics]
-        values = [(result["scores"].get(self.main_score) or {}).get("value", -math.inf) for result in results]
-        best = max(reversed(range(len(results))), key=values.__getitem__)
+        self._add_settings_and_groups(results)
+        best, *others = order = ranking(results, self.main_score)
         baselines = self._baselines(results[best])
         rows = [prompt.row_with_answer for prompt in self.prompts]
         record = load_record(self.options.held_out_by, RUN_FILE) if self.options.held_out_by else {}
-        return {
+        report = {
             "settings": settings,
             "data_sha256": self.data_hashes(),
             "main_score": self.main_score,
             "models": list(results),
             "best_model": best,
+            "ranking": order,
+            "lead_over_second": differences(results[others[0]], results[best]).get(self.main_score) if others else None,
             "baselines": baselines,
             "near_copies": count_near_copies(rows, self.training) if baselines else 0,
             "model_labelled": (record.get("results") or {}).get("held_out", {}).get("model_labelled", False),
         }
+        model = self._names.get(results[best]["name"], "")
+        # Commands are to be typed where this one was, and the report names no folder above that.
+        model, source = (os.path.relpath(own) if Path(own).exists() else own for own in (model or "-", self.source))
+        return report | {"next_step": next_step(report, model, source, self.kind, self.training)}
+
+    def _add_settings_and_groups(self, results: Sequence[Json]) -> None:
+        runs = [run_settings(self._names[own["name"]]) if own["name"] in self._names else {} for own in results]
+        for result, settings in zip(results, differing_settings(runs), strict=True):
+            result["differing_settings"] = settings
+            if self.options.by:
+                groups = group_of_each(self.answered, self.options.by, self.source)
+                result["groups"] = score_groups(result["samples"], groups)
 
     def data_hashes(self) -> dict[str, str]:
         messages = [prompt.messages for prompt in self.prompts]

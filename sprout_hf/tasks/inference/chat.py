@@ -9,7 +9,7 @@ from sprout_hf.tasks.definition.files import load_task
 from sprout_hf.tasks.definition.stated import StatedTask
 from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tasks.inference.models import CONTEXT_IS_FULL, AnswerOptions, LocalModel
-from sprout_hf.tasks.inference.prompts import Prompt, Stream
+from sprout_hf.tasks.inference.prompts import INPUT_WAS_CUT, Prompt, Stream
 from sprout_hf.tokenization.rows import Message, message
 
 logger = logging.getLogger(__name__)
@@ -53,6 +53,8 @@ class Chat:
         self._asked = self.model.within_context([*self._turns, message("user", text)], self.sampling)
         if len(self._asked) <= len(self._turns):
             logger.warning("Note: %s", CONTEXT_IS_FULL)
+        if self.model.is_cut(Prompt(self._asked)):
+            logger.warning("Note: %s.", INPUT_WAS_CUT)
         return self.model.stream(Prompt(self._asked), self.sampling, seed)
 
     def keep(self, answer: str) -> None:

@@ -9,6 +9,7 @@ from sprout_hf.data.opening import open_data
 from sprout_hf.errors import SproutError
 from sprout_hf.tasks.definition.answers import reference_of
 from sprout_hf.tasks.definition.field_stats import FieldStats
+from sprout_hf.tasks.definition.finding_tags import find_tags
 from sprout_hf.tasks.definition.learning import learn_task
 from sprout_hf.tasks.definition.reading import given_task, read_rows
 from sprout_hf.tasks.definition.stated import StatedTask, TaskDataOptions
@@ -44,6 +45,7 @@ def read_examples(
     """
     stated = StatedTask(options)
     data = open_data([name], "supervised", options, splits=["train"])
+    stated.tags = find_tags(data, options.tags, task)
     rows = [row for row in read_rows(data, stated, "train") if reference_of(row)]
     given = Task.from_json(given_task(data, stated))
     learnt = learn_task(rows.__iter__, given, task, trains_on_answers=True, asks_for_a_story=asks_for_a_story) or task
@@ -61,6 +63,7 @@ def read_examples(
         if turn["role"] != "system"
     ]
     kinds = {"labels": f"one of {len(learnt.labels):,} labels", "json": "JSON", "tool_calls": "a tool call"}
+    kinds["tags"] = "a set of tags"
     answer = kinds[learnt.kind] if learnt.constrained and constrain is not False else "not constrained"
     return FewShotExamples(
         learnt, turns, f"Each prompt has {len(shown):,} of the {len(rows):,} examples, and the answer is {answer}."

@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Sampling
+from sprout_hf.engine.batching import common_prefix_length
+from sprout_hf.engine.kv_cache import PreparedModel, prepare
+from sprout_hf.engine.sampler import DEFAULT_NEW_TOKENS, Processor, Sampling, tokens_left
 from sprout_hf.errors import SproutError, as_sprout_error
-from sprout_hf.loading.inspection import CausalLM, answer_end_tokens
+from sprout_hf.loading.inspection import CausalLM, answer_end_tokens, stop_tokens
 from sprout_hf.loading.models import (
     DeviceOptions,
     load_on_device,
@@ -24,10 +27,16 @@ from sprout_hf.tasks.definition.grammar import Grammar
 from sprout_hf.tasks.definition.stated import TaskOptions
 from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tasks.definition.templates import add_tools, without_defaults
-from sprout_hf.tasks.inference.prompts import Answer, Prompt, Stream, sample_answers
+from sprout_hf.tasks.inference.prompt_lookup import PromptLookup
+from sprout_hf.tasks.inference.prompts import Answer, Prompt, Stream, complete
 from sprout_hf.tokenization.chat import ChatFormat, calls_of, find_calls
 from sprout_hf.tokenization.rows import Message, Row, UnusableRecord, message, strings_in, strip_reasoning
+from sprout_hf.utils.display import progress_bar
 from sprout_hf.utils.options import option
+
+# If a token leads the next one by less than this in int8, the row is answered again in float32.
+# A label is a single choice, so it has fewer chances to go wrong.
+_SAFE_MARGIN, _SAFE_LABEL_MARGIN = 0.4, 0.15
 
 CONTEXT_IS_FULL = "the context is full, so the model no longer sees the start of the conversation."
 
@@ -35,6 +44,21 @@ CONTEXT_IS_FULL = "the context is full, so the model no longer sees the start of
 @dataclass(kw_only=True)
 class AnswerOptions(TaskOptions):
     constrain: bool = option(True, "Allow only the task's labels, schema or tools in an answer.")
+
+
+@dataclass
+class _Draft(Processor):
+    """Proposes an earlier answer for as long as the new one equals it. The `guide` has allowed those tokens before."""
+
+    draft: list[int]
+    guide: Processor | None
+
+    def __call__(self, tokens: list[int], scores: Tensor) -> None:
+        if self.guide:
+            self.guide(tokens, scores)
+
+    def proposed_tokens(self, tokens: list[int]) -> list[int]:
+        return self.draft[len(tokens) : -1] if tokens == self.draft[: len(tokens)] else []
 
 
 class LocalModel:
@@ -46,6 +70,8 @@ class LocalModel:
         self.task, self.row_tokenizer = task, row_tokenizer_of(self.model, self.tokenizer)
         size, ends = self.model.config.get_text_config().vocab_size, answer_end_tokens(self.model, self.tokenizer)
         self.grammar = Grammar(task, self.tokenizer, size, ends) if constrain else None
+        self.prepared: PreparedModel | None = None
+        self._in_int8: PreparedModel | None = None
         self._tools_added = False
 
     @classmethod
@@ -53,6 +79,16 @@ class LocalModel:
         # In bfloat16, several tool calls in a hundred differ from the exported model's. Far fewer labels do.
         model, tokenizer = load_on_device(name, device_options, cpu_bfloat16=task.kind != "tool_calls")
         return cls(model, tokenizer, task, constrain)
+
+    def prepare(self, probes: Sequence[Prompt], int8: bool = False) -> None:
+        """Keep ready what later answers share, with the start that the `probes` have in common.
+
+        The weights must not change afterwards. With `int8`, `answer` first tries a rounded copy of them.
+        """
+        prompts = list(map(self.tokenize, probes))
+        start = prompts[0][: common_prefix_length(prompts)]
+        self.prepared = prepare(self.model, start)
+        self._in_int8 = prepare(self.model, start, int8=True) if int8 else None
 
     def identity(self) -> list[object]:
         """Return what decides this model's answers."""
@@ -66,19 +102,35 @@ class LocalModel:
             self._tools_added = True
         return prompt
 
+    def shortened(self, prompt: Prompt) -> Prompt:
+        return prompt.shortened(self.task, self.row_tokenizer)
+
     def require_usable(self, prompt: Prompt) -> None:
         self.row_tokenizer.check("\n".join(strings_in(prompt.row())))
+        prompt = self.shortened(prompt)
         length = len(self.row_tokenizer.text(self.row_tokenizer.chat.prompt(prompt.messages, prompt.template_kwargs)))
         if length >= self.row_tokenizer.max_length:
-            raise UnusableRecord(f"its {length:,} tokens fill the context")
+            advice = "" if self.task.rewrites else "; --max_prompt_tokens can shorten it"
+            raise UnusableRecord(f"its {length:,} tokens fill the context{advice}")
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        prompt = self.with_defaults(prompt)
+        prompt = self.shortened(self.with_defaults(prompt))
         return self.row_tokenizer.prompt(prompt.messages, prompt.template_kwargs)
+
+    def tokenize_choice(self, prompt: Prompt, choice: str) -> tuple[list[int], list[int]]:
+        """Return the prompt's tokens and the choice's, with its stop token, exactly as training would have them."""
+        tokens = self.row_tokenizer.row(self.shortened(prompt).row(completion=[message("assistant", choice)]))[-1]
+        ids = tokens.ids.tolist()
+        start = len(ids) - int(tokens.weights[::-1].argmin())  # after the last token that is not trained on
+        return ids[:start], ids[start:]
 
     def require_chat(self, prompt: Prompt | None = None) -> None:
         """Refuse a model that cannot answer a message, before any time is spent on it."""
         self.tokenize(prompt or Prompt([message("user", "Hello")]))
+
+    def is_cut(self, prompt: Prompt) -> bool:
+        prompt = self.with_defaults(prompt)
+        return self.shortened(prompt) is not prompt
 
     def within_context(self, turns: list[Message], sampling: Sampling) -> list[Message]:
         """Drop the oldest exchanges, but no system message, until the prompt and an answer fit the context."""
@@ -91,17 +143,38 @@ class LocalModel:
     def stream(self, prompt: Prompt, sampling: Sampling, seed: int | None) -> Stream:
         ids, row = self.tokenize(prompt), self.with_defaults(prompt).template_kwargs
         constraint = self.grammar.constraint(row, sampling) if self.grammar else None
+        processor = constraint or (PromptLookup(ids) if self.task.rewrites else None)
         sampling = sampling_for(self.task, sampling)
-        return Stream(self.model, self.tokenizer, ids, sampling, seed, prompt.guidance, constraint)
+        return Stream(self.model, self.tokenizer, ids, sampling, seed, prompt.guidance, processor)
 
     def answer(
         self, prompts: Sequence[Prompt], sampling: Sampling, seed: int, numbers: Sequence[int], bar: tqdm | None = None
     ) -> list[Answer]:
         """Answer prompts that have been through `with_defaults`. Each has its own seed, from `seed` and its number."""
         sampling = sampling_for(self.task, sampling)
-        sampled = sample_answers(self.model, self.tokenizer, prompts, sampling, seed, 1, numbers, bar, self.grammar)
-        pairs = zip(prompts, sampled, strict=True)
-        return [replace(answer, calls=self._calls(prompt, answer)) for prompt, (answer,) in pairs]
+        short = list(map(self.shortened, prompts))
+        ids = [self.row_tokenizer.prompt(prompt.messages, prompt.template_kwargs) for prompt in short]
+        seeds = [[seed, number, 0] for number in numbers]
+
+        def write(
+            rows: Sequence[int], guides: list[Processor | None], prepared: PreparedModel | None, bar: tqdm | None
+        ) -> list[Answer]:
+            own_ids, own_seeds = [ids[row] for row in rows], [seeds[row] for row in rows]
+            return complete(self.model, self.tokenizer, own_ids, own_seeds, sampling, guides, bar, prepared)
+
+        guides = [self._processor(prompt, tokens, sampling) for prompt, tokens in zip(short, ids, strict=True)]
+        sampled = write(range(len(prompts)), guides, self._in_int8 or self.prepared, bar)
+        safe_margin = _SAFE_LABEL_MARGIN if self.task.kind == "labels" else _SAFE_MARGIN
+        doubtful = [row for row, answer in enumerate(sampled) if answer.margin < safe_margin]
+        guides = [_Draft(sampled[row].ids, self._processor(short[row], ids[row], sampling)) for row in doubtful]
+        for row, answer in zip(
+            doubtful, write(doubtful, guides, self.prepared, progress_bar(None, 0, "")), strict=True
+        ):
+            sampled[row] = answer
+        return [
+            replace(answer, calls=self._calls(prompt, answer), input_cut=read is not prompt)
+            for prompt, read, answer in zip(prompts, short, sampled, strict=True)
+        ]
 
     def answer_all(self, prompts: Sequence[Prompt], sampling: Sampling, seed: int) -> list[Answer]:
         """Answer the prompts of a test. One that the model cannot take gets a refusal, which then counts as wrong."""
@@ -117,6 +190,15 @@ class LocalModel:
         written = self.answer([prompts[number] for number in usable], sampling, seed, usable)
         answers.update(zip(usable, written, strict=True))
         return [answers[number] for number in range(len(prompts))]
+
+    def _processor(self, prompt: Prompt, ids: list[int], sampling: Sampling) -> Processor | None:
+        """Return what steers the answer to a prompt with these `ids`."""
+        if prompt.guidance:
+            stops = stop_tokens(self.model, self.tokenizer)
+            return prompt.guidance.processor(self.tokenizer, stops, tokens_left(self.model, ids, sampling))
+        if self.task.rewrites and not prompt.template_kwargs.get("tools"):
+            return PromptLookup(ids)
+        return self.grammar.constraint(prompt.template_kwargs, sampling) if self.grammar else None
 
     def _calls(self, prompt: Prompt, answer: Answer) -> list[Row]:
         tools = prompt.template_kwargs.get("tools")

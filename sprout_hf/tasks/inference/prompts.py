@@ -5,7 +5,6 @@ import math
 import random
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Protocol
 
 from tokenizers.decoders import DecodeStream
@@ -13,19 +12,21 @@ from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from sprout_hf.data.records import as_text
+from sprout_hf.engine.kv_cache import PreparedModel
 from sprout_hf.engine.sampler import Processor, Sampling, decode, sample, tokens_left
 from sprout_hf.errors import SproutError
 from sprout_hf.loading.inspection import CausalLM, answer_end_tokens, stop_tokens
 from sprout_hf.loading.models import row_tokenizer_of
-from sprout_hf.tasks.definition.grammar import Grammar
+from sprout_hf.tasks.definition.shortening import shortened
 from sprout_hf.tasks.definition.task import Task
-from sprout_hf.tokenization.chat import ChatFormat
 from sprout_hf.tokenization.examples import Example
-from sprout_hf.tokenization.rows import TEMPLATE_COLUMNS, Message, Row, message, strip_reasoning
-from sprout_hf.trainers.rewards import Attempt
+from sprout_hf.tokenization.rows import TEMPLATE_COLUMNS, Message, Row, strip_reasoning
+from sprout_hf.tokenization.sequences import RowTokenizer
 from sprout_hf.utils.display import counted
 
 logger = logging.getLogger(__name__)
+
+INPUT_WAS_CUT = "the middle of the input is cut out, to fit --max_prompt_tokens"
 
 
 class Guidance(Protocol):
@@ -45,6 +46,12 @@ class Prompt:
     rejected: list[Message] | None = None
     example: Example = field(default_factory=Example)
     guidance: Guidance | None = None
+    own_columns: dict[str, str] = field(default_factory=dict)  # such as an id, which the model does not read
+
+    def shortened(self, task: Task, row_tokenizer: RowTokenizer) -> "Prompt":
+        """Return the prompt within the task's `max_prompt_tokens`, which is this very one if it fits."""
+        messages = shortened(self.row(), task, row_tokenizer)["prompt"]
+        return self if messages is self.messages else replace(self, messages=messages)
 
     def for_task(self, task: Task) -> "Prompt":
         """Return the prompt with the task's system message and tools, where it has none of its own."""
@@ -83,6 +90,8 @@ class Answer:
     is_valid: bool = True  # a server may ignore the labels or the schema that it was asked for
     refusal: str = ""  # why the model or its server gave no answer to this prompt
     usage: list[int] = field(default_factory=list)  # the tokens that a server counted, in the prompt and the answer
+    input_cut: bool = False  # its prompt was shortened
+    margin: float = math.inf  # as for a `Completion`
 
     @property
     def prediction(self) -> str:
@@ -95,7 +104,11 @@ def as_prompt(row: Row) -> Prompt:
     return Prompt(row["prompt"], answer, template_kwargs, row.get("rejected"), Example.of(row))
 
 
-def warn_of_refusals(answers: Sequence[Answer]) -> None:
+def warn_of_refusals_and_cuts(answers: Sequence[Answer]) -> None:
+    """Say how many rows got no answer, and how many got one only after their prompt was shortened."""
+    cut = sum(answer.input_cut for answer in answers)
+    if cut:
+        logger.warning("Note: %s: %s", counted(cut, "row"), INPUT_WAS_CUT)
     refusals = [answer.refusal for answer in answers if answer.refusal]
     if refusals:
         logger.warning(
@@ -103,21 +116,15 @@ def warn_of_refusals(answers: Sequence[Answer]) -> None:
         )
 
 
-def as_attempt(prompt: Prompt, answer: Answer, tokenizer: PreTrainedTokenizerBase) -> Attempt:
-    """Return the answer as the rewards take it. As in TRL, its text has no special tokens."""
-    text = str(tokenizer.decode(answer.ids, skip_special_tokens=True))
-    whole = partial(ChatFormat(tokenizer).with_reasoning, prompt.messages, prompt.template_kwargs, answer.ids)
-    return Attempt(prompt.messages, [message("assistant", text)], answer.ids, answer.ended, prompt.example, whole)
-
-
-def fitting(prompts: Sequence[Prompt], model: CausalLM, tokenizer: PreTrainedTokenizerBase) -> list[Prompt]:
-    """Return the prompts that are shorter than the model's context, and warn of the others."""
-    row_tokenizer = row_tokenizer_of(model, tokenizer)
-    kept = [
-        prompt
-        for prompt in prompts
-        if len(row_tokenizer.prompt(prompt.messages, prompt.template_kwargs)) < row_tokenizer.max_length
-    ]
+def fitting(
+    prompts: Sequence[Prompt], model: CausalLM, tokenizer: PreTrainedTokenizerBase, task: Task | None = None
+) -> list[Prompt]:
+    """Return the prompts that fit the model's context, once any `task` has shortened them, and warn of the others."""
+    row_tokenizer, kept = row_tokenizer_of(model, tokenizer), []
+    for prompt in prompts:
+        short = prompt.shortened(task or Task(), row_tokenizer)
+        if len(row_tokenizer.prompt(short.messages, short.template_kwargs)) < row_tokenizer.max_length:
+            kept.append(prompt)
     if not kept:
         raise SproutError(
             f"no prompt fits the context of {row_tokenizer.max_length} tokens; "
@@ -137,32 +144,43 @@ def sample_answers(
     sampling: Sampling,
     seed: int,
     each: int = 1,
-    numbers: Sequence[int] | None = None,
-    bar: tqdm | None = None,
-    grammar: Grammar | None = None,
 ) -> list[list[Answer]]:
-    """Sample `each` answers for every prompt. Answer j of prompt i has the seed `[seed, numbers[i], j]`."""
+    """Sample `each` answers for every prompt, without a task. Answer j of prompt i has the seed `[seed, i, j]`."""
     row_tokenizer, stops = row_tokenizer_of(model, tokenizer), stop_tokens(model, tokenizer)
-    prompt_ids = [row_tokenizer.prompt(prompt.messages, prompt.template_kwargs) for prompt in prompts]
     ids: list[list[int]] = []
     guides: list[Processor | None] = []
-    for prompt, tokens in zip(prompts, prompt_ids, strict=True):
+    for prompt in prompts:
+        tokens = row_tokenizer.prompt(prompt.messages, prompt.template_kwargs)
+        max_tokens = tokens_left(model, tokens, sampling)
         ids += [tokens] * each
-        if prompt.guidance:
-            guides += [prompt.guidance.processor(tokenizer, stops, tokens_left(model, tokens, sampling))] * each
-        elif grammar:
-            guides += [grammar.constraint(prompt.template_kwargs, sampling) for _ in range(each)]
-        else:
-            guides += [None] * each
-    seeds = [[seed, number, draw] for number in numbers or range(len(prompts)) for draw in range(each)]
-    completions = sample(model, ids, seeds, sampling, stops, bar=bar, guides=guides)
-    answers, ends = [], answer_end_tokens(model, tokenizer)
-    for completion, answer_seed in zip(completions, seeds, strict=True):
+        guides += [prompt.guidance.processor(tokenizer, stops, max_tokens) if prompt.guidance else None] * each
+    seeds = [[seed, number, draw] for number in range(len(prompts)) for draw in range(each)]
+    answers = complete(model, tokenizer, ids, seeds, sampling, guides)
+    return [answers[start : start + each] for start in range(0, len(answers), each)]
+
+
+def complete(
+    model: CausalLM,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: Sequence[list[int]],
+    seeds: Sequence[list[int]],
+    sampling: Sampling,
+    guides: Sequence[Processor | None],
+    bar: tqdm | None = None,
+    prepared: PreparedModel | None = None,
+) -> list[Answer]:
+    """Sample an answer for each of the tokenized `prompts`."""
+    stops, ends = stop_tokens(model, tokenizer), answer_end_tokens(model, tokenizer)
+    completions = sample(model, prompts, seeds, sampling, stops, bar=bar, guides=guides, prepared=prepared)
+    answers = []
+    for completion, seed in zip(completions, seeds, strict=True):
         tokens = completion.tokens
         text = str(tokenizer.decode(tokens[:-1] if completion.stopped else tokens))
         probability = math.exp(sum(completion.logprobs))
-        answers.append(Answer(text, tokens[-1] in ends, answer_seed, tokens, completion.stopped, probability))
-    return [answers[start : start + each] for start in range(0, len(answers), each)]
+        answers.append(
+            Answer(text, tokens[-1] in ends, seed, tokens, completion.stopped, probability, margin=completion.margin)
+        )
+    return answers
 
 
 class Stream:

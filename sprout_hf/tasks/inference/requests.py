@@ -27,6 +27,10 @@ from sprout_hf.utils.sampling import seeded_sample
 _SAMPLED_RECORDS = 200  # in which the columns are looked for
 
 
+class NoRows(SproutError):
+    """The file is empty, or has only a header."""
+
+
 class _PromptLines(PlainTexts):
     def read(self, file: TextFile) -> Iterator[Entry]:
         return read_prompt_lines(file)
@@ -41,6 +45,10 @@ class _RequestOptions(ReadOptions):
         return _PromptLines()
 
 
+def as_in_its_file(record: Row | UnusableRecord) -> Row:
+    return {name: cell.exact if isinstance(cell, Formatted) else cell for name, cell in as_written(record).items()}
+
+
 class Requests:
     """The rows to answer. Iterating yields each with its line number."""
 
@@ -51,7 +59,11 @@ class Requests:
         self._rows = name.value if isinstance(name, InMemory) else None
         path = Path(str(name)).expanduser()
         if self._rows is None and not path.is_file():
-            raise SproutError(f"{path} is a folder; name one file in it" if path.is_dir() else f"{path}: no such file")
+            raise SproutError(
+                f"{path} is a folder; name one file in it, or give `sprout predict` a folder as --out"
+                if path.is_dir()
+                else f"{path}: no such file"
+            )
         self.path, self.notes, self.options, self.stated = path, Notes(), options, stated
         self._trained_names = list(task.columns)
         chosen = choose_columns(columns, task.columns, self._has_any_of, answers="ignored")
@@ -62,7 +74,7 @@ class Requests:
         sample = self._open(columns)
         options.require_use(self._source.settings)
         if not sample:
-            raise SproutError(f"{path} has no rows")
+            raise NoRows(f"{path} has no rows")
         keys = ", ".join(islice(dict.fromkeys(key for record in sample for key in record), 20))
         absent = self.columns.absent(sample)
         if absent:
@@ -93,10 +105,7 @@ class Requests:
 
     def written(self) -> Iterator[Row]:
         """Yield every row as the file has it, including the unusable ones."""
-        for _, record in self:
-            yield {
-                name: cell.exact if isinstance(cell, Formatted) else cell for name, cell in as_written(record).items()
-            }
+        return (as_in_its_file(record) for _, record in self)
 
     def request(self, record: Row | UnusableRecord) -> Row:
         """Return the record's `prompt`, with any tools and other inputs of the chat template."""

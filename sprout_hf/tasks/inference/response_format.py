@@ -3,10 +3,12 @@
 import json
 import re
 from contextlib import suppress
+from dataclasses import replace
 
 from sprout_hf.data.records import as_text
 from sprout_hf.storage import Json
 from sprout_hf.tasks.definition.schemas import fits, rewritten
+from sprout_hf.tasks.definition.tags import as_trained
 from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tokenization.rows import as_json
 
@@ -19,7 +21,7 @@ _NOT_STRICT = ("allOf", "not", "if", "patternProperties", "prefixItems", "depend
 
 
 class ResponseFormat:
-    """How the answers of a task with labels or JSON go to a server and come back."""
+    """How the answers of a task with labels, tags or JSON go to a server and come back."""
 
     def __init__(self, task: Task) -> None:
         self._task, self._labels = task, set(task.labels)
@@ -30,6 +32,8 @@ class ResponseFormat:
             return
         if task.kind == "labels":
             self._schema = {"type": "string", "enum": task.labels}
+        if task.kind == "tags":
+            self._schema = replace(task.tags[0], separator=None).schema()
         strict = _strict(self._schema)
         if strict and (strict.get("type") != "object" or "anyOf" in strict):
             self._key = "label" if task.kind == "labels" else "answer"
@@ -41,6 +45,8 @@ class ResponseFormat:
         """Return an earlier answer of the conversation in the form that is asked for."""
         if self._task.kind == "labels":
             return as_text({self._key: answer}) if answer in self._labels else answer
+        if self._task.kind == "tags":
+            return as_text({self._key: self._task.tags[0].in_answer(answer)})
         with suppress(ValueError):
             return as_text({self._key: _parse(answer)}) if self._key else answer
         return answer
@@ -61,7 +67,7 @@ class ResponseFormat:
             value = value[self._key]
         if not fits(value, self._schema):
             value = _without_added_nulls(value, [self._schema], self._schema)
-        return self._task.as_answer(value) if fits(value, self._schema) else None
+        return as_trained(self._task.as_answer(value), self._task.tags) if fits(value, self._schema) else None
 
 
 def _parse(text: str) -> object:

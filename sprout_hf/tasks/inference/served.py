@@ -39,12 +39,19 @@ class ServedModel:
     """The model `name` on the server at `base_url`. With `constrain`, it is asked for the task's labels or schema."""
 
     def __init__(
-        self, name: str, base_url: str, task: Task, constrain: bool = True, reasoning_effort: str | None = None
+        self,
+        name: str,
+        base_url: str,
+        task: Task,
+        constrain: bool = True,
+        reasoning_effort: str | None = None,
     ) -> None:
+        if task.max_prompt_tokens:
+            raise SproutError("--max_prompt_tokens counts a model's tokens, so it needs a local model; leave it out")
         self.name, self.task, self.reasoning_effort = name, task, reasoning_effort
         self._endpoint = Endpoint(base_url, _RETRIES)
         self.host = self._endpoint.host
-        self.constrained = constrain and task.constrained and task.kind in ("labels", "json")
+        self.constrained = constrain and task.constrained and task.has_fixed_form
         self._format = ResponseFormat(task) if self.constrained else None
         self._checks_calls = constrain
         self._truncation = TruncationCheck(self._endpoint)

@@ -11,7 +11,7 @@ from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tasks.inference.prompts import Prompt
 from sprout_hf.tasks.pages.conversation import Contender, Contest, Conversation
-from sprout_hf.tasks.pages.editor import QUIET, Editor, escape, notice
+from sprout_hf.tasks.pages.editor import QUIET, Editor, escape, notice, with_added_labels
 from sprout_hf.tasks.pages.files import Corrections, Votes
 from sprout_hf.tasks.pages.forms import PromptForm
 from sprout_hf.tokenization.rows import UnusableRecord, strip_reasoning
@@ -25,6 +25,14 @@ _SETTINGS: dict[str, tuple[str, type]] = {
     "seed": ("Seed", int),
 }
 _RESTARTED = "Not saved: the server was restarted since that answer. Ask again."
+_SHOW_THE_EDITOR = "() => setTimeout(() => document.getElementById('save')?.scrollIntoView({ block: 'nearest' }), 100)"
+
+# The second click of a double-click would send the message again, before the server has emptied its box.
+CLICKS_SCRIPT = """<script>
+document.addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target.closest("button.ask")) event.stopPropagation();
+}, { capture: true });
+</script>"""
 
 
 class ChatTab:
@@ -70,8 +78,8 @@ class ChatTab:
                     with gr.Row():
                         self.voters.append(gr.Button(f"{side} is better", min_width=100))
                         self.correctors.append(gr.Button("Correct it", min_width=100))
-        self.editor = Editor(contender.model.task for contender in self.contenders.values())
-        self.save = gr.Button("Save the correction", variant="primary", visible=False)
+        self.editor = Editor([contender.model.task for contender in self.contenders.values()])
+        self.save = gr.Button("Save the correction", variant="primary", visible=False, elem_id="save")
 
     def _add_prompt(self) -> None:
         models = [contender.model for contender in self.contenders.values()]
@@ -82,12 +90,12 @@ class ChatTab:
                 with gr.Tab(self.form.title, id="form", visible=shows_form):
                     self.form_fields = self.form.add_fields()
                     with gr.Row():
-                        self.write = gr.Button("Write", variant="primary", min_width=100)
+                        self.write = gr.Button("Write", variant="primary", min_width=100, elem_classes="ask")
                         self.stops.append(gr.Button("Stop", min_width=100))
             with gr.Tab("Message", id="message"):
                 self.message = gr.Textbox(label="Your message", max_lines=12)
                 with gr.Row():
-                    self.send = gr.Button("Send", variant="primary", min_width=100)
+                    self.send = gr.Button("Send", variant="primary", min_width=100, elem_classes="ask")
                     self.stops.append(gr.Button("Stop", min_width=100))
                     self.new = gr.Button("New chat", min_width=100)
 
@@ -108,7 +116,8 @@ class ChatTab:
             self.voters[side].click(
                 partial(self._vote, side), self.conversation, outputs, concurrency_id="votes", **QUIET
             )
-            self.correctors[side].click(partial(self._edit, side), self.conversation, outputs, **QUIET)
+            opened = self.correctors[side].click(partial(self._edit, side), self.conversation, outputs, **QUIET)
+            opened.then(None, js=_SHOW_THE_EDITOR, **QUIET)
 
     def _view(self, conversation: Conversation) -> dict:
         """Return the updates that show the whole state of `conversation`."""
@@ -124,7 +133,7 @@ class ChatTab:
         if not contest:
             return view
         for side in range(len(contest.streams)):
-            can_vote = not (contest.is_running or contest.has_vote)
+            can_vote = not contest.is_running and contest.winner is None
             view |= {self.columns[side]: gr.update(visible=True), self.answers[side]: self._as_html(contest, side)}
             view[self.voters[side]] = gr.update(interactive=can_vote, visible=len(contest.streams) > 1)
             view[self.correctors[side]] = gr.update(interactive=not contest.is_running)
@@ -177,12 +186,12 @@ class ChatTab:
         if not contest:
             return {self.status: notice(_RESTARTED)}
         try:
-            if not (contest.has_vote or contest.is_running):  # a double click votes once
+            if contest.winner is None and not contest.is_running:  # a double click votes once
                 chosen, rejected = contest.streams[side], contest.streams[1 - side]
                 if not chosen.ended:
                     raise SproutError("that answer was cut off, and training would teach the model to stop there")
                 count = self.votes.add(contest.prompt, chosen.text, rejected.text)
-                contest.has_vote, contest.preferred = True, chosen.text
+                contest.winner, contest.preferred = side, contest.corrections.get(side, chosen.text)
                 conversation.status = f"Saved vote {count} to {self.votes.path}."
         except SproutError as error:
             conversation.status = f"Not saved: {error}."
@@ -192,8 +201,11 @@ class ChatTab:
         contest = conversation.contest
         if not contest:
             return {self.status: notice(_RESTARTED)}
-        contest.edited_side, shown = side, strip_reasoning(contest.streams[side].text)
-        return self.editor.show(contest.authors[side].model.task, shown) | {self.save: gr.update(visible=True)}
+        contest.edited_side, shown = side, contest.corrections.get(side) or strip_reasoning(contest.streams[side].text)
+        return self.editor.show(self._task_of(contest.authors[side]), shown) | {self.save: gr.update(visible=True)}
+
+    def _task_of(self, author: Contender) -> Task:
+        return with_added_labels(author.model.task, self.corrections.answers())
 
     def _save(self, values: dict) -> dict:
         conversation = values[self.conversation]
@@ -203,7 +215,9 @@ class ChatTab:
         author, stream = contest.authors[contest.edited_side], contest.streams[contest.edited_side]
         shown = strip_reasoning(stream.text)
         try:
-            answer = self.editor.read(author.model.task, shown, values)
+            answer = self.editor.read(
+                self._task_of(author), contest.corrections.get(contest.edited_side, shown), values
+            )
             if answer == shown and not stream.ended:
                 raise SproutError("that answer was cut off; finish it first")
             # Nobody has vouched for the earlier answers, so they are not trained on.
@@ -212,17 +226,23 @@ class ChatTab:
             count = self.corrections.add(request, {"predicted": shown}, answer, author.name)
         except SproutError as error:
             return {self.status: notice(f"Not saved: {error}.")}
+        contest.corrections[contest.edited_side] = answer
         contest.preferred, conversation.status = answer, f"Saved correction {count} to {self.corrections.path}."
         return self._view(conversation)
 
     def _as_html(self, contest: Contest, side: int) -> str:
         """Render an answer under its author's name, with whatever the form highlights in it."""
         stream = contest.streams[side]
-        pieces = self.form.highlight(contest.prompt[-1]["content"], stream.text) if self.form else [("", stream.text)]
+        answer = contest.corrections.get(side, stream.text)
+        pieces = self.form.highlight(contest.prompt[-1]["content"], answer) if self.form else [("", answer)]
         body = "".join(f'<mark class="{kind}">{escape(text)}</mark>' if kind else escape(text) for kind, text in pieces)
         heading = contest.authors[side].name
         if contest.is_running:
             heading += ", writing…"
+        elif side in contest.corrections:
+            heading += ", as you corrected it"
         elif not stream.ended:
             heading += f", cut off after {stream.length} tokens"
-        return f'<small class="author">{escape(heading)}</small><div class="answer">{body}</div>'
+        won = side == contest.winner
+        heading += ", the better answer" * won
+        return f'<small class="author">{escape(heading)}</small><div class="answer{" winner" * won}">{body}</div>'

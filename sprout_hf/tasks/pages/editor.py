@@ -1,16 +1,18 @@
-"""The widgets in which an answer is corrected: a list of labels, a box for each field of JSON, or one for text."""
+"""The widgets in which an answer is corrected: lists of labels or tags, and boxes for fields or for text."""
 
 import html
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import replace
 
 import gradio as gr
 
 from sprout_hf.data.records import as_text
 from sprout_hf.errors import SproutError, as_sprout_error
 from sprout_hf.storage import Json
-from sprout_hf.tasks.definition.answers import as_calls
+from sprout_hf.tasks.definition.answers import as_calls, could_be_a_label
 from sprout_hf.tasks.definition.schemas import keys_of
+from sprout_hf.tasks.definition.tags import TagSet
 from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tokenization.rows import as_json
 
@@ -30,13 +32,16 @@ def notice(text: str) -> str:
 class Editor:
     """Widgets for the answers of any of these `tasks`. `show` says which of them are visible."""
 
-    def __init__(self, tasks: Iterable[Task]) -> None:
-        self.label = gr.Dropdown(label="The right label", allow_custom_value=True, interactive=True, visible=False)
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        hidden: dict = {"interactive": True, "visible": False, "elem_classes": "editor"}
+        self.label = gr.Dropdown(label="The right label", allow_custom_value=True, **hidden)
+        count = max(len(task.tags) for task in tasks)
+        self.tags = [gr.Dropdown(multiselect=True, allow_custom_value=True, **hidden) for _ in range(count)]
         with gr.Row():
             count = max(len(keys_of(task.schema or {})) for task in tasks)
-            self.fields = [gr.Textbox(min_width=180, interactive=True, visible=False) for _ in range(count)]
-        self.text = gr.Textbox(label="The right answer", lines=3, interactive=True, visible=False)
-        self.widgets = [self.label, *self.fields, self.text]
+            self.fields = [gr.Textbox(min_width=180, **hidden) for _ in range(count)]
+        self.text = gr.Textbox(label="The right answer", lines=3, **hidden)
+        self.widgets = [self.label, *self.tags, *self.fields, self.text]
 
     def show(self, task: Task, answer: str | None) -> dict:
         """Return the updates that fill the widgets with `answer`, or hide them all if there is none."""
@@ -48,24 +53,49 @@ class Editor:
         fields = _fields_of(task, answer)
         if fields is None:
             return updates | {self.text: gr.update(value=answer, visible=True)}
-        boxes = zip(self.fields, keys_of(task.schema or {}), strict=False)
-        return updates | {box: gr.update(label=key, value=as_text(fields.get(key)), visible=True) for box, key in boxes}
+        for widget, tag_set in zip(self.tags, task.tags, strict=False):
+            label, tags = tag_set.key or "The right tags", tag_set.in_answer(answer)
+            updates[widget] = gr.update(label=label, choices=sorted({*tag_set.names, *tags}), value=tags, visible=True)
+        for box, key in zip(self.fields, keys_of(task.schema or {}), strict=False):
+            if all(tag_set.key != key for tag_set in task.tags):
+                updates[box] = gr.update(label=key, value=as_text(fields.get(key)), visible=True)
+        return updates
 
     def read(self, task: Task, shown: str, values: dict) -> str:
         """Return the answer in the widgets' `values`, which began as `shown`."""
         if _has_label_list(task):
-            return _read_label(task, shown, values[self.label])
+            return _read_text(
+                task, shown, _known_or_new(_filled_in(values[self.label]), [*task.labels, shown], "label")
+            )
         fields = _fields_of(task, shown)
         if fields is None:
             return _read_text(task, shown, values[self.text])
+        tags = {
+            own.key: _read_tags(own, shown, values[widget]) for widget, own in zip(self.tags, task.tags, strict=False)
+        }
+        if None in tags:
+            return as_text(tags[None])
         schema, corrected = task.schema or {}, {}
         for box, key in zip(self.fields, keys_of(schema), strict=False):
             text = values[box] or ""
-            if key in fields and text == as_text(fields[key]):
+            if key in tags:  # a field that had no tags and still has none keeps its null or empty value
+                corrected[key] = tags[key] if tags[key] or fields.get(key) else fields.get(key, tags[key])
+            elif key in fields and text == as_text(fields[key]):
                 corrected[key] = fields[key]
             elif text.strip() or key in schema.get("required", fields):
                 corrected[key] = _field_value(key, text.strip(), schema)
         return task.as_answer(corrected)
+
+
+def with_added_labels(task: Task, answers: Sequence[str]) -> Task:
+    """Return the task with the labels and tags that these corrected `answers` have added to its own."""
+    if _has_label_list(task):
+        return replace(task, labels=sorted({*task.labels, *filter(could_be_a_label, answers)}))
+    tag_sets = []
+    for tag_set in task.tags:
+        added = (tag for answer in answers for tag in tag_set.in_answer(answer) if could_be_a_label(tag))
+        tag_sets.append(replace(tag_set, names=tag_set.in_order([*tag_set.names, *added])))
+    return replace(task, tags=tag_sets)
 
 
 def _filled_in(typed: str | None) -> str:
@@ -75,15 +105,20 @@ def _filled_in(typed: str | None) -> str:
     return answer
 
 
-def _read_label(task: Task, shown: str, typed: str | None) -> str:
-    """Return the chosen label. A new one must begin with a plus, so that a typing error does not become a label."""
-    answer = _filled_in(typed)
-    if answer in (*task.labels, shown):
-        return _read_text(task, shown, answer)
-    new_label = answer.removeprefix("+").strip()
-    if not answer.startswith("+") or not new_label:
-        raise SproutError(f"{answer!r} is no label; to add it, type +{answer}")
-    return new_label
+def _known_or_new(typed: str, known: Sequence[str], noun: str) -> str:
+    """Return the label or tag that was meant. A new one must begin with a plus, so that no typing error becomes one."""
+    name = typed if typed in known else typed.removeprefix("+").strip()
+    same = [own for own in known if own.casefold() == name.casefold()]
+    if same:
+        return name if name in same else same[0]
+    if not typed.startswith("+") or not name:
+        raise SproutError(f"{typed!r} is no {noun}; to add it, type +{typed}")
+    return name
+
+
+def _read_tags(tag_set: TagSet, shown: str, typed: Sequence[str] | None) -> str | list[str]:
+    known = [*tag_set.names, *tag_set.in_answer(shown)]
+    return tag_set.as_value(tag_set.in_order(_known_or_new(tag.strip(), known, "tag") for tag in typed or ()))
 
 
 def _read_text(task: Task, shown: str, typed: str | None) -> str:
@@ -102,7 +137,9 @@ def _has_label_list(task: Task) -> bool:
 
 
 def _fields_of(task: Task, answer: str) -> Json | None:
-    """Return the fields of `answer`, if it is an object and the task has a box for each."""
+    """Return the fields of `answer`, if it is an object and the task has a box for each. Tags alone have none."""
+    if task.tags and task.tags[0].key is None:
+        return {}
     keys, value = keys_of(task.schema or {}), as_json(answer)
     return value if isinstance(value, dict) and keys and value.keys() <= set(keys) else None
 

@@ -117,6 +117,9 @@ class Corrections(_RowFile):
             self._read()
             return _decisions_in(self.rows)
 
+    def answers(self) -> list[str]:
+        return [decision.answer for decision in self.decisions().values() if decision.answer]
+
     def decide(self, correction: Row, shown: Decision | None) -> None:
         """Make `correction` the only row of its prompt, if the decision in the file is still the one that was `shown`.
 

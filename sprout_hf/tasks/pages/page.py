@@ -11,7 +11,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sprout_hf.errors import SproutError
-from sprout_hf.tasks.pages.chat import ChatTab
+from sprout_hf.tasks.pages.chat import CLICKS_SCRIPT, ChatTab
 from sprout_hf.tasks.pages.conversation import Contender
 from sprout_hf.tasks.pages.files import Corrections, Votes
 from sprout_hf.tasks.pages.forms import PromptForm
@@ -23,6 +23,9 @@ _CSS = """
 .answer, .turn, .opinions p { white-space: pre-wrap; overflow-wrap: anywhere; line-height: 1.5; }
 .answer, .turn { padding: .6rem .8rem; border-radius: var(--radius-lg); border: 1px solid var(--border-color-primary); }
 .answer { min-height: 3rem; max-height: 45vh; overflow-y: auto; }
+.answer.winner { border: 2px solid var(--color-accent); }
+#save { scroll-margin-bottom: 4rem; }
+#review-row .turn.user { max-height: 40vh; overflow-y: auto; }
 .answer mark { color: inherit; border-radius: .2rem; }
 .turns { max-height: 30vh; overflow-y: auto; display: flex; flex-direction: column-reverse; }
 .turn { margin-top: .4rem; }
@@ -116,7 +119,7 @@ class Page:
                 prevent_thread_lock=True,
                 theme=theme,
                 css=self._css,
-                head=KEYS_SCRIPT,
+                head=KEYS_SCRIPT + CLICKS_SCRIPT,
                 app_kwargs={"middleware": [only_local, Middleware(_SameOriginOnly)]},
             )[1]
         except OSError as error:

@@ -16,6 +16,7 @@ from sprout_hf.engine.sampler import Sampling
 from sprout_hf.storage import Json
 from sprout_hf.tasks.definition.answers import reference_of
 from sprout_hf.tasks.definition.columns import can_open, choose_columns
+from sprout_hf.tasks.definition.finding_tags import find_tags
 from sprout_hf.tasks.definition.reading import read_rows
 from sprout_hf.tasks.definition.stated import StatedTask, TaskDataOptions
 from sprout_hf.tasks.definition.task import Task
@@ -58,6 +59,7 @@ def read_review_rows(name: str, options: TaskDataOptions, task: Task) -> list[Pr
 
     chosen = choose_columns(options.columns, task.columns, partial(can_open, open_file), answers="optional")
     data = open_file(chosen.option)
+    stated.tags = find_tags(data, None, task) if task.tags else []
     prompts = list(map(as_prompt, read_rows(data, stated, "train")))
     if not data.columns.mapping:
         require_trained_layout(name, [prompt.instruction for prompt in prompts], task.columns)
@@ -68,7 +70,7 @@ def rank_rows(
     prompts: Sequence[Prompt], name: str, model: LocalModel, sampling: Sampling, beside: Path
 ) -> list[ReviewRow]:
     """Return the rows in the order of review. The predictions are kept in a hidden file `beside` the corrections."""
-    prompts = fitting(list(map(model.with_defaults, prompts)), model.model, model.tokenizer)
+    prompts = fitting(list(map(model.with_defaults, prompts)), model.model, model.tokenizer, model.task)
     conversations = [prompt.row_with_answer for prompt in prompts]
     answers = list(map(reference_of, conversations))
     key = text_hash(json.dumps([model.identity(), asdict(sampling), conversations]))
@@ -104,7 +106,7 @@ def _with_second_opinion(row: ReviewRow, label: str, probability: float) -> Revi
 
 def _result(model: LocalModel, prompt: Prompt, answer: Answer) -> Json:
     prediction, probability = answer.prediction, answer.probability or 0.0
-    row, rank_score = prompt.row_with_answer, probability
+    row, rank_score = model.shortened(prompt).row_with_answer, probability
     if reference_of(row) not in (None, prediction):
         with suppress(UnusableRecord):  # an answer that is too long for the model
             (logprobs,) = score(model.model, [model.row_tokenizer.row(row)[-1].sequence()], None)

@@ -8,20 +8,26 @@ import gradio as gr
 from sprout_hf.data.corrections import correction_row
 from sprout_hf.errors import SproutError
 from sprout_hf.tasks.definition.task import Task
-from sprout_hf.tasks.pages.editor import QUIET, Editor, escape, notice
+from sprout_hf.tasks.pages.editor import QUIET, Editor, escape, notice, with_added_labels
 from sprout_hf.tasks.pages.files import KEPT, AlreadyDecided, Corrections, Decision, prompt_key
 from sprout_hf.tasks.pages.ranking import ReviewRow
 from sprout_hf.tokenization.rows import Row, message
 
-# Each key presses the button `review-KEY`, unless the user is typing. After a press, the buttons are busy until the
-# next row has been on screen for as long as a person takes to react. A press before that cannot be meant for the new
-# row, and the old one is decided, so it is refused with a message that stays until the next press that counts.
+# E goes into the editor, and Escape leaves it. Any other key presses the button `review-KEY`, outside a box.
+# After a press, the buttons are busy until the next row has been on screen for as long as a person takes to react. A
+# press before that cannot be meant for the new row, and the old one is decided, so it is refused with a message that
+# stays until the next press that counts.
 KEYS_SCRIPT = """<script>
 document.addEventListener("keydown", (event) => {
   if (event.repeat && event.key === "Enter" && event.target.closest("#review-buttons")) event.preventDefault();
-  const button = document.getElementById(`review-${event.key.toLowerCase()}`);
+  if (event.key === "Escape") return event.target.closest(".editor") && event.target.blur();
   const isTyping = event.target.matches("input, textarea") || event.ctrlKey || event.metaKey || event.altKey;
-  if (button?.offsetParent && !isTyping && !event.repeat) button.click();
+  if (isTyping || event.repeat || !document.getElementById("review-buttons")?.offsetParent) return;
+  if (event.key.toLowerCase() !== "e") return document.getElementById(`review-${event.key.toLowerCase()}`)?.click();
+  event.preventDefault();
+  const box = [...document.querySelectorAll(".editor :is(input, textarea)")].find((own) => own.offsetParent);
+  box?.focus();
+  box?.select();
 });
 
 document.addEventListener("click", (event) => {
@@ -36,6 +42,8 @@ document.addEventListener("click", (event) => {
 
 function freeReviewButtons() {
   const reactionMilliseconds = 250;
+  const row = document.getElementById("review-row");
+  if (row?.getBoundingClientRect().top < 0) row.scrollIntoView();
   const free = () => document.getElementById("review-buttons")?.setAttribute("aria-busy", "false");
   requestAnimationFrame(() => setTimeout(free, reactionMilliseconds));
 }
@@ -46,6 +54,7 @@ _EARLY = (
 )
 _BUTTONS = {"a": "Accept (A)", "k": "Keep the file's answer (K)", "s": "Skip (S)", "b": "Back (B)"}
 _WITHDRAW = "Withdraw and skip (S)"
+_AGAIN = "Go through the skipped rows (S)"
 _QUOTED_CHARS = 40
 
 
@@ -70,6 +79,7 @@ class ReviewTab:
                 )
                 for key, label in _BUTTONS.items()
             }
+        gr.HTML("<small>E edits the answer, and Escape leaves the editor.</small>", padding=False)
         self.status = gr.HTML(elem_id="review-status", padding=False)
         gr.HTML(_EARLY, padding=False)
         inputs: set[gr.blocks.Block] = {self.place, *self.editor.widgets}
@@ -87,36 +97,49 @@ class ReviewTab:
             return {self.status: notice(f"{error}.")}
 
     def _view_next(self, start: int, status: str = "") -> dict:
-        """Show the first row from `start` on that has no decision."""
+        """Show the first row from `start` on that has no decision, or else the first that was skipped."""
         decisions = self.corrections.decisions()
-        undecided = (number for number in range(start, len(self.rows)) if self._keys[number] not in decisions)
-        return self._view(next(undecided, len(self.rows)), decisions, status)
+        later = [number for number in range(start, len(self.rows)) if not _answer_of(decisions.get(self._keys[number]))]
+        undecided = [number for number in later if self._keys[number] not in decisions]
+        return self._view(next(iter(undecided or later), len(self.rows)), decisions, status)
 
     def _view(self, number: int, decisions: dict[str, Decision], status: str = "") -> dict:
         row, key = (self.rows[number], self._keys[number]) if number < len(self.rows) else (None, "")
         decision = decisions.get(key)
-        answer = decision.answer if decision else None
+        answer = _answer_of(decision)
+        reviewed = sum(bool(_answer_of(decisions.get(own))) for own in self._keys)
+        skipped = sum(own in decisions for own in self._keys) - reviewed
         if row:
             suggestion, body = answer or row.prediction, _as_html(row) + _decision_as_html(decision)
         else:
-            suggestion, body = None, escape(f"Add {self.corrections.path} to the --dataset_name of sprout sft.")
-        done = f"{sum(own in decisions for own in self._keys):,} of {len(self.rows):,} rows reviewed."
+            advice = f"Add {self.corrections.path} to the --dataset_name of sprout sft."
+            suggestion, body = (
+                None,
+                escape(advice if reviewed else "No answer is saved yet, so there is nothing to train on."),
+            )
+        done = f"{reviewed:,} of {len(self.rows):,} rows reviewed" + (f", and {skipped:,} skipped." if skipped else ".")
+        skip_label = _WITHDRAW if answer else _BUTTONS["s"]
         place = {"number": number, "key": key, "suggestion": suggestion, "decided": bool(decision), "answer": answer}
-        return self.editor.show(self.task, suggestion) | {
+        return self.editor.show(self._task_so_far(), suggestion) | {
             self.shown: f"<p><small>{done}</small></p>{body}",
             self.place: place,
             self.status: notice(status),
             self.buttons["a"]: gr.update(interactive=bool(row)),
             self.buttons["k"]: gr.update(interactive=bool(row and row.answer)),
-            self.buttons["s"]: gr.update(interactive=bool(row), value=_WITHDRAW if answer else _BUTTONS["s"]),
+            self.buttons["s"]: gr.update(interactive=bool(row or skipped), value=skip_label if row else _AGAIN),
             self.buttons["b"]: gr.update(interactive=number > 0),
         }
+
+    def _task_so_far(self) -> Task:
+        return with_added_labels(self.task, self.corrections.answers())
 
     def _press(self, button: str, values: dict) -> dict:
         number, key = values[self.place]["number"], values[self.place]["key"]
         try:
             if button == "b":
                 return self._view(min(number, len(self.rows)) - 1, self.corrections.decisions())
+            if button == "s" and not key:  # the end, where this button offers the skipped rows
+                return self._view_next(0)
             if key not in self._keys[number : number + 1]:
                 return self._view_next(0, "Not saved: the server was restarted with other rows.")
             status = self._decide(button, self.rows[number], values)
@@ -130,7 +153,7 @@ class ReviewTab:
         """Save the decision on `row`, and return the message that says so."""
         place = values[self.place]
         if button == "a":
-            answer: str | None = self.editor.read(self.task, place["suggestion"], values)
+            answer: str | None = self.editor.read(self._task_so_far(), place["suggestion"], values)
         else:
             answer = row.answer if button == "k" else None
         if answer == row.prediction and not row.ended:
@@ -148,6 +171,10 @@ class ReviewTab:
         if answer and answer == row.answer and row.prompt.answer != [message("assistant", answer)]:
             return correction_row(row.prompt.row(), cells | {KEPT: True}, None, self.model)
         return correction_row(row.prompt.row(), cells, answer, self.model)
+
+
+def _answer_of(decision: Decision | None) -> str | None:
+    return decision.answer if decision else None
 
 
 def _quoted(text: str) -> str:

@@ -60,6 +60,7 @@ class TaskCard(RunCard):
         return {
             "your column names": list(task.columns.values()),
             "your labels": task.labels,
+            "your tags": [name for tag_set in task.tags for name in tag_set.names],
             "the keys of your JSON schema": listed_in(task.schema, "properties"),
             "the values that it allows": listed_in(task.schema, "enum"),
             "your chat template's arguments": list(task.chat_template_kwargs),
@@ -78,6 +79,7 @@ def _describe_task(task: Task) -> str:
     labels = ", ".join(map(code, task.labels))
     answer = {
         "labels": f"one of {len(task.labels)} labels: {labels}" if labels else "a label",
+        "tags": f"any of these tags: {', '.join(code(name) for own in task.tags for name in own.names)}",
         "json": f"JSON that has the keys {keys}" if keys else "JSON",
         "tool_calls": "a call of a tool",
         "text": "text",
@@ -86,6 +88,8 @@ def _describe_task(task: Task) -> str:
     sentences = [f"Given {prompt}, it answers with {column}{answer}."]
     if task.request:
         sentences = [f"It writes stories to order, for a request such as {code(task.request)}."]
+    if task.max_prompt_tokens:
+        sentences.append(f"`sprout` shortens a prompt to {task.max_prompt_tokens:,} tokens, and other programs do not.")
     if task.tools:
         sentences.append(f"Unless you pass others, its chat template lists the tools {tools}.")
     if task.system:
@@ -109,6 +113,12 @@ def _serving(task: Task) -> list[str]:
             'extra_body={"grammar": "root ::= " + " | ".join(\n'
             '        json.dumps(label, ensure_ascii=False) for label in task["labels"]\n    )}',
             "Ollama takes no list of labels, and answers freely.",
+        ),
+        "tags": (
+            'extra_body={"grammar": \'root ::= "(none)" | tag (%s tag)*\\ntag ::= %s\' % (\n'
+            '        json.dumps(task["tags"][0]["separator"]),\n'
+            '        " | ".join(json.dumps(tag, ensure_ascii=False) for tag in task["tags"][0]["names"]),\n    )}',
+            "Ollama takes no list of tags, and answers freely. `(none)` stands for no tags.",
         ),
         "json": (
             'response_format={"type": "json_schema", "json_schema": {"name": "answer", "schema": task["schema"]}}',

@@ -1,4 +1,4 @@
-"""The fingerprints of the rows that a run, and every run that it continues, was trained on."""
+"""The fingerprints of the rows that a run, and every run that it continues, was trained on or held out."""
 
 import json
 import re
@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
 from sprout_hf.data.cells import cell_text
 from sprout_hf.data.records import as_text
 from sprout_hf.errors import as_sprout_error
-from sprout_hf.loading.names import TASK_FILE, TRAINED_FILE, load_record, locate
-from sprout_hf.storage import staged_file
-from sprout_hf.tasks.definition.files import load_task, trained_rows_file
+from sprout_hf.loading.names import HELD_OUT_FILE, TASK_FILE, TRAINED_FILE, load_record
+from sprout_hf.tasks.definition.files import load_task, run_folder
 from sprout_hf.tokenization.rows import Row, answer_of, each_turn
+from sprout_hf.utils.hashes import load_hashes, save_hashes
 from sprout_hf.utils.sampling import loose_hash
 
 SAMPLE_FILE = "training-sample.jsonl"
+VALIDATION_FILE = "validation.jsonl"
+EARLIER_VALIDATION_FILE = "earlier-validation.jsonl"
 
 _LONG_ANSWER = 200  # characters
 _MOST_ANSWERS = 10  # a prompt with more long answers is a request such as "Write a poem", which identifies no row
@@ -41,11 +41,10 @@ class TrainedRows:
         """
         if not model:
             return cls()
-        path = trained_rows_file(model)
+        path = run_folder(model) / TRAINED_FILE
         if not path.is_file():
             return cls(frozenset([_UNKNOWN] if load_record(model, TASK_FILE) else []))
-        with as_sprout_error(f"cannot read {path}"):
-            trained = cls(frozenset(np.load(path).tolist()))
+        trained = cls(load_hashes(path))
         if "+" in load_task(model).columns.get("prompt", ""):
             # Version 0.2.0 hashed a prompt of several columns as it was written, so its rows are hashed again.
             return trained.with_rows(load_training_sample(model), is_story or trained._has_answer_of)
@@ -58,7 +57,7 @@ class TrainedRows:
     def __contains__(self, row: Row) -> bool:
         """Return whether the model was trained to answer this row's prompt, or to write its long answer."""
         as_written = loose_hash([turn["content"] for turn in row["prompt"] if turn["role"] != "system"])
-        candidates = (_prompt_hash(row), as_written, _long_answer_hash(row))
+        candidates = (fingerprint(row), as_written, _long_answer_hash(row))
         return any(candidate in self.hashes for candidate in candidates)
 
     def with_rows(self, rows: Iterable[Row], is_story: Callable[[Row], bool]) -> Self:
@@ -70,7 +69,7 @@ class TrainedRows:
             if answer and is_story(turn):
                 hashes.add(answer)
             else:
-                answers[_prompt_hash(turn)].add(answer)
+                answers[fingerprint(turn)].add(answer)
         for prompt, own in answers.items():
             if len(own) <= _MOST_ANSWERS or None in own:
                 hashes.add(prompt)
@@ -85,12 +84,17 @@ class TrainedRows:
         return type(self)(self.hashes | {_UNKNOWN})
 
     def save(self, folder: Path) -> None:
-        if self.hashes:
-            with staged_file(folder / TRAINED_FILE) as staging, staging.open("wb") as file:
-                np.save(file, np.array(sorted(self.hashes), np.uint64))
+        save_hashes(folder / TRAINED_FILE, self.hashes)
 
 
-def _prompt_hash(row: Row) -> int:
+def held_out_fingerprints(model: str) -> frozenset[int]:
+    """Return the fingerprints of the prompts that a run, or any run that it continues, has held out."""
+    rows = (row for row in load_held_out_rows(model) if isinstance(row.get("prompt"), list))
+    return load_hashes(run_folder(model) / HELD_OUT_FILE).union(map(fingerprint, rows))
+
+
+def fingerprint(row: Row) -> int:
+    """Hash a row's prompt, whatever its system message, its letter case and the order of its columns."""
     turns = [_in_one_layout(turn["content"]) for turn in row["prompt"] if turn["role"] != "system"]
     return loose_hash([*turns, as_text(row.get("documents"))])
 
@@ -107,7 +111,15 @@ def _in_one_layout(prompt: str) -> str:
 
 def load_training_sample(model: str) -> list[Row]:
     """Return the training rows that the run in the folder `model` has kept, if any."""
-    path = Path(locate(model), SAMPLE_FILE)
+    return load_rows(run_folder(model) / SAMPLE_FILE)
+
+
+def load_held_out_rows(model: str) -> list[Row]:
+    """Return the held-out rows that a run has kept: its own, and those of the runs that it continues."""
+    return [row for name in (VALIDATION_FILE, EARLIER_VALIDATION_FILE) for row in load_rows(run_folder(model) / name)]
+
+
+def load_rows(path: Path) -> list[Row]:
     with as_sprout_error(f"cannot read {path}"):
         return list(map(json.loads, path.read_bytes().splitlines())) if path.is_file() else []
 

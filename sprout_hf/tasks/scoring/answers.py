@@ -1,4 +1,4 @@
-"""Score predictions against reference answers: labels, JSON, tool calls or free text.
+"""Score predictions against reference answers: labels, tags, JSON, tool calls or free text.
 
 A new score needs its name in `SCORE_NAMES`, and a row's value in `score_answer`: true or false, or from 0 to 1.
 Its mean and interval, the baselines, the differences between models and the report all follow from those.
@@ -17,6 +17,7 @@ import numpy as np
 from sprout_hf.data.cells import cell_text
 from sprout_hf.storage import Json
 from sprout_hf.tasks.definition.answers import AnswerKind, as_calls, could_be_a_label, reference_of
+from sprout_hf.tasks.definition.tags import as_trained
 from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tasks.definition.tools import argument_schemas
 from sprout_hf.tasks.definition.words import count_words
@@ -26,6 +27,7 @@ from sprout_hf.tasks.scoring.intervals import FEWEST_ROWS, Estimate, bootstrap, 
 from sprout_hf.tasks.scoring.labels import score_labels
 from sprout_hf.tasks.scoring.pooling import MEASURES, pooled_score, with_f1
 from sprout_hf.tasks.scoring.structures import score_calls, score_json
+from sprout_hf.tasks.scoring.tags import score_each_tag, score_tags
 from sprout_hf.tasks.scoring.texts import is_same_number, rouge, token_f1
 from sprout_hf.tokenization.rows import Row, as_json
 
@@ -35,10 +37,14 @@ SCORE_NAMES = {
     "minority_precision": "  precision",
     "minority_recall": "  recall",
     "accuracy": "accuracy",
-    "macro_f1": "macro F1",
     "field_f1": "field F1",
     "field_precision": "  precision",
     "field_recall": "  recall",
+    "tag_f1": "tag F1",
+    "tag_precision": "  precision",
+    "tag_recall": "  recall",
+    "macro_f1": "macro F1",
+    "tags_equal": "all tags right",
     "json_equal": "JSON equal",
     "key_accuracy/": "  key ",
     "json_parses": "JSON parses",
@@ -61,7 +67,7 @@ SCORE_NAMES = {
 }
 CERTAIN_PERCENTAGES = (50, 75, 90)
 
-_IS_RIGHT = {"labels": "accuracy", "json": "json_equal", "tool_calls": "calls_equal"}
+_IS_RIGHT = {"labels": "accuracy", "tags": "tags_equal", "json": "json_equal", "tool_calls": "calls_equal"}
 _SHORT_ANSWER = 5  # words
 _COMPARED_ANSWERS = 20
 
@@ -81,6 +87,8 @@ def kind_of(rows: Sequence[Row], task: Task) -> AnswerKind:
         sets = find_sets(calls, prompts) | stated_sets({"properties": schemas})
         return AnswerKind("tool_calls", sets=sets, majority=majority if as_calls(majority or "") else None)
 
+    if task.tags and task.tags[0].is_text:
+        return AnswerKind("tags", tags=task.tags)
     if task.kind == "labels":
         # A label that is spelt in another way, such as 1.0 for 1, is the trained one.
         trained = {cell_text(label): label for label in task.labels}
@@ -91,9 +99,11 @@ def kind_of(rows: Sequence[Row], task: Task) -> AnswerKind:
 
     kind = AnswerKind.of(answers)
     if kind.name == "json":
-        values = list(map(as_json, answers))
-        sets = find_sets(values, prompts) | stated_sets(task.schema)
-        kind = replace(kind, sets=sets, from_columns="+" in task.columns.get("completion", ""))
+        values = [as_json(as_trained(answer, task.tags, as_lists=True)) for answer in answers]
+        sets = (
+            find_sets(values, prompts) | stated_sets(task.schema) | {(own.key,) if own.key else () for own in task.tags}
+        )
+        kind = replace(kind, sets=sets, tags=task.tags, from_columns="+" in task.columns.get("completion", ""))
         return replace(kind, usual_values=find_usual_values(values, kind))
     is_long_text = kind.name == "text" and not _are_short(answers)
     return replace(kind, majority=majority, are_edits=is_long_text and are_edits(inputs_of(rows), answers))
@@ -105,6 +115,8 @@ def _are_short(answers: Sequence[str]) -> bool:
 
 def main_score(kind: AnswerKind, answers: Sequence[str]) -> str:
     """Return the name of the score that models are compared by. A model that has learnt nothing does badly on it."""
+    if kind.tags and kind.tags[0].key is None:
+        return "tag_f1"
     if kind.name == "json":
         return "field_f1" if _fields_tell_answers_apart(answers, kind) else "json_equal"
     if kind.are_edits:
@@ -146,17 +158,20 @@ def score_predictions(
     probabilities: Sequence[float | None] = (),
     inputs: Sequence[str] = (),
 ) -> tuple[Json, list[Json]]:
-    """Return the `scores` of all rows, with the `confusion` of labels, and each row's own. An answer may be missing."""
+    """Return the `scores` of all rows, with any `confusion` or `tags`, and each row's own. An answer may be missing."""
     pairs = list(zip(predictions, answers, strict=True))
     rows = []
     for (prediction, answer), source in zip(pairs, inputs or [""] * len(pairs), strict=True):
         rows.append(score_answer(prediction, answer, kind, source) if answer else {})
-    result: Json = {"scores": summarise(rows)}
+    result: Json = {"scores": summarise(rows), "wholly_right": sum(is_right(row, kind) for row in rows if row)}
     labelled = [(prediction, answer) for prediction, answer in pairs if answer]
     if kind.labels and labelled:
         given, expected = zip(*labelled, strict=True)
         scores, result["confusion"] = score_labels(given, expected, kind.labels)
         result["scores"] |= scores
+    if kind.tags and labelled:
+        given, expected = zip(*labelled, strict=True)
+        result["scores"]["macro_f1"], result["tags"] = score_each_tag(given, expected, kind.tags)
     if kind.name in _IS_RIGHT and probabilities and None not in probabilities:
         outcomes = [(own or 0, row[_IS_RIGHT[kind.name]]) for own, row in zip(probabilities, rows, strict=True) if row]
         result["scores"] |= _score_most_certain(outcomes)
@@ -175,6 +190,8 @@ def score_answer(prediction: str, answer: str, kind: AnswerKind, source: str = "
         scores |= score_calls(prediction, answer, kind)
     if kind.name == "text" or (kind.name == "tool_calls" and not as_calls(answer)):
         scores |= rouge(prediction, answer) | {"token_f1": token_f1(prediction, answer)}
+    if kind.tags:
+        scores |= score_tags(prediction, answer, kind.tags)
 
     if kind.are_edits:
         scores |= with_f1("edit", *count_edits(source, prediction, answer))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from sprout_hf.data.records import as_text
 from sprout_hf.storage import Json
 from sprout_hf.tasks.definition.answers import AnswerKind, as_calls, reference_of
+from sprout_hf.tasks.definition.tags import as_trained
 from sprout_hf.tasks.definition.words import find_words
 from sprout_hf.tasks.scoring.answers import paired_difference, score_predictions
 from sprout_hf.tasks.scoring.classifier import Classifier, text_of
@@ -34,7 +35,8 @@ def score_baselines(
         pairs = list(zip(scores, model_scores, strict=True))
         unbeaten = [key for key in kind.keys if not _leads(pairs, f"key_accuracy/{key}")]
         lead = paired_difference(pairs, main_score)
-        baselines.append({"name": name, "scores": result["scores"], "lead": lead, "unbeaten_keys": unbeaten})
+        result.pop("confusion", None)
+        baselines.append({"name": name, **result, "lead": lead, "unbeaten_keys": unbeaten})
     return sorted(baselines, key=lambda baseline: -baseline["scores"][main_score]["value"])
 
 
@@ -68,6 +70,10 @@ def _fitted_predictions(rows: Sequence[Row], training: Sequence[Row], kind: Answ
     texts, asked = list(map(text_of, training)), list(map(text_of, rows))
     answers = [str(reference_of(row)) for row in training]
     classifier, predictions = Classifier(texts, asked), {}
+    if kind.tags and kind.tags[0].key is None:
+        (tag_set,) = kind.tags
+        predicted_tags = classifier.predict_tags(dict(enumerate(map(tag_set.in_answer, answers))))
+        return {"TF-IDF classifier": [as_text(tag_set.as_value(tags)) for tags in predicted_tags]}
     if 2 * sum(kind.label_of(answer) is not None for answer in answers) > len(answers):
         predictions["TF-IDF classifier"] = classifier.predict(dict(enumerate(answers)))
     else:
@@ -77,7 +83,7 @@ def _fitted_predictions(rows: Sequence[Row], training: Sequence[Row], kind: Answ
         predictions["CRF"] = _edited(inputs_of([*training, *rows]), answers)
     elif kind.name in ("json", "tool_calls") or 2 * sum(map(bool, map(find_words, answers, texts))) > len(answers):
         objects = [_as_object(answer, kind) for answer in answers]
-        predicted, copies = predict_objects(texts, objects, asked, classifier)
+        predicted, copies = predict_objects(texts, objects, asked, classifier, [str(own.key) for own in kind.tags])
         words = Counter(answer for answer, own in zip(answers, objects, strict=True) if not own)
         without_fields = max(words, key=words.__getitem__, default="")
         name = "CRF" if copies else "TF-IDF classifier"
@@ -89,7 +95,7 @@ def _as_object(answer: str, kind: AnswerKind) -> Json:
     """Return an answer under the name of each tool that it calls, or else under one key. Other words give {}."""
     if kind.name == "tool_calls":
         return {call["name"]: call["arguments"] for call in as_calls(answer)}
-    value = as_json(answer) if kind.name == "json" else answer
+    value = as_json(as_trained(answer, kind.tags, as_lists=True)) if kind.name == "json" else answer
     return {} if value is None else {"answer": value}
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # scikit-learn is slow to import, and most commands do not ne
     from sklearn.linear_model import LogisticRegression
 
 _FOLDS = 5
+_MOST_TAGS = 200
 _PROMPT_CHARS = 2000
 _MOST_WEIGHTS = 2_000_000  # of a classifier, which has one for each label and feature
 
@@ -42,6 +43,15 @@ class Classifier:
         with warnings.catch_warnings(action="ignore"):  # it warns where most labels have a single row
             model.fit(self._training[list(labels)][:, features], list(labels.values()))
         return model.predict(self._asked[:, features]).tolist()
+
+    def predict_tags(self, tags: dict[int, list[str]]) -> list[list[str]]:
+        """Like `predict` for sets of tags. Each of the commonest tags gets a classifier, against the rest."""
+        predicted: list[list[str]] = [[] for _ in range(self._asked.shape[0])]
+        for tag, _ in Counter(tag for own in tags.values() for tag in own).most_common(_MOST_TAGS):
+            votes = self.predict({row: str(tag in own) for row, own in tags.items()}, balanced=True)
+            for own, vote in zip(predicted, votes, strict=True):
+                own += [tag] * (vote == "True")
+        return predicted
 
     def nearest(self) -> list[int]:
         """Return the index of the most similar training text for each asked one."""

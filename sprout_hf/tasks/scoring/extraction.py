@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -27,11 +27,12 @@ class Slot(NamedTuple):
 
 
 def predict_objects(
-    texts: Sequence[str], answers: Sequence[Json], asked: Sequence[str], classifier: Classifier
+    texts: Sequence[str], answers: Sequence[Json], asked: Sequence[str], classifier: Classifier, tags: Container[str]
 ) -> tuple[list[Json], bool]:
     """Return an answer for each `asked` text, and whether any value was copied.
 
     The top-level keys of the training `answers`, such as the names of tools, are chosen first, and then filled in.
+    The fields that are named in `tags` are never copied.
     """
     labels = [json.dumps(list(answer)) for answer in answers]
     chosen = classifier.predict(dict(enumerate(labels)))
@@ -45,7 +46,7 @@ def predict_objects(
     predicted: list[dict[FieldPath, object]] = [{} for _ in asked]
     for path in paths:
         rows = [row for row, answer in enumerate(answers) if path[0] in answer]
-        values = _copied_values(path, fields[path], texts)
+        values = {} if path[-1] in tags else _copied_values(path, fields[path], texts)
         for row, own in values.items():
             copied[row] += own
         choices = (
@@ -113,14 +114,7 @@ def _classified(values: dict[int, object], rows: list[int], classifier: Classifi
     lists = {row: value for row, value in values.items() if isinstance(value, list)}
     items = [item for value in lists.values() for item in value]
     if items and all(isinstance(item, str) for item in items):
-        tags = [tag for tag, _ in Counter(items).most_common(_MOST_CHOICES)]
-        votes = [
-            classifier.predict({row: str(tag in lists.get(row, ())) for row in rows}, balanced=True) for tag in tags
-        ]
-        return [
-            json.dumps([tag for tag, vote in zip(tags, own, strict=True) if vote == "True"])
-            for own in zip(*votes, strict=True)
-        ]
+        return list(map(json.dumps, classifier.predict_tags({row: lists.get(row, []) for row in rows})))
     labels = {row: json.dumps(values[row]) if row in values else _ABSENT for row in rows}
     choices = dict(Counter(labels.values()).most_common(_MOST_CHOICES))
     return classifier.predict({row: label for row, label in labels.items() if label in choices})

@@ -1,7 +1,6 @@
 """Compare two JSON values field by field, and tell from the reference answers how their fields are to be counted."""
 
 import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import combinations
@@ -12,13 +11,12 @@ from scipy.optimize import linear_sum_assignment
 from sprout_hf.data.cells import cell_text
 from sprout_hf.storage import Json
 from sprout_hf.tasks.definition.answers import ITEMS, AnswerKind, FieldPath, Place
+from sprout_hf.tasks.definition.finding_tags import NAME_OF_A_SEQUENCE, NAME_OF_A_SET
 from sprout_hf.tasks.scoring.intervals import FEWEST_ROWS
 
 _LOPSIDED_SHARE = 2 / 3
 _USES_OF_A_TAG = 3
 _EMPTY = "(empty)"
-_NAME_OF_A_SEQUENCE = re.compile(r"(?i)step|stop|route|path|rank|sequence|sorted|ordered|plan")
-_NAME_OF_A_SET = re.compile(r"(?i)(tags|labels|categories|topics|intents|keywords|entities)$")
 _TYPE_OF_AN_ENTITY = {"type", "label", "tag", "kind", "category", "entity", "entity_type"}
 
 
@@ -97,7 +95,7 @@ def _lies_in(place: Place, path: FieldPath) -> bool:
 
 
 def _is_set(items: list, kind: AnswerKind, path: FieldPath) -> bool:
-    is_named_so = bool(path and _NAME_OF_A_SET.search(path[-1])) and all(isinstance(own, str | dict) for own in items)
+    is_named_so = bool(path and NAME_OF_A_SET.search(path[-1])) and all(isinstance(own, str | dict) for own in items)
     return path in kind.sets or is_named_so
 
 
@@ -161,8 +159,8 @@ def find_sets(answers: Sequence[object], prompts: Sequence[str]) -> set[FieldPat
 def _are_tags(lists: Sequence[list], path: FieldPath) -> bool:
     """Tags recur, a row has any number of them once each, and no two come in both orders, as a route's stops would."""
     name = path[-1] if path else ""
-    tag_types = (str, int) if _NAME_OF_A_SET.search(name) else str
-    if _NAME_OF_A_SEQUENCE.search(name) or not all(isinstance(item, tag_types) for items in lists for item in items):
+    tag_types = (str, int) if NAME_OF_A_SET.search(name) else str
+    if NAME_OF_A_SEQUENCE.search(name) or not all(isinstance(item, tag_types) for items in lists for item in items):
         return False
     uses = Counter(item for items in lists for item in items)
     in_order = {pair for items in lists for pair in combinations(items, 2)}

@@ -7,13 +7,19 @@ from scipy.optimize import linear_sum_assignment
 
 from sprout_hf.storage import Json
 from sprout_hf.tasks.definition.answers import AnswerKind, as_calls
+from sprout_hf.tasks.definition.tags import as_trained
 from sprout_hf.tasks.scoring.fields import canonical, comparable, count_fields, count_right, without_usual
 from sprout_hf.tasks.scoring.pooling import with_f1
 from sprout_hf.tokenization.rows import as_json
 
 
+def comparable_json(text: str, kind: AnswerKind) -> object:
+    """Parse an answer, with any tags as lists. Return None if it is not JSON."""
+    return comparable(as_json(text) and as_json(as_trained(text, kind.tags, as_lists=True)), kind)
+
+
 def score_json(prediction: str, answer: str, kind: AnswerKind) -> Json:
-    parsed, expected = (comparable(as_json(text), kind) for text in (prediction, answer))
+    parsed, expected = (comparable_json(text, kind) for text in (prediction, answer))
     if expected is None:  # such as "none", which has no fields
         return {"json_equal": prediction == answer} | _score_fields("field", parsed, None, kind)
     scores = {"json_parses": parsed is not None, "json_equal": canonical(parsed) == canonical(expected)}

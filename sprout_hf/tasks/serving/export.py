@@ -1,103 +1,126 @@
-"""Export a model as a Transformers folder, or as a GGUF file with a Modelfile for Ollama.
+"""Export a model as a Transformers folder, as a GGUF file with what a server needs, or as a web page."""
 
-An adapter is first merged into its full-precision base.
-"""
-
+import logging
 import shlex
-import shutil
+from dataclasses import dataclass
 from pathlib import Path
-
-import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import cached_file
+from typing import Literal
 
 from sprout_hf.errors import SproutError
-from sprout_hf.hub.llama import stock_tokenizer, to_llama
-from sprout_hf.hub.uploads import SOURCE_FILE, source_weights
-from sprout_hf.loading.configs import load_config
-from sprout_hf.loading.inspection import without_peft
-from sprout_hf.loading.models import load_model
-from sprout_hf.loading.names import TRAINED_FILE, has_file, locate
-from sprout_hf.loading.registration import ADAPTER_CONFIG
-from sprout_hf.storage import staged_file, write_json
-from sprout_hf.tasks.definition.files import load_task, save_task, trained_rows_file
+from sprout_hf.hub.uploads import REQUEST_FILE
+from sprout_hf.loading.inspection import context_length
+from sprout_hf.loading.models import load_tokenizer
+from sprout_hf.storage import staged_file
 from sprout_hf.tasks.definition.task import Task
-from sprout_hf.tasks.serving.gguf_files import NoGGUFForm, require_finite, require_gguf_form, write_gguf
+from sprout_hf.tasks.runs.trained_rows import VALIDATION_FILE
+from sprout_hf.tasks.serving.folders import export_folder, record_source
+from sprout_hf.tasks.serving.gguf_export import GGUFExport
 from sprout_hf.tasks.serving.ollama import modelfile, write_modelfile
+from sprout_hf.tasks.serving.request import PromptLayout
+from sprout_hf.tasks.serving.web import write_page
+from sprout_hf.tasks.serving.wllama import wllama_files
+from sprout_hf.utils.in_memory import NameOrData
+from sprout_hf.utils.options import option
 from sprout_hf.utils.outputs import require_replaceable_file, staged_folder
 
-FORMATS = ("sprout", "llama", "gguf")
-DTYPES = ("auto", "float32", "bfloat16", "float16")
-OUTTYPES = ("f32", "f16", "q8_0")
+logger = logging.getLogger(__name__)
+
+_SERVER = "http://127.0.0.1:8080/v1"
+_PAGE_CONTEXT = 4096  # a browser reserves memory for all of it
 
 
-def export(name: str, out: Path, format: str = "sprout", half: bool = False, dtype: str | None = None) -> Path:
-    """Write the model to the Transformers folder `out`, with any adapter merged."""
-    if dtype and half:
-        raise SproutError("--dtype cannot be used with --half")
-    with staged_folder(out) as staging:
-        model, tokenizer = _load(name, as_llama=format == "llama")
-        if dtype:  # cast after loading, so that an adapter is merged in float32
-            model.to((load_config(name).dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype))
-        if half:
-            model.half()
-        for tensor, weight in model.named_parameters():
-            require_finite(tensor, weight, str(weight.dtype).removeprefix("torch."))
-        model.save_pretrained(staging)
-        _record_source(name, staging)
-        if trained_rows_file(name).is_file():  # so that no later run holds those rows out
-            shutil.copyfile(trained_rows_file(name), staging / TRAINED_FILE)
-        if half:  # stored in half the space, but still loaded as float32, which a CPU runs far faster
-            model.config.dtype = "float32"
-            model.config.save_pretrained(staging)
-        tokenizer.save_pretrained(staging)
-    return out
+@dataclass(frozen=True)
+class ExportOptions:
+    format: Literal["sprout", "llama", "gguf", "web"] | None = option(
+        None, "sprout (the default: its own class), llama, gguf, or web for a page that runs it in a browser."
+    )
+    half: bool = option(False, "Store the weights in float16.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] | None = option(
+        None, "The weights' type: float32, or with auto, the base's own."
+    )
+    outtype: Literal["f32", "f16", "q8_0", "q5_0", "q4_0", "auto"] | None = option(
+        None, "A GGUF file's type. auto is the smallest that keeps the answers. By default f32, and auto for the web."
+    )
+    prompts: NameOrData | None = option(
+        None, "Rows to check a GGUF file's rounded weights on, with or without answers. By default the held-out rows."
+    )
+    wllama: str | None = option(None, "For the web: the folder of an installed wllama, in place of a download.")
 
 
-def export_gguf(name: str, out: Path, outtype: str) -> tuple[Path, Path | None]:
-    """Write `out`, a .gguf file or a folder for `model.gguf`. Return that file, and its Modelfile if one is written."""
-    task = load_task(name)
+def export_model(name: str, out: Path, options: ExportOptions, task: Task, layout: PromptLayout) -> None:
+    """Write the model `name` to `out`, and say how to use the result. `layout` is that of the `task`'s prompts."""
+    format = options.format or ("gguf" if out.suffix == ".gguf" or options.outtype else "sprout")
+    if options.wllama and format != "web":
+        raise SproutError("--wllama is for --format web")
+    if format in ("sprout", "llama"):
+        if options.outtype:
+            raise SproutError("--outtype is for GGUF; a folder takes --dtype")
+        if options.prompts is not None:
+            raise SproutError("--prompts is for checking a GGUF file, and has no use for a folder")
+        logger.info("Wrote %s", export_folder(name, out, format, options.half, options.dtype))
+        return
+    if options.dtype or (options.half and options.outtype):
+        raise SproutError("give a GGUF's type with --outtype alone")
+    outtype = options.outtype or ("f16" if options.half else "auto" if format == "web" else "f32")
+    if options.prompts is not None and outtype == "f32":
+        raise SproutError("--prompts checks rounded weights, and f32 rounds none; give another --outtype")
+    gguf = GGUFExport(name, task, layout, outtype, options.prompts)
+    if format == "web":
+        _export_page(gguf, out, Path(options.wllama).expanduser() if options.wllama else None)
+    else:
+        _export_gguf(gguf, out)
+    if task.max_prompt_tokens:
+        logger.warning(
+            "Note: sprout shortens this model's prompts to %s tokens, and llama.cpp reads them whole.",
+            f"{task.max_prompt_tokens:,}",
+        )
 
-    def write(path: Path, final_name: str) -> str:
-        try:
-            config = load_config(name)
-            require_gguf_form(config)
-            model, tokenizer = _load(name, as_llama=config.model_type == "sprout")
-            write_gguf(model, tokenizer, path, outtype, task.has_one_answer)
-        except NoGGUFForm as feature:
-            raise SproutError(
-                f"GGUF export does not cover {feature}; run `sprout export {shlex.quote(str(name))} merged`, and then "
-                f"llama.cpp's `python convert_hf_to_gguf.py merged --outfile model.gguf --outtype {outtype}`"
-            ) from None
-        return modelfile(model, tokenizer, final_name, task)
 
-    if out.suffix != ".gguf":
+def _export_gguf(gguf: GGUFExport, out: Path) -> None:
+    """Write `out`, a .gguf file or a folder for `model.gguf`, with a Modelfile and a request beside the weights."""
+    if out.suffix == ".gguf":
+        weights, ollama, request = out, out.with_suffix(".Modelfile"), out.with_suffix(".request.json")
+        require_replaceable_file(out, is_ours=lambda path: False, inputs=())
+        with staged_file(out) as staging:
+            gguf.write(staging)
+            text = modelfile(gguf.model, gguf.tokenizer, weights.name, gguf.task)
+        has_modelfile, has_request = write_modelfile(ollama, text), gguf.write_request(request)
+    else:
+        weights, ollama, request = out / "model.gguf", out / "Modelfile", out / REQUEST_FILE
         with staged_folder(out) as staging:
-            write_modelfile(staging / "Modelfile", write(staging / "model.gguf", "model.gguf"))
-            _record_source(name, staging)
-        return out / "model.gguf", out / "Modelfile"
-    require_replaceable_file(out, is_ours=lambda path: False, inputs=())
-    with staged_file(out) as staging:
-        text = write(staging, out.name)
-    beside = out.with_suffix(".Modelfile")
-    return out, beside if write_modelfile(beside, text) else None
+            gguf.write(staging / weights.name)
+            text = modelfile(gguf.model, gguf.tokenizer, weights.name, gguf.task)
+            has_modelfile = write_modelfile(staging / ollama.name, text)
+            has_request = gguf.write_request(staging / request.name)
+            record_source(gguf.name, staging)
+
+    logger.info("Wrote %s", gguf.describe(weights))
+    if has_modelfile:
+        logger.info(
+            "To run it in Ollama: ollama create my-model -f %s && ollama run my-model", shlex.quote(str(ollama))
+        )
+    logger.info("To serve it with llama.cpp: llama-server --jinja --port 8080 -m %s", shlex.quote(str(weights)))
+    if has_request:
+        logger.info("To ask that server: curl %s/chat/completions -d %s", _SERVER, shlex.quote(f"@{request}"))
+    rows = Path(gguf.name, VALIDATION_FILE)
+    compare = ["sprout", "evaluate", gguf.name, weights.stem, "--base_url", _SERVER, "--prompts"]
+    compare.append(str(rows) if rows.is_file() else "YOUR_TEST_FILE")
+    logger.info("To check that it answers as the model does: %s", shlex.join(compare))
 
 
-def _record_source(name: str, export: Path) -> None:
-    """Give the folder `export` the task of the model `name`, and the hashes of its weights."""
-    task = load_task(name)
-    if task != Task():
-        save_task(task, export)
-    location = locate(name)
-    config = cached_file(location, ADAPTER_CONFIG if has_file(location, ADAPTER_CONFIG) else "config.json")
-    hashes = source_weights(Path(str(config)).parent)
-    if hashes:
-        write_json(export / SOURCE_FILE, {"weights_sha256": hashes})
-
-
-def _load(name: str, as_llama: bool) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    merged, tokenizer = load_model(name, device="cpu", dequantize=True)
-    model = without_peft(merged)
-    if as_llama and model.config.model_type != "llama":
-        return to_llama(name, model), stock_tokenizer(tokenizer)
-    return model, tokenizer
+def _export_page(gguf: GGUFExport, out: Path, wllama_package: Path | None) -> None:
+    if not load_tokenizer(gguf.name).chat_template:
+        raise SproutError(
+            f"{gguf.name} has no chat template, so a page cannot ask it anything; export an instruct model"
+        )
+    with staged_folder(out) as staging:
+        wllama = wllama_files(wllama_package)
+        gguf.write(staging / "model.gguf")
+        gguf.write_request(staging / REQUEST_FILE)
+        context = min(_PAGE_CONTEXT, context_length(gguf.model.config))
+        write_page(staging, Path(gguf.name).resolve().name, gguf.task, gguf.layout, context, wllama)
+    folder = shlex.quote(str(out))
+    logger.info("Wrote a page that runs %s", gguf.describe(out / "model.gguf"))
+    logger.info("To look at it, run this and open http://127.0.0.1:8000")
+    logger.info("  python -m http.server 8000 --bind 127.0.0.1 --directory %s", folder)
+    logger.info("To put it in a private Space on the Hub: sprout push %s YOUR_NAME/my-page", folder)

@@ -1,8 +1,8 @@
-"""Write a model and its tokenizer as a GGUF file for llama.cpp."""
+"""Write a model as a GGUF file for llama.cpp, and read its weights back."""
 
-import json
-import re
+from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -14,35 +14,16 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from sprout_hf.engine.families import family_of
 from sprout_hf.engine.kv_cache import cache_shape
 from sprout_hf.errors import SproutError
-from sprout_hf.loading.inspection import stop_tokens
-from sprout_hf.loading.models import row_tokenizer_of
 from sprout_hf.storage import Json
+from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tasks.definition.templates import for_llama_cpp
-from sprout_hf.tokenization.chat import any_of
-from sprout_hf.tokenization.rows import message
+from sprout_hf.tasks.serving.gguf_vocabulary import NoGGUFForm, add_vocabulary
 from sprout_hf.utils.display import progress_bar
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
 
-_Q8_BLOCK = 32
-
-# llama.cpp knows pre-tokenizers by name. The name is found from how a tokenizer splits this text.
-_PROBE = "I'LL pay\t12345 (Now).\n\n  x 7 inCase e\u0301a"
-_GPT_4 = ("I", "'LL", " pay", "\t", "123", "45", " (", "Now", ").\n\n", " ", " x", " ", "7", " inCase", " e", "\u0301a")
-_GPT_2 = ("I", "'", "LL", " pay", "\t", "12345", " (", "Now", ").", "\n\n ", " x", " 7", " inCase", " e", "\u0301", "a")
-_QWEN_2 = (*_GPT_4[:4], *"12345", *_GPT_4[6:])
-_SPLITS = {
-    _GPT_4: "dbrx",
-    _GPT_2: "gpt-2",
-    _QWEN_2: "qwen2",
-    (*_QWEN_2[:-3], " in", "Case", " e\u0301a"): "tekken",
-    (*_GPT_2[:5], *"12345", *_GPT_2[6:11], " ", "7", *_GPT_2[12:]): "smollm",
-}
-
-
-class NoGGUFForm(SproutError):
-    """The model has something that the export does not write, although llama.cpp's own converter may."""
+_BLOCK = 32  # weights that share a scale in the q types
 
 
 class _Tensor(np.ndarray):
@@ -50,95 +31,6 @@ class _Tensor(np.ndarray):
 
     def tofile(self, file: BinaryIO) -> None:  # type: ignore[override]
         file.write(np.ascontiguousarray(self).data)
-
-
-def _add_vocabulary(writer: "GGUFWriter", model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-    from gguf import TokenType
-
-    rules, size = json.loads(tokenizer.backend_tokenizer.to_str()), model.config.vocab_size
-    by_id = {number: token for token, number in tokenizer.get_vocab().items()}
-    tokens = [by_id.get(number, f"[PAD{number}]") for number in range(size)]
-    kinds = [TokenType.NORMAL if number in by_id else TokenType.UNUSED for number in range(size)]
-    if rules["model"]["type"] != "BPE":
-        raise NoGGUFForm(f"a {rules['model']['type']} tokenizer")
-    if rules["model"]["byte_fallback"]:
-        _add_sentencepiece(writer, tokens, rules, tokenizer)
-        kinds = [
-            TokenType.BYTE if re.fullmatch("<0x..>", token) else kind for token, kind in zip(tokens, kinds, strict=True)
-        ]
-    else:
-        writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_pre_tokenizer_name(tokenizer, rules))
-        writer.add_token_merges([" ".join(pair) for pair in rules["model"]["merges"]])
-    stops = stop_tokens(model, tokenizer)
-    for number, token in tokenizer.added_tokens_decoder.items():
-        if number < size and token.content.strip("▁"):  # llama.cpp would print Gemma's runs of spaces as ▁
-            kinds[number] = TokenType.CONTROL if token.special or number in stops else TokenType.USER_DEFINED
-    writer.add_token_list(tokens)
-    writer.add_token_types(kinds)
-
-    row_tokenizer = row_tokenizer_of(model, tokenizer)
-    spare = stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    # A BOS token is named even if it is never added, since llama.cpp would otherwise use token 11.
-    writer.add_bos_token_id(spare if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
-    writer.add_add_bos_token(row_tokenizer.bos is not None)
-    writer.add_pad_token_id(spare)
-    for add, stop in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False
-    ):
-        add(stop)
-    if tokenizer.chat_template:
-        writer.add_chat_template(for_llama_cpp(tokenizer.get_chat_template()))
-
-
-def _pre_tokenizer_name(tokenizer: PreTrainedTokenizerBase, rules: Json) -> str:
-    splitter = tokenizer.backend_tokenizer.pre_tokenizer
-    pieces = tuple(_PROBE[start:end] for _, (start, end) in splitter.pre_tokenize_str(_PROBE)) if splitter else ()
-    name = _SPLITS.get(pieces)
-    if name is None or "ByteLevel" not in json.dumps(rules["pre_tokenizer"]):
-        raise NoGGUFForm("the way in which this tokenizer splits text")
-    # llama-bpe splits as dbrx does, but looks a whole word up before it tries merges.
-    return "llama-bpe" if name == "dbrx" and rules["model"].get("ignore_merges") else name
-
-
-def _add_sentencepiece(
-    writer: "GGUFWriter", tokens: list[str], rules: Json, tokenizer: PreTrainedTokenizerBase
-) -> None:
-    """Add token scores that follow the merge ranks, since llama.cpp merges by score and Transformers by rank."""
-    merges = rules["model"]["merges"]
-    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
-    writer.add_tokenizer_model("llama")
-    writer.add_tokenizer_pre("default")
-    writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-    writer.add_add_space_prefix(_adds_space_prefix(tokenizer))
-    if tokenizer.unk_token_id is not None:
-        writer.add_unk_token_id(tokenizer.unk_token_id)
-
-
-def _adds_space_prefix(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Return the setting under which llama.cpp gives a prompt its trained tokens.
-
-    llama.cpp puts a space before every stretch of text between added tokens, or before none.
-    """
-    prompt = "One two"
-    if tokenizer.chat_template:
-        turns = [message("user", "One"), message("assistant", "Two"), message("user", "Three")]
-        prompt = str(tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
-    added, model = tokenizer.get_added_vocab(), tokenizer.backend_tokenizer.model
-    parts = any_of(added).split(prompt)
-    for prefix in ("", "▁"):
-        ids = []
-        for part in filter(None, parts):
-            ids += (
-                [added[part]]
-                if part in added
-                else [token.id for token in model.tokenize(prefix + part.replace(" ", "▁"))]
-            )
-        if ids == tokenizer.encode(prompt, add_special_tokens=False):
-            return bool(prefix)
-    raise SproutError(
-        "llama.cpp would tokenize this model's prompts differently from training; export a folder instead"
-    )
 
 
 def require_gguf_form(config: PreTrainedConfig) -> None:
@@ -150,11 +42,15 @@ def require_gguf_form(config: PreTrainedConfig) -> None:
     rope = _rope(config, "full_attention").get("rope_type", "default")
     activation = getattr(config, "hidden_act", None) or getattr(config, "hidden_activation", "silu")
     layers, is_gemma = range(1, config.num_hidden_layers + 1), architecture == "gemma3"
+    is_granite_4 = config.model_type == "granitemoehybrid"
     # For each architecture, llama.cpp has these built in.
     unsupported = {
         f"{rope} RoPE": rope not in (("default", "llama3", "linear") if architecture == "llama" else ("default",)),
         f"the activation {activation}": activation != ("gelu_pytorch_tanh" if is_gemma else "silu"),
         "attention biases": architecture != "llama" and getattr(config, "attention_bias", False),
+        "Mamba layers": is_granite_4 and set(config.layer_types) != {"full_attention"},
+        "experts": is_granite_4 and config.num_local_experts,
+        "attention without RoPE": is_granite_4 and config.position_embedding_type != "rope",
         "convolution biases": getattr(config, "conv_bias", False),
         "this attention scale": is_gemma and config.query_pre_attn_scalar != config.head_dim,
         "capped logits": is_gemma and config.final_logit_softcapping,
@@ -180,48 +76,102 @@ def require_finite(name: str, stored: torch.Tensor, dtype: str) -> None:
 
 
 def write_gguf(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path: Path, outtype: str, greedy: bool
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path: Path, outtype: str, task: Task
 ) -> None:
     import gguf
 
     config, architecture = model.config, str(family_of(model.config.model_type).gguf)
     writer = gguf.GGUFWriter(path, architecture)
-    layers, _, head_dim = cache_shape(config)
+    head_dim = cache_shape(config)[2]
     _add_sizes(writer, model)
     writer.add_file_type(gguf.LlamaFileType[f"{'ALL' if outtype == 'f32' else 'MOSTLY'}_{outtype.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _add_vocabulary(writer, model, tokenizer)
-    if greedy:
+    add_vocabulary(writer, model, tokenizer)
+    if tokenizer.chat_template:
+        writer.add_chat_template(for_llama_cpp(tokenizer, task))
+    if task.has_one_answer:
         writer.add_sampling_temp(0.0)
 
     if config.rope_parameters.get("rope_type", "default") != "default":
         plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, head_dim, 2) / head_dim)
         factors = plain / model.get_buffer("model.rotary_emb.inv_freq")
         writer.add_tensor("rope_freqs.weight", factors.numpy().view(_Tensor))
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], layers)
-    parameters = dict(model.named_parameters())  # a tied head is listed once, as the embedding
-    with progress_bar("Converting", len(parameters), "tensor") as bar:
-        for name, parameter in parameters.items():
-            weight = parameter.detach()
-            if architecture in ("llama", "smollm3") and name.split(".")[-2] in ("q_proj", "k_proj"):
-                # llama.cpp's RoPE pairs neighbouring channels, where Transformers pairs i with i + head_dim / 2.
-                weight = weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
-            if architecture == "gemma3" and name.endswith("norm.weight"):
+    weights = list(_weights(model))
+    with progress_bar("Converting", len(weights), "tensor") as bar:
+        for own in weights:
+            weight = own.values.reshape(own.shape)
+            if architecture == "gemma3" and own.name.endswith("norm.weight"):
                 weight = weight + 1  # Gemma stores each norm's scale minus one
-            dtype = outtype if weight.ndim == 2 else "f32"
-            weight = weight.squeeze(1) if weight.ndim == 3 else weight  # a convolution, with a filter for each channel
-            if dtype == "q8_0" and weight.shape[1] % _Q8_BLOCK:
-                dtype = "f16"
+            dtype = _type_of(own, outtype)
             kind = gguf.GGMLQuantizationType[dtype.upper()]
             stored = gguf.quants.quantize(weight.contiguous().numpy(), kind)
-            require_finite(name, torch.from_numpy(gguf.quants.dequantize(stored, kind)), dtype)
-            gguf_name = str(names.get_name(name, try_suffixes=[".weight", ".bias"]))
-            writer.add_tensor(gguf_name, stored.view(_Tensor), raw_dtype=kind)
+            require_finite(own.name, torch.from_numpy(gguf.quants.dequantize(stored, kind)), dtype)
+            writer.add_tensor(own.gguf_name, stored.view(_Tensor), raw_dtype=kind)
             bar.update()
     with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
+
+
+def read_weights(path: Path, model: PreTrainedModel) -> None:
+    """Give `model` the rounded matrices of the GGUF file that was written from it."""
+    import gguf
+
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    for weight in _weights(model):
+        if weight.is_matrix:
+            tensor = stored[weight.gguf_name]
+            weight.values.copy_(
+                torch.tensor(gguf.quants.dequantize(tensor.data, tensor.tensor_type)).view_as(weight.values)
+            )
+
+
+@dataclass(frozen=True)
+class _Weight:
+    """A tensor of the file. `values` is a view of the model's parameter, with the elements in the file's order."""
+
+    name: str
+    gguf_name: str
+    values: torch.Tensor
+    shape: tuple[int, ...]
+    is_matrix: bool
+
+
+def _weights(model: PreTrainedModel) -> Iterator[_Weight]:
+    import gguf
+
+    architecture, (layers, _, head_dim) = str(family_of(model.config.model_type).gguf), cache_shape(model.config)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], layers)
+    for name, weight in _parameters(model):
+        values = weight
+        if architecture in ("llama", "smollm3", "granite") and name.split(".")[-2] in ("q_proj", "k_proj"):
+            # llama.cpp's RoPE pairs neighbouring channels, where Transformers pairs i with i + head_dim / 2.
+            values = weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2)
+        shape = weight.squeeze(1).shape if weight.ndim == 3 else weight.shape  # a convolution's filter for each channel
+        gguf_name = str(names.get_name(name, try_suffixes=[".weight", ".bias"]))
+        yield _Weight(name, gguf_name, values, shape, is_matrix=weight.ndim == 2)
+
+
+def _parameters(model: PreTrainedModel) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield each parameter once, and Granite 4's MLP as Llama's. A tied head is listed only as the embedding."""
+    for name, parameter in model.named_parameters():
+        if "shared_mlp.input_linear" in name:
+            for part, half in zip(("gate_proj", "up_proj"), parameter.detach().chunk(2), strict=True):
+                yield name.replace("shared_mlp.input_linear", f"mlp.{part}"), half
+        else:
+            yield name.replace("shared_mlp.output_linear", "mlp.down_proj"), parameter.detach()
+
+
+def _type_of(weight: _Weight, outtype: str) -> str:
+    if not weight.is_matrix:
+        return "f32"
+    if not outtype.startswith("q"):
+        return outtype
+    if weight.shape[1] % _BLOCK:
+        return "f16"
+    # These two hold the task's own tokens, among which the model has to choose by small margins.
+    return "q8_0" if weight.gguf_name in ("token_embd.weight", "output.weight") else outtype
 
 
 def _add_sizes(writer: "GGUFWriter", model: PreTrainedModel) -> None:
@@ -239,8 +189,13 @@ def _add_sizes(writer: "GGUFWriter", model: PreTrainedModel) -> None:
         writer.add_layer_norm_rms_eps(config.norm_eps)
     else:
         writer.add_head_count_kv(key_heads)
-        writer.add_feed_forward_length(config.intermediate_size)
+        writer.add_feed_forward_length(getattr(config, "shared_intermediate_size", config.intermediate_size))
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    if family_of(config.model_type).gguf == "granite":
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
     writer.add_context_length(context)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(layers)

@@ -13,6 +13,7 @@ from sprout_hf.loading.inspection import context_length, stop_tokens
 from sprout_hf.loading.models import row_tokenizer_of
 from sprout_hf.storage import Json, write_text
 from sprout_hf.tasks.definition.task import Task
+from sprout_hf.tasks.definition.tools import as_ollama_keeps
 from sprout_hf.tokenization.chat import MARK, CallFormat, ChatFormat, probe_tool
 from sprout_hf.tokenization.rows import UnusableRecord, message
 
@@ -158,18 +159,5 @@ def _calls(form: CallFormat) -> str:
 
 
 def _as_ollama_writes(tool: Json) -> str:
-    """Return a tool's JSON after its way through Ollama, which keeps only these keys, in this order."""
-
-    def kept(value: Json, *keys: str) -> Json:
-        return {key: value[key] for key in keys if value.get(key) not in (None, "", [])}
-
-    function = tool.get("function", {})
-    schema = function.get("parameters") or {}
-    properties = {
-        name: kept(item, "anyOf", "type", "items", "description", "enum", "properties", "required")
-        for name, item in schema.get("properties", {}).items()
-    }
-    parameters = kept(schema, "type", "$defs", "items", "required") | {"properties": properties}
-    written = {"type": "function", "function": kept(function, "name", "description") | {"parameters": parameters}}
-    text = json.dumps(written, ensure_ascii=False, separators=(",", ":"))
+    text = json.dumps(as_ollama_keeps(tool), ensure_ascii=False, separators=(",", ":"))
     return re.sub("[<>&]", lambda match: f"\\u{ord(match[0]):04x}", text)

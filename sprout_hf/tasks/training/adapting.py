@@ -17,11 +17,12 @@ from sprout_hf.loading.names import locate, require_reachable
 from sprout_hf.runs.examples import Examples
 from sprout_hf.storage import Json
 from sprout_hf.tasks.definition.files import load_task
-from sprout_hf.tasks.definition.learning import learn_task
+from sprout_hf.tasks.definition.learning import has_reasoning, learn_task
 from sprout_hf.tasks.definition.task import Task
-from sprout_hf.tasks.definition.templates import has_added_tools, with_defaults
+from sprout_hf.tasks.definition.templates import NO_THINKING, has_added_tools, with_defaults
 from sprout_hf.tasks.definition.tools import argument_schemas
-from sprout_hf.tasks.runs.held_out import chat_rows
+from sprout_hf.tasks.runs.held_out import chat_rows, new_rows
+from sprout_hf.tasks.scoring.tags import tag_names
 from sprout_hf.tasks.training.embeddings import adapts_embeddings, add_embeddings, trains_tokens
 from sprout_hf.tasks.training.fixed_pieces import fixed_pieces
 from sprout_hf.tasks.training.options import TaskTrainingOptions
@@ -36,7 +37,7 @@ from sprout_hf.utils.sampling import seeded_sample
 
 _SAMPLED_ROWS = 2000  # enough to tell a task from a chat
 _FEWEST_ROWS = 100  # fewer make too few updates to learn new tokens, or tools by heart
-_MOST_KEPT_ROWS = 5000  # swaps and soft labels keep the rows in memory
+_MOST_KEPT_ROWS = 5000  # swaps, joins and soft labels keep the rows in memory
 _FEWEST_SOFT_LABELS = 10  # among fewer labels, there is little to learn about which are close
 _MOST_ROWS_PER_SOFT_LABEL = 20  # with more, the model may well be better than its teacher
 _LARGEST_MERGED = 10**9  # parameters; a larger model is trained with LoRA so that it need not be saved whole
@@ -49,6 +50,7 @@ class Adaptation:
     notes: list[str] = field(default_factory=list)
     new_tokens: list[int] = field(default_factory=list)
     omitted_tools: list[list[Json]] = field(default_factory=list)
+    template_kwargs: Json = field(default_factory=dict)  # for every row
     needs_retokenizing: bool = False
 
     def add_to(self, examples: Examples) -> None:
@@ -75,9 +77,11 @@ def adapt_to_task(
     inherited = load_task(tokenizer.name_or_path)
     task = _one_turn_task(examples, inherited, asks_for_a_story)
     planner = _Planner(examples, args, model, tokenizer, task, inherited)
+    planner.disable_thinking()
     planner.add_answer_tokens()
     planner.omit_tools()
     planner.swap_values()
+    planner.join_rows()
     planner.add_soft_labels()
     return planner.done
 
@@ -87,7 +91,7 @@ def _one_turn_task(examples: Examples, inherited: Task, asks_for_a_story: Callab
     train, stated = cast(Dataset, examples.train), Task.from_json(examples.given_task)
 
     def learn(rows: Dataset) -> Task:
-        task = learn_task(partial(chat_rows, rows), stated, inherited, True, asks_for_a_story=asks_for_a_story)
+        task = learn_task(partial(new_rows, rows), stated, inherited, True, asks_for_a_story=asks_for_a_story)
         if not task or task.kind == "text" or not task.one_turn:
             return Task()
         return task if all(len(row["completion"]) == 1 for row in chat_rows(rows)) else Task()
@@ -123,7 +127,7 @@ class _Planner:
         """Set `flag` if the user has not, and return it. `obstacles` maps each reason against it to its truth."""
         args = self.args
         obstacles = {
-            "these rows are not a one-turn task with labels, JSON or tool calls": self.task.kind == "text",
+            "these rows are not a one-turn task with labels, tags, JSON or tool calls": self.task.kind == "text",
             "it needs a Run, as in the recipes": not cast(TaskTrainingOptions, args).is_in_run,
         } | obstacles
         obstacle = next((sentence for sentence, is_true in obstacles.items() if is_true), None)
@@ -133,6 +137,23 @@ class _Planner:
         elif getattr(args, flag) and obstacle:
             raise SproutError(f"--{flag} true cannot be used, since {obstacle}; leave it out")
         return bool(getattr(args, flag))
+
+    def disable_thinking(self) -> None:
+        """SmolLM3's prompt asks for reasoning unless it is told otherwise, which these answers would contradict."""
+        args = cast(TaskTrainingOptions, self.args)
+        if args.disable_thinking is None and args.is_in_run and not self.args.recorded:
+            args.set_default("disable_thinking", self._asks_for_reasoning_in_vain() or None)
+        if args.disable_thinking:
+            self.done.template_kwargs, self.done.needs_retokenizing = NO_THINKING, True
+            self.done.notes.append("the chat template's thinking is off (--disable_thinking false leaves it on)")
+
+    def _asks_for_reasoning_in_vain(self) -> bool:
+        chat, rows = ChatFormat(self.tokenizer), partial(chat_rows, self.train)
+        if not self.tokenizer.chat_template or not chat.changes_prompt(NO_THINKING):
+            return False
+        if chat.prefills_answer_prefix(NO_THINKING):  # the rows have the same tokens either way
+            return False
+        return not has_reasoning(rows) and not any("chat_template_kwargs" in row for row in rows())
 
     def add_answer_tokens(self) -> None:
         args, model, tokenizer, task = self.args, self.model, self.tokenizer, self.task
@@ -162,7 +183,7 @@ class _Planner:
             return
         add_embeddings(model, tokenizer, new)
         self.done.new_tokens = list(new)
-        what = {"labels": "labels", "json": "keys and fixed values", "tool_calls": "tools and their keys"}[task.kind]
+        what = {"json": "keys and fixed values", "tool_calls": "tools and their keys"}.get(task.kind, task.kind)
         merged = ", so the adapter is saved merged into its base" if is_lora else ""
         self.done.notes.append(
             f"the {what} get {counted(len(new), 'new token')}{merged} (--answer_tokens false adds none)"
@@ -174,7 +195,7 @@ class _Planner:
             raise SproutError("the model knows its tools by heart, so --omit_tools false needs to start from its base")
         own_sets: list[list[Json]] = []  # of those that the rows have, the first two
         known = {name for tools in inherited.omitted_tools for name in argument_schemas(tools)}
-        for row in self._rows() if task.tools else ():
+        for row in new_rows(self.train) if task.tools else ():
             tools = row.get("tools") or task.tools
             if len(own_sets) < 2 and tools not in own_sets:
                 own_sets.append(tools)
@@ -213,6 +234,21 @@ class _Planner:
             self.done.notes.append(
                 f"in each epoch, {swappable:,} of {len(self.train):,} rows swap the values that they copy with other "
                 "rows (--swap_values false leaves them)"
+            )
+
+    def join_rows(self) -> None:
+        args, tags = self.args, self.task.tags
+        obstacles: dict[str, object] = {
+            "the answers are not tags alone": not tags or tags[0].key,
+            "the rows swap their values": cast(TaskTrainingOptions, args).swap_values,
+            "packed or weighted rows cannot change": getattr(args, "packing", False) or args.token_weigher,
+        }
+        # Joins cost accuracy where the rows already show which tags go together. No row shows that for a new tag.
+        has_new_tags = self.continues and tag_names(tags) > tag_names(self.inherited.tags)
+        if self._resolve("join_rows", has_new_tags and self.count <= _MOST_KEPT_ROWS, obstacles):
+            self.done.notes.append(
+                "in each epoch, half of the rows are joined with another, and get the tags of both "
+                "(--join_rows false leaves them)"
             )
 
     def add_soft_labels(self) -> None:

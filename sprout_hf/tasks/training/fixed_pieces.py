@@ -1,4 +1,4 @@
-"""Find the fixed pieces of a task's answers: its labels, its tools, its keys, and the values of its closed lists.
+"""Find the fixed pieces of a task's answers: its labels, tags and tools, its keys, and the values of its closed lists.
 
 All of those are in the task, which is saved with the model, so no piece reveals a value that was copied from a prompt.
 """
@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from sprout_hf.tasks.definition.answers import FieldPath
+from sprout_hf.tasks.definition.answers import ITEMS, FieldPath
 from sprout_hf.tasks.definition.field_stats import FieldStats
 from sprout_hf.tasks.definition.schemas import listed_in
 from sprout_hf.tasks.definition.task import Task
@@ -47,6 +47,9 @@ def fixed_pieces(task: Task, rows: Iterable[Row], chat: ChatFormat, answer_token
     if task.kind == "labels":
         given = set(map(answer_of, rows))
         return [Piece(label, label) for label in task.labels if label in given]
+    if task.kind == "tags":
+        (tag_set,) = task.tags
+        return [Piece(tag, tag) for tag in tag_set.names]
     rows = seeded_sample(rows, _SAMPLED_ANSWERS)
     if task.kind == "json":
         texts = [answer_of(row) or "" for row in rows]
@@ -56,6 +59,7 @@ def fixed_pieces(task: Task, rows: Iterable[Row], chat: ChatFormat, answer_token
     definitions = [task.schema, task.tools]
     keys = set(listed_in(definitions, "properties"))
     closed = _closed_fields(answers, set(listed_in(definitions, "enum")))
+    closed |= {(own.key, ITEMS) if own.key else (ITEMS,) for own in task.tags if own.separator is None}
     layouts = [_layout(answer, keys, closed) for answer in answers]
     layouts = _with_punctuation_joined(_with_punctuation_joined(layouts))  # twice, to join on both sides of a piece
     pieces = {piece for layout in layouts for piece in layout if piece}

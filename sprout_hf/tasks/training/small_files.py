@@ -28,11 +28,13 @@ def is_small_task(args: RecipeConfig, train: Counts) -> bool:
     return args.method == "sft" and not args.recorded and train.kept < _FEW_ROWS and has_short_answers
 
 
-def small_task_defaults(args: RecipeConfig, rows: Dataset, tokens: Dataset, model: CausalLM) -> dict[str, float | str]:
+def small_task_defaults(
+    args: RecipeConfig, rows: Dataset, tokens: Dataset, model: CausalLM, are_tags: bool
+) -> dict[str, float | str]:
     """Return the values that suit the training `rows`, for the settings that the user left alone."""
     fitted: dict[str, float | str] = {}
     has_swaps = getattr(args, "swap_values", False)
-    overfits_later = has_swaps or getattr(args, "soft_labels", False)
+    overfits_later = has_swaps or getattr(args, "soft_labels", False) or are_tags
     if args.max_steps < 0 and not getattr(args, "packing", False):
         sequences = list(tokens["input_ids"])
         prefix = common_prefix_length(sequences)  # such as a list of tools, which an update computes only once
@@ -44,7 +46,8 @@ def small_task_defaults(args: RecipeConfig, rows: Dataset, tokens: Dataset, mode
         if args.is_unset("num_train_epochs"):
             steps = math.ceil(len(rows) / (batch_size * args.gradient_accumulation_steps * args.world_size))
             wanted_steps = 2 * _STEPS if overfits_later else _STEPS
-            fewest = _MOST_EPOCHS if getattr(args, "omit_tools", False) else _FEWEST_EPOCHS  # to learn them by heart
+            has_more_to_learn = getattr(args, "omit_tools", False) or are_tags
+            fewest = _MOST_EPOCHS if has_more_to_learn else _FEWEST_EPOCHS
             epochs = np.clip(math.ceil(wanted_steps / steps), fewest, _MOST_EPOCHS)
             if AnswerKind.of(filter(None, map(reference_of, rows))).name == "text":
                 epochs = np.clip(_FREE_TEXT_TOKENS // own_tokens, 1, epochs)
@@ -52,7 +55,7 @@ def small_task_defaults(args: RecipeConfig, rows: Dataset, tokens: Dataset, mode
     if isinstance(model, PeftModel) and args.is_unset("learning_rate"):
         width = model.get_input_embeddings().weight.shape[1]
         rate = np.clip(_RATE_TIMES_WIDTH / width, args.learning_rate, _HIGHEST_RATE)
-        fitted["learning_rate"] = float(f"{2 * rate if has_swaps else rate:.0e}")
+        fitted["learning_rate"] = float(f"{2 * rate if has_swaps or are_tags else rate:.0e}")
     if overfits_later and args.is_unset("lr_scheduler_type") and args.is_unset("lr_scheduler_kwargs"):
         fitted["lr_scheduler_type"] = "linear"
     return fitted

@@ -11,7 +11,7 @@ import torch
 from helpers import answer_logprobs, assistant, greedy_answer, read_jsonl, snapshot, sprout, user, write_jsonl
 from transformers import AutoModelForCausalLM
 
-from sprout_hf.tasks.inference import predict
+from sprout_hf.tasks.inference import jobs
 from sprout_hf.tasks.inference.models import LocalModel
 from sprout_hf.tasks.inference.tables import TableWriter
 
@@ -98,7 +98,7 @@ def test_no_cell_opens_as_a_formula():
 def test_a_stopped_job_goes_on_to_the_same_file(tiny, labeller, refused, monkeypatch, capsys):
     words, flags = ("predict", tiny, labeller.with_name("data.csv")), {"columns": "prompt=thing", "max_new_tokens": 3}
     flags |= {"temperature": 1}
-    monkeypatch.setattr(predict, "_LOCAL_CHUNK_ROWS", 16)
+    monkeypatch.setattr(jobs, "LOCAL_CHUNK_ROWS", 16)
     sprout(*words, out="whole.csv", **flags)
     answer, firsts = LocalModel.answer, []
 

@@ -7,6 +7,7 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 from urllib.parse import urlsplit
@@ -21,6 +22,7 @@ from sprout_hf.engine.sampler import Sampling
 from sprout_hf.loading.models import DeviceOptions
 from sprout_hf.tasks.definition.files import load_task
 from sprout_hf.tasks.definition.stated import TaskDataOptions
+from sprout_hf.tasks.definition.tags import TagSet
 from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tasks.inference.models import LocalModel
 from sprout_hf.tasks.inference.prompts import Prompt, Stream
@@ -250,7 +252,9 @@ def test_corrections_reach_training_and_a_review_goes_on_after_a_restart(browser
     browser.says("Skipped")
     browser.serve(model, rows=ranked(model, data))
     page.reload()
-    expect(page.locator("#review-row")).to_contain_text(f"3 of 40 rows reviewed.{rows[3].prompt.instruction}")
+    expect(page.locator("#review-row")).to_contain_text(
+        f"2 of 40 rows reviewed, and 1 skipped.{rows[3].prompt.instruction}"
+    )
 
     page.get_by_role("tab", name="Chat").click()
     browser.send("The cat on the mat")
@@ -416,6 +420,112 @@ def test_a_review_goes_on_after_a_press_that_reached_no_server(browser, tiny):
     assert decided() == [("Parcel one", "right one")]
 
 
+@pytest.mark.long
+def test_skipped_rows_are_counted_and_offered_again(browser, tiny):
+    page = browser.serve(contender(tiny), rows=disputed_rows())
+    for name in ("one", "two", "three"):
+        browser.shows(f"Parcel {name}")
+        browser.press("s")
+    browser.shows("0 of 3 rows reviewed, and 3 skipped.No answer is saved yet")
+    browser.press("s")
+    browser.shows("Parcel one")
+    browser.press("k")
+    browser.shows("1 of 3 rows reviewed, and 2 skipped.Parcel two")
+    page.reload()
+    browser.shows("1 of 3 rows reviewed, and 2 skipped.Parcel two")
+
+
+def edit_by_keyboard(browser, *typed):
+    browser.press("e")
+    for text in typed:
+        browser.page.keyboard.type(text, delay=20)
+        browser.page.keyboard.press("Enter")
+    browser.page.keyboard.press("Escape")
+    browser.press("a")
+
+
+@pytest.mark.long
+def test_a_label_is_added_and_chosen_by_keyboard(browser, labeller):
+    rows = [ReviewRow(Prompt([user(f"Thing {n}")]), None, "plant", 0.9, True, 0, False) for n in range(4)]
+    browser.serve(contender(labeller), rows=rows)
+    for number, typed in enumerate(["+spa", "spa", "+Animal", "animal"]):
+        browser.shows(f"Thing {number}")
+        edit_by_keyboard(browser, typed)
+    browser.shows("4 of 4")
+    assert [answer for _, answer in decided()] == ["spa", "spa", "animal", "animal"]
+
+
+@pytest.mark.long
+def test_tags_are_edited_by_keyboard(browser, january):
+    rows = [ReviewRow(Prompt([user(f"Ticket {n}")]), None, "refund", 0.9, True, 0, False) for n in range(3)]
+    page = browser.serve(contender(january), rows=rows)
+    for number, typed in enumerate([("login", "+spa"), ("spa",)]):
+        browser.shows(f"Ticket {number}")
+        edit_by_keyboard(browser, *typed)
+    browser.shows("Ticket 2")
+    browser.press("e")
+    page.keyboard.press("Backspace")
+    page.keyboard.press("Escape")
+    browser.press("a")
+    browser.shows("3 of 3")
+    expected = [{"refund", "login", "spa"}, {"refund", "spa"}, {"(none)"}]
+    assert [set(answer.split(";")) for _, answer in decided()] == expected
+
+
+@pytest.mark.long
+def test_on_a_phone_the_next_row_and_the_editor_are_in_view(browser, tiny, script):
+    script += ["Word. " * 300]
+    browser.page.set_viewport_size({"width": 390, "height": 600})
+    rows = [replace(row, prediction="Long. " * 150) for row in disputed_rows()]
+    page = browser.serve(contender(tiny), rows=rows)
+    browser.ready()
+    browser.button("Keep").click()
+    expect(page.locator("#review-row .turn.user", has_text="Parcel two")).to_be_in_viewport(ratio=1)
+    page.get_by_role("tab", name="Chat").click()
+    browser.send("Hello")
+    browser.answer()
+    browser.button("Correct it").click()
+    expect(browser.button("Save the correction")).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.long
+def test_a_vote_and_a_correction_stay_on_screen(browser, tiny, script):
+    script += ["One.", "Two."]
+    page = browser.serve(contender(tiny, sampling=Sampling()))
+    browser.send("Count")
+    expect(browser.button("B is better")).to_be_enabled()
+    browser.button("B is better").click()
+    expect(page.locator(".winner")).to_have_text("Two.")
+    editor = page.get_by_label("The right answer").locator("visible=true")
+    for shown, corrected in (("One.", "Three."), ("Three.", "Three.")):
+        browser.button("Correct it").first.click()
+        expect(editor).to_have_value(shown)
+        editor.fill(corrected)
+        browser.button("Save the correction").click()
+        expect(editor).to_have_count(0)
+        assert browser.answer() == "Three."
+    assert [answer for _, answer in decided()] == ["Three.", "Three."]
+
+
+@pytest.mark.long
+def test_a_conversation_outlasts_a_double_click_a_story_and_a_message_that_is_too_long(browser, tiny, script):
+    script += ["Hello.", "A story.", "Bye."]
+    page = browser.serve(contender(tiny))
+    page.get_by_role("tab", name="Message").click()
+    page.get_by_label("Your message").fill("Hi")
+    browser.button("Send").dblclick()
+    assert browser.answer() == "Hello."
+    page.get_by_role("tab", name="Story").click()
+    browser.button("Write").click()
+    expect(page.locator("#answer-A .answer")).to_have_text("A story.")
+    browser.send(essay := "word " * 10_000)
+    browser.says("shorten it")
+    expect(page.get_by_label("Your message")).to_have_value(essay)
+    browser.send("Go")
+    expect(page.locator("#answer-A .answer")).to_have_text("Bye.")
+    assert page.locator(".turn").all_text_contents() == ["Hi", "Hello.", "Go"]
+
+
 @posix_only
 def test_a_decision_keeps_the_rest_of_the_file_even_if_it_fails(monkeypatch):
     Path("corrections.jsonl").symlink_to(real := Path("real.jsonl"))
@@ -461,6 +571,21 @@ def test_json_is_corrected_field_by_field():
     )
     with pytest.raises(SproutError, match="n must be JSON"):
         editor.read(task, shown, dict(zip(editor.fields, ["", "", "two", ""], strict=True)))
+
+
+def test_a_field_of_tags_is_corrected_in_a_list():
+    tags = TagSet(["refund", "billing"], "topics", "; ")
+    task = Task("json", schema={"properties": {"topics": tags.schema(), "id": {"type": "string"}}}, tags=[tags])
+    with gr.Blocks(analytics_enabled=False):
+        editor = Editor([task])
+    shown = '{"topics": "billing", "id": "7"}'
+    updates = editor.show(task, shown)
+    assert [updates[widget]["value"] for widget in editor.widgets if updates[widget]["visible"]] == [["billing"], "7"]
+    boxes = dict(zip(editor.fields, [None, "7"], strict=True))
+    corrected = editor.read(task, shown, boxes | {editor.tags[0]: ["+spa", "billing", "Refund"]})
+    assert corrected == '{"topics": "refund; billing; spa", "id": "7"}'
+    with pytest.raises(SproutError, match="'bil' is no tag"):
+        editor.read(task, shown, boxes | {editor.tags[0]: ["bil"]})
 
 
 def test_a_full_context_is_told(tiny, script):

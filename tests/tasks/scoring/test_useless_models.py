@@ -231,7 +231,7 @@ def test_the_best_model_is_named_and_worse_is_called_worse(tiny, labeller, capsy
     output = capsys.readouterr().out
     name = Path(*labeller.parts[-2:])
     assert f"The best of these models on accuracy is {name}." in output and f"The labels of {name}:" in output
-    assert f"On accuracy, {name} " in output.splitlines()[-3] + output.splitlines()[-1]
+    assert f"On accuracy, {name} " in output.partition("The labels of")[2]
     evaluate(table((f"Case {n}", "ab"[n % 2]) for n in range(40)), lambda prompt: "c")
     assert "is worse than the best baseline" in capsys.readouterr().out
 
@@ -245,7 +245,7 @@ def test_a_few_rows_are_too_few_to_say(capsys):
 def test_a_field_that_is_no_better_than_its_baseline_is_named(capsys):
     rows = table((str(n), {"code": f"C{n}", "city": f"T{n}", "mood": "xyz"[n % 3]}) for n in range(60))
     evaluate(rows, lambda n: json.dumps({"code": f"C{n}", "city": f"T{n}", "mood": "x"}))
-    assert capsys.readouterr().out.rstrip().endswith("But it has no clear lead on the field 'mood'.")
+    assert "But it has no clear lead on the field 'mood'.\n" in capsys.readouterr().out
 
 
 def test_whole_numbers_are_one_label_however_pandas_saved_them(tiny):

@@ -46,7 +46,8 @@ def test_a_file_holds_every_weight_with_the_adapter_merged(adapter, outtype, err
     ("family", "config", "cause"),
     [
         ("qwen3.5", {}, "qwen3_5"),
-        ("granite4", {}, "granitemoehybrid"),
+        ("granite4", {}, "Mamba layers"),
+        ("granite4 dense", {"position_embedding_type": "nope"}, "without RoPE"),
         ("gemma3", {"query_pre_attn_scalar": 7}, "attention scale"),
         ("smollm3", {"no_rope_layer_interval": 2}, "order of layers"),
     ],
@@ -92,7 +93,8 @@ def test_a_modelfile_is_replaced_until_it_is_edited(tiny, labeller):
 
 @needs_llama_cpp
 @pytest.mark.parametrize(
-    "family", ["sprout", *(name for name, row in FAMILIES.items() if family_of(row[0]).gguf), "smollm2"]
+    "family",
+    ["sprout", *(name for name, row in FAMILIES.items() if family_of(row[0]).gguf and name != "granite4"), "smollm2"],
 )
 def test_llama_cpp_gives_the_same_ids_and_greedy_answer(family):
     if family == "smollm2" and not os.environ.get("SPROUT_TEST_HUB"):

@@ -1,0 +1,94 @@
+"""`sprout predict` into a folder of parts, held to the same command into one file."""
+
+from pathlib import Path
+
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+from helpers import on_two_ranks, snapshot, sprout, write_jsonl
+
+import sprout_hf
+from sprout_hf.tasks.inference import parts
+from sprout_hf.tasks.inference.jobs import PredictionJob
+
+
+def things(numbers):
+    return [f"The {('cat', 'rose', 'box')[number % 3]} {number}" for number in numbers]
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    """Three files with other columns and types, and 27 rows, in parts of 4."""
+    monkeypatch.setattr(parts, "LOCAL_CHUNK_ROWS", 4)
+    Path("in/later").mkdir(parents=True)
+    pd.DataFrame({"Thing": [*things(range(9)), ""], "id": range(10)}).to_csv("in/a.csv", index=False)
+    write_jsonl("in/b.jsonl", [{"Thing": thing, "id": 1.5} for thing in things(range(10, 17))])
+    pd.DataFrame({"Thing": things(range(17, 27)), "late": True}).to_parquet("in/later/c.parquet")
+    Path("in/empty.tsv").write_text("Thing\tid\n")
+    Path("in/README.md").write_text("About these files")
+
+
+def test_every_row_appears_once_with_its_place_and_one_files_answer(labeller, small_parts):
+    sprout("predict", labeller, "in", out="in/out")
+    found = pd.read_parquet("in/out")
+    files = {"in/a.csv": 10, "in/b.jsonl": 7, "in/later/c.parquet": 10}
+    places = [(file.removeprefix("in/"), row) for file, count in files.items() for row in range(count)]
+    assert list(zip(found.input_file, found.input_row, strict=True)) == places
+    expected = pd.concat([sprout_hf.predict(labeller, file, progress=False) for file in files], ignore_index=True)
+    columns = ["Thing", "prediction", "probability"]
+    pd.testing.assert_frame_equal(found[columns], expected[columns], check_dtype=False, atol=1e-3)
+    assert found.prediction_refusal.notna().tolist() == [row == 9 for row in range(27)]
+    schemas = [pq.read_schema(path) for path in Path("in/out").glob("part-*")]
+    assert len(schemas) == 7 and all(schema == schemas[0] for schema in schemas) and Path("in/out/_SUCCESS").exists()
+
+    before = snapshot("in/out")
+    sprout("predict", labeller, Path("in").resolve(), out="in/out")  # its own parts are no input
+    assert snapshot("in/out") == before
+    sprout("predict", labeller, "in/*.[cj]s*", out="globbed")
+    assert len(pd.read_parquet("globbed")) == 17
+
+
+def test_a_stopped_job_can_be_read_and_goes_on_to_the_same_samples(tuned, small_parts, monkeypatch, refused):
+    flags = {"columns": "prompt=Thing", "temperature": 1, "max_new_tokens": 6}
+    sprout("predict", tuned, "in", out="whole", **flags)
+    answered, answer = [], PredictionJob.answer_locally
+
+    def stopping(job, records, bar):
+        answered.extend(records)
+        if len(answered) == 10:
+            raise KeyboardInterrupt
+        return answer(job, records, bar)
+
+    monkeypatch.setattr(PredictionJob, "answer_locally", stopping)
+    with pytest.raises(SystemExit):
+        sprout("predict", tuned, "in", out="out", **flags)
+    assert len(pd.read_parquet("out")) == 8 and not Path("out/_SUCCESS").exists()
+    assert "--seed changed" in refused("predict", tuned, "in", out="out", seed=1, **flags)
+    sprout("predict", tuned, "in", out="out", **flags)
+    assert answered == [*range(10), *range(8, 27)] and pd.read_parquet("out").equals(pd.read_parquet("whole"))
+    write_jsonl("in/b.jsonl", [{"Thing": "Other"}])
+    assert "the file changed" in refused("predict", tuned, "in", out="out", **flags)
+
+
+def test_what_cannot_be_shared_is_refused(labeller, small_parts, refused, monkeypatch):
+    Path("blank.csv").write_text("Thing,id\n,1\n,2\n")
+    before = snapshot()
+    assert "no usable prompt" in refused("predict", labeller, "blank.csv", out="out")
+    assert "not empty" in refused("predict", labeller, "in/a.csv", out="in")
+    assert "no such file" in refused("predict", labeller, "in/*.xlsx", out="out")
+    assert "one file" in refused("predict", "any", "in", out="out", base_url="http://127.0.0.1:1/v1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "give --out a folder" in refused("predict", labeller, "in/a.csv", out="out.csv")
+    assert snapshot() == before and not Path("out").exists()
+
+
+@pytest.mark.long
+def test_two_ranks_finish_the_job_of_one(labeller):
+    Path("in.txt").write_text("\n".join(things(range(2200))))
+    sprout("predict", labeller, "in.txt", out="out")
+    expected, kept = pd.read_parquet("out"), Path("out/part-000001.parquet").stat().st_mtime_ns
+    for part in (0, 3, 4):
+        Path(f"out/part-00000{part}.parquet").unlink()
+    printed = on_two_ranks("-m", "sprout_hf", "predict", labeller, "in.txt", "--out", "out", "--device", "cpu")
+    assert printed.count("Wrote 2,200 rows") == 1 and Path("out/part-000001.parquet").stat().st_mtime_ns == kept
+    pd.testing.assert_frame_equal(pd.read_parquet("out"), expected, atol=1e-3)
