@@ -8,10 +8,12 @@ import math
 from collections.abc import Sequence
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sprout_hf.engine.linear import linear
+from sprout_hf.engine.projections import joined_bias
 
 BLOCK = 32  # a larger block rounds a little better, and its rotation takes longer in proportion
 _MANY_BLOCKS = 2048  # for fewer, calling oneDNN takes longer than the rotation
@@ -31,13 +33,13 @@ class Int8Linear:
         self.scales = _largest(weight)[:, 0] / _largest_weight()
         self.weight = torch.ops.onednn.qlinear_prepack(weight.div_(self.scales[:, None]).round_().to(torch.int8), None)
         self.zeros = torch.zeros(len(weight), dtype=torch.int64)
-        biases = [torch.zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
-        self.bias = torch.cat([*biases]) if any(layer.bias is not None for layer in layers) else None
+        self.bias = joined_bias(layers)
 
     def __call__(self, inputs: Tensor) -> Sequence[Tensor]:
         rotated = _rotated(inputs)
         largest = _largest(rotated)
-        rounded = rotated.mul_(127 / largest).add_(_ZERO + 0.5).to(torch.uint8)  # the cast rounds down
+        # The cast rounds down. NumPy's is vectorised, and PyTorch's is not.
+        rounded = torch.from_numpy(rotated.div_(largest / 127).add_(_ZERO + 0.5).numpy().astype(np.uint8))
         outputs = _matmul(rounded, self.weight, self.scales, self.zeros).mul_(largest)
         return (outputs if self.bias is None else outputs.add_(self.bias)).split_with_sizes(self.sizes, 1)
 
@@ -54,7 +56,7 @@ def _largest(rows: Tensor) -> Tensor:
 
 def _rotated(rows: Tensor) -> Tensor:
     blocks = rows.reshape(-1, BLOCK)
-    return (linear(blocks, _hadamard()) if len(blocks) >= _MANY_BLOCKS else blocks.mm(_hadamard())).view(rows.shape)
+    return (linear(blocks, _hadamard()) if blocks.shape[0] >= _MANY_BLOCKS else blocks.mm(_hadamard())).view(rows.shape)
 
 
 @cache

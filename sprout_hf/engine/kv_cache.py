@@ -1,7 +1,6 @@
 """The sampler's decoders and their key-value caches. `add` reads new rows' prompts, and `step` continues every row."""
 
 import inspect
-from bisect import bisect
 from collections.abc import Sequence
 from functools import cache, partial
 from itertools import accumulate, chain
@@ -17,16 +16,9 @@ from sprout_hf.engine.attention import Attend, enable_unpadded, has_length_depen
 from sprout_hf.engine.batching import common_prefix_length, similar_groups
 from sprout_hf.engine.forward import micro_batch_tokens
 from sprout_hf.engine.int8 import Int8Linear
-from sprout_hf.engine.layers import Layers, has_stock_layers, module_states
-from sprout_hf.engine.linear import (
-    Head,
-    argmax,
-    downcasting_into,
-    logits_of,
-    recompute_top,
-    scaled_logits,
-    with_exact_top,
-)
+from sprout_hf.engine.layers import Layers, Project, has_plain_matrices, has_stock_layers, module_states
+from sprout_hf.engine.linear import Head, Logits, argmax, downcasting_into, recompute_top, with_exact_top
+from sprout_hf.engine.projections import is_plain_linear, joined, separate
 from sprout_hf.engine.workers import count_workers, map_on_workers
 from sprout_hf.loading.devices import spare_memory
 from sprout_hf.loading.inspection import CausalLM, without_peft
@@ -35,7 +27,9 @@ TokenIds = Sequence[int]
 
 _GROWTH = 32  # the cache grows by at least this many positions
 _MIN_SHARED_PREFIX = 16  # the shortest common prefix of the prompts that is kept only once
-_MIN_TOKENS_TO_SPLIT = 128  # a step with fewer tokens is not divided among the workers, which each read all weights
+# A pass with fewer tokens is not divided among the workers, which each read all weights. int8 has fewer bytes to read.
+_MIN_TOKENS_TO_SPLIT, _MIN_INT8_TOKENS_TO_SPLIT = 128, 32
+_MOST_COPIED_PARAMETERS = 10_000_000  # so tiny a model is copied in the time of a few steps
 _MOST_PROPOSED_TOKENS, _TOKENS_OF_A_FULL_STEP = 12, 128
 _MASKED = -1e30  # finite, since a sliding window may hide every key of the shared prefix
 
@@ -57,22 +51,29 @@ class PreparedModel:
 
     def __init__(self, model: CausalLM, int8: bool) -> None:
         self.model = model = without_peft(model)
-        self.layers = Layers(model, int8) if has_stock_layers(model) else partial(module_states, model)
+        in_float32 = model.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        project: Project = partial(separate, model)
+        if int8:
+            project = Int8Linear
+        elif in_float32 and model.num_parameters() <= _MOST_COPIED_PARAMETERS and has_plain_matrices(model):
+            project = joined
+        self.layers = Layers(model, project) if has_stock_layers(model) else partial(module_states, model)
         self.budget, self.workers = micro_batch_tokens(model), count_workers(model, training=False)
         self.copies: dict[Tensor, Tensor] = {}  # of float32 weights, under autocast
         self.is_int8 = int8
-        self._int8_head = Int8Linear([model.get_output_embeddings()]) if int8 else None
+        self._head, self._logits = model.get_output_embeddings(), Logits(model)
+        self._project_head = project([self._head]) if in_float32 and is_plain_linear(self._head) else None
         layers, heads, head_dim = cache_shape(model.config)
         self.prefix_ids: TokenIds = ()  # how the prompts are expected to start
-        self.prefix = torch.zeros(layers, 2, 1, 0, heads, head_dim)  # its keys and values
+        self.prefix = torch.zeros(layers, 2, 1, heads, 0, head_dim)  # its keys and values
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return float32 logits, of which the highest are exact even if the head is rounded."""
-        if self._int8_head:
-            logits = recompute_top(self.model.get_output_embeddings(), hidden, self._int8_head(hidden)[0])
-            return scaled_logits(self.model.config, logits)
+        if self._project_head:
+            (logits,) = self._project_head(hidden)
+            return self._logits.scaled(recompute_top(self._head, hidden, logits) if self.is_int8 else logits)
         with downcasting_into(self.copies):
-            return logits_of(self.model, hidden, exact_top=True)
+            return self._logits(hidden, exact_top=True)
 
 
 @torch.inference_mode()
@@ -110,14 +111,16 @@ class UnpaddedDecoder:
         self._logits = prepared.logits
         self.budget = prepared.budget
         self.workers = min(prepared.workers, torch.get_num_threads())  # a forked process has fewer threads
+        self.min_tokens_to_split = _MIN_INT8_TOKENS_TO_SPLIT if prepared.is_int8 else _MIN_TOKENS_TO_SPLIT
         # At least the last token of each prompt is left to be read, since its logits are needed.
         start = prompts[0][: min(common_prefix_length(prompts), min(map(len, prompts)) - 1)] if prompts else ()
         known = common_prefix_length([start, prepared.prefix_ids])
-        # Both hold keys and values, in the shape (layers, 2, rows, positions, heads, head_dim).
-        self.prefix, self.cache = prepared.prefix[:, :, :, :known], prepared.prefix[:, :, :0, :0]
+        # Both hold keys and values, in the shape (layers, 2, rows, heads, positions, head_dim).
+        self.prefix, self.cache = prepared.prefix[..., :known, :], prepared.prefix[:, :, :0, :, :0]
         if len(prompts) > 1 and len(start) - known >= _MIN_SHARED_PREFIX:
             self.prefix = _read_prefix(prepared, start)
-        self.shared = self.prefix.shape[3]
+        self.shared = self.prefix.shape[4]
+        self.groups = self.model.config.num_attention_heads // self.prefix.shape[3]  # query heads for each key head
         self.lengths: list[int] = []  # each row's positions in `cache`
         self.max_positions = longest - self.shared
         self.size = size or _rows_that_fit(self.model, self.max_positions, 4, 256)
@@ -137,17 +140,16 @@ class UnpaddedDecoder:
         self.lengths += [0] * len(rests)
         self._reserve(max(map(len, rests)))
 
-        def read(groups: list[list[int]]) -> None:
-            for group in groups:
-                tokens = [distinct[index] for index in group]
+        def read(share: range) -> None:
+            for group in similar_groups([len(distinct[index]) for index in share], self.budget):
+                tokens = [distinct[share[index]] for index in group]
                 rows = [first_rows[rest] for rest in tokens]
                 for start in range(0, len(tokens[0]), self.budget):  # only a row that is alone exceeds the budget
                     pieces = [rest[start : start + self.budget] for rest in tokens]
                     hidden = self._read(rows, pieces, only_last=True)
                 states.update(zip(rows, hidden, strict=True))
 
-        groups = similar_groups(list(map(len, distinct)), self.budget)
-        map_on_workers(read, [groups[worker :: self.workers] for worker in range(min(self.workers, len(groups)))])
+        map_on_workers(read, self._shares(distinct))
         self._copy_rows([*range(len(self.lengths) - len(rests)), *originals])
         return self._logits(torch.stack([states[row] for row in originals]))
 
@@ -162,14 +164,18 @@ class UnpaddedDecoder:
         log-probabilities of the tokens that it has kept after its first.
         """
         self._reserve(max(length + len(new) for length, new in zip(self.lengths, tokens, strict=True)))
-        ends = list(accumulate(map(len, tokens)))
-        middle = bisect(ends, ends[-1] // 2)
-        is_divided = self.workers > 1 and ends[-1] >= _MIN_TOKENS_TO_SPLIT and middle > 0
-        shares = [range(middle), range(middle, len(tokens))] if is_divided else [range(len(tokens))]
-        step = self._verify_proposals if are_proposed and ends[-1] > len(tokens) else self._step
-        results = map_on_workers(lambda rows: step(list(rows), tokens[rows.start : rows.stop]), shares)
+        step = self._verify_proposals if are_proposed and max(map(len, tokens)) > 1 else self._step
+        results = map_on_workers(lambda rows: step(list(rows), tokens[rows.start : rows.stop]), self._shares(tokens))
         logits, logprobs = zip(*results, strict=True)
         return _joined(logits), list(chain(*logprobs))
+
+    def _shares(self, rows: Sequence[TokenIds]) -> list[range]:
+        """Divide `rows` among the workers, if each then gets about as many tokens, and enough of them."""
+        ends = np.cumsum(list(map(len, rows)))
+        differences = abs(2 * ends - ends[-1])
+        middle = int(differences.argmin()) + 1
+        is_divided = self.workers > 1 and ends[-1] >= self.min_tokens_to_split and 3 * differences.min() <= ends[-1]
+        return [range(middle), range(middle, len(rows))] if is_divided else [range(len(rows))]
 
     def _step(self, rows: list[int], tokens: Sequence[TokenIds]) -> tuple[Tensor, list[list[float]]]:
         hidden, forced = self._read(rows, tokens), [token for new in tokens for token in new[1:]]
@@ -200,25 +206,26 @@ class UnpaddedDecoder:
     def _copy_rows(self, sources: list[int]) -> None:
         for row, source in enumerate(sources):
             if row != source:
-                self.cache[:, :, row, : self.lengths[source]] = self.cache[:, :, source, : self.lengths[source]]
+                length = self.lengths[source]
+                self.cache[:, :, row, :, :length] = self.cache[:, :, source, :, :length]
         self.lengths = [self.lengths[source] for source in sources]
 
     def _reserve(self, positions: int) -> None:
         """Grow the cache to hold every row, with this many positions."""
-        old, (layers, _, rows, length, *head_shape) = self.cache, self.cache.shape
+        old, (layers, _, rows, heads, length, head_dim) = self.cache, self.cache.shape
         if len(self.lengths) > rows or positions > length:
             grown = (
                 length if positions <= length else min(max(positions * 5 // 4, positions + _GROWTH), self.max_positions)
             )
             # NumPy leaves it to the system to clear each page, which happens only if the page is used.
-            self.cache = torch.from_numpy(np.zeros((layers, 2, len(self.lengths), grown, *head_shape), np.float32))
-            self.cache[:, :, :rows, :length] = old[:, :, : len(self.lengths)]
+            self.cache = torch.from_numpy(np.zeros((layers, 2, len(self.lengths), heads, grown, head_dim), np.float32))
+            self.cache[:, :, :rows, :, :length] = old[:, :, : len(self.lengths)]
 
     def _read(self, rows: list[int], tokens: Sequence[TokenIds], only_last: bool = False) -> Tensor:
         """Append `tokens` to `rows`, and return their last hidden states end to end, or only each row's last one."""
         counts, starts = np.array(list(map(len, tokens))), np.array([self.lengths[row] for row in rows])
         places = np.arange(counts.sum()) + np.repeat(starts + counts - counts.cumsum(), counts)
-        slots = torch.from_numpy(np.repeat(rows, counts) * self.cache.shape[3] + places)
+        slots = torch.from_numpy(np.repeat(rows, counts)), torch.from_numpy(places)
         last = None
         if only_last:
             last = _last_indices(tokens), self._attention(rows, starts + counts - 1, np.ones_like(counts), slots)
@@ -228,32 +235,39 @@ class UnpaddedDecoder:
         with downcasting_into(self._copies):
             return self.layers(ids, positions, self._attention(rows, starts, counts, slots), last)
 
-    def _attention(self, rows: list[int], starts: np.ndarray, counts: np.ndarray, slots: Tensor) -> Attend:
-        """Return the attention for `counts` queries of each row, from `starts` on. It stores new keys in `slots`."""
-        width, groups = int(counts.max()), self.model.config.num_attention_heads // self.cache.shape[4]
+    def _attention(
+        self, rows: list[int], starts: np.ndarray, counts: np.ndarray, slots: tuple[Tensor, Tensor]
+    ) -> Attend:
+        """Return the attention for `counts` queries of each row, from `starts` on.
+
+        It stores the new keys and values in `slots`, which are their rows and their positions.
+        """
+        width, groups = int(counts.max()), self.groups
         # Attention takes the queries as a padded grid of rows by `width`. `cells` are the places of the real ones.
-        grid = torch.from_numpy(starts[:, None] + np.arange(width))
+        grid = starts[:, None] + np.arange(width)
         cells = torch.from_numpy(np.flatnonzero(np.arange(width) < counts[:, None]))
-        is_padded, reach = len(cells) < grid.numel(), int((starts + counts).max())
-        batch = slice(rows[0], rows[-1] + 1) if rows == list(range(rows[0], rows[-1] + 1)) else rows
-        by_slot = self.cache.flatten(2, 3)
+        is_padded, reach = len(cells) < grid.size, int((starts + counts).max())
+        are_adjacent = rows == list(range(rows[0], rows[-1] + 1))
+        # These have a tensor of keys and one of values for each layer in turn.
+        both = self.cache.flatten(0, 1)
+        by_slot = both.transpose(2, 3).unbind()
+        within_reach = both[:, slice(rows[0], rows[-1] + 1) if are_adjacent else slice(None), :, :reach].unbind()
 
         @cache
         def masks(window: int | None) -> tuple[Tensor, Tensor | None]:
-            places = grid.flatten()[cells][None] + self.shared if window and self.shared else None
+            places = grid.flatten()[cells.numpy()][None] + self.shared if window and self.shared else None
             prefix_mask = None if places is None else _mask(places, self.shared, window, groups)
             return _mask(grid, reach, window, groups), prefix_mask
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
             query, (row_mask, prefix_mask) = query.float(), masks(window)
-            by_slot[layer, 0].index_copy_(0, slots, key.float())
-            by_slot[layer, 1].index_copy_(0, slots, value.float())
-            queries = (
-                query.new_zeros(grid.numel(), *query.shape[1:]).index_copy_(0, cells, query) if is_padded else query
-            )
-            keys, values = self.cache[layer][:, batch, :reach].unbind()
-            results = _attend(queries, keys, values, row_mask, scale)
-            output, log_total = (result.index_select(0, cells) if is_padded else result for result in results)
+            by_slot[2 * layer].index_put_(slots, key.float())
+            by_slot[2 * layer + 1].index_put_(slots, value.float())
+            queries = query.new_zeros(grid.size, *query.shape[1:]).index_copy_(0, cells, query) if is_padded else query
+            keys, values = (own if are_adjacent else own[rows] for own in within_reach[2 * layer : 2 * layer + 2])
+            output, log_total = _attend(queries, keys, values, row_mask, scale)
+            if is_padded:
+                output, log_total = output.index_select(0, cells), log_total.index_select(0, cells)
             if not self.shared:
                 return output
             keys, values = self.prefix[layer].unbind()
@@ -271,23 +285,27 @@ def _last_indices(rows: Sequence[TokenIds]) -> Tensor:
     return torch.tensor(list(accumulate(map(len, rows)))) - 1
 
 
-def _mask(query_positions: Tensor, keys: int, window: int | None, groups: int) -> Tensor:
-    distances = query_positions.repeat_interleave(groups, 1)[:, None, :, None] - torch.arange(keys)
-    return torch.where((distances < 0) | (distances >= window) if window else distances < 0, _MASKED, 0.0)
+def _mask(query_positions: np.ndarray, keys: int, window: int | None, groups: int) -> Tensor:
+    distances = query_positions.repeat(groups, 1)[:, None, :, None] - np.arange(keys)
+    is_hidden = (distances < 0) | (distances >= window) if window else distances < 0
+    return torch.from_numpy(is_hidden * np.float32(_MASKED))
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> list[Tensor]:
     """Return the attention's output, and the log of its softmax's denominator, by which two outputs can be joined.
 
-    `keys` has the shape (rows, positions, heads, head_dim), and `query` has the same number of queries for each row.
+    `keys` has the shape (rows, heads, positions, head_dim), and `query` has the same number of queries for each row.
     The query heads that share a key head become the rows of one matmul.
     """
-    rows, _, key_heads, head_dim = keys.shape
-    grouped = query.reshape(rows, len(query) // rows, key_heads, -1, head_dim).transpose(1, 2)
-    results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        grouped.flatten(2, 3), keys.transpose(1, 2), values.transpose(1, 2), attn_mask=mask, scale=scale
+    (rows, key_heads, _, head_dim), (queries, heads, _) = keys.shape, query.shape
+    flash = partial(
+        torch._scaled_dot_product_flash_attention_for_cpu, key=keys, value=values, attn_mask=mask, scale=scale
     )
-    return [result.unflatten(2, grouped.shape[2:4]).transpose(1, 2).reshape(*query.shape[:2], -1) for result in results]
+    if queries == rows:  # with one query for each row, the heads are already in that order
+        return [result.reshape(queries, heads, -1) for result in flash(query.reshape(rows, key_heads, -1, head_dim))]
+    grouped = query.reshape(rows, queries // rows, key_heads, -1, head_dim).transpose(1, 2)
+    results = flash(grouped.flatten(2, 3))
+    return [own.view(*grouped.shape[:4], -1).transpose(1, 2).reshape(queries, heads, -1) for own in results]
 
 
 class PaddedDecoder:

@@ -1,24 +1,27 @@
 """Run a model's layers on a CPU, over tokens that lie end to end. Training and decoding share this code."""
 
+import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
-from peft.tuners import lora
 from torch import Tensor, nn
 from torch.nn.functional import silu
 from transformers import PreTrainedModel
 
 from sprout_hf.engine.attention import Attend
 from sprout_hf.engine.families import family_of
-from sprout_hf.engine.int8 import BLOCK, Int8Linear, has_int8_matmul
-from sprout_hf.engine.linear import fast_matmul, linear
+from sprout_hf.engine.int8 import BLOCK, has_int8_matmul
+from sprout_hf.engine.linear import fast_matmul
+from sprout_hf.engine.projections import Projections, is_plain_linear, is_untouched, separate
 from sprout_hf.engine.trainable_tokens import TokenLayer
 from sprout_hf.loading.inspection import CausalLM
-from sprout_hf.model.modeling_sprout import rotate
 
 _CLASS_SUFFIXES = ("Model", "TextModel", "DecoderLayer", "Attention", "MLP", "RMSNorm")
+
+_Rotation = Sequence[Tensor]  # RoPE's cosines and signed sines, each in the shape (rows, 1, head_dim)
+Project = Callable[[Sequence[nn.Linear]], Projections]
 
 
 def module_states(
@@ -42,35 +45,37 @@ def has_stock_layers(model: Any) -> bool:
     for layer in backbone.layers:
         norms = (module for name, module in layer.self_attn.named_children() if name.endswith("norm"))
         modules += [layer, *layer.children(), *norms]
-    return all(type(module).__name__ in names and _is_untouched(module) for module in modules)
+    return all(type(module).__name__ in names and is_untouched(module) for module in modules)
+
+
+def has_plain_matrices(model: CausalLM) -> bool:
+    """Return whether `Layers` can compute this model from copies of its linear layers' float32 weights."""
+    return model.dtype == torch.float32 and has_stock_layers(model) and all(map(is_plain_linear, _matrices(model)))
 
 
 def has_int8_form(model: CausalLM) -> bool:
-    """Return whether `Layers` can compute this model in int8: that needs plain float32 matrices, in whole blocks."""
-    matrices = [module for name, module in model.named_modules() if name.endswith(("_proj", "lm_head"))]
-    are_plain = all(type(own) is nn.Linear and own.in_features % BLOCK == 0 for own in matrices)
-    return has_int8_matmul() and model.dtype == torch.float32 and are_plain and has_stock_layers(model)
+    """Return whether `Layers` can compute this model in int8, which rotates its matrices in whole blocks."""
+    can_round = has_int8_matmul() and has_plain_matrices(model)
+    return can_round and all(matrix.in_features % BLOCK == 0 for matrix in _matrices(model))
 
 
-def _is_untouched(module: nn.Module) -> bool:
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return not hooks and "forward" not in vars(module)
+def _matrices(model: CausalLM) -> list:
+    return [module for name, module in model.named_modules() if name.endswith(("_proj", "lm_head"))]
 
 
 class Layers:
     """The layers of Llama and its relatives, computed with fewer passes over the activations than their modules make.
 
     Matmuls run in autocast's dtype, or else in that of the weights. The residual stream and the norms stay in float32.
-    With `int8`, they run on rounded copies of the weights, and have no gradient.
+    `project` may replace the linear layers, such as by int8 ones.
     """
 
-    def __init__(self, model: Any, int8: bool = False) -> None:
+    def __init__(self, model: Any, project: Project | None = None) -> None:
         self.backbone, self.config = model.base_model, model.config
         self.dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else model.dtype
-        self._eps = self.config.rms_norm_eps
-        self.is_gemma = self.config.model_type == "gemma3_text"
-        self.window = self.config.sliding_window if self.config.model_type == "mistral" else None
-        self._projections = cache(lambda layers: Int8Linear(layers) if int8 else _projections(model, layers))
+        project = project or partial(separate, model)
+        self.layers = [_Layer(self.config, layer, project, self.dtype) for layer in self.backbone.layers]
+        self.final_norm = _norm(self.config, self.backbone.norm)
 
     def __call__(
         self, ids: Tensor, positions: Tensor, attend: Attend, last: tuple[Tensor, Attend] | None = None
@@ -80,110 +85,99 @@ class Layers:
         `last` holds the only rows whose states are wanted, and the attention for them. The last layer then takes the
         other rows no further than their keys and values.
         """
-        backbone, norm, project = self.backbone, self._norm, self._project
-        hidden = TokenLayer(backbone.embed_tokens).embed(ids)
-        if backbone.rotary_emb is None:
-            hidden = hidden + backbone.embed_positions(positions)
+        hidden = TokenLayer(self.backbone.embed_tokens).embed(ids)
+        if self.backbone.rotary_emb is None:
+            hidden = hidden + self.backbone.embed_positions(positions)
         rotations = cache(lambda layer_type: self._rotation(positions, layer_type))
-        for index, layer in enumerate(backbone.layers):
-            attention, mlp = layer.self_attn, layer.mlp
-            rotation = rotations(attention.layer_type if self.is_gemma else None)
-            rotation = rotation if getattr(attention, "use_rope", True) else None
-            normed = norm(layer.input_layernorm, hidden).to(self.dtype)
-            key, value, query = project(normed, attention.k_proj, attention.v_proj, attention.q_proj)
-            key, value = self._heads(attention, "k", key, rotation), self._heads(attention, "v", value, None)
-            if last and index == len(backbone.layers) - 1:
+        rows = None
+        for index, layer in enumerate(self.layers):
+            if last and layer is self.layers[-1]:
                 rows, attend = last
-                hidden, query = hidden.index_select(0, rows), query.index_select(0, rows)
-                rotation = None if rotation is None else rotation[:, rows]
-            query = self._heads(attention, "q", query, rotation)
-            scale = getattr(attention, "scaling", attention.head_dim**-0.5)
-            mixed = attend(index, query, key, value, scale, getattr(attention, "sliding_window", self.window))
-            (update,) = project(mixed.flatten(1).to(self.dtype), attention.o_proj)
-            if self.is_gemma:  # it has a norm after each block, as well as before
-                hidden = hidden + norm(layer.post_attention_layernorm, update)
-                normed = norm(layer.pre_feedforward_layernorm, hidden).to(self.dtype)
-            else:
-                hidden = hidden + update
-                normed = norm(layer.post_attention_layernorm, hidden).to(self.dtype)
-            gate, up = project(normed, mlp.gate_proj, mlp.up_proj)
-            (update,) = project(getattr(mlp, "act_fn", silu)(gate) * up, mlp.down_proj)
-            hidden = hidden + (norm(layer.post_feedforward_layernorm, update) if self.is_gemma else update)
-        return norm(backbone.norm, hidden).to(self.dtype)
+            hidden = layer(hidden, rotations(layer.type) if layer.uses_rope else None, partial(attend, index), rows)
+        return self.final_norm(hidden).to(self.dtype)
 
-    def _project(self, inputs: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
-        return self._projections(layers)(inputs)
-
-    def _heads(self, attention: Any, name: str, projected: Tensor, rotation: Tensor | None) -> Tensor:
-        """Return the queries, keys or values, as `name` says, in the shape (rows, heads, head_dim)."""
-        states = projected.float().view(len(projected), -1, attention.head_dim)
-        norm = attention._modules.get(f"{name}_norm")
-        if norm:
-            states = self._norm(norm, states.flatten(0, 1)).view(states.shape)
-        return states if rotation is None else rotate(states, rotation)
-
-    def _norm(self, module: Any, states: Tensor) -> Tensor:
-        weight = module.weight.float()
-        norm: Callable[[Tensor, Tensor, float], Tensor] = _RMSNorm.apply if torch.is_grad_enabled() else _rms_norm
-        return norm(states.float(), weight + 1 if self.is_gemma else weight, self._eps)
-
-    def _rotation(self, positions: Tensor, layer_type: str | None) -> Tensor | None:
-        """Return RoPE's cosines and signed sines, in the shape (2, rows, 1, head_dim)."""
+    def _rotation(self, positions: Tensor, layer_type: str | None) -> _Rotation | None:
         rotary = self.backbone.rotary_emb
         if rotary is None or self.config.model_type == "sprout":
-            return None if rotary is None else rotary(positions)
+            return None if rotary is None else rotary(positions).float().unbind()
         cos, sin = rotary(torch.empty(0), positions[:, None], *filter(None, [layer_type]))
         first, second = sin.chunk(2, -1)
-        return torch.stack([cos, torch.cat([-first, second], -1)])
+        return cos, torch.cat([-first, second], -1)
 
 
-def _projections(model: PreTrainedModel, layers: Sequence[nn.Module]) -> Callable[[Tensor], Sequence[Tensor]]:
-    projections = [_projection(model, layer) for layer in layers]
-    return lambda inputs: [project(inputs) for project in projections]
+class _Layer:
+    """One decoder layer. Its parts are looked up once, since in a small model that takes as long as computing them."""
+
+    def __init__(self, config: Any, layer: Any, project: Project, dtype: torch.dtype) -> None:
+        attention, mlp, is_gemma = layer.self_attn, layer.mlp, config.model_type == "gemma3_text"
+        self.dtype, self.head_dim = dtype, attention.head_dim
+        self.type, self.uses_rope = attention.layer_type if is_gemma else None, getattr(attention, "use_rope", True)
+        self.scale = getattr(attention, "scaling", attention.head_dim**-0.5)
+        window = config.sliding_window if config.model_type == "mistral" else None
+        self.window = getattr(attention, "sliding_window", window)
+
+        self.attention_in = project([attention.k_proj, attention.v_proj, attention.q_proj])
+        self.attention_out = project([attention.o_proj])
+        self.mlp_in, self.mlp_out = project([mlp.gate_proj, mlp.up_proj]), project([mlp.down_proj])
+        self.activation = getattr(mlp, "act_fn", silu)
+
+        norm = partial(_norm, config)
+        self.before_attention = norm(layer.input_layernorm)
+        self.before_mlp = norm(layer.pre_feedforward_layernorm if is_gemma else layer.post_attention_layernorm)
+        self.after_attention = norm(layer.post_attention_layernorm if is_gemma else None)
+        self.after_mlp = norm(layer.post_feedforward_layernorm if is_gemma else None)
+        self.query_norm, self.key_norm = (norm(getattr(attention, name, None)) for name in ("q_norm", "k_norm"))
+
+    def __call__(
+        self, hidden: Tensor, rotation: _Rotation | None, attend: Callable[..., Tensor], rows: Tensor | None
+    ) -> Tensor:
+        """Return the next hidden states of all rows, or only of `rows`."""
+        key, value, query = self.attention_in(self.before_attention(hidden).to(self.dtype))
+        key, value = _rotated(self.key_norm(self._heads(key)), rotation), self._heads(value)
+        if rows is not None:
+            hidden, query = hidden.index_select(0, rows), query.index_select(0, rows)
+            rotation = rotation and [part[rows] for part in rotation]
+        query = _rotated(self.query_norm(self._heads(query)), rotation)
+        mixed = attend(query, key, value, self.scale, self.window)
+        (update,) = self.attention_out(mixed.flatten(1).to(self.dtype))
+        hidden = hidden + self.after_attention(update)
+        gate, up = self.mlp_in(self.before_mlp(hidden).to(self.dtype))
+        (update,) = self.mlp_out(self.activation(gate) * up)
+        return hidden + self.after_mlp(update)
+
+    def _heads(self, projected: Tensor) -> Tensor:
+        return projected.float().view(projected.shape[0], -1, self.head_dim)
 
 
-def _projection(model: PreTrainedModel, layer: Any) -> Callable[[Tensor], Tensor]:
-    """Return what `layer` computes. Its module is called only if it is more than a linear layer with ordinary LoRA."""
-
-    def through_module(inputs: Tensor) -> Tensor:
-        with fast_matmul(model, len(inputs)):
-            return layer(inputs)
-
-    base = layer
-    adapters: list[tuple] = []
-    if type(layer) is lora.Linear:
-        if layer.merged or layer.lora_variant or any(layer.lora_bias.values()) or not _is_untouched(layer):
-            return through_module
-        base = layer.base_layer
-        names = [name for name in layer.active_adapters if name in layer.lora_A and not layer.disable_adapters]
-        adapters = [
-            (layer.lora_dropout[n], layer.lora_A[n].weight, layer.lora_B[n].weight, layer.scaling[n]) for n in names
-        ]
-    if type(base) is not nn.Linear or not _is_untouched(base):
-        return through_module
-    weight, bias = base.weight, base.bias
-
-    def project(inputs: Tensor) -> Tensor:
-        outputs = linear(inputs, weight, bias)
-        for dropout, down, up, scaling in adapters:
-            outputs.addmm_(linear(dropout(inputs), down), up.T.to(outputs.dtype), alpha=scaling)
-        return outputs
-
-    return project
+def _rotated(heads: Tensor, rotation: _Rotation | None) -> Tensor:
+    if rotation is None:
+        return heads
+    cos, signed_sin = rotation
+    return torch.addcmul(heads * cos, heads.roll(heads.shape[2] // 2, 2), signed_sin)
 
 
-def _rms_scale(inputs: Tensor, eps: float) -> Tensor:
-    return torch.linalg.vector_norm(inputs, dim=1, keepdim=True).square_().div_(inputs.shape[1]).add_(eps).rsqrt_()
+def _norm(config: Any, module: Any) -> Callable[[Tensor], Tensor]:
+    """Return what this RMSNorm `module` computes, in float32. Without a module, the states stay as they are."""
+    if module is None:
+        return lambda states: states
+    weight, eps = module.weight.float(), config.rms_norm_eps
+    weight = weight + 1 if config.model_type == "gemma3_text" else weight
+    if not torch.is_inference_mode_enabled():
+        return lambda states: _RMSNorm.apply(states.float().flatten(0, -2), weight, eps).view(states.shape)
+    # Decoding spends its time on calls, so this form needs only four. It divides by the norm, and not by the RMS.
+    floor, weight = torch.tensor(math.sqrt(len(weight) * eps)), weight * math.sqrt(len(weight))
 
+    def norm(states: Tensor) -> Tensor:
+        states = states.float()
+        return states.div(torch.linalg.vector_norm(states, dim=-1, keepdim=True).hypot_(floor)).mul_(weight)
 
-def _rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return (inputs * _rms_scale(inputs, eps)).mul_(weight)
+    return norm
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = _rms_scale(inputs, eps)
+        scale = torch.linalg.vector_norm(inputs, dim=1, keepdim=True).square_().div_(inputs.shape[1]).add_(eps).rsqrt_()
         ctx.save_for_backward(inputs, weight, scale)
         return (inputs * scale).mul_(weight)
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from sprout_hf.engine.trainable_tokens import TokenLayer
 from sprout_hf.loading.inspection import CausalLM, without_peft
@@ -48,6 +48,10 @@ def prefers_onednn() -> bool:
 def _is_amd_with(instructions: str) -> bool:
     processor = torch.cpu.get_capabilities()
     return "AMD" in processor.get("cpu_name", "") and processor.get(instructions, False)
+
+
+def uses_mkl_on_amd() -> bool:
+    return _is_amd_with("avx2") and not prefers_onednn()
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -97,10 +101,11 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def _times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     bias = bias if bias is None else bias.to(left.dtype)
-    is_large = left.shape[1] >= _MIN_ROWS and (len(left) >= _MIN_ROWS or (len(left) and right.numel() >= _MANY_WEIGHTS))
-    if is_large and prefers_onednn() and left.dtype == torch.float32:
-        return onednn_linear(left, right, bias)
-    return left.mm(right.T) if bias is None else torch.addmm(bias, left, right.T)
+    if prefers_onednn() and left.dtype == torch.float32:
+        rows, width = left.shape
+        if width >= _MIN_ROWS and (rows >= _MIN_ROWS or (rows and right.numel() >= _MANY_WEIGHTS)):
+            return onednn_linear(left, right, bias)
+    return torch.nn.functional.linear(left, right, bias)
 
 
 class _Linear(torch.autograd.Function):
@@ -144,7 +149,7 @@ class _FastLinearMode(TorchFunctionMode):
 
 def fast_matmul(model: PreTrainedModel, rows: int) -> AbstractContextManager:
     """Return a context that speeds up one forward pass over `rows` tokens. The backward pass may run outside it."""
-    helps = rows >= _MIN_ROWS and model.device.type == "cpu" and (prefers_onednn() or torch.is_autocast_enabled("cpu"))
+    helps = rows >= _MIN_ROWS and (prefers_onednn() or torch.is_autocast_enabled("cpu")) and model.device.type == "cpu"
     # A checkpointed layer runs again outside the block, and must then save the same tensors.
     return _FastLinearMode() if helps and not model.is_activation_checkpointing else nullcontext()
 
@@ -178,30 +183,33 @@ class Head:
         return join(list(map(score, hidden.tensor_split(count), targets.tensor_split(count))))
 
     def score_chunk(self, model: CausalLM, hidden: Tensor, targets: Tensor) -> Scores:
-        logits = logits_of(model, hidden)
+        logits = Logits(model)(hidden)
         return score_logits(logits if self.temperature == 1 else logits / self.temperature, targets, self.metrics)
 
 
-def logits_of(model: CausalLM, hidden: Tensor, exact_top: bool = False) -> Tensor:
-    """Return the float32 logits, scaled and capped as the config says. TRL's head reads the same settings."""
-    model = without_peft(model)
-    layer = TokenLayer(model.get_output_embeddings())
-    head = layer.base
-    with fast_matmul(model, len(hidden)):
-        logits = head(hidden if torch.is_autocast_enabled("cpu") else hidden.to(cast(Tensor, head.weight).dtype))
-    logits = (with_exact_top(head, hidden, logits) if exact_top else logits).float()
-    return scaled_logits(model.config.get_text_config(), layer.with_trained_logits(logits, hidden))
+class Logits:
+    """Computes a model's float32 logits, scaled and capped as its config says. TRL's head reads the same settings."""
 
+    def __init__(self, model: CausalLM) -> None:
+        self.model = without_peft(model)
+        self.layer = TokenLayer(self.model.get_output_embeddings())
+        config = self.model.config.get_text_config()
+        scales = [scale for name in _LOGIT_SCALES if (scale := getattr(config, name, None)) is not None]
+        scaling = getattr(config, "logits_scaling", None)
+        if scaling:
+            scales.append(scaling if config.model_type == "hyperclovax" else 1 / scaling)
+        self.scale, self.cap = next(iter(scales), None), getattr(config, "final_logit_softcapping", None)
 
-def scaled_logits(config: PreTrainedConfig, logits: Tensor) -> Tensor:
-    scales = [scale for name in _LOGIT_SCALES if (scale := getattr(config, name, None)) is not None]
-    scaling = getattr(config, "logits_scaling", None)
-    if scaling:
-        scales.append(scaling if config.model_type == "hyperclovax" else 1 / scaling)
-    if scales:
-        logits = logits * scales[0]
-    cap = getattr(config, "final_logit_softcapping", None)
-    return cap * (logits / cap).tanh() if cap else logits
+    def __call__(self, hidden: Tensor, exact_top: bool = False) -> Tensor:
+        head = self.layer.base
+        with fast_matmul(self.model, len(hidden)):
+            logits = head(hidden if torch.is_autocast_enabled("cpu") else hidden.to(cast(Tensor, head.weight).dtype))
+        logits = (with_exact_top(head, hidden, logits) if exact_top else logits).float()
+        return self.scaled(self.layer.with_trained_logits(logits, hidden))
+
+    def scaled(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale is None else logits * self.scale
+        return self.cap * (logits / self.cap).tanh() if self.cap else logits
 
 
 def with_exact_top(head: torch.nn.Module, hidden: Tensor, logits: Tensor) -> Tensor:

@@ -178,8 +178,9 @@ def decode(
         longest = max(len(row.prompt) + row.completion.max_tokens for row in rows)
         prepared, size = prepared or prepare(model), sampling.batch_size
         decoder = UnpaddedDecoder(prepared, prompts, longest, size) if prepared else PaddedDecoder(model, longest, size)
-        # Rows of one length run together, and so do repeats of a prompt.
-        waiting = iter(sorted(rows, key=lambda row: (len(row.prompt), tuple(row.prompt))))
+        # Rows of one length run together, and so do repeats of a prompt. The longest come first, so that the cache
+        # need not grow for later ones, and their long answers do not run on alone at the end.
+        waiting = iter(sorted(rows, key=lambda row: (-len(row.prompt), tuple(row.prompt))))
         running: list[_Row] = []
         while (joining := list(islice(waiting, decoder.room()))) or running:
             logits = []

@@ -59,14 +59,16 @@ def test_each_familys_logits_are_close_to_its_own(family):
 
 
 def test_near_ties_are_answered_again_in_float32(monkeypatch, threads):
-    def answers(**settings):
-        return sprout_hf.predict("sprout-nano", PROMPTS, max_new_tokens=12, progress=False, **settings)
+    def answers(tokens, **settings):
+        return sprout_hf.predict("sprout-nano", PROMPTS, max_new_tokens=tokens, progress=False, **settings)
 
-    exact, found = answers(), answers(int8=True)
+    exact, found = answers(12), answers(12, int8=True)
     assert found.prediction.tolist() == exact.prediction.tolist()
     assert 0 < (found.probability != exact.probability).sum() < len(PROMPTS)  # some rows, and not all, stayed in int8
+    exact = answers(40).prediction.tolist()  # these are long enough for rounding to change some, on any processor
+    assert answers(40, int8=True).prediction.tolist() == exact
     monkeypatch.setattr(models, "_SAFE_MARGIN", 0)
-    assert answers(int8=True).prediction.tolist() != exact.prediction.tolist()
+    assert answers(40, int8=True).prediction.tolist() != exact
 
 
 def test_int8_is_the_default_only_for_short_greedy_answers_of_a_wide_model(labeller, monkeypatch):

@@ -206,7 +206,7 @@ def test_the_cache_grows_as_it_is_used_and_answers_are_bounded():
     decoder = kv_cache.UnpaddedDecoder(kv_cache.prepare(tiny_model()), [[1] * 100], 131_072, None)
     with torch.no_grad():
         decoder.add([[1] * 100])
-    assert 100 <= decoder.cache.shape[3] < 200
+    assert 100 <= decoder.cache.shape[4] < 200
 
     model = tiny_model(max_position_embeddings=100_000, num_hidden_layers=1)
     (answer,) = sample(model, [[1, 2]], [0], Sampling(), ())

@@ -7,7 +7,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sprout_hf import SproutError
-from sprout_hf.engine import kv_cache
+from sprout_hf.engine import kv_cache, projections
 from sprout_hf.engine.sampler import Processor, Sampling, sample
 
 
@@ -90,6 +90,30 @@ def test_an_adapters_probabilities_are_its_own_with_forced_tokens_and_a_prompt_i
         logprobs = model(torch.tensor([prompt + own.tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
         assert own.logprobs == pytest.approx(logprobs[range(13), own.tokens].tolist(), abs=1e-4)
         assert own.tokens == token_by_token.tokens
+
+
+@every_kind
+@pytest.mark.parametrize(("copied", "sliced"), [(False, False), (False, True), (True, False), (True, True)])
+def test_each_form_of_the_matmuls_gives_the_models_own_probabilities(kind, copied, sliced, threads, monkeypatch):
+    monkeypatch.setattr(kv_cache, "_MOST_COPIED_PARAMETERS", 10**9 * copied)
+    monkeypatch.setattr(projections, "uses_mkl_on_amd", lambda: sliced)
+    model = build(kind).eval()
+    for name, parameter in model.named_parameters():
+        if "norm" in name or "bias" in name:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    prompts = [[*range(20, 50), *rest] for rest in ([1, 2, 7], [3], range(60, 90))]
+    for prompt, own in zip(prompts, sample(model, prompts, range(3), Sampling(max_new_tokens=5), ()), strict=True):
+        logprobs = model(torch.tensor([prompt + own.tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        assert own.logprobs == pytest.approx(logprobs[range(5), own.tokens].tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "sizes"), [([90, 50, 20, 20], [1, 3]), ([70, 60], [1, 1]), ([200, 9], [2]), ([30, 30], [2])]
+)
+def test_the_workers_divide_a_pass_only_into_large_and_even_shares(lengths, sizes):
+    decoder = kv_cache.UnpaddedDecoder(kv_cache.prepare(tiny_model()), [], 300, None)
+    decoder.workers = 2
+    assert list(map(len, decoder._shares([[1] * length for length in lengths]))) == sizes
 
 
 def test_forced_tokens_are_read_in_one_pass_and_a_finished_row_makes_room():

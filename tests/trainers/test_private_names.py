@@ -93,7 +93,7 @@ def test_the_private_attributes_that_are_read(cls, attributes):
 def test_the_attention_operator_that_the_sampler_calls():
     query, keys, values = torch.randn(3, 2, 2, 5, 8, generator=torch.Generator().manual_seed(0))
     mask = torch.zeros(2, 1, 5, 5).index_fill(-1, torch.tensor([4]), -1e9)
-    output, log_denominator = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+    output, log_denominator = torch._scaled_dot_product_flash_attention_for_cpu(
         query, keys, values, attn_mask=mask, scale=0.3
     )
     scores = query @ keys.mT * 0.3 + mask

@@ -16,7 +16,7 @@ from torch.nn.functional import kl_div, normalize
 from transformers import AutoModel, AutoTokenizer
 
 from sprout_hf.engine.forward import micro_batch_scores
-from sprout_hf.engine.linear import Head, Scores, logits_of, score_logits
+from sprout_hf.engine.linear import Head, Logits, Scores, score_logits
 from sprout_hf.engine.patch import to_sequences
 from sprout_hf.errors import as_sprout_error
 from sprout_hf.loading.inspection import CausalLM
@@ -76,7 +76,7 @@ class _LabelHead(Head):
     labels: Tensor
 
     def score_chunk(self, model: CausalLM, hidden: Tensor, targets: Tensor) -> Scores:
-        logits = logits_of(model, hidden)
+        logits = Logits(model)(hidden)
         return {"label_logits": logits[:, self.labels]} | score_logits(logits, targets)
 
 
