@@ -16,9 +16,9 @@ from sprout_hf.engine.attention import Attend, enable_unpadded, has_length_depen
 from sprout_hf.engine.batching import common_prefix_length, similar_groups
 from sprout_hf.engine.forward import micro_batch_tokens
 from sprout_hf.engine.int8 import Int8Linear
-from sprout_hf.engine.layers import Layers, Project, has_plain_matrices, has_stock_layers, module_states
+from sprout_hf.engine.layers import Layers, has_plain_matrices, has_stock_layers, module_states
 from sprout_hf.engine.linear import Head, Logits, argmax, downcasting_into, recompute_top, with_exact_top
-from sprout_hf.engine.projections import is_plain_linear, joined, separate
+from sprout_hf.engine.projections import MakeProjections, is_plain_linear, joined, separate
 from sprout_hf.engine.workers import count_workers, map_on_workers
 from sprout_hf.loading.devices import spare_memory
 from sprout_hf.loading.inspection import CausalLM, without_peft
@@ -27,9 +27,9 @@ TokenIds = Sequence[int]
 
 _GROWTH = 32  # the cache grows by at least this many positions
 _MIN_SHARED_PREFIX = 16  # the shortest common prefix of the prompts that is kept only once
-# A pass with fewer tokens is not divided among the workers, which each read all weights. int8 has fewer bytes to read.
+# Each worker reads all the weights, so a split pays only from this many tokens on. int8 weights are smaller.
 _MIN_TOKENS_TO_SPLIT, _MIN_INT8_TOKENS_TO_SPLIT = 128, 32
-_MOST_COPIED_PARAMETERS = 10_000_000  # so tiny a model is copied in the time of a few steps
+_MOST_COPIED_PARAMETERS = 10_000_000  # copying this many takes as long as a few decoding steps
 _MOST_PROPOSED_TOKENS, _TOKENS_OF_A_FULL_STEP = 12, 128
 _MASKED = -1e30  # finite, since a sliding window may hide every key of the shared prefix
 
@@ -51,18 +51,21 @@ class PreparedModel:
 
     def __init__(self, model: CausalLM, int8: bool) -> None:
         self.model = model = without_peft(model)
-        in_float32 = model.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        project: Project = partial(separate, model)
+        is_autocast = torch.is_autocast_enabled("cpu")
+        # The model keeps this precision, even if it is later called under an application's own autocast.
+        self.autocast = partial(torch.autocast, "cpu", torch.get_autocast_dtype("cpu"), is_autocast)
+        make_projections: MakeProjections = partial(separate, model)
         if int8:
-            project = Int8Linear
-        elif in_float32 and model.num_parameters() <= _MOST_COPIED_PARAMETERS and has_plain_matrices(model):
-            project = joined
-        self.layers = Layers(model, project) if has_stock_layers(model) else partial(module_states, model)
+            make_projections = Int8Linear
+        elif not is_autocast and model.num_parameters() <= _MOST_COPIED_PARAMETERS and has_plain_matrices(model):
+            make_projections = joined
+        self.layers = Layers(model, make_projections) if has_stock_layers(model) else partial(module_states, model)
         self.budget, self.workers = micro_batch_tokens(model), count_workers(model, training=False)
         self.copies: dict[Tensor, Tensor] = {}  # of float32 weights, under autocast
         self.is_int8 = int8
         self._head, self._logits = model.get_output_embeddings(), Logits(model)
-        self._project_head = project([self._head]) if in_float32 and is_plain_linear(self._head) else None
+        is_plain_head = is_plain_linear(self._head) and model.dtype == torch.float32 and not is_autocast
+        self._project_head = make_projections([self._head]) if is_plain_head else None
         layers, heads, head_dim = cache_shape(model.config)
         self.prefix_ids: TokenIds = ()  # how the prompts are expected to start
         self.prefix = torch.zeros(layers, 2, 1, heads, 0, head_dim)  # its keys and values
@@ -108,7 +111,7 @@ class UnpaddedDecoder:
 
     def __init__(self, prepared: PreparedModel, prompts: Sequence[TokenIds], longest: int, size: int | None) -> None:
         self.model, self.layers, self._copies = prepared.model, prepared.layers, prepared.copies
-        self._logits = prepared.logits
+        self._logits, self._autocast = prepared.logits, prepared.autocast
         self.budget = prepared.budget
         self.workers = min(prepared.workers, torch.get_num_threads())  # a forked process has fewer threads
         self.min_tokens_to_split = _MIN_INT8_TOKENS_TO_SPLIT if prepared.is_int8 else _MIN_TOKENS_TO_SPLIT
@@ -149,9 +152,10 @@ class UnpaddedDecoder:
                     hidden = self._read(rows, pieces, only_last=True)
                 states.update(zip(rows, hidden, strict=True))
 
-        map_on_workers(read, self._shares(distinct))
-        self._copy_rows([*range(len(self.lengths) - len(rests)), *originals])
-        return self._logits(torch.stack([states[row] for row in originals]))
+        with self._autocast():
+            map_on_workers(read, self._shares(distinct))
+            self._copy_rows([*range(len(self.lengths) - len(rests)), *originals])
+            return self._logits(torch.stack([states[row] for row in originals]))
 
     def max_proposed_tokens(self) -> int:
         """Return how many tokens to check for each row. That pays only while a step has too few to keep a CPU busy."""
@@ -165,12 +169,13 @@ class UnpaddedDecoder:
         """
         self._reserve(max(length + len(new) for length, new in zip(self.lengths, tokens, strict=True)))
         step = self._verify_proposals if are_proposed and max(map(len, tokens)) > 1 else self._step
-        results = map_on_workers(lambda rows: step(list(rows), tokens[rows.start : rows.stop]), self._shares(tokens))
+        with self._autocast():
+            results = map_on_workers(lambda own: step(list(own), tokens[own.start : own.stop]), self._shares(tokens))
         logits, logprobs = zip(*results, strict=True)
-        return _joined(logits), list(chain(*logprobs))
+        return _concatenated(logits), list(chain(*logprobs))
 
     def _shares(self, rows: Sequence[TokenIds]) -> list[range]:
-        """Divide `rows` among the workers, if each then gets about as many tokens, and enough of them."""
+        """Split `rows` between the workers, if there are enough tokens and neither part has over twice the other's."""
         ends = np.cumsum(list(map(len, rows)))
         differences = abs(2 * ends - ends[-1])
         middle = int(differences.argmin()) + 1
@@ -248,10 +253,13 @@ class UnpaddedDecoder:
         cells = torch.from_numpy(np.flatnonzero(np.arange(width) < counts[:, None]))
         is_padded, reach = len(cells) < grid.size, int((starts + counts).max())
         are_adjacent = rows == list(range(rows[0], rows[-1] + 1))
-        # These have a tensor of keys and one of values for each layer in turn.
-        both = self.cache.flatten(0, 1)
-        by_slot = both.transpose(2, 3).unbind()
-        within_reach = both[:, slice(rows[0], rows[-1] + 1) if are_adjacent else slice(None), :, :reach].unbind()
+        # The views are made here, since that is slow for each layer apart. A layer's keys are at 2 * layer, and its
+        # values follow.
+        keys_and_values = self.cache.flatten(0, 1)
+        by_slot = keys_and_values.transpose(2, 3).unbind()
+        within_reach = keys_and_values[
+            :, slice(rows[0], rows[-1] + 1) if are_adjacent else slice(None), :, :reach
+        ].unbind()
 
         @cache
         def masks(window: int | None) -> tuple[Tensor, Tensor | None]:
@@ -277,7 +285,7 @@ class UnpaddedDecoder:
         return attend
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
+def _concatenated(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat([*parts]) if len(parts) > 1 else parts[0]
 
 
@@ -301,7 +309,7 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sc
     flash = partial(
         torch._scaled_dot_product_flash_attention_for_cpu, key=keys, value=values, attn_mask=mask, scale=scale
     )
-    if queries == rows:  # with one query for each row, the heads are already in that order
+    if queries == rows:  # with one query for each row, the heads need no transpose
         return [result.reshape(queries, heads, -1) for result in flash(query.reshape(rows, key_heads, -1, head_dim))]
     grouped = query.reshape(rows, queries // rows, key_heads, -1, head_dim).transpose(1, 2)
     results = flash(grouped.flatten(2, 3))

@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import silu
 from transformers import PreTrainedModel
 
@@ -14,14 +14,13 @@ from sprout_hf.engine.attention import Attend
 from sprout_hf.engine.families import family_of
 from sprout_hf.engine.int8 import BLOCK, has_int8_matmul
 from sprout_hf.engine.linear import fast_matmul
-from sprout_hf.engine.projections import Projections, is_plain_linear, is_untouched, separate
+from sprout_hf.engine.projections import MakeProjections, is_plain_linear, is_untouched, separate
 from sprout_hf.engine.trainable_tokens import TokenLayer
 from sprout_hf.loading.inspection import CausalLM
 
 _CLASS_SUFFIXES = ("Model", "TextModel", "DecoderLayer", "Attention", "MLP", "RMSNorm")
 
-_Rotation = Sequence[Tensor]  # RoPE's cosines and signed sines, each in the shape (rows, 1, head_dim)
-Project = Callable[[Sequence[nn.Linear]], Projections]
+_Rotation = Sequence[Tensor]  # RoPE's cosines and signed sines, each in the shape (tokens, 1, head_dim)
 
 
 def module_states(
@@ -67,14 +66,15 @@ class Layers:
     """The layers of Llama and its relatives, computed with fewer passes over the activations than their modules make.
 
     Matmuls run in autocast's dtype, or else in that of the weights. The residual stream and the norms stay in float32.
-    `project` may replace the linear layers, such as by int8 ones.
+    `make_projections` may replace the linear layers, such as by int8 ones. This object holds values from when it was
+    built, so build it again when the weights, the adapters, autocast or inference mode change.
     """
 
-    def __init__(self, model: Any, project: Project | None = None) -> None:
+    def __init__(self, model: Any, make_projections: MakeProjections | None = None) -> None:
         self.backbone, self.config = model.base_model, model.config
         self.dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else model.dtype
-        project = project or partial(separate, model)
-        self.layers = [_Layer(self.config, layer, project, self.dtype) for layer in self.backbone.layers]
+        make_projections = make_projections or partial(separate, model)
+        self.layers = [_Layer(self.config, layer, make_projections, self.dtype) for layer in self.backbone.layers]
         self.final_norm = _norm(self.config, self.backbone.norm)
 
     def __call__(
@@ -82,74 +82,76 @@ class Layers:
     ) -> Tensor:
         """Return the last hidden states.
 
-        `last` holds the only rows whose states are wanted, and the attention for them. The last layer then takes the
-        other rows no further than their keys and values.
+        `last` holds the only tokens whose states are wanted, and the attention for them. The last layer then takes the
+        other tokens no further than their keys and values.
         """
         hidden = TokenLayer(self.backbone.embed_tokens).embed(ids)
         if self.backbone.rotary_emb is None:
             hidden = hidden + self.backbone.embed_positions(positions)
         rotations = cache(lambda layer_type: self._rotation(positions, layer_type))
-        rows = None
         for index, layer in enumerate(self.layers):
-            if last and layer is self.layers[-1]:
-                rows, attend = last
-            hidden = layer(hidden, rotations(layer.type) if layer.uses_rope else None, partial(attend, index), rows)
+            wanted, own_attend = last if last and index == len(self.layers) - 1 else (None, attend)
+            rotation = rotations(layer.rope_type) if layer.uses_rope else None
+            hidden = layer(hidden, rotation, partial(own_attend, index), wanted)
         return self.final_norm(hidden).to(self.dtype)
 
     def _rotation(self, positions: Tensor, layer_type: str | None) -> _Rotation | None:
         rotary = self.backbone.rotary_emb
-        if rotary is None or self.config.model_type == "sprout":
-            return None if rotary is None else rotary(positions).float().unbind()
+        if rotary is None:
+            return None
+        if self.config.model_type == "sprout":
+            return rotary(positions).float().unbind()
         cos, sin = rotary(torch.empty(0), positions[:, None], *filter(None, [layer_type]))
         first, second = sin.chunk(2, -1)
         return cos, torch.cat([-first, second], -1)
 
 
 class _Layer:
-    """One decoder layer. Its parts are looked up once, since in a small model that takes as long as computing them."""
+    """One decoder layer. Its submodules are looked up once, since in a tiny model that costs as much as the math."""
 
-    def __init__(self, config: Any, layer: Any, project: Project, dtype: torch.dtype) -> None:
+    def __init__(self, config: Any, layer: Any, make: MakeProjections, dtype: torch.dtype) -> None:
         attention, mlp, is_gemma = layer.self_attn, layer.mlp, config.model_type == "gemma3_text"
         self.dtype, self.head_dim = dtype, attention.head_dim
-        self.type, self.uses_rope = attention.layer_type if is_gemma else None, getattr(attention, "use_rope", True)
+        self.uses_rope = getattr(attention, "use_rope", True)
+        self.rope_type = attention.layer_type if is_gemma else None
         self.scale = getattr(attention, "scaling", attention.head_dim**-0.5)
         window = config.sliding_window if config.model_type == "mistral" else None
         self.window = getattr(attention, "sliding_window", window)
 
-        self.attention_in = project([attention.k_proj, attention.v_proj, attention.q_proj])
-        self.attention_out = project([attention.o_proj])
-        self.mlp_in, self.mlp_out = project([mlp.gate_proj, mlp.up_proj]), project([mlp.down_proj])
+        self.attention_in = make([attention.k_proj, attention.v_proj, attention.q_proj])
+        self.attention_out = make([attention.o_proj])
+        self.mlp_in, self.mlp_out = make([mlp.gate_proj, mlp.up_proj]), make([mlp.down_proj])
         self.activation = getattr(mlp, "act_fn", silu)
 
         norm = partial(_norm, config)
-        self.before_attention = norm(layer.input_layernorm)
-        self.before_mlp = norm(layer.pre_feedforward_layernorm if is_gemma else layer.post_attention_layernorm)
-        self.after_attention = norm(layer.post_attention_layernorm if is_gemma else None)
-        self.after_mlp = norm(layer.post_feedforward_layernorm if is_gemma else None)
+        self.norm_before_attention = norm(layer.input_layernorm)
+        self.norm_before_mlp = norm(layer.pre_feedforward_layernorm if is_gemma else layer.post_attention_layernorm)
+        self.norm_after_attention = norm(layer.post_attention_layernorm if is_gemma else None)
+        self.norm_after_mlp = norm(layer.post_feedforward_layernorm if is_gemma else None)
         self.query_norm, self.key_norm = (norm(getattr(attention, name, None)) for name in ("q_norm", "k_norm"))
 
     def __call__(
-        self, hidden: Tensor, rotation: _Rotation | None, attend: Callable[..., Tensor], rows: Tensor | None
+        self, hidden: Tensor, rotation: _Rotation | None, attend: Callable[..., Tensor], wanted: Tensor | None
     ) -> Tensor:
-        """Return the next hidden states of all rows, or only of `rows`."""
-        key, value, query = self.attention_in(self.before_attention(hidden).to(self.dtype))
-        key, value = _rotated(self.key_norm(self._heads(key)), rotation), self._heads(value)
-        if rows is not None:
-            hidden, query = hidden.index_select(0, rows), query.index_select(0, rows)
-            rotation = rotation and [part[rows] for part in rotation]
-        query = _rotated(self.query_norm(self._heads(query)), rotation)
+        """Return the next hidden states of all tokens, or only of those that are `wanted`."""
+        key, value, query = self.attention_in(self.norm_before_attention(hidden).to(self.dtype))
+        key, value = _with_rope(self.key_norm(self._heads(key)), rotation), self._heads(value)
+        if wanted is not None:
+            hidden, query = hidden.index_select(0, wanted), query.index_select(0, wanted)
+            rotation = None if rotation is None else [part[wanted] for part in rotation]
+        query = _with_rope(self.query_norm(self._heads(query)), rotation)
         mixed = attend(query, key, value, self.scale, self.window)
         (update,) = self.attention_out(mixed.flatten(1).to(self.dtype))
-        hidden = hidden + self.after_attention(update)
-        gate, up = self.mlp_in(self.before_mlp(hidden).to(self.dtype))
+        hidden = hidden + self.norm_after_attention(update)
+        gate, up = self.mlp_in(self.norm_before_mlp(hidden).to(self.dtype))
         (update,) = self.mlp_out(self.activation(gate) * up)
-        return hidden + self.after_mlp(update)
+        return hidden + self.norm_after_mlp(update)
 
     def _heads(self, projected: Tensor) -> Tensor:
         return projected.float().view(projected.shape[0], -1, self.head_dim)
 
 
-def _rotated(heads: Tensor, rotation: _Rotation | None) -> Tensor:
+def _with_rope(heads: Tensor, rotation: _Rotation | None) -> Tensor:
     if rotation is None:
         return heads
     cos, signed_sin = rotation
@@ -164,7 +166,7 @@ def _norm(config: Any, module: Any) -> Callable[[Tensor], Tensor]:
     weight = weight + 1 if config.model_type == "gemma3_text" else weight
     if not torch.is_inference_mode_enabled():
         return lambda states: _RMSNorm.apply(states.float().flatten(0, -2), weight, eps).view(states.shape)
-    # Decoding spends its time on calls, so this form needs only four. It divides by the norm, and not by the RMS.
+    # For decoding, this takes only four operations: x / rms(x) = x * sqrt(n) / hypot(|x|, sqrt(n * eps)).
     floor, weight = torch.tensor(math.sqrt(len(weight) * eps)), weight * math.sqrt(len(weight))
 
     def norm(states: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ _MIN_ROWS = 16  # with fewer rows, a matmul spends its time reading the weights
 _MANY_WEIGHTS = 1 << 18  # oneDNN reads so large a matrix faster too, by more than its call costs
 _NARROW, _ROUND_ROWS = 256, 64  # for a model up to this width, `pad_rows` pads to a multiple of this many rows
 
-_LOGIT_SCALES = ("logit_scale", "output_multiplier", "lm_head_multiplier")
+_LOGIT_SCALES = ("logit_scale", "output_multiplier", "lm_head_multiplier")  # those that TRL's own head reads
 _EXACT_LOGITS = 4  # how many of a row's highest logits `with_exact_top` computes again
 _LN_2 = math.log(2)
 _REUSED_BYTES = 31 << 20  # glibc maps a larger tensor afresh each time, and every page of it faults
@@ -188,7 +188,7 @@ class Head:
 
 
 class Logits:
-    """Computes a model's float32 logits, scaled and capped as its config says. TRL's head reads the same settings."""
+    """Computes a model's float32 logits, scaled and capped as its config says. Of several scales, the first applies."""
 
     def __init__(self, model: CausalLM) -> None:
         self.model = without_peft(model)

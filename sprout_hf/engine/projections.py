@@ -1,6 +1,5 @@
-"""The linear layers of `Layers`, as plain functions. Each computes several layers that take the same input."""
+"""The projections of `Layers`, as plain functions. Each computes one or more `nn.Linear`s that take the same input."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeGuard
@@ -13,6 +12,7 @@ from transformers import PreTrainedModel
 from sprout_hf.engine.linear import fast_matmul, linear, uses_mkl_on_amd
 
 Projections = Callable[[Tensor], Sequence[Tensor]]
+MakeProjections = Callable[[Sequence[nn.Linear]], Projections]
 
 _FEW_ROWS = 64  # with more, MKL divides a matmul among its threads well enough
 
@@ -34,9 +34,9 @@ def separate(model: PreTrainedModel, layers: Sequence[nn.Module]) -> Projections
 
 
 def joined(layers: Sequence[nn.Linear]) -> Projections:
-    """Compute the `layers` in one matmul, on a copy of their weights. It is stored by columns, which is read faster."""
+    """Compute the `layers` in one matmul, on a column-major copy of their weights, which is faster to read."""
     weight, sizes = torch.cat([layer.weight.T for layer in layers], 1).T, [layer.out_features for layer in layers]
-    project = _with_weights(weight, joined_bias(layers))
+    project = _bound_linear(weight, joined_bias(layers))
     return lambda inputs: project(inputs).split_with_sizes(sizes, 1)
 
 
@@ -65,7 +65,7 @@ def _projection(model: PreTrainedModel, layer: Any) -> Callable[[Tensor], Tensor
         ]
     if not is_plain_linear(base):
         return through_module
-    through_base = _with_weights(base.weight, base.bias)
+    through_base = _bound_linear(base.weight, base.bias)
 
     def project(inputs: Tensor) -> Tensor:
         outputs = through_base(inputs)
@@ -76,17 +76,18 @@ def _projection(model: PreTrainedModel, layer: Any) -> Callable[[Tensor], Tensor
     return project if adapters else through_base
 
 
-def _with_weights(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+def _bound_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """Return `linear` with these weights.
 
     A decoding step has few rows. On AMD's processors, MKL then gains little from its threads, unless each thread has a
-    matmul of its own, on a slice of the weights.
+    matmul of its own, on a slice of the weights. Only the sampler calls this in inference mode.
     """
     whole = partial(linear, weight=weight, bias=bias)
     is_decoding = torch.is_inference_mode_enabled() and not torch.is_autocast_enabled("cpu")
     if not (is_decoding and uses_mkl_on_amd() and weight.dtype == torch.float32 and bias is None):
         return whole
-    count = math.gcd(torch.get_num_threads(), len(weight))
+    threads = torch.get_num_threads()
+    count = next((count for count in range(threads, 4 * threads) if len(weight) % count == 0), 1)
     slices = weight.unflatten(0, (count, -1)).mT
 
     def in_slices(inputs: Tensor) -> Tensor:

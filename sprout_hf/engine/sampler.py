@@ -21,6 +21,7 @@ from sprout_hf.utils.display import progress_bar
 from sprout_hf.utils.options import option
 
 DEFAULT_NEW_TOKENS = 1024
+_HARMLESS_PADDING, _ROWS_OF_A_FULL_BATCH = 128, 64
 _TOKENS_SHOWN = 500  # the progress bar updates its token count this often
 
 
@@ -101,6 +102,31 @@ class Completion:
         return self.stopped or len(self.tokens) == self.max_tokens
 
 
+@dataclass
+class _Row:
+    index: int
+    prompt: Sequence[int]
+    completion: Completion
+    rng: np.random.Generator
+    guide: Processor | None
+
+    def forced_tokens(self, most: int) -> Sequence[int]:
+        most = min(most, self.completion.max_tokens - len(self.completion.tokens) - 1)
+        return self.guide.forced_tokens(self.completion.tokens)[:most] if self.guide and most else ()
+
+    def proposed_tokens(self, most: int) -> Sequence[int]:
+        most = min(most, self.completion.max_tokens - len(self.completion.tokens) - 1)
+        return self.guide.proposed_tokens(self.completion.tokens)[:most] if self.guide and most else ()
+
+    def write(self, token: int, logprob: float, stop_tokens: Collection[int]) -> Iterator[tuple[int, Completion]]:
+        completion = self.completion
+        if not completion.done:
+            completion.tokens.append(token)
+            completion.logprobs.append(logprob)
+            completion.stopped = token in stop_tokens
+            yield self.index, completion
+
+
 def sample(
     model: CausalLM,
     prompts: Sequence[Sequence[int]],
@@ -125,6 +151,7 @@ def sample(
                 shown.set_postfix_str(f"{count:,} tokens")
             if completion.done:
                 completions[row] = completion
+                shown.set_postfix_str("", refresh=False)
                 shown.update()
     return [completions[row] for row in range(len(prompts))]
 
@@ -172,64 +199,64 @@ def decode(
         for index, (prompt, seed, guide) in enumerate(zip(prompts, seeds, guides or [None] * len(prompts), strict=True))
     ]
     penalty = sampling.repetition_penalty or model.generation_config.repetition_penalty or 1
-    is_int8 = bool(prepared and prepared.is_int8)
-    is_greedy = sampling.temperature == 0 and penalty == 1
     with if_out_of_memory("lower --batch_size or --max_new_tokens" if len(rows) > 1 else "lower --max_new_tokens"):
-        longest = max(len(row.prompt) + row.completion.max_tokens for row in rows)
         prepared, size = prepared or prepare(model), sampling.batch_size
-        decoder = UnpaddedDecoder(prepared, prompts, longest, size) if prepared else PaddedDecoder(model, longest, size)
-        # Rows of one length run together, and so do repeats of a prompt. The longest come first, so that the cache
-        # need not grow for later ones, and their long answers do not run on alone at the end.
-        waiting = iter(sorted(rows, key=lambda row: (-len(row.prompt), tuple(row.prompt))))
-        running: list[_Row] = []
-        while (joining := list(islice(waiting, decoder.room()))) or running:
-            logits = []
-            if running:
-                new = [[row.completion.tokens[-1], *row.forced_tokens(decoder.max_forced_tokens)] for row in running]
-                are_proposed = is_greedy and all(len(tokens) == 1 for tokens in new)
-                if are_proposed:
-                    most = decoder.max_proposed_tokens()
-                    new = [[row.completion.tokens[-1], *row.proposed_tokens(most)] for row in running]
-                next_logits, logprobs = decoder.step(new, are_proposed)
-                logits.append(next_logits)
-                for row, tokens, own_logprobs in zip(running, new, logprobs, strict=True):
-                    for token, logprob in zip(tokens[1:], own_logprobs, strict=False):  # a wrong proposal has none
-                        row.rng.random()  # each token takes one draw, so that forcing it changes no later token
-                        yield from row.write(token, logprob, stop_tokens)
-            if joining:
-                logits.append(decoder.add([row.prompt for row in joining]))
-                running += joining
-            chosen = _choose(torch.cat(logits) if len(logits) > 1 else logits[0], running, sampling, penalty, is_int8)
-            for row, token, logprob in zip(running, *chosen, strict=True):
-                yield from row.write(token, logprob, stop_tokens)
-            kept = _fill_gaps([not row.completion.done for row in running])
-            decoder.keep(kept)
-            running = [running[slot] for slot in kept]
+        for group in _by_prompt_length(rows):
+            own = [row.prompt for row in group]
+            longest = max(len(row.prompt) + row.completion.max_tokens for row in group)
+            decoder = UnpaddedDecoder(prepared, own, longest, size) if prepared else PaddedDecoder(model, longest, size)
+            yield from _run(decoder, group, sampling, penalty, stop_tokens, bool(prepared and prepared.is_int8))
 
 
-@dataclass
-class _Row:
-    index: int
-    prompt: Sequence[int]
-    completion: Completion
-    rng: np.random.Generator
-    guide: Processor | None
+def _by_prompt_length(rows: list[_Row]) -> list[list[_Row]]:
+    """Sort the rows, and keep a few very long prompts apart from many short ones, which would be padded to them.
 
-    def forced_tokens(self, most: int) -> Sequence[int]:
-        most = min(most, self.completion.max_tokens - len(self.completion.tokens) - 1)
-        return self.guide.forced_tokens(self.completion.tokens)[:most] if self.guide and most else ()
+    The longest come first, so that a cache need not grow for later ones, and their answers do not run on alone at the
+    end. Repeats of a prompt come together.
+    """
+    groups: list[list[_Row]] = []
+    for place, row in enumerate(sorted(rows, key=lambda row: (-len(row.prompt), tuple(row.prompt)))):
+        is_far_shorter = groups and len(groups[-1][0].prompt) > 2 * len(row.prompt) + _HARMLESS_PADDING
+        if not groups or (is_far_shorter and len(rows) - place >= _ROWS_OF_A_FULL_BATCH):
+            groups.append([])
+        groups[-1].append(row)
+    return groups
 
-    def proposed_tokens(self, most: int) -> Sequence[int]:
-        most = min(most, self.completion.max_tokens - len(self.completion.tokens) - 1)
-        return self.guide.proposed_tokens(self.completion.tokens)[:most] if self.guide and most else ()
 
-    def write(self, token: int, logprob: float, stop_tokens: Collection[int]) -> Iterator[tuple[int, Completion]]:
-        completion = self.completion
-        if not completion.done:
-            completion.tokens.append(token)
-            completion.logprobs.append(logprob)
-            completion.stopped = token in stop_tokens
-            yield self.index, completion
+def _run(
+    decoder: UnpaddedDecoder | PaddedDecoder,
+    rows: list[_Row],
+    sampling: Sampling,
+    penalty: float,
+    stop_tokens: Collection[int],
+    notes_margins: bool,
+) -> Iterator[tuple[int, Completion]]:
+    """Decode `rows`, each of which joins as soon as the `decoder` has room."""
+    is_greedy, waiting = sampling.temperature == 0 and penalty == 1, iter(rows)
+    running: list[_Row] = []
+    while (joining := list(islice(waiting, decoder.room()))) or running:
+        logits = []
+        if running:
+            new = [[row.completion.tokens[-1], *row.forced_tokens(decoder.max_forced_tokens)] for row in running]
+            are_proposed = is_greedy and all(len(tokens) == 1 for tokens in new)
+            if are_proposed:
+                most = decoder.max_proposed_tokens()
+                new = [[row.completion.tokens[-1], *row.proposed_tokens(most)] for row in running]
+            next_logits, logprobs = decoder.step(new, are_proposed)
+            logits.append(next_logits)
+            for row, tokens, own_logprobs in zip(running, new, logprobs, strict=True):
+                for token, logprob in zip(tokens[1:], own_logprobs, strict=False):  # a wrong proposal has none
+                    row.rng.random()  # each token takes one draw, so that forcing it changes no later token
+                    yield from row.write(token, logprob, stop_tokens)
+        if joining:
+            logits.append(decoder.add([row.prompt for row in joining]))
+            running += joining
+        chosen = _choose(torch.cat(logits) if len(logits) > 1 else logits[0], running, sampling, penalty, notes_margins)
+        for row, token, logprob in zip(running, *chosen, strict=True):
+            yield from row.write(token, logprob, stop_tokens)
+        kept = _fill_gaps([not row.completion.done for row in running])
+        decoder.keep(kept)
+        running = [running[slot] for slot in kept]
 
 
 def _fill_gaps(is_running: list[bool]) -> list[int]:

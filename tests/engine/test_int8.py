@@ -71,6 +71,16 @@ def test_near_ties_are_answered_again_in_float32(monkeypatch, threads):
     assert answers(40, int8=True).prediction.tolist() != exact
 
 
+@pytest.mark.parametrize("int8", [False, True])
+def test_an_applications_own_autocast_changes_no_answer(int8, threads):
+    def answers():
+        return sprout_hf.load("sprout-nano", int8=int8, max_new_tokens=6)(PROMPTS[:8])
+
+    with torch.autocast("cpu"):
+        found = answers()
+    assert found == answers() and all(answer.text for answer in found)
+
+
 def test_int8_is_the_default_only_for_short_greedy_answers_of_a_wide_model(labeller, monkeypatch):
     def is_int8(model, **settings):
         return sprout_hf.load(model, **settings)._predictor.model._in_int8 is not None

@@ -7,7 +7,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sprout_hf import SproutError
-from sprout_hf.engine import kv_cache, projections
+from sprout_hf.engine import kv_cache, linear, projections
 from sprout_hf.engine.sampler import Processor, Sampling, sample
 
 
@@ -93,10 +93,12 @@ def test_an_adapters_probabilities_are_its_own_with_forced_tokens_and_a_prompt_i
 
 
 @every_kind
-@pytest.mark.parametrize(("copied", "sliced"), [(False, False), (False, True), (True, False), (True, True)])
-def test_each_form_of_the_matmuls_gives_the_models_own_probabilities(kind, copied, sliced, threads, monkeypatch):
+@pytest.mark.parametrize("copied", [False, True])
+@pytest.mark.parametrize("library", ["MKL", "MKL on AMD", "oneDNN"])
+def test_each_form_of_the_matmuls_gives_the_models_own_probabilities(kind, copied, library, threads, monkeypatch):
     monkeypatch.setattr(kv_cache, "_MOST_COPIED_PARAMETERS", 10**9 * copied)
-    monkeypatch.setattr(projections, "uses_mkl_on_amd", lambda: sliced)
+    monkeypatch.setattr(projections, "uses_mkl_on_amd", lambda: library == "MKL on AMD")
+    monkeypatch.setattr(linear, "prefers_onednn", lambda: library == "oneDNN" and torch.backends.mkldnn.is_available())
     model = build(kind).eval()
     for name, parameter in model.named_parameters():
         if "norm" in name or "bias" in name:
@@ -114,6 +116,17 @@ def test_the_workers_divide_a_pass_only_into_large_and_even_shares(lengths, size
     decoder = kv_cache.UnpaddedDecoder(kv_cache.prepare(tiny_model()), [], 300, None)
     decoder.workers = 2
     assert list(map(len, decoder._shares([[1] * length for length in lengths]))) == sizes
+
+
+@pytest.mark.parametrize(("short", "batches"), [(64, [1, 64]), (15, [16])])
+def test_many_short_prompts_are_not_padded_to_a_very_long_one(short, batches, monkeypatch):
+    model, shapes = tiny_model(max_position_embeddings=256), []
+    monkeypatch.setattr(kv_cache, "enable_unpadded", lambda model: False)
+    model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: shapes.append(len(output)))
+    prompts = [*([1, own] for own in range(short)), [2] * 200]
+    found = sample(model, prompts, range(len(prompts)), Sampling(0, max_new_tokens=1), ())
+    assert shapes == batches
+    assert [own.tokens[0] for own in found] == [model(torch.tensor([ids])).logits[0, -1].argmax() for ids in prompts]
 
 
 def test_forced_tokens_are_read_in_one_pass_and_a_finished_row_makes_room():

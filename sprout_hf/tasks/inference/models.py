@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+import torch
 from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
@@ -87,8 +88,9 @@ class LocalModel:
         """
         prompts = list(map(self.tokenize, probes))
         start = prompts[0][: common_prefix_length(prompts)]
-        self.prepared = prepare(self.model, start)
-        self._in_int8 = prepare(self.model, start, int8=True) if int8 else None
+        with torch.autocast("cpu", enabled=False):  # the model's dtype decides, and not an application's autocast
+            self.prepared = prepare(self.model, start)
+            self._in_int8 = prepare(self.model, start, int8=True) if int8 else None
 
     def identity(self) -> list[object]:
         """Return what decides this model's answers."""
