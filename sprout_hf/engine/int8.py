@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from sprout_hf.engine.linear import linear
-from sprout_hf.engine.projections import joined_bias
 
 BLOCK = 32  # a larger block rounds a little better, and its rotation takes longer in proportion
 _MANY_BLOCKS = 2048  # for fewer, calling oneDNN takes longer than the rotation
@@ -33,7 +32,8 @@ class Int8Linear:
         self.scales = _largest(weight)[:, 0] / _largest_weight()
         self.weight = torch.ops.onednn.qlinear_prepack(weight.div_(self.scales[:, None]).round_().to(torch.int8), None)
         self.zeros = torch.zeros(len(weight), dtype=torch.int64)
-        self.bias = joined_bias(layers)
+        biases = [torch.zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
+        self.bias = torch.cat([*biases]) if any(layer.bias is not None for layer in layers) else None
 
     def __call__(self, inputs: Tensor) -> Sequence[Tensor]:
         rotated = _rotated(inputs)

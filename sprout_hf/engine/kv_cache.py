@@ -16,9 +16,9 @@ from sprout_hf.engine.attention import Attend, enable_unpadded, has_length_depen
 from sprout_hf.engine.batching import common_prefix_length, similar_groups
 from sprout_hf.engine.forward import micro_batch_tokens
 from sprout_hf.engine.int8 import Int8Linear
-from sprout_hf.engine.layers import Layers, has_plain_matrices, has_stock_layers, module_states
+from sprout_hf.engine.layers import Layers, has_stock_layers, module_states
 from sprout_hf.engine.linear import Head, Logits, argmax, downcasting_into, recompute_top, with_exact_top
-from sprout_hf.engine.projections import MakeProjections, is_plain_linear, joined, separate
+from sprout_hf.engine.projections import MakeProjections, exact_projections, is_plain_linear
 from sprout_hf.engine.workers import count_workers, map_on_workers
 from sprout_hf.loading.devices import spare_memory
 from sprout_hf.loading.inspection import CausalLM, without_peft
@@ -29,7 +29,6 @@ _GROWTH = 32  # the cache grows by at least this many positions
 _MIN_SHARED_PREFIX = 16  # the shortest common prefix of the prompts that is kept only once
 # Each worker reads all the weights, so a split pays only from this many tokens on. int8 weights are smaller.
 _MIN_TOKENS_TO_SPLIT, _MIN_INT8_TOKENS_TO_SPLIT = 128, 32
-_MOST_COPIED_PARAMETERS = 10_000_000  # copying this many takes as long as a few decoding steps
 _MOST_PROPOSED_TOKENS, _TOKENS_OF_A_FULL_STEP = 12, 128
 _MASKED = -1e30  # finite, since a sliding window may hide every key of the shared prefix
 
@@ -54,11 +53,7 @@ class PreparedModel:
         is_autocast = torch.is_autocast_enabled("cpu")
         # The model keeps this precision, even if it is later called under an application's own autocast.
         self.autocast = partial(torch.autocast, "cpu", torch.get_autocast_dtype("cpu"), is_autocast)
-        make_projections: MakeProjections = partial(separate, model)
-        if int8:
-            make_projections = Int8Linear
-        elif not is_autocast and model.num_parameters() <= _MOST_COPIED_PARAMETERS and has_plain_matrices(model):
-            make_projections = joined
+        make_projections: MakeProjections = Int8Linear if int8 else partial(exact_projections, model)
         self.layers = Layers(model, make_projections) if has_stock_layers(model) else partial(module_states, model)
         self.budget, self.workers = micro_batch_tokens(model), count_workers(model, training=False)
         self.copies: dict[Tensor, Tensor] = {}  # of float32 weights, under autocast

@@ -14,7 +14,7 @@ from sprout_hf.engine.attention import Attend
 from sprout_hf.engine.families import family_of
 from sprout_hf.engine.int8 import BLOCK, has_int8_matmul
 from sprout_hf.engine.linear import fast_matmul
-from sprout_hf.engine.projections import MakeProjections, is_plain_linear, is_untouched, separate
+from sprout_hf.engine.projections import MakeProjections, exact_projections, is_plain_linear, is_untouched
 from sprout_hf.engine.trainable_tokens import TokenLayer
 from sprout_hf.loading.inspection import CausalLM
 
@@ -47,19 +47,11 @@ def has_stock_layers(model: Any) -> bool:
     return all(type(module).__name__ in names and is_untouched(module) for module in modules)
 
 
-def has_plain_matrices(model: CausalLM) -> bool:
-    """Return whether `Layers` can compute this model from copies of its linear layers' float32 weights."""
-    return model.dtype == torch.float32 and has_stock_layers(model) and all(map(is_plain_linear, _matrices(model)))
-
-
 def has_int8_form(model: CausalLM) -> bool:
-    """Return whether `Layers` can compute this model in int8, which rotates its matrices in whole blocks."""
-    can_round = has_int8_matmul() and has_plain_matrices(model)
-    return can_round and all(matrix.in_features % BLOCK == 0 for matrix in _matrices(model))
-
-
-def _matrices(model: CausalLM) -> list:
-    return [module for name, module in model.named_modules() if name.endswith(("_proj", "lm_head"))]
+    """Return whether `Layers` can compute this model in int8: that needs plain float32 matrices, in whole blocks."""
+    matrices = [module for name, module in model.named_modules() if name.endswith(("_proj", "lm_head"))]
+    are_plain = all(is_plain_linear(own) and own.in_features % BLOCK == 0 for own in matrices)
+    return has_int8_matmul() and model.dtype == torch.float32 and are_plain and has_stock_layers(model)
 
 
 class Layers:
@@ -73,7 +65,7 @@ class Layers:
     def __init__(self, model: Any, make_projections: MakeProjections | None = None) -> None:
         self.backbone, self.config = model.base_model, model.config
         self.dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else model.dtype
-        make_projections = make_projections or partial(separate, model)
+        make_projections = make_projections or partial(exact_projections, model)
         self.layers = [_Layer(self.config, layer, make_projections, self.dtype) for layer in self.backbone.layers]
         self.final_norm = _norm(self.config, self.backbone.norm)
 

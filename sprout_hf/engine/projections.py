@@ -27,23 +27,10 @@ def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
     return type(module) is nn.Linear and is_untouched(module)
 
 
-def separate(model: PreTrainedModel, layers: Sequence[nn.Module]) -> Projections:
-    """Compute each of the `layers` from its own weights."""
+def exact_projections(model: PreTrainedModel, layers: Sequence[nn.Module]) -> Projections:
+    """Compute each of the `layers` from its own weights, with any LoRA."""
     projections = [_projection(model, layer) for layer in layers]
     return lambda inputs: [project(inputs) for project in projections]
-
-
-def joined(layers: Sequence[nn.Linear]) -> Projections:
-    """Compute the `layers` in one matmul, on a column-major copy of their weights, which is faster to read."""
-    weight, sizes = torch.cat([layer.weight.T for layer in layers], 1).T, [layer.out_features for layer in layers]
-    project = _bound_linear(weight, joined_bias(layers))
-    return lambda inputs: project(inputs).split_with_sizes(sizes, 1)
-
-
-def joined_bias(layers: Sequence[nn.Linear]) -> Tensor | None:
-    if all(layer.bias is None for layer in layers):
-        return None
-    return torch.cat([torch.zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers])
 
 
 def _projection(model: PreTrainedModel, layer: Any) -> Callable[[Tensor], Tensor]:

@@ -93,10 +93,8 @@ def test_an_adapters_probabilities_are_its_own_with_forced_tokens_and_a_prompt_i
 
 
 @every_kind
-@pytest.mark.parametrize("copied", [False, True])
 @pytest.mark.parametrize("library", ["MKL", "MKL on AMD", "oneDNN"])
-def test_each_form_of_the_matmuls_gives_the_models_own_probabilities(kind, copied, library, threads, monkeypatch):
-    monkeypatch.setattr(kv_cache, "_MOST_COPIED_PARAMETERS", 10**9 * copied)
+def test_each_form_of_the_matmuls_gives_the_models_own_probabilities(kind, library, threads, monkeypatch):
     monkeypatch.setattr(projections, "uses_mkl_on_amd", lambda: library == "MKL on AMD")
     monkeypatch.setattr(linear, "prefers_onednn", lambda: library == "oneDNN" and torch.backends.mkldnn.is_available())
     model = build(kind).eval()
