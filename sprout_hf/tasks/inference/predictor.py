@@ -50,7 +50,7 @@ class PredictOptions(AnswerOptions):
     prediction_column: str = option("prediction", "The new column's name.")
     seed: int = option(0, "The seed, if you sample.")
     int8: bool | None = option(
-        None, "On a CPU, answer in int8, and redo near-ties in float32. By default where that is faster."
+        None, "On a CPU, answer in int8, and redo near-ties in float32. By default for short answers of a wide model."
     )
     base_url: str | None = option(None, BASE_URL_HELP.format("the model"))
     reasoning_effort: str | None = option(None, REASONING_EFFORT_HELP)
