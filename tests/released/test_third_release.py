@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, posix_only, python, read_jsonl, sprout
+from helpers import OLDER_TRL, ROOT, posix_only, python, read_jsonl, sprout
 from transformers import AutoModelForCausalLM
 
 from sprout_hf.client import AdamParams, Datum, ModelInput, ServiceClient
@@ -28,6 +28,8 @@ def test_a_paused_run_goes_on_to_the_same_losses_under_its_own_recipe(expected, 
     assert "other rows" not in capsys.readouterr().err
     for line, then in zip(read_jsonl(f"paused/{name}/metrics.jsonl"), unbroken["log"], strict=True):
         then.pop("tokens_per_second", None)
+        if OLDER_TRL and "--packing" in flags:  # it was recorded under a TRL that counts the padding of packed rows
+            then = {key: value for key, value in then.items() if key not in ("tokens", "num_tokens")}
         assert {key: line[key] for key in then} == pytest.approx(then, rel=2e-4, abs=2e-4)
 
 
