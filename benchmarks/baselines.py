@@ -6,7 +6,10 @@ from pathlib import Path
 
 from tasks import TASKS, rows_of
 
+from sprout_hf.data.opening import open_data
+from sprout_hf.stories.options import DataOptions
 from sprout_hf.tasks.definition.answers import reference_of
+from sprout_hf.tasks.definition.finding_tags import find_tags
 from sprout_hf.tasks.definition.task import Task
 from sprout_hf.tasks.scoring.answers import SCORE_NAMES, kind_of, score_predictions
 from sprout_hf.tasks.scoring.baselines import baseline_predictions
@@ -15,8 +18,10 @@ from sprout_hf.utils.display import markdown_table
 
 def measure(name: str, folder: Path) -> list[list[str]]:
     columns, shown = TASKS[name]
-    train, test = (rows_of(next(folder.glob(f"{split}.*")), columns) for split in ("train", "test"))
-    kind, started = kind_of(test, Task()), time.perf_counter()
+    train_file, test_file = (next(folder.glob(f"{split}.*")) for split in ("train", "test"))
+    train, test = rows_of(train_file, columns), rows_of(test_file, columns)
+    tags = find_tags(open_data([str(train_file)], "supervised", DataOptions(columns=columns)), None, Task())
+    kind, started = kind_of(test, Task(tags=tags)), time.perf_counter()
     predictions = baseline_predictions(test, train, kind)
     seconds = time.perf_counter() - started
     answers = list(map(reference_of, test))

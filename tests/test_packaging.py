@@ -54,3 +54,13 @@ def test_a_benchmark_finds_what_it_imports(path, monkeypatch):
     imports = [node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)]
     names = [f"{node.module}.{alias.name}" for node in imports for alias in node.names]
     assert [name for name in names if name.startswith("sprout_hf") and resolve_name(name) is None] == []
+
+
+@posix_only
+def test_the_baselines_benchmark_scores_tags_as_tags(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    for split in ("train", "test"):
+        shutil.copy(ROOT / "examples/tickets-january.csv", f"{split}.csv")
+    lines = runpy.run_path(str(ROOT / "benchmarks/baselines.py"))["measure"]("hotel-tags", Path())
+    # Each test row is a training row, so the nearest one has all of its tags.
+    assert {line[1]: line[3] for line in lines} == dict.fromkeys(["tag F1", "macro F1", "all tags right"], "100.0%")
