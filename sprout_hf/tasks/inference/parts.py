@@ -22,6 +22,7 @@ from accelerate.utils import gather_object
 from tqdm import tqdm
 
 from sprout_hf.data.locations import data_files_in
+from sprout_hf.data.records import normalise_key
 from sprout_hf.errors import SproutError
 from sprout_hf.loading.devices import best_device
 from sprout_hf.storage import Json, is_staging, read_json, staged_file, write_json, write_text
@@ -133,7 +134,8 @@ class _Parts:
         root = os.path.commonpath([file.resolve().parent for file in files])
         self._names = {job: job.requests.path.resolve().relative_to(root).as_posix() for job in self.jobs}
         self.writer, self.column = TableWriter(".parquet"), predictor.options.prediction_column
-        self.total = sum(count_rows(job, self.writer) for job in self.jobs)
+        self._spellings: dict[str, str] = {}
+        self.total = sum(count_rows(job, map(self._respelt, job.requests.written()), self.writer) for job in self.jobs)
         for line in dict.fromkeys(line for job in self.jobs for line in job.requests.notes.lines()):
             logger.warning("Note: %s", line)
         taken = {*self.writer.types, self.column} & _PLACE.keys()
@@ -220,7 +222,16 @@ class _Parts:
     def _cells(self, row: _InputRow, result: Json) -> Row:
         place = {"input_file": self._names[row.job], "input_row": row.place}
         problem = {} if "text" in result else {f"{self.column}_refusal": result["where"]}
-        return as_in_its_file(row.record[1]) | place | added_columns(row.job, result) | problem
+        return self._respelt(as_in_its_file(row.record[1])) | place | added_columns(row.job, result) | problem
+
+    def _respelt(self, row: Row) -> Row:
+        """Give each column the name that it first had, so that `Message` and `MESSAGE` in two files are one column."""
+        cells: Row = {}
+        for name, cell in row.items():
+            first = self._spellings.setdefault(normalise_key(name), name)
+            is_taken = first in row or first in cells
+            cells[name if is_taken else first] = cell
+        return cells
 
 
 def _added_types(job: PredictionJob) -> dict[str, pa.DataType | None]:

@@ -1,7 +1,7 @@
 """Write the rows of a file out again, with the columns that their predictions add."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -78,20 +78,20 @@ def predict_file(job: PredictionJob, out: Path) -> int:
 
 def survey(job: PredictionJob, writer: TableWriter) -> int:
     """Call `count_rows`, and show the notes on how the file was read."""
-    total = count_rows(job, writer)
+    total = count_rows(job, job.requests.written(), writer)
     for line in job.requests.notes.lines():
         logger.warning("Note: %s", line)
     return total
 
 
-def count_rows(job: PredictionJob, writer: TableWriter) -> int:
-    """Show every row to `writer`, so that it knows the column types, and return the number of rows."""
+def count_rows(job: PredictionJob, rows: Iterable[Row], writer: TableWriter) -> int:
+    """Show the job's `rows` to `writer`, so that it knows the column types, and return their number."""
     requests, total = job.requests, 0
     with progress_bar("Reading", None, "row") as bar:
-        for rows in in_chunks(requests.written(), _CHUNK_ROWS):
-            writer.survey(rows)
-            total += len(rows)
-            bar.update(len(rows))
+        for chunk in in_chunks(rows, _CHUNK_ROWS):
+            writer.survey(chunk)
+            total += len(chunk)
+            bar.update(len(chunk))
     writer.require_room(total)
     taken = set(map(normalise_key, writer.types)) & set(map(normalise_key, added_columns(job, {})))
     if taken:

@@ -49,6 +49,10 @@ def as_in_its_file(record: Row | UnusableRecord) -> Row:
     return {name: cell.exact if isinstance(cell, Formatted) else cell for name, cell in as_written(record).items()}
 
 
+def _is_blank(record: Row | UnusableRecord) -> bool:
+    return not any(as_text(cell).strip() for cell in as_written(record).values())
+
+
 class Requests:
     """The rows to answer. Iterating yields each with its line number."""
 
@@ -74,6 +78,9 @@ class Requests:
         sample = self._open(columns)
         options.require_use(self._source.settings)
         if not sample:
+            for line, record in self:
+                if isinstance(record, UnusableRecord) and not _is_blank(record):
+                    raise SproutError(f"{path} has no row that can be read (first: line {line}: {record.cause})")
             raise NoRows(f"{path} has no rows")
         keys = ", ".join(islice(dict.fromkeys(key for record in sample for key in record), 20))
         absent = self.columns.absent(sample)
@@ -126,7 +133,7 @@ class Requests:
 
         def records() -> Iterator[Row]:
             for _, record in self:
-                self.blank_rows += not any(as_text(cell).strip() for cell in as_written(record).values())
+                self.blank_rows += _is_blank(record)
                 if isinstance(record, dict) and record:
                     first_with.update(dict.fromkeys(record.keys() - first_with.keys(), record))
                     yield record

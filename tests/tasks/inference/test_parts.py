@@ -48,6 +48,25 @@ def test_every_row_appears_once_with_its_place_and_one_files_answer(labeller, sm
     assert len(pd.read_parquet("globbed")) == 17
 
 
+def test_files_that_spell_a_header_differently_share_its_column(labeller):
+    Path("in").mkdir()
+    Path("in/a.csv").write_text("Thing,Order id\nThe cat,A\n")
+    Path("in/b.csv").write_text("THING ,order_id\nThe rose,B\n")
+    write_jsonl("in/c.jsonl", [{"thing": "The box", "order-id": "C"}, {"order-id": "D", "ORDER ID": "named twice"}])
+    sprout("predict", labeller, "in", out="out")
+    found = pd.read_parquet("out")
+    assert found.columns[:4].tolist() == ["Thing", "Order id", "ORDER ID", "input_file"]
+    assert found["Thing"][:3].tolist() == ["The cat", "The rose", "The box"] and found.prediction[:3].notna().all()
+    assert found["Order id"].tolist() == ["A", "B", "C", "D"] and found["ORDER ID"][3] == "named twice"
+
+
+@pytest.mark.parametrize("line", ["{'Thing': 'The cat'}", '{"Thing": "The cat", "THING": "The rose"}', "3"])
+def test_a_file_whose_rows_cannot_be_read_is_not_taken_for_an_empty_one(labeller, small_parts, refused, line):
+    Path("in/broken.jsonl").write_text(f"{line}\n{line}\n")
+    assert "broken.jsonl has no row that can be read (first: line 1" in refused("predict", labeller, "in", out="out")
+    assert not Path("out").exists()
+
+
 def test_a_stopped_job_can_be_read_and_goes_on_to_the_same_samples(tuned, small_parts, monkeypatch, refused):
     flags = {"columns": "prompt=Thing", "temperature": 1, "max_new_tokens": 6}
     sprout("predict", tuned, "in", out="whole", **flags)
