@@ -108,7 +108,7 @@ def _folder_sources(folder: Path, options: ReadOptions) -> Sources:
 
     stats = folder / STATS_FILE
     prepared = stats.is_file() and "format_version" in read_json(stats)
-    paths = _visible_files(folder)
+    paths = visible_files(folder)
     files = [path for path in data_files_in(folder) if not (prepared and path.name == CONFLICTS_FILE)]
     if not files:
         raise SproutError(f"{folder} holds no data file ({', '.join(SUFFIXES)})")
@@ -134,13 +134,13 @@ def _folder_sources(folder: Path, options: ReadOptions) -> Sources:
 
 def data_files_in(folder: Path) -> list[Path]:
     """Return the data files at any depth, in order and relative to `folder`."""
-    files = [path for path in _visible_files(folder) if suffix_of(path) in SUFFIXES]
+    files = [path for path in visible_files(folder) if suffix_of(path) in SUFFIXES]
     files = [path for path in files if not _NOT_DATA.fullmatch(path.name)]
     # Markdown beside other data files is taken for their documentation.
     return [path for path in files if suffix_of(path) not in MARKDOWN] or files
 
 
-def _visible_files(folder: Path) -> list[Path]:
+def visible_files(folder: Path) -> list[Path]:
     paths = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
     return [path for path in paths if not any(part.startswith(".") for part in path.parts)]
 

@@ -21,7 +21,7 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from tqdm import tqdm
 
-from sprout_hf.data.locations import data_files_in
+from sprout_hf.data.locations import data_files_in, visible_files
 from sprout_hf.data.records import normalise_key
 from sprout_hf.errors import SproutError
 from sprout_hf.loading.devices import best_device
@@ -103,12 +103,19 @@ def _input_files(name: str, out: Path) -> list[Path]:
         return [path]
     if path.is_dir():
         found = [path / own for own in data_files_in(path)]
+        unread = _outside(out, sorted({path / own for own in visible_files(path)}.difference(found)))
+        if unread:
+            logger.warning("Note: not read, since their names are not those of data: %s", listed([*map(str, unread)]))
     else:
         found = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))  # noqa: PTH207
-    files = [file for file in found if not file.resolve().is_relative_to(out.resolve())]
+    files = _outside(out, found)
     if not files:
         raise SproutError(f"{name}: no such file, and no folder or pattern with data files")
     return files
+
+
+def _outside(folder: Path, files: Sequence[Path]) -> list[Path]:
+    return [file for file in files if not file.resolve().is_relative_to(folder.resolve())]
 
 
 def _jobs_for(predictor: Predictor, files: Sequence[Path]) -> list[PredictionJob]:

@@ -48,6 +48,15 @@ def test_every_row_appears_once_with_its_place_and_one_files_answer(labeller, sm
     assert len(pd.read_parquet("globbed")) == 17
 
 
+def test_the_files_of_a_folder_that_are_not_read_are_named(labeller, small_parts, caplog):
+    Path("in/march.zip").write_bytes(b"PK")
+    for _ in range(2):  # the second time, the job's own files are in the folder too
+        caplog.clear()
+        sprout("predict", labeller, "in", out="in/out")
+        [note] = [line for line in caplog.messages if "not read" in line]
+        assert note.endswith(f": {Path('in/README.md')}, {Path('in/march.zip')}")
+
+
 def test_files_that_spell_a_header_differently_share_its_column(labeller):
     Path("in").mkdir()
     Path("in/a.csv").write_text("Thing,Order id\nThe cat,A\n")
