@@ -134,14 +134,15 @@ def _folder_sources(folder: Path, options: ReadOptions) -> Sources:
 
 def data_files_in(folder: Path) -> list[Path]:
     """Return the data files at any depth, in order and relative to `folder`."""
-    files = [path for path in visible_files(folder) if suffix_of(path) in SUFFIXES]
+    files = [path for path in visible_files(folder) if suffix_of(path) in SUFFIXES and (folder / path).is_file()]
     files = [path for path in files if not _NOT_DATA.fullmatch(path.name)]
     # Markdown beside other data files is taken for their documentation.
     return [path for path in files if suffix_of(path) not in MARKDOWN] or files
 
 
 def visible_files(folder: Path) -> list[Path]:
-    paths = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
+    """Return the files at any depth, relative to `folder`, with any link that is broken or leads to a folder."""
+    paths = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file() or path.is_symlink()]
     return [path for path in paths if not any(part.startswith(".") for part in path.parts)]
 
 

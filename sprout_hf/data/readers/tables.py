@@ -9,6 +9,7 @@ from sprout_hf.errors import SproutError
 from sprout_hf.tokenization.rows import Note, UnusableRecord
 
 HEAD_ROWS = 60  # the header is looked for in this many rows
+BLANK_ROW = "the row is blank"
 
 Cells = list[str]
 
@@ -60,12 +61,12 @@ def read_table(
         if isinstance(cells, list) and is_blank and len(cells) < 2:
             empty_lines.append(line)
             continue
-        yield from ((number, unusable("the row is blank", [])) for number in empty_lines)
+        yield from ((number, unusable(BLANK_ROW, [])) for number in empty_lines)
         empty_lines.clear()
         if not isinstance(cells, list):
             yield line, cells
         elif is_blank:
-            yield line, unusable("the row is blank", cells[: len(names)])
+            yield line, unusable(BLANK_ROW, cells[: len(names)])
         elif filled(cells[len(header) :]) or len(cells) < width:
             yield line, unusable(f"{len(cells)} cells under a header of {len(header)}", cells)
         elif len(cells[width - 1]) < 80 and all(

@@ -4,6 +4,7 @@ A part is a fixed range of the rows, and appears only when it is complete. So th
 any number of processes can go on with it.
 """
 
+import atexit
 import glob
 import json
 import logging
@@ -27,7 +28,7 @@ from sprout_hf.errors import SproutError
 from sprout_hf.loading.devices import best_device
 from sprout_hf.storage import Json, is_staging, read_json, staged_file, write_json, write_text
 from sprout_hf.tasks.inference.jobs import LOCAL_CHUNK_ROWS, PredictionJob, Record
-from sprout_hf.tasks.inference.predict import added_columns, count_rows
+from sprout_hf.tasks.inference.predict import added_columns, survey_rows
 from sprout_hf.tasks.inference.predictor import Predictor
 from sprout_hf.tasks.inference.prompts import INPUT_WAS_CUT
 from sprout_hf.tasks.inference.requests import NoRows, as_in_its_file
@@ -42,7 +43,7 @@ logger = logging.getLogger(__name__)
 # Readers of a Parquet folder skip the names that start with a dot or an underscore.
 JOB_FILE, SUCCESS_FILE, _LOCK_FILE = ".predicting.json", "_SUCCESS", ".lock"
 _PLACE = {"input_file": pa.string(), "input_row": pa.int64()}
-_FEWEST_PARTS, _MOST_CHUNKS = 256, 32  # parts grow, up to this many chunks, only while so many parts remain
+_FEWEST_PARTS, _MOST_CHUNKS = 256, 32  # a part grows up to 32 chunks, as long as that leaves 256 parts
 
 
 class _InputRow(NamedTuple):
@@ -57,7 +58,9 @@ class Processes:
     def __init__(self, device: str | None) -> None:
         self.count, self.rank = int(os.environ.get("WORLD_SIZE", 1)), 0
         if self.count > 1:
-            self.rank = PartialState(cpu=(device or best_device()) == "cpu").process_index
+            state = PartialState(cpu=(device or best_device()) == "cpu")
+            self.rank = state.process_index
+            atexit.register(state.destroy_process_group)  # a gloo thread that outlives Python can abort the process
 
     def gather(self, value: object) -> list:
         """Wait for the other processes, and return the `value` of each. This fails if one of them has died."""
@@ -73,21 +76,31 @@ def predict_parts(predictor: Predictor, name: str, out: Path) -> int:
     parts = _Parts(predictor, _input_files(name, out), out)
     predictor.load()
     parts.require_a_prompt()
+    settings, *others = processes.gather(parts.settings())
+    different = [name for other in others for name in _differences(other, settings)]
+    if different:  # each process cuts the input into parts by itself, so rows would be lost or answered twice
+        raise SproutError(f"{different[0]} differs between the processes; give all the same files, flags and --dtype")
     with ExitStack() as lock:
         missing = []
         if processes.rank == 0:
             out.mkdir(parents=True, exist_ok=True)
             lock.enter_context(one_writer(out / _LOCK_FILE, out))
-            missing = parts.begin()
+            missing = parts.begin(settings)
         missing = processes.gather(missing)[0]
         if not all(processes.gather((out / JOB_FILE).exists())):
             raise SproutError(f"not every process sees the same {out}; put it on a shared file system")
         remarks = parts.answer(missing, processes)
+        if any(processes.gather(parts.input_has_changed())):
+            raise SproutError(f"the input changed while it was read; delete {out} and start again")
         if processes.rank == 0:
-            parts.finish()
+            write_text(out / SUCCESS_FILE, "")
     for remark, count in remarks.items():
         logger.warning("Note: %s: %s", counted(count, "row"), remark)
     return parts.total
+
+
+def _differences(recorded: Json, settings: Json) -> list[str]:
+    return [name for name, value in settings.items() if recorded.get(name) != value]
 
 
 def _require_ours(out: Path) -> None:
@@ -98,20 +111,21 @@ def _require_ours(out: Path) -> None:
 
 
 def _input_files(name: str, out: Path) -> list[Path]:
+    """Return the data files of a file, a folder or a glob. One that has several names, through links, comes once."""
     path = Path(name).expanduser()
-    if path.is_file():
-        return [path]
-    if path.is_dir():
-        found = [path / own for own in data_files_in(path)]
-        unread = _outside(out, sorted({path / own for own in visible_files(path)}.difference(found)))
-        if unread:
-            logger.warning("Note: not read, since their names are not those of data: %s", listed([*map(str, unread)]))
-    else:
-        found = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))  # noqa: PTH207
-    files = _outside(out, found)
+    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    found: list[Path] = []
+    seen: list[Path] = []
+    for match in matches:
+        found += [match / own for own in data_files_in(match)] if match.is_dir() else [match]
+        seen += [match / own for own in visible_files(match)]
+    files = {file.resolve(): file for file in _outside(out, found)}
     if not files:
-        raise SproutError(f"{name}: no such file, and no folder or pattern with data files")
-    return files
+        raise SproutError(f"{name}: no such file, and no folder or pattern with a data file")
+    skipped = sorted({str(file) for file in _outside(out, seen) if file.resolve() not in files})
+    if skipped:
+        logger.warning("Note: skipped as documentation, a link or an unsupported type: %s", listed(skipped))
+    return list(files.values())
 
 
 def _outside(folder: Path, files: Sequence[Path]) -> list[Path]:
@@ -140,14 +154,19 @@ class _Parts:
         # A file goes by its name within this folder, so that it does not matter how the input's path was written.
         root = os.path.commonpath([file.resolve().parent for file in files])
         self._names = {job: job.requests.path.resolve().relative_to(root).as_posix() for job in self.jobs}
+        self._first_hashes = self._hashes()  # before the rows are counted, so that any later change shows
         self.writer, self.column = TableWriter(".parquet"), predictor.options.prediction_column
         self._spellings: dict[str, str] = {}
-        self.total = sum(count_rows(job, map(self._respelt, job.requests.written()), self.writer) for job in self.jobs)
+        self.total = sum(
+            survey_rows(job, map(self._with_first_spellings, job.requests.written()), self.writer) for job in self.jobs
+        )
         for line in dict.fromkeys(line for job in self.jobs for line in job.requests.notes.lines()):
             logger.warning("Note: %s", line)
         taken = {*self.writer.types, self.column} & _PLACE.keys()
         if taken:
-            raise SproutError(f"no other column can be named {min(taken)!r}, which holds a row's place in its part")
+            raise SproutError(
+                f"the output needs the column {min(taken)!r} for a row's place in the input; rename yours"
+            )
         self.writer.types |= _PLACE | _added_types(self.jobs[0])
         self.size = LOCAL_CHUNK_ROWS * min(_MOST_CHUNKS, max(1, self.total // (LOCAL_CHUNK_ROWS * _FEWEST_PARTS)))
 
@@ -164,14 +183,16 @@ class _Parts:
                 first = first or f"{job.requests.path}, line {line}: {problem.cause}"
         raise SproutError(f"the input has no usable prompt (first: {first})")
 
-    def begin(self) -> list[int]:
+    def settings(self) -> Json:
+        """Return all that decides the parts, as it reads back from JSON."""
+        settings = {name: value for name, value in self.jobs[0].settings().items() if name != "the file"}
+        return json.loads(json.dumps({"the input": self._first_hashes, **settings, "the size of a part": self.size}))
+
+    def begin(self, settings: Json) -> list[int]:
         """Record the job, or check that it is the recorded one. Return the numbers of the parts that are missing."""
-        settings = self.jobs[0].settings() | {"the file": self._hashes(), "the size of a part": self.size}
-        settings = json.loads(json.dumps(settings))
         parts = range(math.ceil(self.total / self.size))
         if any(self.out.glob("part-*.parquet")):
-            recorded = read_json(self.out / JOB_FILE)["predicting"]
-            changed = [name for name, value in settings.items() if recorded.get(name) != value]
+            changed = _differences(read_json(self.out / JOB_FILE)["predicting"], settings)
             if changed:
                 raise SproutError(f"cannot resume {self.out}: {', '.join(changed)} changed; choose another --out")
         write_json(self.out / JOB_FILE, {"predicting": settings})
@@ -182,10 +203,8 @@ class _Parts:
             logger.info("Resuming with %s of %s.", f"{len(missing):,}", counted(len(parts), "part"))
         return missing
 
-    def finish(self) -> None:
-        if self._hashes() != read_json(self.out / JOB_FILE)["predicting"]["the file"]:
-            raise SproutError(f"the input changed while it was read; delete {self.out} and start again")
-        write_text(self.out / SUCCESS_FILE, "")
+    def input_has_changed(self) -> bool:
+        return self._hashes() != self._first_hashes
 
     def _hashes(self) -> list[list[str]]:
         return [[self._names[job], job.requests.sha256()] for job in self.jobs]
@@ -229,15 +248,16 @@ class _Parts:
     def _cells(self, row: _InputRow, result: Json) -> Row:
         place = {"input_file": self._names[row.job], "input_row": row.place}
         problem = {} if "text" in result else {f"{self.column}_refusal": result["where"]}
-        return self._respelt(as_in_its_file(row.record[1])) | place | added_columns(row.job, result) | problem
+        cells = self._with_first_spellings(as_in_its_file(row.record[1]))
+        return cells | place | added_columns(row.job, result) | problem
 
-    def _respelt(self, row: Row) -> Row:
+    def _with_first_spellings(self, row: Row) -> Row:
         """Give each column the name that it first had, so that `Message` and `MESSAGE` in two files are one column."""
         cells: Row = {}
         for name, cell in row.items():
             first = self._spellings.setdefault(normalise_key(name), name)
-            is_taken = first in row or first in cells
-            cells[name if is_taken else first] = cell
+            would_collide = first in row or first in cells
+            cells[name if would_collide else first] = cell
         return cells
 
 

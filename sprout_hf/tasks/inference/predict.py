@@ -77,14 +77,14 @@ def predict_file(job: PredictionJob, out: Path) -> int:
 
 
 def survey(job: PredictionJob, writer: TableWriter) -> int:
-    """Call `count_rows`, and show the notes on how the file was read."""
-    total = count_rows(job, job.requests.written(), writer)
+    """Call `survey_rows`, and show the notes on how the file was read."""
+    total = survey_rows(job, job.requests.written(), writer)
     for line in job.requests.notes.lines():
         logger.warning("Note: %s", line)
     return total
 
 
-def count_rows(job: PredictionJob, rows: Iterable[Row], writer: TableWriter) -> int:
+def survey_rows(job: PredictionJob, rows: Iterable[Row], writer: TableWriter) -> int:
     """Show the job's `rows` to `writer`, so that it knows the column types, and return their number."""
     requests, total = job.requests, 0
     with progress_bar("Reading", None, "row") as bar:

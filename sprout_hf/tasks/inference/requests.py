@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sprout_hf.data.columns import Columns, guess_prompt_column, require_trained_layout
 from sprout_hf.data.formats import REQUEST_KEYS, read_request
+from sprout_hf.data.readers.tables import BLANK_ROW
 from sprout_hf.data.readers.text_files import TextFile, read_prompt_lines
 from sprout_hf.data.records import Entry, Fields, Formatted, as_text, as_written
 from sprout_hf.data.settings import FileOptions, ReadOptions
@@ -49,10 +50,6 @@ def as_in_its_file(record: Row | UnusableRecord) -> Row:
     return {name: cell.exact if isinstance(cell, Formatted) else cell for name, cell in as_written(record).items()}
 
 
-def _is_blank(record: Row | UnusableRecord) -> bool:
-    return not any(as_text(cell).strip() for cell in as_written(record).values())
-
-
 class Requests:
     """The rows to answer. Iterating yields each with its line number."""
 
@@ -79,7 +76,7 @@ class Requests:
         options.require_use(self._source.settings)
         if not sample:
             for line, record in self:
-                if isinstance(record, UnusableRecord) and not _is_blank(record):
+                if isinstance(record, UnusableRecord) and record.cause != BLANK_ROW:
                     raise SproutError(f"{path} has no row that can be read (first: line {line}: {record.cause})")
             raise NoRows(f"{path} has no rows")
         keys = ", ".join(islice(dict.fromkeys(key for record in sample for key in record), 20))
@@ -133,7 +130,7 @@ class Requests:
 
         def records() -> Iterator[Row]:
             for _, record in self:
-                self.blank_rows += _is_blank(record)
+                self.blank_rows += not any(as_text(cell).strip() for cell in as_written(record).values())
                 if isinstance(record, dict) and record:
                     first_with.update(dict.fromkeys(record.keys() - first_with.keys(), record))
                     yield record

@@ -5,11 +5,12 @@ from pathlib import Path
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
-from helpers import on_two_ranks, snapshot, sprout, write_jsonl
+from helpers import on_two_ranks, posix_only, snapshot, sprout, write_jsonl
 
 import sprout_hf
 from sprout_hf.tasks.inference import parts
 from sprout_hf.tasks.inference.jobs import PredictionJob
+from sprout_hf.tasks.inference.predictor import Predictor
 
 
 def things(numbers):
@@ -53,8 +54,36 @@ def test_the_files_of_a_folder_that_are_not_read_are_named(labeller, small_parts
     for _ in range(2):  # the second time, the job's own files are in the folder too
         caplog.clear()
         sprout("predict", labeller, "in", out="in/out")
-        [note] = [line for line in caplog.messages if "not read" in line]
+        [note] = [line for line in caplog.messages if "skipped" in line]
         assert note.endswith(f": {Path('in/README.md')}, {Path('in/march.zip')}")
+
+
+@posix_only
+@pytest.mark.parametrize("name", ["in", "in/*", "in/**"])
+def test_a_file_is_read_once_however_it_is_reached(labeller, small_parts, name, caplog):
+    Path("in/README.md").unlink()
+    Path("in/latest.csv").symlink_to("a.csv")
+    Path("elsewhere").mkdir()
+    Path("in/later/linked").symlink_to(Path("elsewhere").resolve())
+    sprout("predict", labeller, name, out="out")
+    assert pd.read_parquet("out").input_file.value_counts().to_dict() == {
+        "a.csv": 10,
+        "b.jsonl": 7,
+        "later/c.parquet": 10,
+    }
+    assert any(line.endswith("unsupported type: in/later/linked") for line in caplog.messages)
+
+
+def test_rows_that_are_added_after_the_count_are_not_lost_in_silence(labeller, small_parts, refused, monkeypatch):
+    load = Predictor.load
+
+    def grow_and_load(predictor):
+        write_jsonl("in/b.jsonl", [{"Thing": thing, "id": 1.5} for thing in things(range(40))])
+        load(predictor)
+
+    monkeypatch.setattr(Predictor, "load", grow_and_load)
+    assert "the input changed" in refused("predict", labeller, "in", out="out")
+    assert not Path("out/_SUCCESS").exists()
 
 
 def test_files_that_spell_a_header_differently_share_its_column(labeller):
@@ -69,7 +98,9 @@ def test_files_that_spell_a_header_differently_share_its_column(labeller):
     assert found["Order id"].tolist() == ["A", "B", "C", "D"] and found["ORDER ID"][3] == "named twice"
 
 
-@pytest.mark.parametrize("line", ["{'Thing': 'The cat'}", '{"Thing": "The cat", "THING": "The rose"}', "3"])
+@pytest.mark.parametrize(
+    "line", ["{'Thing': 'The cat'}", '{"Thing": "The cat", "THING": "The rose"}', "3", '{"a":' * 40 + "1" + "}" * 40]
+)
 def test_a_file_whose_rows_cannot_be_read_is_not_taken_for_an_empty_one(labeller, small_parts, refused, line):
     Path("in/broken.jsonl").write_text(f"{line}\n{line}\n")
     assert "broken.jsonl has no row that can be read (first: line 1" in refused("predict", labeller, "in", out="out")
@@ -95,7 +126,7 @@ def test_a_stopped_job_can_be_read_and_goes_on_to_the_same_samples(tuned, small_
     sprout("predict", tuned, "in", out="out", **flags)
     assert answered == [*range(10), *range(8, 27)] and pd.read_parquet("out").equals(pd.read_parquet("whole"))
     write_jsonl("in/b.jsonl", [{"Thing": "Other"}])
-    assert "the file changed" in refused("predict", tuned, "in", out="out", **flags)
+    assert "the input changed" in refused("predict", tuned, "in", out="out", **flags)
 
 
 def test_what_cannot_be_shared_is_refused(labeller, small_parts, refused, monkeypatch):
@@ -120,3 +151,21 @@ def test_two_ranks_finish_the_job_of_one(labeller):
     printed = on_two_ranks("-m", "sprout_hf", "predict", labeller, "in.txt", "--out", "out", "--device", "cpu")
     assert printed.count("Wrote 2,200 rows") == 1 and Path("out/part-000001.parquet").stat().st_mtime_ns == kept
     pd.testing.assert_frame_equal(pd.read_parquet("out"), expected, atol=1e-3)
+
+
+@pytest.mark.long
+def test_ranks_with_different_copies_of_the_input_write_nothing(labeller):
+    for rank, count in enumerate((600, 599)):
+        Path(str(rank)).mkdir()
+        Path(f"{rank}/in.txt").write_text("\n".join(things(range(count))))
+    Path("own_copy.py").write_text(
+        "import os, sys\n"
+        "from sprout_hf.cli import main\n"
+        "os.chdir(os.environ['RANK'])\n"
+        "sys.stderr = open('errors', 'w', buffering=1)\n"
+        "main()\n"
+    )
+    with pytest.raises(AssertionError):
+        on_two_ranks("own_copy.py", "predict", labeller, "in.txt", "--out", Path("out").resolve(), "--device", "cpu")
+    assert any("error: the input differs between the processes" in path.read_text() for path in Path().glob("?/errors"))
+    assert not Path("out").exists()
